@@ -1,0 +1,13 @@
+"""Turns any reader's records into a sharded dataset.
+
+This package owns hooks, Example encoding, planning, the engines, shard writing, the commit,
+verification and statistics. It never imports TensorFlow, and imports pyspark only under
+`dataprep.spark`. The public names are those below; other modules are internal.
+"""
+
+from readers.errors import DataprepError
+from readers.lazy import lazy_exports
+
+__all__ = ["DataprepError"]
+
+__getattr__ = lazy_exports(__name__, {})

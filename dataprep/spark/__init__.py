@@ -1,0 +1,1 @@
+"""All that needs pyspark: the session, the engine, DataFrames and the data sources."""

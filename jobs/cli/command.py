@@ -1,0 +1,126 @@
+"""What every subcommand shares: `--json`, `--debug`, reader options, logs and failures."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import click
+
+from jobs.display import printable
+from readers.errors import DataprepError
+
+
+class Result(NamedTuple):
+    """A command's outcome: `fields` for `--json`, `text` for people."""
+
+    fields: dict[str, Any]
+    text: str
+    failed: bool = False
+
+
+def reported(run: Callable[..., Result]) -> Callable[..., None]:
+    """Turn a function that returns a `Result` into a command's body. Goes below its options."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+    @click.option("--debug", is_flag=True, help="Show the whole traceback of a failure.")
+    @functools.wraps(run)
+    def command(as_json: bool, debug: bool, **options: Any) -> None:
+        _log_to_stderr()
+        try:
+            # What the user's code prints must not get between the result and its reader.
+            with contextlib.redirect_stdout(sys.stderr):
+                result = run(**options)
+        except click.ClickException:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            if debug:
+                raise
+            message = _explain(error)
+            click.echo(f"Error: {printable(message)}", err=True)
+            if as_json:
+                click.echo(json.dumps({"error": message}))
+            sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+        click.echo(json.dumps(_finite(result.fields)) if as_json else printable(result.text))
+        if result.failed:
+            sys.exit(1)
+
+    return command
+
+
+def _explain(error: BaseException) -> str:
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+    if isinstance(error, KeyboardInterrupt):
+        return f"Interrupted.{notes}"
+    if isinstance(error, DataprepError | OSError):
+        return f"{error}{notes}"
+    return f"{type(error).__name__}: {error}{notes}\nRun with --debug to see where."
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become text."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("dataprep")
+    logger.handlers = [_StderrHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def key_values(ctx: click.Context, option: click.Parameter, pairs: Iterable[str]) -> dict[str, str]:
+    """The click callback for a repeatable KEY=VALUE option."""
+    values = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"write it as KEY=VALUE, not {pair!r}")
+        values[key.strip()] = value
+    return values
+
+
+def with_reader_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--reader`, `--reader-option` and `--columns`. Goes above `reported`.
+
+    The command gets them as one dict, `reader_options`, for `open_reader(uri, **reader_options)`.
+    """
+
+    @click.option("--reader", metavar="NAME", help="The reader, where the source doesn't tell.")
+    @click.option(
+        "--reader-option",
+        "reader_options",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=key_values,
+        help="An option for the reader. Repeatable.",
+    )
+    @click.option("--columns", metavar="A,B", help="Read only these columns of a table.")
+    @functools.wraps(command)
+    def gather(
+        reader: str | None, reader_options: dict[str, Any], columns: str | None, **rest: Any
+    ) -> Any:
+        options = {key.replace("-", "_"): value for key, value in reader_options.items()}
+        if reader:
+            options["reader"] = reader
+        if columns:
+            options["columns"] = [name.strip() for name in columns.split(",")]
+        return command(reader_options=options, **rest)
+
+    return gather

@@ -1,0 +1,87 @@
+"""Progress on stderr, and users' text made harmless for a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import re
+import sys
+import time
+from collections.abc import Iterator
+
+from dataprep.progress import OnProgress, Progress
+
+_SECONDS_BETWEEN_LINES = 5
+# Control characters but tab and newline, direction overrides, and bytes that weren't UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+class _Pace:
+    """Describes how a stage goes, counting only the work done since it was first seen."""
+
+    def __init__(self) -> None:
+        self._starts: dict[str, tuple[float, int]] = {}
+
+    def describe(self, progress: Progress) -> str:
+        stage, done, total, unit = progress
+        since, before = self._starts.setdefault(stage, (time.monotonic(), done))
+        text = f"{done:,} {unit}" if total is None else f"{done:,} of {total:,} {unit}"
+        if done > before:
+            rate = (done - before) / (time.monotonic() - since)
+            text += f", {rate:,.0f}/s"
+            if total is not None:
+                text += f", {datetime.timedelta(seconds=round(max(total - done, 0) / rate))} left"
+        return text
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[OnProgress]:
+    """A progress callback: bars on a terminal, a plain line now and then otherwise."""
+    if not sys.stderr.isatty():
+        yield _plain_lines()
+        return
+    from rich import progress as rich
+    from rich.console import Console
+
+    pace = _Pace()
+    columns = (
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(20),
+        rich.TextColumn("{task.fields[pace]}", markup=False),
+    )
+    with rich.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
+        bar = bars.add_task("Starting", total=None, pace="")
+
+        def update(progress: Progress) -> None:
+            stage, done, total, _ = progress
+            text = pace.describe(progress)
+            bars.update(bar, description=stage, completed=done, total=total, pace=text)
+
+        yield update
+
+
+def _plain_lines() -> OnProgress:
+    pace = _Pace()
+    last_line = 0.0
+
+    def update(progress: Progress) -> None:
+        nonlocal last_line
+        text = pace.describe(progress)
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            print(f"{progress.stage}: {text}", file=sys.stderr, flush=True)
+
+    return update

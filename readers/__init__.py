@@ -1,0 +1,28 @@
+"""Serves stored data as tasks, to any framework.
+
+This package owns `Task`, the reader interface and registry, the byte formats, the manifest, the
+built-in readers and the framework adapters. It imports pyodps, TensorFlow or PyTorch only in the
+module that adapts to each. The public names are those below; other modules are internal.
+"""
+
+from readers.base import Metadata, Reader, Task
+from readers.errors import CorruptDataError, DataprepError
+from readers.lazy import lazy_exports
+from readers.registry import open_reader, register_reader
+from readers.schema import Feature
+
+__all__ = [
+    "CorruptDataError",
+    "DataprepError",
+    "Feature",
+    "Metadata",
+    "Reader",
+    "Task",
+    "open_reader",
+    "register_reader",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {"recordio": "recordio", "tensorflow": "tensorflow"},
+)

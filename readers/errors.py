@@ -1,0 +1,34 @@
+"""The errors that users see. Each message gives the cause, the place and the remedy."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class DataprepError(Exception):
+    """A failure that the user can act on. The CLI prints its message without a traceback."""
+
+
+class CorruptDataError(DataprepError):
+    """Stored bytes break their format, or differ from what the manifest recorded."""
+
+
+def corrupt(path: str, offset: int, problem: str) -> CorruptDataError:
+    """The error for damage at a known place in a file."""
+    return CorruptDataError(
+        f"{path}: at offset {offset}: {problem}. Restore the file from a copy, or make it again."
+    )
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+            raise
+        raise DataprepError(
+            f"This needs {error.name}, which is not installed. "
+            f'In the dataprep checkout, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,133 @@
+"""Finds the reader for a source: by name, by URL scheme, or by what the files are."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from readers import storage
+from readers.base import Metadata, Reader, Task
+from readers.errors import DataprepError
+
+ENTRY_POINT_GROUP = "dataprep.readers"
+
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Reader
+
+_factories: dict[str, str | Callable[..., Any]] = {
+    "dataset": "readers.dataset:DatasetReader",
+    "recordio": "readers.dataset:RecordIOReader",
+    "tfrecord": "readers.dataset:TFRecordReader",
+    "tar": "readers.files.tar:TarReader",
+    "zip": "readers.files.zip:ZipReader",
+    "folder": "readers.files.folder:FolderReader",
+    "parquet": "readers.tables.parquet:ParquetReader",
+    "csv": "readers.tables.csv:CsvReader",
+    "jsonl": "readers.tables.jsonl:JsonLinesReader",
+    "odps": "readers.odps:OdpsReader",
+}
+
+
+def register_reader(name: str, factory: Callable[..., Any]) -> None:
+    """Make `factory(uri, **options)` the reader called `name`, and that of `name://` URLs."""
+    _factories[name] = factory
+
+
+def open_reader(uri: Source, *, reader: str | None = None, **options: Any) -> Reader:
+    """Open a path, glob or URL, or a list of them that are of one kind.
+
+    `reader` names the reader where it can't be told from the source; `options` go to it.
+    An object that already has `create_shards` and `read_records` is taken as it is.
+    """
+    if hasattr(uri, "read_records"):
+        if reader or options:
+            raise DataprepError("Reader options apply to a path or URL, not to an open reader.")
+        return _adapt(uri)
+    uris = source_list(uri)
+    name = reader or _reader_name(uris)
+    factory = _factory(name)
+    _check_options(name, factory, options)
+    return _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
+
+
+def source_list(uri: Any) -> list[str]:
+    """A reader's first argument, which is one source or several, as a list."""
+    uris = [uri] if isinstance(uri, str | os.PathLike) else uri
+    if not isinstance(uris, Sequence) or not uris:
+        raise DataprepError(f"A source is a path, a URL, a list of those or a reader; got {uri!r}.")
+    return [os.fspath(one) for one in uris]
+
+
+def expand_sources(uri: Any) -> list[str]:
+    """The files and folders that a reader's first argument names. None may come twice."""
+    paths = [path for one in source_list(uri) for path in storage.expand(storage.normalize(one))]
+    seen: set[str] = set()
+    for path in paths:
+        if path in seen:
+            raise DataprepError(f"{path} is named twice, which would repeat its records.")
+        seen.add(path)
+    return paths
+
+
+def _plugins() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _reader_name(uris: list[str]) -> str:
+    from readers.detect import detect_reader
+
+    scheme, is_url, _ = uris[0].partition("://")
+    if is_url and (scheme in _factories or scheme in _plugins()):
+        return scheme
+    return detect_reader(expand_sources(uris))
+
+
+def _factory(name: str) -> Callable[..., Any]:
+    if name in _factories:
+        factory = _factories[name]
+        return pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
+    plugins = _plugins()
+    if name not in plugins:
+        known = ", ".join(sorted({*_factories, *plugins}))
+        raise DataprepError(f"There is no reader named {name!r}. The readers are: {known}.")
+    try:
+        return plugins[name].load()
+    except ImportError as error:
+        raise DataprepError(f"The reader plugin {name!r} can't be imported: {error}") from error
+
+
+def _check_options(name: str, factory: Callable[..., Any], options: dict[str, Any]) -> None:
+    signature = inspect.signature(factory)
+    try:
+        signature.bind("", **options)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[1:]) or "none"
+        raise DataprepError(f"The {name} reader: {error}. Its options are: {known}.") from None
+
+
+class _ForeignReader(Reader):
+    """Gives the whole interface to an object with just the two methods, such as ElasticDL's."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def create_shards(self) -> dict[str, tuple[int, int]]:
+        return self._inner.create_shards()
+
+    def read_records(self, task: Task) -> Iterable[Any]:
+        return self._inner.read_records(task)
+
+    @property
+    def metadata(self) -> Metadata:
+        theirs = getattr(self._inner, "metadata", None)
+        if isinstance(theirs, Metadata):
+            return theirs
+        return Metadata(*(getattr(theirs, key, None) for key in ("column_names", "column_dtypes")))
+
+
+def _adapt(reader: Any) -> Reader:
+    return reader if isinstance(reader, Reader) else _ForeignReader(reader)

@@ -1,0 +1,24 @@
+"""Runs the installed `dataprep` command as a user would."""
+
+import json
+import subprocess
+
+
+def run(*arguments, timeout=240, **options):
+    command = ["dataprep", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def succeed(*arguments, **options):
+    """The command's JSON result."""
+    done = run(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def fail(*arguments, **options):
+    """The message of a command that must fail without a traceback."""
+    done = run(*arguments, **options)
+    assert done.returncode != 0, done.stdout
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.stderr

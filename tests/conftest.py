@@ -1,0 +1,41 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Clients whose defaults look for outside hosts stay on loopback, in child processes too.
+os.environ.update(
+    SPARK_LOCAL_IP="127.0.0.1",
+    PYSPARK_PYTHON=sys.executable,
+    SPARK_CONF_DIR=str(Path(__file__).parent / "spark-conf"),
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test-key",
+    AWS_SECRET_ACCESS_KEY="test-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    NO_GCE_CHECK="true",
+    TF_CPP_MIN_LOG_LEVEL="2",
+    PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of outside data, which isn't part of the project."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside data in ../shared/data is missing")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def spark():
+    from dataprep.spark.session import spark_session
+
+    with spark_session("local[2]") as session:
+        yield session

@@ -1,0 +1,1 @@
+"""Trains, evaluates and runs Keras models on any reader."""
