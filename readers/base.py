@@ -67,7 +67,7 @@ class Reader(ABC):
         """Records `task.start` up to `task.end` of the shard `task.shard_name`."""
 
     def read_batches(self, task: Task) -> Iterator[pa.Array | pa.RecordBatch]:
-        """The same records in batches: a `large_binary` array of bytes, or a `RecordBatch` of rows."""
+        """The same records in batches: `large_binary` arrays of bytes, or batches of rows."""
         records = iter(self.read_records(task))
         count = 0
         while batch := list(itertools.islice(records, _RECORDS_PER_BATCH)):
