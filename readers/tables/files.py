@@ -1,0 +1,252 @@
+"""A table stored as files: one shard per file, and one schema that all of them are read as."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from readers import storage
+from readers.base import Task, check_count, check_range, digest
+from readers.errors import DataprepError
+from readers.registry import source_list
+from readers.storage import FileInfo
+from readers.tables.base import TableReader, check_columns, parse_flag, repeated
+from readers.tables.listing import list_files, partition_values
+from readers.tables.replay import Replay
+
+TASK_BYTES = 32 << 20
+
+_planning = threading.RLock()
+
+
+@dataclass
+class TableFile:
+    """A file as parts that can each be read alone.
+
+    first_rows: the number of each part's first row, then the file's row count.
+    sizes: about how many bytes each part has once read.
+    """
+
+    info: FileInfo
+    schema: pa.Schema
+    first_rows: Sequence[int]
+    sizes: Sequence[int]
+    skipped: Mapping[str, int] = field(default_factory=dict)
+
+    def parts(self, start: int, end: int) -> range:
+        """The parts that hold rows `start` up to `end`."""
+        first = bisect.bisect_right(self.first_rows, start) - 1
+        return range(first, bisect.bisect_left(self.first_rows, end) if start < end else first)
+
+
+@dataclass
+class _Plan:
+    files: dict[str, TableFile]
+    shards: dict[str, tuple[int, int]]
+    partitions: dict[str, dict[str, pa.Scalar]]
+    schema: pa.Schema
+    skipped: dict[str, int]
+
+
+class FileTableReader(TableReader):
+    """Subclasses write `_survey` and `_read`.
+
+    union_columns: accept files that lack some of the columns, which are then null in their rows.
+    """
+
+    suffixes: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self,
+        uri: Any,
+        *,
+        columns: str | Sequence[str] | None,
+        as_vector: bool | str,
+        union_columns: bool | str,
+        options: Any = None,
+    ) -> None:
+        super().__init__(columns=columns, as_vector=as_vector)
+        self._sources = [storage.normalize(source) for source in source_list(uri)]
+        self._union_columns = parse_flag("union_columns", union_columns)
+        self._options = options
+        self._replay = Replay()
+        self._made_plan: _Plan | None = None
+
+    @abstractmethod
+    def _survey(self, files: list[FileInfo]) -> Sequence[TableFile]:
+        """Find each file's columns and parts."""
+
+    @abstractmethod
+    def _read(self, file: Any, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
+        """Rows `start` up to `end` of a file from `_survey`, with at least the columns `names`."""
+
+    @property
+    def _plan(self) -> _Plan:
+        if self._made_plan is None:
+            with _planning:
+                self._made_plan = self._made_plan or self._make_plan()
+        return self._made_plan
+
+    def _make_plan(self) -> _Plan:
+        infos, skipped = list_files(self._sources, self.suffixes)
+        files = {file.info.path: file for file in self._survey(infos)}
+        partitions = partition_values(self._sources, list(files))
+        schemas = {}
+        for path, file in files.items():
+            skipped.update(file.skipped)
+            added = [(k, v.type) for k, v in partitions[path].items() if k not in file.schema.names]
+            # Engines write empty files, without columns, for empty partitions.
+            if file.first_rows[-1] or file.schema.names:
+                schemas[path] = pa.schema([*file.schema, *added])
+        schema = _common_schema(schemas, self.columns, self._union_columns)
+        shards = {path: (0, file.first_rows[-1]) for path, file in files.items()}
+        return _Plan(files, shards, partitions, schema, dict(+skipped))
+
+    def source_schema(self) -> pa.Schema:
+        return self._plan.schema
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._plan.schema
+
+    def create_shards(self) -> dict[str, tuple[int, int]]:
+        return dict(self._plan.shards)
+
+    @property
+    def skipped(self) -> Mapping[str, int]:
+        return self._plan.skipped
+
+    def fingerprint(self) -> str:
+        files = [file.info for file in self._plan.files.values()]
+        return digest([type(self).__name__, files, str(self.schema), self.as_vector, self._options])
+
+    def tasks(self, records_per_task: int | None = None) -> list[Task]:
+        if records_per_task is not None:
+            return super().tasks(records_per_task)
+        return [
+            Task(path, start, end)
+            for path, file in self._plan.files.items()
+            for start, end in itertools.pairwise(_cuts(file))
+        ]
+
+    def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
+        plan = self._plan
+        check_range(task, plan.shards)
+        file = plan.files[task.shard_name]
+        stored = set(file.schema.names)
+        names = [name for name in plan.schema.names if name in stored]
+        count = 0
+        for batch in self._read(file, names, task.start, task.end):
+            count += batch.num_rows
+            if batch.num_rows:
+                yield _conform(
+                    batch, plan.schema, task.shard_name, plan.partitions[task.shard_name]
+                )
+        check_count(task, count)
+
+
+def check_unchanged(file: FileInfo) -> None:
+    if not storage.is_file(file.path) or storage.info(file.path) != file:
+        raise DataprepError(
+            f"{file.path} was changed or removed during the job. "
+            "Run the job again once the file is finished."
+        )
+
+
+def _cuts(file: TableFile) -> list[int]:
+    """Row numbers that gather small parts into tasks, and divide very large ones evenly."""
+    cuts, gathered = [0], 0
+    for (start, end), size in zip(itertools.pairwise(file.first_rows), file.sizes, strict=True):
+        if gathered + size > 2 * TASK_BYTES:
+            pieces = -(-size // (2 * TASK_BYTES))
+            cuts += [start + (end - start) * piece // pieces for piece in range(pieces)]
+            gathered = 0
+        gathered += size
+        if gathered >= TASK_BYTES:
+            cuts.append(end)
+            gathered = 0
+    return sorted({*cuts, file.first_rows[-1]})
+
+
+def _common_schema(
+    schemas: dict[str, pa.Schema], columns: list[str] | None, union: bool
+) -> pa.Schema:
+    # Most tables have one schema in thousands of files, so each is looked at once.
+    distinct = {schema.remove_metadata(): path for path, schema in reversed(schemas.items())}
+    paths = set(distinct.values())
+    schemas = {path: schema for path, schema in schemas.items() if path in paths}
+    holders: dict[str, dict[str, pa.DataType]] = collections.defaultdict(dict)
+    for path, schema in schemas.items():
+        if twice := [name for name in repeated(schema.names) if not columns or name in columns]:
+            raise DataprepError(
+                f"{path} has more than one column named {twice[0]!r}. "
+                "Rename one, or leave them out with `columns`."
+            )
+        for column in schema:
+            holders[column.name][path] = column.type
+    check_columns(columns or (), list(holders))
+    fields = []
+    for name in columns or holders:
+        types = holders[name]
+        if not union and len(types) < len(schemas):
+            lacking = next(path for path in schemas if path not in types)
+            raise DataprepError(
+                f"Column {name!r} is in {next(iter(types))} but not in {lacking}. Choose the "
+                "shared columns with `columns`, or pass the reader option union_columns=true "
+                "to read it as null where it is missing."
+            )
+        (first_path, merged), *others = types.items()
+        for path, other in others:
+            wider = wider_type(merged, other)
+            if wider is None:
+                raise DataprepError(
+                    f"Column {name!r} is {merged} in {first_path} and {other} in {path}. "
+                    "Write the files with one type, or leave the column out with `columns`."
+                )
+            first_path, merged = (first_path if wider == merged else path), wider
+        fields.append(pa.field(name, merged))
+    return pa.schema(fields)
+
+
+def wider_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    """A type for the values of both, if there is one. Casts to it still check each value."""
+    if a == b:
+        return a
+    a, b = (t.value_type if pa.types.is_dictionary(t) else t for t in (a, b))
+    try:
+        pair = [pa.schema({"": a}), pa.schema({"": b})]
+        wider = pa.unify_schemas(pair, promote_options="permissive").field(0).type
+    except (pa.ArrowTypeError, pa.ArrowInvalid):
+        return None
+    # Arrow would round decimals to floats without a word.
+    decimals = [str(t).count("decimal") for t in (a, b, wider)]
+    return wider if decimals[2] == max(decimals) else None
+
+
+def _conform(
+    batch: pa.RecordBatch, schema: pa.Schema, path: str, partition: dict[str, pa.Scalar]
+) -> pa.RecordBatch:
+    if batch.schema.equals(schema):
+        return batch.replace_schema_metadata()
+    stored = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = []
+    for column in schema:
+        array = stored.get(column.name)
+        if array is None:
+            array = pa.repeat(partition.get(column.name, pa.scalar(None, column.type)), len(batch))
+        try:
+            arrays.append(array if array.type == column.type else array.cast(column.type))
+        except pa.ArrowException as error:
+            raise DataprepError(
+                f"{path}: column {column.name!r} is {array.type} here, and doesn't fit the "
+                f"{column.type} of the other files: {error}. Write the files with one type."
+            ) from None
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)

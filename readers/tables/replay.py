@@ -1,0 +1,167 @@
+"""Cheap ranges of streams that only read from their start: row groups and compressed text.
+
+A read that follows an earlier one carries on from where that one stopped, so a process that takes
+tasks in order decodes each stream once. A stream that is asked for out of order is decoded once
+more, into a nameless temporary file, and served from there.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+log = logging.getLogger("dataprep")
+
+_IDLE_CURSORS = 2
+_RESTARTS_BEFORE_SPILL = 2
+_SPILLED_PIECE_BYTES = 256 << 10
+
+# A piece is `bytes` or a `RecordBatch`; positions count bytes or rows to match.
+Pieces = Callable[[], Iterator[Any]]
+
+
+@dataclass
+class _Cursor:
+    key: Hashable
+    rest: Iterator[Any]
+    piece: Any = b""
+    start: int = 0
+
+
+class _Spilled(NamedTuple):
+    start: int
+    offset: int
+    stored_size: int
+    size: int
+    is_rows: bool
+
+
+class Replay:
+    """Serves ranges of named streams. Threads may share one; a pickled copy starts empty."""
+
+    def __init__(self, token: str | None = None) -> None:
+        self._token = token or uuid.uuid4().hex
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._idle: collections.deque[_Cursor] = collections.deque(maxlen=_IDLE_CURSORS)
+        self._restarts: collections.Counter[Hashable] = collections.Counter()
+        self._spilled: dict[Hashable, list[_Spilled]] = {}
+        self._file: IO[bytes] | None = None
+        self._has_room = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _replay_of_process, (self._token,)
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def read(self, key: Hashable, pieces: Pieces, start: int, end: int) -> Iterator[Any]:
+        """Positions `start` up to `end` of the stream that `pieces()` gives, in slices."""
+        if self._process != os.getpid():  # A forked child would share file positions.
+            self._reset()
+        with self._lock:
+            cursor = None if key in self._spilled else self._cursor(key, pieces, start)
+        if cursor is None:
+            yield from self._read_spilled(self._spilled[key], start, end)
+            return
+        while start < end:
+            if start < cursor.start + len(cursor.piece):
+                part = cursor.piece[start - cursor.start : end - cursor.start]
+                start += len(part)
+                if start == end:  # Before the yield, since a caller may never come back.
+                    with self._lock:
+                        self._idle.append(cursor)
+                yield part
+            else:
+                cursor.start += len(cursor.piece)
+                cursor.piece = next(cursor.rest, None)
+                if cursor.piece is None:
+                    return
+
+    def _cursor(self, key: Hashable, pieces: Pieces, start: int) -> _Cursor | None:
+        """A cursor at or before `start`, or None once the stream has been spilled instead."""
+        behind = [cursor for cursor in self._idle if cursor.key == key and cursor.start <= start]
+        if behind:
+            nearest = max(behind, key=lambda cursor: cursor.start)
+            others = [cursor for cursor in self._idle if cursor is not nearest]
+            self._idle = collections.deque(others, _IDLE_CURSORS)
+            return nearest
+        if start:
+            self._restarts[key] += 1
+            if self._restarts[key] > _RESTARTS_BEFORE_SPILL and self._spill(key, pieces):
+                return None
+        return _Cursor(key, pieces())
+
+    def _spill(self, key: Hashable, pieces: Pieces) -> bool:
+        if not self._has_room:
+            return False
+        self._file = file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        began, start, index = file.tell(), 0, []
+        for piece in _smaller(pieces()):
+            # Relative to what is free now, so that many processes together can't fill the disk.
+            if file.tell() > shutil.disk_usage(tempfile.gettempdir()).free // 4:
+                log.warning(
+                    "%s has too little room for a decoded copy of the table, so reading it out "
+                    "of order is slow. Convert the table first, or set TMPDIR to a larger disk.",
+                    tempfile.gettempdir(),
+                )
+                file.truncate(began)
+                self._has_room = False
+                return False
+            is_rows = isinstance(piece, pa.RecordBatch)
+            data = _to_stream(piece) if is_rows else piece
+            stored = pa.compress(data, "lz4")
+            index.append(_Spilled(start, file.tell(), len(stored), len(data), is_rows))
+            file.write(stored)
+            start += len(piece)
+        file.flush()
+        self._spilled[key] = index
+        return True
+
+    def _read_spilled(self, index: list[_Spilled], start: int, end: int) -> Iterator[Any]:
+        assert self._file
+        first = bisect.bisect_right(index, start, key=lambda entry: entry.start) - 1
+        last = bisect.bisect_left(index, end, key=lambda entry: entry.start)
+        for entry in index[first:last]:
+            stored = os.pread(self._file.fileno(), entry.stored_size, entry.offset)
+            piece = pa.decompress(stored, entry.size, "lz4", asbytes=not entry.is_rows)
+            if entry.is_rows:
+                piece = pa.ipc.open_stream(piece).read_next_batch()
+            yield piece[max(start - entry.start, 0) : end - entry.start]
+
+
+@functools.lru_cache(maxsize=4)
+def _replay_of_process(token: str) -> Replay:
+    """Spark unpickles a reader for every task; the copies in one process share their progress."""
+    return Replay(token)
+
+
+def _smaller(pieces: Iterator[Any]) -> Iterator[Any]:
+    for piece in pieces:
+        size = getattr(piece, "nbytes", len(piece))
+        step = max(1, len(piece) * _SPILLED_PIECE_BYTES // max(size, 1))
+        for start in range(0, len(piece), step):
+            yield piece[start : start + step]
+
+
+def _to_stream(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
