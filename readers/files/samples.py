@@ -1,0 +1,52 @@
+"""Groups files that share a key into samples, as in WebDataset: `a/x.jpg` and `a/x.cls`."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from typing import NamedTuple
+
+from readers.errors import DataprepError
+from readers.files.listing import Member
+
+
+class Sample(NamedTuple):
+    """The files with the key `name`, by their extensions."""
+
+    name: str
+    members: dict[str, Member]
+
+    @property
+    def size(self) -> int:
+        return sum(member.size for member in self.members.values())
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The key, and the extension in lower case: all after the file name's first dot."""
+    folder, slash, file = name.rpartition("/")
+    stem, _, extension = file.partition(".")
+    return folder + slash + stem, extension.lower()
+
+
+def group(members: list[Member], source: str) -> list[Sample]:
+    """One source's samples, in the order of their first files. Files need not be adjacent."""
+    samples: dict[str, Sample] = {}
+    for member in members:
+        key, extension = split_name(member.name)
+        fields = samples.setdefault(key, Sample(key, {})).members
+        if extension in fields:
+            raise DataprepError(
+                f"{source}: the sample {key!r} has two {extension!r} files. "
+                "Rename one, or convert without --group-by-key."
+            )
+        fields[extension] = member
+    shapes = Counter(frozenset(sample.members) for sample in samples.values())
+    if len(shapes) > 1:
+        usual = max(shapes, key=lambda shape: (shapes[shape], len(shape)))
+        odd = next(sample for sample in samples.values() if sample.members.keys() != usual)
+        logging.getLogger("dataprep").warning(
+            "%s: %d samples don't have the usual files (%s). The first is %r, with %s.",
+            *(source, len(samples) - shapes[usual], ", ".join(sorted(usual))),
+            *(odd.name, ", ".join(odd.members)),
+        )
+    return list(samples.values())

@@ -1,0 +1,89 @@
+"""Tar archives: plain ones are read by offset; compressed ones are inflated once, to one file."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator
+from typing import BinaryIO
+
+from readers import storage
+from readers.compressed import compression_of, open_inflated
+from readers.files import tar_headers
+from readers.files.base import FileReader
+from readers.files.listing import Listing, Member, decode_name, encode_name
+from readers.files.tar_links import resolve_links
+
+_SPOOL_STEP_BYTES = 1 << 20
+
+
+class TarReader(FileReader):
+    """The files in tars: plain, gzip, bzip2 or xz."""
+
+    def scan(self, source: str, spool: str | None = None) -> Generator[Member, None, Listing]:
+        with contextlib.ExitStack() as files:
+            file = files.enter_context(storage.open_read(source))
+            head = file.read(512)
+            if tar_headers.is_header(head) or not compression_of(head):
+
+                def read_at(offset: int, size: int) -> bytes:
+                    file.seek(offset)
+                    return file.read(size)
+
+                return (yield from self._list(read_at, source, Listing(source)))
+            spool = spool or self._temporary_file()
+            inflated = files.enter_context(open_inflated(source))
+            copying = _Copying(inflated, files.enter_context(storage.open_write(spool)))
+            return (yield from self._list(copying.read_at, source, Listing(spool)))
+
+    def _list(
+        self, read_at: Callable[[int, int], bytes], source: str, listing: Listing
+    ) -> Generator[Member, None, Listing]:
+        links: list[tar_headers.Entry] = []
+        # What follows the first link waits until the end, when every target is known.
+        waiting, unserved = Listing(listing.path), Listing(listing.path)
+        for entry in tar_headers.entries(read_at, source):
+            kind, name, _, offset, size = entry
+            if kind == tar_headers.FILE:
+                if not self._admit(listing, name):
+                    unserved.add(name, offset, size)
+                elif links:
+                    waiting.add(name, offset, size)
+                else:
+                    listing.add(name, offset, size)
+                    yield Member(decode_name(name), listing.path, offset, size)
+            elif kind == tar_headers.SPECIAL:
+                listing.skipped["devices and other special entries"] += 1
+            elif kind != tar_headers.FOLDER:
+                links.append(entry)
+                if self._admit(listing, name):
+                    waiting.add(name, offset, -1)
+        if links:
+            files = (part.members(0, len(part)) for part in (listing, waiting, unserved))
+            targets = resolve_links(
+                links, (m for m in itertools.chain(*files) if m.size >= 0), source
+            )
+            for member in waiting.members(0, len(waiting)):
+                if file := member if member.size >= 0 else targets.get(member.offset):
+                    listing.add(encode_name(member.name), file.offset, file.size)
+                else:
+                    listing.skipped["links to folders or to nothing in the archive"] += 1
+        return listing
+
+
+class _Copying:
+    """Reads forward through a stream, and copies all that it passes to a file."""
+
+    def __init__(self, stream: BinaryIO, copy: BinaryIO) -> None:
+        self._stream, self._copy = stream, copy
+        self._window, self._start = b"", 0
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        while offset + size > self._start + len(self._window):
+            if not (more := self._stream.read(_SPOOL_STEP_BYTES)):
+                break
+            self._copy.write(more)
+            self._copy.flush()
+            passed = min(offset - self._start, len(self._window))
+            self._window, self._start = self._window[passed:] + more, self._start + passed
+        return self._window[offset - self._start : offset - self._start + size]

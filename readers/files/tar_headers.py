@@ -1,0 +1,155 @@
+"""The tar byte format: ustar, pax and GNU headers.
+
+Python's `tarfile` ends without an error at a damaged header, at a cut, and after the first of
+two joined archives. This parser goes on to the last byte and accounts for every block.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from zlib import adler32
+
+from readers.errors import DataprepError, corrupt
+from readers.limits import MAX_TAR_HEADER_BYTES
+
+FILE, HARD_LINK, SYMLINK, FOLDER, SPECIAL = range(5)
+
+# An entry's kind, name, link target, the offset of its data, and its size.
+Entry = tuple[int, bytes, bytes, int, int]
+
+_BLOCK = 512
+_ZEROS = bytes(_BLOCK)
+_KINDS = dict.fromkeys(b"0\x007", FILE) | dict.fromkeys(b"5D", FOLDER)
+_KINDS |= {ord("1"): HARD_LINK, ord("2"): SYMLINK}
+_LONG_NAME, _LONG_LINK, _SPARSE, _CONTINUED = b"LKSM"
+_EXTENSIONS = frozenset(b"xXgLK")
+_WITHOUT_DATA = frozenset(b"123456")
+
+
+def is_header(block: bytes) -> bool:
+    """Whether these are 512 bytes whose checksum field holds their sum."""
+    try:
+        expected = _number(block[148:156]) + sum(block[148:156]) - 8 * ord(" ")
+    except ValueError:
+        return False
+    if len(block) != _BLOCK or block == _ZEROS:
+        return False
+    # Adler-32's low half is one plus the sum of the bytes, and far quicker than sum().
+    if (adler32(block) & 0xFFFF) == (expected + 1) % 65521:
+        return True
+    return sum(memoryview(block).cast("b")) == expected  # Old tars summed signed bytes.
+
+
+def _number(field: bytes) -> int:
+    if field[:1] == b"\x80":
+        return int.from_bytes(field[1:])
+    return int(field.partition(b"\0")[0].strip() or b"0", 8)
+
+
+def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
+    """Every entry of an archive. `read_at(offset, size)` is only ever asked to move forward.
+
+    An entry is given once the block after its data was read, so its data is all there.
+    """
+    at = 0
+    extended: dict[bytes, bytes] = {}
+    header = read_at(0, _BLOCK)
+    while True:
+        if not is_header(header):
+            if extended or header != _ZEROS:
+                raise corrupt(path, at, _describe(header, at))
+            at, header = _after_end_marker(read_at, at, path)
+            if not header:
+                return
+            continue
+        flag, start = header[156], at + _BLOCK
+        size = _size(header, extended, path, at)
+        if flag in _EXTENSIONS:
+            if size > MAX_TAR_HEADER_BYTES:
+                raise corrupt(path, at, f"a header claims {size:,} bytes, over the limit")
+            extended |= _extension(flag, read_at(start, size), path, at)
+            entry = None
+        else:
+            entry = _entry(header, extended, start, size, path)
+            extended = {}
+        following = start + -(-size // _BLOCK) * _BLOCK
+        header = read_at(following, _BLOCK)
+        if len(header) < _BLOCK:
+            name = f" {entry[1].decode(errors='replace')!r}" if entry else ""
+            raise corrupt(path, at, f"the archive is cut in or just after this entry{name}")
+        at = following
+        if entry:
+            yield entry
+
+
+def _describe(header: bytes, at: int) -> str:
+    if len(header) < _BLOCK:
+        return "the archive is cut here"
+    return "the tar header here is damaged" if at else "this is not a tar, or its start is damaged"
+
+
+def _after_end_marker(
+    read_at: Callable[[int, int], bytes], at: int, path: str
+) -> tuple[int, bytes]:
+    """Step over zeros to the end of the file, or to an archive that was joined on."""
+    marker = at
+    while (header := read_at(at := at + _BLOCK, _BLOCK)) == _ZEROS:
+        pass
+    if not header.strip(b"\0"):
+        return at, b""
+    if at == marker + _BLOCK:
+        raise corrupt(path, marker, "the tar header here is wiped")
+    if is_header(header):
+        logging.getLogger("dataprep").warning(
+            "%s: an archive ends at offset %d and another follows. Both are read.", path, marker
+        )
+    return at, header
+
+
+def _size(header: bytes, extended: dict[bytes, bytes], path: str, at: int) -> int:
+    flag = header[156]
+    if flag in _WITHOUT_DATA:
+        return 0
+    try:
+        extends = b"size" in extended and flag not in _EXTENSIONS
+        size = int(extended[b"size"]) if extends else _number(header[124:136])
+    except ValueError:
+        size = -1
+    if not 0 <= size < 1 << 42:
+        raise corrupt(path, at, "the entry's size is not a possible one")
+    return size
+
+
+def _extension(flag: int, data: bytes, path: str, at: int) -> dict[bytes, bytes]:
+    if flag in (_LONG_NAME, _LONG_LINK):
+        return {b"path" if flag == _LONG_NAME else b"linkpath": data.partition(b"\0")[0]}
+    fields = {}
+    start = 0
+    while start < len(data) and data[start]:
+        digits, space, _ = data[start : start + 20].partition(b" ")
+        end = start + int(digits) if space and digits.isdigit() else start
+        key, equals, value = data[start + len(digits) + 1 : end].partition(b"=")
+        if not equals or end > len(data) or not value.endswith(b"\n"):
+            raise corrupt(path, at, "the pax header here is cut or damaged")
+        fields[key] = value[:-1]
+        start = end
+    return {} if flag == ord("g") else fields
+
+
+def _entry(header: bytes, extended: dict[bytes, bytes], start: int, size: int, path: str) -> Entry:
+    flag = header[156]
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        name = header[345:500].partition(b"\0")[0] + b"/" + name
+    name = extended.get(b"path") or name
+    sparse = b"GNU.sparse.major" in extended or b"GNU.sparse.size" in extended
+    if sparse or flag in (_SPARSE, _CONTINUED):
+        raise DataprepError(
+            f"{path}: at offset {start - _BLOCK}: {name.decode(errors='replace')!r} is a sparse "
+            "or multi-volume entry. Unpack the archive with tar and convert the folder."
+        )
+    kind = _KINDS.get(flag, SPECIAL)
+    if kind == FILE:
+        return FOLDER if name.endswith(b"/") else FILE, name, b"", start, size
+    return kind, name, extended.get(b"linkpath") or header[157:257].partition(b"\0")[0], start, size
