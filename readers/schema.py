@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +11,16 @@ from typing import Any
 from readers.errors import DataprepError
 
 KINDS = ("int64", "float", "bytes")
+
+# The steps of a path: into a struct's field (this, then its name), or into the items of a list, a
+# map or an n-dimensional array. A last step may say that the feature is a companion of that place.
+FIELD, LIST, MAP, ARRAY = ".", "list", "map", "array"
+LENGTHS, MASK = "row_lengths", "mask"
+MAX_NESTING = 64
+
+DECIMAL = re.compile(r"decimal(32|64|128|256)\((\d+), (-?\d+)\)")
+_TICKS = re.compile(r"(date|time|timestamp|duration)\d*\[\w+(, tz=)?")
+_MAX_DIMENSIONS = 32
 
 
 @dataclass(frozen=True)
@@ -20,19 +32,46 @@ class Feature:
         "double", "string", "timestamp[us, tz=UTC]"); None when unknown or mixed.
     shape: () for one value, (None,) for a list of any length, (28, 28) for an array.
     nullable: whether some record lacks the feature.
+    path: for a part of a nested column, the column's name and the steps that lead to the part.
     """
 
     kind: str | None
     dtype: str | None = None
     shape: tuple[int | None, ...] = ()
     nullable: bool = False
+    path: tuple[str, ...] = ()
+
+    @property
+    def fixed(self) -> bool:
+        """Whether each record that has the feature has the same number of values, at least one."""
+        return all(self.shape)
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        """The shape of the array that a record holds, or of each array in its list."""
+        sizes = self.shape if self.fixed else self.shape[1:]
+        return tuple(size for size in sizes if size) if all(sizes) else ()
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "shape": list(self.shape)}
+        stored = {**vars(self), "shape": list(self.shape), "path": list(self.path)}
+        return {key: value for key, value in stored.items() if key != "path" or value}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Feature:
-        return cls(**{**stored, "shape": tuple(stored["shape"])})
+        """Raises ValueError, TypeError or KeyError for what `to_json` can't have written."""
+        shape, path = tuple(stored["shape"]), tuple(stored.get("path", ()))
+        feature = cls(**{**stored, "shape": shape, "path": path})
+        if not (
+            feature.kind in (*KINDS, None)
+            and isinstance(feature.dtype, str | None)
+            and len(shape) <= _MAX_DIMENSIONS
+            and all(size is None or (type(size) is int and size >= 0) for size in shape)
+            and math.prod(size or 1 for size in shape) < 2**31
+            and len(path) <= MAX_NESTING + 2
+            and all(isinstance(step, str) for step in path)
+        ):
+            raise ValueError(f"{stored!r:.200} describes no feature")
+        return feature
 
 
 Schema = dict[str, Feature]
@@ -65,11 +104,52 @@ def _merge_features(name: str, a: Feature, b: Feature) -> Feature:
             f"Feature {name!r} is {a.kind} in earlier records and {b.kind} here. "
             "A feature keeps one type: convert it to one in the hook."
         )
-    if not a.kind or not b.kind:
-        dtype = a.dtype if a.kind else b.dtype
+    if a.kind and b.kind:
+        dtype, path = _merge_dtypes(name, a, b), a.path
+        if a.path != b.path:
+            raise DataprepError(
+                f"Feature {name!r} is nested in one way in earlier records and in another here. "
+                "A feature keeps one type: give it the same nesting in the hook."
+            )
     else:
-        dtype = a.dtype if a.dtype == b.dtype else None
-    shape: tuple[int | None, ...] = (None,)
-    if len(a.shape) == len(b.shape):
-        shape = tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
-    return Feature(a.kind or b.kind, dtype, shape, a.nullable or b.nullable)
+        typed = max(a, b, key=lambda feature: (bool(feature.kind), len(feature.path)))
+        dtype, path = typed.dtype, typed.path
+    return Feature(a.kind or b.kind, dtype, _merge_shapes(a, b), a.nullable or b.nullable, path)
+
+
+def _merge_shapes(a: Feature, b: Feature) -> tuple[int | None, ...]:
+    for untyped, other in ((a, b), (b, a)):
+        # Nulls fit any shape, and empty lists fit any whose first size is free.
+        if not untyped.kind and (not untyped.shape or other.shape[:1] == (None,)):
+            return other.shape
+    if len(a.shape) != len(b.shape):
+        return (None,)
+    return tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
+
+
+def _merge_dtypes(name: str, a: Feature, b: Feature) -> str | None:
+    if a.dtype == b.dtype:
+        return a.dtype
+    if a.dtype is None or b.dtype is None:
+        return None
+    if (x := DECIMAL.fullmatch(a.dtype)) and (y := DECIMAL.fullmatch(b.dtype)):
+        scale = max(int(x[3]), int(y[3]))
+        digits = scale + max(int(x[2]) - int(x[3]), int(y[2]) - int(y[3]))
+        return (
+            f"decimal{128 if digits <= 38 else 256}({digits}, {scale})"
+            if digits <= 76
+            else "string"
+        )
+    if (meaning := _meaning(a.kind, a.dtype)) != _meaning(b.kind, b.dtype):
+        raise DataprepError(
+            f"Feature {name!r} is {a.dtype} in earlier records and {b.dtype} here, so equal "
+            "stored values would mean different things. Convert it to one type in the hook."
+        )
+    return f"{meaning}UTC]" if meaning.endswith("tz=") else None
+
+
+def _meaning(kind: str | None, dtype: str) -> str:
+    """What one must know to read a stored value: its unit, or the number type of its bytes."""
+    if ticks := _TICKS.match(dtype):
+        return ticks[0]
+    return dtype if kind == "bytes" and dtype in ("double", "uint64") else ""

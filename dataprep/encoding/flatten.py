@@ -1,0 +1,188 @@
+"""Takes a column of any nesting apart into features that each hold a flat list per row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from readers.errors import DataprepError
+from readers.examples.buffers import (
+    number_array,
+    numbers_of,
+    offsets_from,
+    row_at,
+    spread,
+    validity_of,
+)
+from readers.examples.errors import RowError
+from readers.schema import ARRAY, FIELD, LENGTHS, LIST, MAP, MASK, MAX_NESTING
+
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """Values at one place in a column, and how they divide among the batch's rows.
+
+    offsets: where each row's values start. None outside lists, where each row has one value.
+    present: which rows have the feature. None when all do.
+    depth: the number of lists around the values.
+    """
+
+    name: str
+    path: tuple[str, ...]
+    values: pa.Array
+    offsets: np.ndarray | None = None
+    present: np.ndarray | None = None
+    shape: tuple[int | None, ...] = ()
+    depth: int = 0
+
+    def refuse(self, index: int, problem: str) -> RowError:
+        """The error for the value at `index`."""
+        return RowError(f"Column {self.name!r} {problem}", row_at(self.offsets, index))
+
+
+def flatten(name: str, column: pa.Array) -> Iterator[Leaf]:
+    return _flatten(Leaf(name, (name,), column))
+
+
+def _flatten(at: Leaf) -> Iterator[Leaf]:
+    if len(at.path) > MAX_NESTING:
+        raise DataprepError(
+            f"Column {at.path[0]!r} nests more than {MAX_NESTING} levels deep. "
+            "Flatten it in a hook, or leave it out with --columns."
+        )
+    values = _plain(at.values)
+    valid = validity_of(values)
+    present = valid if at.offsets is None else at.present
+    at = Leaf(at.name, at.path, values, at.offsets, present, at.shape, at.depth)
+    if block := _block_of(values.type):
+        yield from _arrays(at, block, valid)
+    elif isinstance(values.type, pa.StructType) and values.type.num_fields:
+        yield from _structs(at, valid)
+    elif isinstance(values.type, (*_LIST_TYPES, pa.MapType, pa.FixedSizeListType)):
+        yield from _lists(at)
+    else:
+        yield at
+    if at.offsets is not None and valid is not None:
+        yield from _mask(at, at.offsets, valid)
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    """The same values without dictionary or run-end encoding, or an extension type."""
+    encoding = values.type
+    if isinstance(encoding, pa.DictionaryType):
+        dictionary = _plain(values.dictionary)
+        if dictionary.type in (pa.string(), pa.binary()):
+            # Repeated values can outgrow 32-bit offsets.
+            dictionary = dictionary.cast(f"large_{dictionary.type}")
+        return dictionary.take(values.indices)
+    if isinstance(encoding, pa.RunEndEncodedType):
+        return _plain(pc.run_end_decode(values))
+    if isinstance(encoding, pa.BaseExtensionType) and not _block_of(encoding):
+        return _plain(values.storage)
+    if pa.types.is_string_view(encoding):
+        return values.cast(pa.large_string())
+    return values.cast(pa.large_binary()) if pa.types.is_binary_view(encoding) else values
+
+
+def _block_of(arrow_type: pa.DataType) -> tuple[int, ...]:
+    """The shape of an n-dimensional array of plain values, and () for any other type."""
+    shape: list[int] = []
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        shape = [arrow_type.shape[axis] for axis in _axes(arrow_type)]
+        arrow_type = arrow_type.value_type
+    while isinstance(arrow_type, pa.FixedSizeListType):
+        shape.append(arrow_type.list_size)
+        arrow_type = arrow_type.value_type
+    wrapped = isinstance(arrow_type, pa.BaseExtensionType | pa.DictionaryType)
+    return () if wrapped or arrow_type.num_fields or 0 in shape else tuple(shape)
+
+
+def _axes(tensor: pa.FixedShapeTensorType) -> list[int]:
+    return tensor.permutation or list(range(len(tensor.shape)))
+
+
+def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Iterator[Leaf]:
+    size, tensor = math.prod(block), at.values.type
+    is_tensor = isinstance(tensor, pa.FixedShapeTensorType)
+    items = (at.values.storage if is_tensor else at.values).flatten()
+    while isinstance(items.type, pa.FixedSizeListType):
+        if items.null_count:
+            raise DataprepError(
+                f"Column {at.name!r} has an array in which a whole row is null. "
+                "Fill that row in a hook, or cast the column to lists of lists."
+            )
+        items = items.flatten()
+    if is_tensor and _axes(tensor) != sorted(_axes(tensor)):
+        order = np.arange(len(items)).reshape(-1, *tensor.shape, size // math.prod(tensor.shape))
+        axes = [0, *(axis + 1 for axis in _axes(tensor)), order.ndim - 1]
+        items = items.take(number_array(order.transpose(axes).ravel()))
+    items = _plain(items)
+    if at.offsets is None:
+        offsets = offsets_from(np.full(len(at.values), size) if valid is None else valid * size)
+    else:
+        offsets = at.offsets * size
+        items = items if valid is None else spread(items, valid.repeat(size))
+    leaf = replace(at, values=items, offsets=offsets, shape=at.shape + block)
+    yield leaf
+    if (items_valid := validity_of(items)) is not None:
+        inside = replace(leaf, path=(*at.path, ARRAY), depth=at.depth + 1)
+        yield from _mask(inside, offsets, items_valid)
+
+
+def _structs(at: Leaf, valid: np.ndarray | None) -> Iterator[Leaf]:
+    leaves: list[Leaf] = []
+    for field, values in zip(at.values.type, at.values.flatten(), strict=True):
+        name, path = f"{at.name}.{field.name}", (*at.path, FIELD + field.name)
+        leaves += _flatten(replace(at, name=name, path=path, values=values))
+    yield from leaves
+    witnesses = [leaf.present for leaf in leaves if leaf.present is not None]
+    if at.offsets is None and len(witnesses) == len(leaves):
+        # A struct whose fields are all null would otherwise read back as a null struct.
+        hollow = ~np.any(witnesses, axis=0) & (True if valid is None else valid)
+        if hollow.any():
+            ones = number_array(np.ones(len(hollow), bool))
+            yield Leaf(f"{at.name}.mask", (*at.path, MASK), ones, present=hollow)
+
+
+def _lists(at: Leaf) -> Iterator[Leaf]:
+    lists, step = at.values, LIST
+    if isinstance(lists.type, pa.MapType):
+        pair = pa.struct([("keys", lists.type.key_type), ("values", lists.type.item_type)])
+        pairs = pa.StructArray.from_arrays(lists.values.flatten(), fields=list(pair))
+        lists = pa.Array.from_buffers(
+            pa.list_(pair), len(lists), lists.buffers()[:2], offset=lists.offset, children=[pairs]
+        )
+        step = MAP
+    lengths = numbers_of(pc.list_value_length(lists).cast(pa.int64()), np.int64)
+    if (valid := validity_of(lists)) is not None:
+        lengths = lengths * valid
+    offsets = offsets_from(lengths)
+    if at.offsets is not None:
+        offsets = offsets[at.offsets]
+    path = (*at.path, step)
+    yield from _flatten(
+        Leaf(at.name, path, lists.flatten(), offsets, at.present, (None,), at.depth + 1)
+    )
+    if at.offsets is not None:
+        name = _companion_name(at, "row_lengths")
+        yield replace(at, name=name, path=(*at.path, LENGTHS), values=number_array(lengths))
+
+
+def _mask(at: Leaf, offsets: np.ndarray, valid: np.ndarray) -> Iterator[Leaf]:
+    """Only rows with a null get a mask, so a row's bytes don't depend on its batch."""
+    counts = np.diff(offsets)
+    present = np.diff(offsets_from(valid)[offsets]) != counts
+    values = number_array(valid[present.repeat(counts)])
+    name, path = _companion_name(at, "mask"), (*at.path, MASK)
+    yield Leaf(name, path, values, offsets_from(counts * present), present, (None,))
+
+
+def _companion_name(at: Leaf, role: str) -> str:
+    return f"{at.name}.{role}" if at.depth == 1 else f"{at.name}.{role}_{at.depth}"

@@ -1,0 +1,110 @@
+"""Turns Arrow values into the three kinds that an Example stores, and refuses what would change."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dataprep.encoding.flatten import Leaf
+from readers.errors import DataprepError
+from readers.examples.buffers import bytes_of, flags_of, numbers_of, validity_of
+
+_MILLISECONDS_PER_DAY = 86_400_000
+_BYTES_DTYPES = {
+    pa.string(): "string",
+    pa.large_string(): "string",
+    pa.binary(): "binary",
+    pa.large_binary(): "binary",
+}
+
+
+class Values(NamedTuple):
+    """Values as they are stored. Nulls have become 0, NaN or empty.
+
+    data: int64 or float32 numbers, or the bytes of all values, which `offsets` then divides.
+    """
+
+    kind: str | None
+    dtype: str | None
+    data: np.ndarray
+    offsets: np.ndarray | None = None
+
+
+def to_stored(leaf: Leaf, exact: bool) -> Values:
+    array, arrow_type = leaf.values, leaf.values.type
+    if arrow_type in _BYTES_DTYPES:
+        return _bytes(array, _BYTES_DTYPES[arrow_type])
+    dtype = str(arrow_type)
+    if pa.types.is_null(arrow_type):
+        return Values(None, None, np.empty(0, np.uint8))
+    if pa.types.is_decimal(arrow_type):
+        return _bytes(array.cast(pa.large_string()), dtype)
+    if pa.types.is_fixed_size_binary(arrow_type):
+        return _bytes(array.cast(pa.large_binary()), dtype, arrow_type.byte_width)
+    numbers = _numbers(leaf)
+    if exact and dtype in ("double", "uint64"):
+        return Values("bytes", dtype, numbers.view(np.uint8), np.arange(len(numbers) + 1) * 8)
+    if pa.types.is_floating(arrow_type):
+        return Values("float", dtype, _narrow(leaf, numbers))
+    if dtype == "uint64" and numbers.max(initial=0) >> 63:
+        raise leaf.refuse(
+            int((numbers >> 63).argmax()),
+            f"has the value {numbers[(numbers >> 63).argmax()]}, which is outside int64. "
+            f"Store the column as bytes with --exact {leaf.name}.",
+        )
+    if arrow_type == pa.date64():
+        numbers, rest = np.divmod(numbers, _MILLISECONDS_PER_DAY)
+        if rest.any():
+            problem = "has a date with a time of day. Cast the column to a timestamp in a hook."
+            raise leaf.refuse(int((rest != 0).argmax()), problem)
+        dtype = str(pa.date32())
+    return Values("int64", dtype, numbers.astype(np.int64, copy=False))
+
+
+def _bytes(array: pa.Array, dtype: str, filler_size: int = 0) -> Values:
+    data, offsets = bytes_of(array)
+    if (valid := validity_of(array)) is not None:
+        filler = b"0" if dtype.startswith("decimal") else bytes(filler_size)
+        # Arrow lets a null cover any bytes.
+        if filler or ((offsets[1:] != offsets[:-1]) & ~valid).any():
+            data, offsets = bytes_of(array.cast(pa.large_binary()).fill_null(filler))
+    return Values("bytes", dtype, data, offsets)
+
+
+def _numbers(leaf: Leaf) -> np.ndarray:
+    array, arrow_type = leaf.values, leaf.values.type
+    if pa.types.is_boolean(arrow_type):
+        numbers = flags_of(array, 1)
+    elif pa.types.is_floating(arrow_type):
+        numbers = numbers_of(array, f"f{arrow_type.byte_width}")
+    elif pa.types.is_unsigned_integer(arrow_type):
+        numbers = numbers_of(array, f"u{arrow_type.byte_width}")
+    elif pa.types.is_integer(arrow_type) or (
+        pa.types.is_temporal(arrow_type) and not pa.types.is_interval(arrow_type)
+    ):
+        numbers = numbers_of(array, f"i{arrow_type.byte_width}")
+    else:
+        raise DataprepError(
+            f"Column {leaf.name!r} has the type {arrow_type}, which an Example can't hold. "
+            "Convert it in a hook, or leave it out with --columns."
+        )
+    valid = validity_of(array)
+    if valid is None:
+        return numbers
+    return np.where(valid, numbers, np.nan) if numbers.dtype.kind == "f" else numbers * valid
+
+
+def _narrow(leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = numbers.astype("<f4", copy=False)
+    if numbers.itemsize > 4 and (infinite := np.isinf(narrow)).any():
+        lost = infinite & np.isfinite(numbers)
+        if lost.any():
+            raise leaf.refuse(
+                int(lost.argmax()),
+                f"has the value {numbers[lost.argmax()]}, which float32 would make infinite. "
+                f"Store the column as bytes with --exact {leaf.name}.",
+            )
+    return narrow

@@ -1,0 +1,225 @@
+"""Writes the protobuf wire format for all rows of a batch at once.
+
+A record is a run of pieces, and a piece has some bytes for each row. Short pieces are kept in cells
+of one width, which numpy copies whole: the next piece overwrites what a cell had beyond its size.
+Long pieces are Arrow arrays, which Arrow joins.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dataprep.encoding.values import Values
+from readers.examples.buffers import binary_array, bytes_of, gather, padded, windows
+from readers.examples.errors import RowError
+from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
+
+_MAX_RECORD_BYTES = 2**31 - 1
+_MAX_CELL_BYTES = 64
+_MAX_TABULATED_SIZE = 1024
+_CONTINUATION_BITS = np.array(
+    [
+        int.from_bytes(b"\x80" * min(max(n - 1, 0), 8), "little")
+        for n in range(MAX_VARINT_BYTES + 1)
+    ],
+    np.uint64,
+)
+
+
+class Cells(NamedTuple):
+    """For each row a fixed-width item, of which the first `sizes` bytes count."""
+
+    items: np.ndarray
+    sizes: np.ndarray
+
+
+Piece = Cells | pa.Array
+
+
+def feature_pieces(
+    name: str, values: Values, offsets: np.ndarray | None, present: np.ndarray | None
+) -> list[Piece]:
+    """The map entries of one feature. `offsets` and `present` are as in a `Leaf`."""
+    payload, sizes = _single(values, present) if offsets is None else _listed(values, offsets)
+    framed = values.kind == "bytes" and offsets is not None
+    headers = _headers(_Frame(name, values.kind, offsets is None, framed), sizes, present)
+    return [headers] if payload is None else [headers, payload]
+
+
+def examples(entries: Iterable[Piece], rows: int) -> pa.Array:
+    """One serialized Example for each row."""
+    parts = _merge_cells(entries)
+    sizes = sum((np.diff(bytes_of(part)[1]) for part in parts), np.zeros(rows, np.int64))
+    if sizes.max(initial=0) > _MAX_RECORD_BYTES - 6:
+        raise RowError(
+            f"A row takes {sizes.max():,} bytes, and protobuf can't parse a record over 2 GiB. "
+            "Divide it into several records in a hook.",
+            sizes.argmax(),
+        )
+    return _join([_field_starts(sizes), *parts])
+
+
+def _single(values: Values, present: np.ndarray | None) -> tuple[Piece | None, np.ndarray]:
+    """The payload of rows that hold one value, and its sizes."""
+    if values.kind is None:
+        return None, np.zeros(0 if present is None else len(present), np.int64)
+    if values.offsets is not None:
+        offsets, data = values.offsets, values.data
+        if present is not None and ((offsets[1:] != offsets[:-1]) & ~present).any():
+            sizes = np.diff(offsets) * present
+            data, offsets = bytes_of(gather(data, offsets[:-1], offsets[:-1] + sizes))
+        return _ranges(data, offsets)
+    if values.kind == "int64":
+        items, sizes = varints(values.data)
+    else:
+        items, sizes = values.data, np.full(len(values.data), 4)
+    if present is not None:
+        sizes = sizes * present
+    return Cells(items, sizes), sizes
+
+
+def _listed(values: Values, offsets: np.ndarray) -> tuple[Piece | None, np.ndarray]:
+    """The payload of rows that hold a list, and its sizes."""
+    if values.kind is None:
+        return None, np.zeros(len(offsets) - 1, np.int64)
+    if values.kind == "float":
+        return _ranges(values.data.view(np.uint8), offsets * 4)
+    if values.offsets is not None:
+        items = binary_array(values.data, values.offsets)
+        data, bounds = bytes_of(_join([_field_starts(np.diff(values.offsets)), items]))
+    elif values.data.view(np.uint64).max(initial=0) < 0x80:
+        return _ranges(values.data.astype(np.uint8), offsets)
+    else:
+        data, bounds = _packed_varints(values.data)
+    return _ranges(data, bounds.take(offsets))
+
+
+def _ranges(data: np.ndarray, offsets: np.ndarray) -> tuple[Piece | None, np.ndarray]:
+    sizes = offsets[1:] - offsets[:-1]
+    width = int(sizes.max(initial=0))
+    if width == 0:
+        return None, sizes
+    if width > _MAX_CELL_BYTES:
+        return binary_array(data, offsets), sizes
+    return Cells(windows(padded(data, width), f"V{width}")[offsets[:-1]], sizes), sizes
+
+
+def varints(numbers: np.ndarray) -> Cells:
+    numbers = numbers.view(np.uint64)
+    longest = max(-(-int(numbers.max(initial=0)).bit_length() // 7), 1)
+    sizes = np.ones(len(numbers), np.uint8)
+    if longest == 1:
+        return Cells(numbers.astype(np.uint8), sizes)
+    for size in range(1, longest):
+        sizes += (numbers >= 1 << 7 * size).view(np.uint8)
+    # Open a gap for each continuation bit: between halves, then quarters, then bytes.
+    low = numbers
+    if longest > 4:
+        low = low & 0x000000000FFFFFFF | (low & 0x00FFFFFFF0000000) << 4
+    if longest > 2:
+        low = low & 0x00003FFF00003FFF | (low & 0x0FFFC0000FFFC000) << 2
+    low = low + (low & 0x3F803F803F803F80) | _CONTINUATION_BITS.take(sizes)
+    if longest <= 8:
+        return Cells(low, sizes)
+    both = np.stack([low, numbers >> 56 | numbers >> 63 << 8], axis=1)
+    return Cells(both.view("V16").ravel(), sizes)
+
+
+def _packed_varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    items, sizes = varints(numbers)
+    starts = np.arange(len(items)) * items.itemsize
+    return bytes_of(gather(items.view(np.uint8), starts, starts + sizes))
+
+
+def _field_starts(sizes: np.ndarray) -> pa.Array:
+    """The tag and length of a first field that holds `sizes` bytes."""
+    tags = Cells(np.full(len(sizes), FIRST, np.uint8), np.ones(len(sizes), np.uint8))
+    return _lay_out([tags, varints(sizes)])
+
+
+class _Frame(NamedTuple):
+    """What stands before a feature's payload. `framed` payloads hold their own fields."""
+
+    name: str
+    kind: str | None
+    single: bool
+    framed: bool
+
+    def header(self, size: int) -> bytes:
+        header = b""
+        if self.kind is not None:
+            if self.single or (size and not self.framed):
+                header = _field_start(FIRST, size)
+            header = _field_start(LIST_TAGS[self.kind], len(header) + size) + header
+        key = self.name.encode()
+        header = (
+            _field_start(FIRST, len(key)) + key + _field_start(SECOND, len(header) + size) + header
+        )
+        return _field_start(FIRST, len(header) + size) + header
+
+    def headers(self, sizes: Iterable[int]) -> Cells:
+        """An empty cell, for rows without the feature, and then one for each size."""
+        headers = [b"", *map(self.header, sizes)]
+        lengths = np.array([len(header) for header in headers])
+        # numpy has faster loops for items of these sizes.
+        width = -(-lengths.max() // 16) * 16
+        return Cells(np.array(headers, f"S{width}").view(f"V{width}"), lengths)
+
+
+@functools.lru_cache(maxsize=4096)
+def _header_table(frame: _Frame, limit: int) -> Cells:
+    return frame.headers(range(limit))
+
+
+def _headers(frame: _Frame, sizes: np.ndarray, present: np.ndarray | None) -> Cells:
+    largest = int(sizes.max(initial=0))
+    if largest < _MAX_TABULATED_SIZE:
+        table, picks = _header_table(frame, 1 << largest.bit_length()), sizes
+    else:
+        distinct, picks = np.unique(sizes, return_inverse=True)
+        table = frame.headers(distinct.tolist())
+    picks = np.add(picks, 1 if present is None else present, dtype=np.int64)
+    if present is not None:
+        picks *= present
+    return Cells(table.items.take(picks), table.sizes.take(picks))
+
+
+def _field_start(tag: int, size: int) -> bytes:
+    start = bytearray([tag])
+    while size >= 0x80:
+        start.append(size & 0x7F | 0x80)
+        size >>= 7
+    start.append(size)
+    return bytes(start)
+
+
+def _merge_cells(pieces: Iterable[Piece]) -> list[pa.Array]:
+    parts: list[pa.Array] = []
+    for short, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Cells)):
+        parts += [_lay_out(list(run))] if short else run
+    return parts
+
+
+def _lay_out(pieces: Sequence[Cells]) -> pa.Array:
+    """Join cells row by row, in lines that have room for all of them at full width."""
+    rows, width = len(pieces[0].items), sum(piece.items.itemsize for piece in pieces)
+    # Arrow's allocator keeps freed memory, where numpy's would fault each page in again.
+    lines = np.frombuffer(pa.allocate_buffer(max(rows, 1) * width), np.uint8)
+    starts = np.arange(rows) * width
+    ends = starts.copy()
+    for items, sizes in pieces:
+        windows(lines, items.dtype)[ends] = items
+        ends += sizes
+    return gather(lines, starts, ends)
+
+
+def _join(parts: Sequence[pa.Array]) -> pa.Array:
+    nothing = binary_array(np.empty(0, np.uint8), np.zeros(2, np.int64))[0]
+    return pc.binary_join_element_wise(*parts, nothing)

@@ -1,0 +1,105 @@
+"""Views of Arrow arrays as numpy arrays, and back, without copies.
+
+`pyarrow.array` would do some of this, but it imports pandas, which costs each worker half a second.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+def numbers_of(array: pa.Array, dtype: Any) -> np.ndarray:
+    """The slots of a fixed-width array. Those of nulls hold anything."""
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
+
+
+def flags_of(array: pa.Array, buffer: int) -> np.ndarray:
+    """One of an array's bitmaps, as booleans."""
+    if not len(array):
+        return np.empty(0, bool)
+    bits = np.frombuffer(array.buffers()[buffer], np.uint8)[array.offset // 8 :]
+    skip = array.offset % 8
+    return np.unpackbits(bits, count=skip + len(array), bitorder="little")[skip:].view(bool)
+
+
+def validity_of(array: pa.Array) -> np.ndarray | None:
+    """Which values are not null. None when all are."""
+    nulls = array.null_count
+    if nulls == 0:
+        return None
+    return np.zeros(nulls, bool) if nulls == len(array) else flags_of(array, 0)
+
+
+def bytes_of(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of a text or binary array, and the offsets of its values in them, from 0."""
+    if not len(array):
+        return np.empty(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = array.buffers()
+    large = pa.types.is_large_binary(array.type) or pa.types.is_large_string(array.type)
+    offsets = np.frombuffer(offsets, np.int64 if large else np.int32, array.offset + len(array) + 1)
+    first, last = int(offsets[array.offset]), int(offsets[-1])
+    data = np.frombuffer(data or b"", np.uint8)[first:last]
+    return data, np.subtract(offsets[array.offset :], first, dtype=np.int64)
+
+
+def bitmap(flags: np.ndarray) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def number_array(
+    numbers: np.ndarray, arrow_type: pa.DataType | None = None, valid: np.ndarray | None = None
+) -> pa.Array:
+    data = bitmap(numbers) if numbers.dtype == bool else pa.py_buffer(np.ascontiguousarray(numbers))
+    buffers = [None if valid is None else bitmap(valid), data]
+    arrow_type = arrow_type or pa.from_numpy_dtype(numbers.dtype)
+    return pa.Array.from_buffers(arrow_type, len(numbers), buffers)
+
+
+def binary_array(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def gather(
+    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, order: np.ndarray | None = None
+) -> pa.Array:
+    """Copy ascending ranges of `data` into one binary array: all, or those that `order` picks."""
+    if not len(starts):
+        return binary_array(data[:0], np.zeros(1, np.int64))
+    # The ranges and the gaps between them alternate as the values of an array over `data`.
+    bounds = np.empty(2 * len(starts), np.int64)
+    bounds[::2], bounds[1::2] = starts, ends
+    picks = np.arange(0, len(bounds), 2) if order is None else 2 * order
+    return binary_array(data, bounds).take(number_array(picks))
+
+
+def windows(data: np.ndarray, dtype: Any) -> np.ndarray:
+    """`data` seen as overlapping items, one starting at each byte."""
+    dtype = np.dtype(dtype)
+    return np.ndarray(len(data) - dtype.itemsize + 1, dtype, data, strides=(1,))
+
+
+def padded(data: np.ndarray, room: int) -> np.ndarray:
+    """A copy of `data` after which a window of `room` bytes can still be read."""
+    return np.concatenate([data, np.zeros(room, np.uint8)])
+
+
+def offsets_from(counts: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def row_at(offsets: np.ndarray | None, index: Any) -> int:
+    """The row that holds the value at `index`. Without offsets, each row holds one."""
+    return int(index if offsets is None else np.searchsorted(offsets, index, "right") - 1)
+
+
+def spread(values: pa.Array, filled: np.ndarray) -> pa.Array:
+    """`values` in the places where `filled` is true, and nulls in the others."""
+    return values.take(number_array(np.cumsum(filled) - 1, pa.int64(), filled))

@@ -1,0 +1,234 @@
+"""Finds the features in a batch of Examples, and collects each one's stored values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from readers.errors import DataprepError
+from readers.examples.buffers import (
+    binary_array,
+    bytes_of,
+    gather,
+    number_array,
+    numbers_of,
+    offsets_from,
+    row_at,
+)
+from readers.examples.errors import MalformedExample, RowError, malformed, misfit
+from readers.examples.record import FIRST, LIST_TAGS, SECOND, THIRD, UNPACKED_TAGS, feature_name
+from readers.examples.wire import Batch, Fields, unpack_varints
+from readers.schema import Feature, Schema
+
+Records = pa.Array | pa.ChunkedArray | Iterable[bytes]
+
+_KINDS = {tag: kind for kind, tag in LIST_TAGS.items()}
+_INFERRED_DTYPES = {"int64": "int64", "float": "float"}
+# Absent values take memory too, so a few bytes of records could ask for any amount of it.
+_FREE_CELLS = 1 << 24
+_CELLS_PER_BYTE = 16
+
+
+class Stored(NamedTuple):
+    """One feature in a batch: which records have it, how many values each has, and the values.
+
+    The values are int64, float32 or large_binary, and never null.
+    """
+
+    present: np.ndarray
+    counts: np.ndarray
+    values: pa.Array
+
+
+class Examples:
+    """A parsed batch. An entry is one feature of one record; an item is a field of its list."""
+
+    def __init__(self, records: Records) -> None:
+        self._batch = batch = Batch(*bytes_of(_as_array(records)))
+        self.count = len(batch.offsets) - 1
+        top = batch.fields(batch.offsets[:-1], batch.offsets[1:])
+        self.sequences = len(np.unique(top.tagged(SECOND).owner))
+        maps = top.tagged(FIRST)
+        entries = batch.fields(maps.start, maps.end).tagged(FIRST)
+        self._rows = maps.owner.take(entries.owner)
+        halves = batch.fields(entries.start, entries.end)
+        self.names, self._name_of = self._read_names(entries, halves.tagged(FIRST))
+        self._kind_of, self._items = self._read_lists(halves.tagged(SECOND))
+
+    def _read_names(self, entries: Fields, keys: Fields) -> tuple[list[str], np.ndarray]:
+        start, end = keys.start, keys.end
+        if not np.array_equal(keys.owner, np.arange(len(entries.owner))):
+            # The last key counts, and a missing one is empty.
+            keys = keys.where(_last_of_run(keys.owner))
+            start, end = entries.start.copy(), entries.start.copy()
+            start[keys.owner], end[keys.owner] = keys.start, keys.end
+        coded = gather(self._batch.data, start, end).dictionary_encode()
+        name_of = numbers_of(coded.indices, np.int32).astype(np.int64)
+        names: list[str] = []
+        try:
+            names.extend(map(feature_name, coded.dictionary.to_pylist()))
+        except MalformedExample as error:
+            error.row = int(self._rows[(name_of == len(names)).argmax()])
+            raise
+        return names, name_of
+
+    def _read_lists(self, features: Fields) -> tuple[np.ndarray, Fields]:
+        """Each entry's list tag (0 without a list), and the items, owned by their entries."""
+        lists = self._batch.fields(features.start, features.end)
+        lists = lists.where((lists.tag == FIRST) | (lists.tag == SECOND) | (lists.tag == THIRD))
+        lists = lists._replace(owner=features.owner.take(lists.owner))
+        last = _last_of_run(lists.owner)
+        if not last.all():
+            # Lists of one kind add up, and a list of another kind replaces those before it.
+            run = offsets_from(last | _last_of_run(lists.tag))[:-1]
+            lists = lists.where(np.isin(run, run[last]))
+        kind_of = np.zeros(len(self._rows), np.uint8)
+        kind_of[lists.owner] = lists.tag
+        items = self._batch.fields(lists.start, lists.end)
+        items = items._replace(owner=lists.owner.take(items.owner))
+        known = items.tag == FIRST
+        if not known.all():
+            for kind, tag in UNPACKED_TAGS.items():
+                known |= (items.tag == tag) & (kind_of.take(items.owner) == kind)
+        return kind_of, items.where(known)
+
+    def read(self, schema: Mapping[str, Feature]) -> dict[str, Stored]:
+        """The values of the schema's features. Other features are passed over."""
+        self.check_room(len(schema) * self.count)
+        by_kind = {
+            kind: [name for name, feature in schema.items() if feature.kind == kind]
+            for kind in (*LIST_TAGS, None)
+        }
+        place = {name: i for i, name in enumerate(n for names in by_kind.values() for n in names)}
+        places = np.array([place.get(name, len(place)) for name in self.names], np.int64)
+        # Of repeated keys the last counts, and the last line of the table takes unwanted names.
+        table = np.full((len(place) + 1, self.count), -1)
+        cells = (places * self.count).take(self._name_of) + self._rows
+        np.maximum.at(table.ravel(), cells, np.arange(len(cells)))
+        stored = {}
+        for kind, names in by_kind.items():
+            if names:
+                entries = table[place[names[0]] :][: len(names)]
+                stored.update(self._read_kind(kind, {n: schema[n] for n in names}, entries))
+        return {name: stored[name] for name in schema}
+
+    def _read_kind(
+        self, kind: str | None, schema: Schema, entries: np.ndarray
+    ) -> dict[str, Stored]:
+        # The entry -1 stands for an absent feature.
+        tags = np.append(self._kind_of, np.uint8(0)).take(entries)
+        typed = tags != 0
+        wrong = typed & (tags != LIST_TAGS.get(kind or "", 0))
+        if wrong.any():
+            line, row = np.argwhere(wrong)[0]
+            problem = f"it holds {_KINDS[tags[line, row]]} values, not {kind or 'no'} values"
+            raise misfit(list(schema)[line], problem, row)
+        values, offsets = self._values(kind, entries.ravel())
+        counts = np.diff(offsets).reshape(entries.shape)
+        bounds = offsets[np.arange(len(schema) + 1) * self.count].tolist()
+        return {
+            # A feature with no list is how some writers say null, and how we say an untyped [].
+            name: Stored(
+                entries[i] >= 0 if None in feature.shape else typed[i],
+                counts[i],
+                values.slice(bounds[i], bounds[i + 1] - bounds[i]),
+            )
+            for i, (name, feature) in enumerate(schema.items())
+        }
+
+    def _values(self, kind: str | None, entries: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """The values of the entries, one entry after another, and each entry's offset in them."""
+        items = self._items
+        item_counts = np.bincount(items.owner, minlength=len(self._rows) + 1)
+        counts = item_counts.take(entries)
+        offsets = offsets_from(counts)
+        order = offsets_from(item_counts).take(entries)
+        if counts.max(initial=0) <= 1:
+            order = order[counts > 0]
+        else:
+            order = (order - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
+        pieces = gather(self._batch.data, items.start, items.end, order)
+        if kind not in ("int64", "float"):
+            return pieces, offsets
+        try:
+            numbers, bounds = (unpack_varints if kind == "int64" else _floats)(*bytes_of(pieces))
+        except MalformedExample as error:
+            error.row = row_at(self._batch.offsets, items.start[order[error.row]])
+            raise
+        return number_array(numbers), bounds.take(offsets)
+
+    def check_room(self, cells: int) -> None:
+        """Refuse to make far more values, nulls included, than the records have bytes."""
+        if cells > max(_FREE_CELLS, _CELLS_PER_BYTE * len(self._batch.data)):
+            raise DataprepError(
+                f"Decoding these {self.count:,} records would make {cells:,} values, nearly all "
+                "of them null. Decode fewer records or fewer features at a time."
+            )
+
+    def infer(self) -> Schema:
+        """The narrowest schema that describes the batch, in the order that features appear."""
+        cells = (self._name_of * self.count + self._rows)[::-1]
+        entries = len(cells) - 1 - np.unique(cells, return_index=True)[1]
+        entries = entries[self._kind_of[entries] != 0]
+        tags, name_of = self._kind_of[entries], self._name_of[entries]
+        mixed = (name_of[1:] == name_of[:-1]) & (tags[1:] != tags[:-1])
+        if mixed.any():
+            at = mixed.argmax()
+            raise RowError(
+                f"Feature {self.names[name_of[at]]!r} is {_KINDS[tags[at]]} in one record and "
+                f"{_KINDS[tags[at + 1]]} in another. Convert it to one type with a hook.",
+                self._rows[entries[at + 1]],
+            )
+        counts = np.zeros(len(entries), np.int64)
+        for tag, kind in _KINDS.items():
+            counts[tags == tag] = np.diff(self._values(kind, entries[tags == tag])[1])
+        schema = dict.fromkeys(self.names, Feature(None, nullable=True))
+        ends = np.flatnonzero(_last_of_run(name_of)) + 1
+        for start, end in zip([0, *ends], ends, strict=False):
+            kind, most = _KINDS[tags[start]], int(counts[start:end].max())
+            fixed = counts[start:end].min() == most > 0
+            shape = (None,) if not fixed else () if most == 1 else (most,)
+            feature = Feature(
+                kind, _INFERRED_DTYPES.get(kind), shape, bool(end - start < self.count)
+            )
+            schema[self.names[name_of[start]]] = feature
+        return schema
+
+
+def infer_schema(records: Records) -> Schema:
+    """The schema of Examples that came without one. Combine batches with `merge_schemas`."""
+    examples = Examples(records)
+    if examples.sequences:
+        raise DataprepError(
+            "These records are SequenceExamples, whose feature lists have no columns. "
+            "Read them as bytes, and parse them with tf.io.parse_sequence_example."
+        )
+    return examples.infer()
+
+
+def _as_array(records: Records) -> pa.Array:
+    if isinstance(records, pa.ChunkedArray):
+        records = records.cast(pa.large_binary()).combine_chunks()
+    if not isinstance(records, pa.Array):
+        records = list(records)
+        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        return binary_array(np.frombuffer(b"".join(records), np.uint8), offsets_from(sizes))
+    if records.null_count:
+        raise malformed("it is null", records.is_null().index(True).as_py())
+    return records if records.type == pa.large_binary() else records.cast(pa.large_binary())
+
+
+def _last_of_run(values: np.ndarray) -> np.ndarray:
+    last = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=last[:-1])
+    return last
+
+
+def _floats(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    cut = offsets[1:] & 3 != 0
+    if cut.any():
+        raise malformed("a list of floats is cut short", int(cut.argmax()))
+    return data.view("<f4"), offsets >> 2

@@ -1,0 +1,91 @@
+"""Gives stored values back the types that the schema declares."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from readers.errors import DataprepError
+from readers.examples.buffers import bytes_of, number_array, numbers_of, offsets_from, row_at
+from readers.examples.errors import misfit
+from readers.examples.features import Stored
+from readers.schema import DECIMAL, Feature
+
+_STORED_TYPES = {"int64": pa.int64(), "float": pa.float32(), "bytes": pa.binary(), None: pa.null()}
+_LARGE_TYPES = {pa.binary(): pa.large_binary(), pa.string(): pa.large_string()}
+MAX_OFFSET = 2**31 - 1
+
+
+@functools.lru_cache(maxsize=1024)
+def value_type(kind: str | None, dtype: str | None) -> pa.DataType:
+    """The Arrow type of one value of a feature."""
+    if dtype is None or kind is None:
+        return _STORED_TYPES[kind]
+    try:
+        if match := re.fullmatch(r"timestamp\[(\w+), tz=(.+)\]", dtype):
+            return pa.timestamp(*match.groups())
+        if match := DECIMAL.fullmatch(dtype):
+            return getattr(pa, f"decimal{match[1]}")(int(match[2]), int(match[3]))
+        if match := re.fullmatch(r"fixed_size_binary\[(\d+)\]", dtype):
+            return pa.binary(int(match[1]))
+        return pa.type_for_alias(dtype)
+    except (ValueError, OverflowError):
+        raise DataprepError(
+            f"The schema names the type {dtype!r}, which is unknown. Write it as pyarrow prints it."
+        ) from None
+
+
+def restore(name: str, feature: Feature, stored: Stored) -> pa.Array:
+    """A feature's values, flat, in their declared type."""
+    values, declared = stored.values, value_type(feature.kind, feature.dtype)
+    if feature.kind is None:
+        return pa.nulls(0)
+    if values.type == declared:
+        return values
+    try:
+        return _convert(values, declared)
+    except pa.ArrowException:
+        row = row_at(offsets_from(stored.counts), _first_refused(values, declared))
+        raise misfit(name, f"it holds a value that is no {declared}", row) from None
+
+
+def _convert(values: pa.Array, declared: pa.DataType) -> pa.Array:
+    if values.type == pa.float32():
+        return values.cast(declared)
+    if values.type == pa.int64():
+        if pa.types.is_temporal(declared):
+            return values.cast(f"int{declared.bit_width}").view(declared)
+        if declared == pa.bool_():
+            numbers = numbers_of(values, np.uint64)
+            if numbers.max(initial=0) > 1:
+                raise pa.ArrowInvalid
+            return number_array(numbers != 0)
+        return values.cast(declared)
+    data, offsets = bytes_of(values)
+    if pa.types.is_floating(declared) or pa.types.is_integer(declared):
+        if (np.diff(offsets) != declared.byte_width).any():
+            raise pa.ArrowInvalid
+        return pa.Array.from_buffers(declared, len(values), [None, pa.py_buffer(data.copy())])
+    if declared in _LARGE_TYPES and len(data) <= MAX_OFFSET:
+        buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+        array = pa.Array.from_buffers(declared, len(values), buffers)
+        if declared == pa.string() and data.max(initial=0) >= 0x80:
+            array.validate(full=True)
+        return array
+    return values.cast(_LARGE_TYPES.get(declared, declared))
+
+
+def _first_refused(values: pa.Array, declared: pa.DataType) -> int:
+    """Arrow doesn't say which value it refused, so find it by halving."""
+    low, high = 0, len(values)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            _convert(values[low:middle], declared)
+            low = middle
+        except pa.ArrowException:
+            high = middle
+    return low

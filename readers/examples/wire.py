@@ -1,0 +1,179 @@
+"""The protobuf wire format, read in many messages at once.
+
+Each step reads one field of every message that has one left. Whatever is rare or wrong goes to
+`record.walk`, which also finishes the last few messages, where numpy's overhead would dominate.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from readers.examples.buffers import offsets_from, padded, row_at, windows
+from readers.examples.errors import MalformedExample, malformed
+from readers.examples.record import (
+    FIXED32,
+    FIXED64,
+    MAX_VARINT_BYTES,
+    SIZED,
+    VARINT,
+    walk,
+)
+
+_FEW_MESSAGES = 24
+_LENGTH_BYTES = 5
+_LOW_BYTES = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(MAX_VARINT_BYTES + 1)], np.uint64)
+
+
+class Fields(NamedTuple):
+    """Fields in the order of their bytes: each one's message, tag, and the range of its value."""
+
+    owner: np.ndarray
+    tag: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+
+    def where(self, wanted: np.ndarray) -> Fields:
+        if wanted.all():
+            return self
+        picks = np.flatnonzero(wanted)
+        return Fields(*(column.take(picks) for column in self))
+
+    def tagged(self, tag: int) -> Fields:
+        return self.where(self.tag == tag)
+
+
+class Batch:
+    """Records that lie one after another in `data`."""
+
+    def __init__(self, data: np.ndarray, offsets: np.ndarray) -> None:
+        self.data, self.offsets = data, offsets
+
+    def fields(self, start: np.ndarray, end: np.ndarray) -> Fields:
+        """The fields of the messages in ascending ranges. `owner` indexes those ranges."""
+        count = len(start)
+        owner, at = np.arange(count), start
+        steps: list[Fields] = []
+        left_over = []
+        while True:
+            unfinished = at < end
+            if not unfinished.all():
+                picks = np.flatnonzero(unfinished)
+                owner, at, end = owner.take(picks), at.take(picks), end.take(picks)
+            if len(owner) < _FEW_MESSAGES:
+                left_over.append((owner, at, end))
+                break
+            step, plain = self._step(owner, at, end)
+            if not plain.all():
+                left_over.append((owner[~plain], at[~plain], end[~plain]))
+                step, end = step.where(plain), end[plain]
+            steps.append(step)
+            owner, at = step.owner, step.end
+        walked = [self._walk(*messages) for messages in left_over if len(messages[0])]
+        return _in_order(steps, walked, count)
+
+    def _step(
+        self, owner: np.ndarray, at: np.ndarray, end: np.ndarray
+    ) -> tuple[Fields, np.ndarray]:
+        """The next field of each message, and whether it was plain enough to be read here."""
+        tag = self.data.take(at)
+        size = self.data[1:].take(at, mode="clip") if len(self.data) > 1 else tag
+        start = at + 2
+        wire_type = tag & 0x87
+        plain = wire_type == SIZED
+        if size.max() >= 0x80:
+            size = self._finish_varints(size, start, end)
+        stop = start + size
+        if not plain.all():
+            for fixed, width in ((FIXED32, 4), (FIXED64, 8)):
+                stop = np.where(wire_type == fixed, at + 1 + width, stop)
+            stop = np.where(wire_type == VARINT, start, stop)
+            start = np.where(plain, start, at + 1)
+            plain |= (wire_type == VARINT) | (wire_type == FIXED32) | (wire_type == FIXED64)
+        plain &= stop <= end
+        plain &= tag >= 8
+        return Fields(owner, tag, start, stop), plain
+
+    def _finish_varints(self, first: np.ndarray, at: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """Read on in the varints that began with `first`, moving `at` past them.
+
+        One that is too long to be a length moves `at` out of its message.
+        """
+        values = (first & 0x7F).astype(np.int64)
+        going = np.flatnonzero(first >= 0x80)
+        for index in range(1, MAX_VARINT_BYTES):
+            byte = self.data.take(at[going], mode="clip")
+            values[going] |= (byte & 0x7F).astype(np.int64) << 7 * min(index, _LENGTH_BYTES)
+            at[going] += 1
+            going = going[byte >= 0x80]
+            if not len(going):
+                return values
+        at[going] = end[going] + 1
+        return values
+
+    def _walk(self, owner: np.ndarray, at: np.ndarray, end: np.ndarray) -> Fields:
+        data = self.data.data
+        found = []
+        for start, stop in zip(at.tolist(), end.tolist(), strict=True):
+            try:
+                found.append(
+                    np.fromiter(itertools.chain.from_iterable(walk(data, start, stop)), np.int64)
+                )
+            except MalformedExample as error:
+                error.row = row_at(self.offsets, start)
+                raise
+        tags, starts, ends = np.concatenate(found).reshape(-1, 3).T
+        return Fields(owner.repeat([len(numbers) // 3 for numbers in found]), tags, starts, ends)
+
+
+def _in_order(steps: list[Fields], walked: list[Fields], count: int) -> Fields:
+    """Merge fields that were found step by step into the order of their bytes."""
+    parts = steps + walked
+    if not parts:
+        return Fields(*np.empty((4, 0), np.int64))
+    if len(parts) == 1:
+        return parts[0]
+    if not walked and len(steps[0].owner) == len(steps[-1].owner):
+        return Fields(*(np.stack(column, axis=1).ravel() for column in zip(*steps, strict=True)))
+    merged = Fields(*map(np.concatenate, zip(*parts, strict=True)))
+    first = offsets_from(np.bincount(merged.owner, minlength=count))
+    places = [first.take(step.owner) + number for number, step in enumerate(steps)]
+    for part in walked:
+        # These are their messages' last fields, so count back from the next message's first.
+        from_end = np.searchsorted(part.owner, part.owner, "right") - np.arange(len(part.owner))
+        places.append(first.take(part.owner + 1) - from_end)
+    order = np.empty(len(merged.owner), np.int64)
+    order[np.concatenate(places)] = np.arange(len(order))
+    return Fields(*(column.take(order) for column in merged))
+
+
+def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers in runs of varints, and the runs' offsets among them.
+
+    An error's `row` is the index of the run.
+    """
+    if not len(data) or data.max() < 0x80:
+        return data.astype(np.int64), offsets
+    filled = offsets[1:] > offsets[:-1]
+    cut = filled & (data.take(offsets[1:] - 1) >= 0x80)
+    if cut.any():
+        raise malformed("a number is cut short", int(cut.argmax()))
+    ends = np.flatnonzero(data < 0x80) + 1
+    starts = np.concatenate([[0], ends[:-1]])
+    sizes = ends - starts
+    longest = sizes.max()
+    if longest > MAX_VARINT_BYTES:
+        raise malformed("a number is too long", row_at(offsets, starts[sizes.argmax()]))
+    data = padded(data, MAX_VARINT_BYTES)
+    values = windows(data, "<u8")[starts] & _LOW_BYTES.take(sizes)
+    # Close the gaps that the continuation bits leave: in pairs of bytes, then fours, then eights.
+    values = values & 0x007F007F007F007F | (values & 0x7F007F007F007F00) >> 1
+    values = values & 0x00003FFF00003FFF | (values & 0x3FFF00003FFF0000) >> 2
+    values = values & 0x000000000FFFFFFF | (values & 0x0FFFFFFF00000000) >> 4
+    for index in range(8, longest):
+        long = np.flatnonzero(sizes > index)
+        values[long] |= (data.take(starts[long] + index) & 0x7F).astype(np.uint64) << 7 * index
+    one_each = len(values) == np.count_nonzero(filled)
+    return values.view(np.int64), offsets_from(filled) if one_each else starts.searchsorted(offsets)
