@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 import pyarrow as pa
 
@@ -34,7 +34,7 @@ class PartFolder:
             storage.remove(draft)
         return rows
 
-    def read(self, numbers: Iterable[int]) -> Iterator[pa.RecordBatch]:
+    def read(self, numbers: Iterable[int]) -> Generator[pa.RecordBatch, None, None]:
         """The parts' batches in order. All have one schema."""
         first = None
         for number in sorted(set(numbers)):

@@ -1,0 +1,203 @@
+"""The pyodps client for one table, with one bounded retry policy and errors that users can read."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import random
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import urllib3
+from odps import ODPS, config, errors
+from odps.rest import RestClient
+from odps.tunnel import TableTunnel
+from odps.tunnel.pb.errors import DecodeError
+
+from readers.errors import DataprepError
+from readers.odps.address import Address
+from readers.odps.login import Login
+
+T = TypeVar("T")
+
+# The waits add up to more than the five minutes over which the service counts its quotas.
+DEFAULT_RETRIES = 12
+FIRST_WAIT_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 60
+_RETRIES_AT_FIRST_CONTACT = 3
+_TRANSIENT_STATUSES = (308, 408, 429)
+_TRANSIENT_CODES = ("FlowExceeded", "CorruptedDataStream", "DataUnderReplication")
+_CHANGED_CODES = ("TableModified", "SchemaModified", "DataVersionConflict")
+_REMEDIES = {
+    401: "Check the credentials in the environment.",
+    403: "Check the credentials, and that they are granted access to the table.",
+    404: "Check the names and the endpoint.",
+}
+
+
+class BadStream(Exception):
+    """A stream that was well formed, and yet wrong."""
+
+
+class ServiceError(DataprepError):
+    """The service refused, or went on failing. `code` is its name for the cause."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+_FAILURES = (
+    errors.BaseODPSError,
+    OSError,
+    urllib3.exceptions.HTTPError,
+    pa.ArrowInvalid,
+    zlib.error,
+    DecodeError,
+    BadStream,
+)
+
+
+def changed(place: str) -> DataprepError:
+    return DataprepError(
+        f"{place} changed during the job, so its rows no longer have the same numbers. "
+        "Run again when nothing writes to it, or read a partition that is finished."
+    )
+
+
+class Service:
+    """It pickles, and connects on first use."""
+
+    def __init__(self, address: Address, login: Login, retries: int = DEFAULT_RETRIES) -> None:
+        project = address.project or login.project
+        if not project:
+            raise DataprepError(
+                f"odps:///{address.table} names no project. "
+                "Write odps://project/table, or set ODPS_PROJECT_NAME."
+            )
+        self.address = dataclasses.replace(address, project=project)
+        self._login, self._retries = login, retries
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("address", "_login", "_retries")}
+
+    @functools.cached_property
+    def client(self) -> Any:
+        login = self._login
+        return ODPS(
+            account=login.account(),
+            project=login.project or self.address.project,
+            endpoint=login.endpoint,
+            tunnel_endpoint=login.tunnel_endpoint,
+            logview_host=login.endpoint,  # Never used; without one, pyodps asks the service.
+            overwrite_global=False,
+        )
+
+    @functools.cached_property
+    def tunnel(self) -> Any:
+        return _Tunnel(self.client, endpoint=self._login.tunnel_endpoint)
+
+    def table(self) -> Any:
+        """pyodps's handle on the table, which may hold remembered metadata."""
+        address = self.address
+        return self.client.get_table(address.table, address.project, address.schema)
+
+    def describe(self) -> Any:
+        """The table with its metadata as it is now."""
+
+        def load() -> Any:
+            table = self.table()
+            table.reload()
+            return table
+
+        # A mistyped endpoint shouldn't take five minutes to report.
+        first = "client" not in vars(self)
+        retries = min(self._retries, _RETRIES_AT_FIRST_CONTACT) if first else self._retries
+        return self.call(load, str(self.address), retries)
+
+    def call(self, request: Callable[[], T], place: str, retries: int | None = None) -> T:
+        """Run `request` under our pyodps options, and again after each failure that may pass."""
+        retries = self._retries if retries is None else retries
+        failures = 0
+        while True:
+            try:
+                with own_options():
+                    return request()
+            except _FAILURES as raised:
+                error = raised.original if isinstance(raised, _NotForPyodps) else raised
+            code, status = getattr(error, "code", None), getattr(error, "status_code", None)
+            if code in _CHANGED_CODES:
+                raise changed(place)
+            cause = self._login.redact(" ".join(str(error).split()) or type(error).__name__)
+            transient = not status or status >= 500 or status in _TRANSIENT_STATUSES
+            if not transient and code not in _TRANSIENT_CODES:
+                remedy = _REMEDIES.get(status or 0, "")
+                raise ServiceError(f"{place}: ODPS refused: {cause} {remedy}".strip(), code)
+            if failures >= retries:
+                raise ServiceError(
+                    f"{place}: gave up after {failures + 1} tries: {cause} Check the endpoint "
+                    f"({self._login.endpoint}), the network and the project's tunnel quota.",
+                    code,
+                )
+            wait = min(FIRST_WAIT_SECONDS * 2**failures, _LONGEST_WAIT_SECONDS)
+            level = logging.WARNING if failures else logging.INFO
+            logging.getLogger("dataprep").log(level, "%s: %s Trying again.", place, cause)
+            time.sleep(wait * random.uniform(1, 1.25))
+            failures += 1
+
+
+@functools.cache
+def _options() -> Any:
+    ours = {
+        "local_timezone": False,  # Otherwise a DATETIME shifts with the machine's zone.
+        "table_read_limit": None,
+        "retry_times": 0,
+        "retry_delay": 0,
+        "use_legacy_logview": True,  # Saves a request.
+    }
+    with config.option_context(ours) as options:
+        return options
+
+
+@contextlib.contextmanager
+def own_options() -> Iterator[None]:
+    """Our settings, for this thread and block only: the user's code may use pyodps too."""
+    theirs = config.get_global_options()
+    config.set_global_options(_options())
+    try:
+        yield
+    finally:
+        config.set_global_options(theirs)
+
+
+class _NotForPyodps(errors.ODPSError):
+    """Carries an error past pyodps's own retries, which on a 429 never end."""
+
+    def __init__(self, original: Exception) -> None:
+        super().__init__("", status_code=400)
+        self.original = original
+
+
+class _TunnelClient(RestClient):
+    def is_ok(self, resp: Any) -> bool:
+        return resp.status_code < 300  # A 308 means "ask again", and has no data.
+
+    def request(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().request(*arguments, **options)
+        except errors.BaseODPSError as error:
+            raise _NotForPyodps(error) from None
+
+
+class _Tunnel(TableTunnel):
+    @functools.cached_property
+    def tunnel_rest(self) -> Any:
+        theirs = super().tunnel_rest
+        ours = _TunnelClient(theirs.account, theirs.endpoint)
+        vars(ours).update(vars(theirs))
+        return ours

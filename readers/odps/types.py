@@ -1,0 +1,101 @@
+"""ODPS column types as Arrow types, where pyodps's own choice would change values."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import pyarrow as pa
+from odps import types
+from odps.tunnel.io.types import odps_type_to_arrow_type
+
+from readers.errors import DataprepError
+
+_WIDEST_DECIMAL = 38
+
+
+@functools.cache
+def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
+    """What the tunnel's bytes mean, or None if it can't send the type as Arrow.
+
+    The layout is that of `wire_type`, so `Array.view` turns either into the other.
+    """
+    try:
+        wire_type(sql)
+    except TypeError:
+        return None
+
+    def meant(kind: Any) -> pa.DataType:
+        if isinstance(kind, types.Array):
+            return pa.list_(meant(kind.value_type))
+        if isinstance(kind, types.Map):
+            return pa.map_(meant(kind.key_type), meant(kind.value_type))
+        if isinstance(kind, types.Struct):
+            return pa.struct({name: meant(inner) for name, inner in kind.field_types.items()})
+        wire = odps_type_to_arrow_type(kind)
+        if isinstance(kind, types.Decimal) and kind.precision and not kind.scale:
+            return pa.decimal128(kind.precision, 0)  # pyodps takes a scale of 0 for "none given".
+        if pa.types.is_timestamp(wire) and kind != types.timestamp_ntz:
+            return pa.timestamp(wire.unit, "UTC")
+        return pa.binary() if text_as_bytes and wire == pa.string() else wire
+
+    return meant(types.validate_data_type(sql))
+
+
+@functools.cache
+def wire_type(sql: str) -> pa.DataType:
+    """The type that pyodps gives and takes."""
+    return odps_type_to_arrow_type(types.validate_data_type(sql))
+
+
+def sql_type(name: str, kind: pa.DataType) -> str:
+    """The type for a new table's column."""
+    if pa.types.is_dictionary(kind):
+        return sql_type(name, kind.value_type)
+    if _is_list(kind):
+        return f"array<{sql_type(name, kind.value_type)}>"
+    if pa.types.is_decimal(kind) and kind.precision <= _WIDEST_DECIMAL:
+        return f"decimal({kind.precision},{kind.scale})"
+    if pa.types.is_timestamp(kind):
+        return "timestamp" if kind.tz else "timestamp_ntz"
+    for sql, tests in {
+        "boolean": [pa.types.is_boolean],
+        "bigint": [pa.types.is_integer],
+        "double": [pa.types.is_float64],
+        "float": [pa.types.is_floating],
+        "date": [pa.types.is_date],
+        "string": [pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view],
+        "binary": [pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary],
+    }.items():
+        if any(test(kind) for test in tests):
+            return sql
+    raise DataprepError(
+        f"Column {name!r} is {kind}, for which no ODPS column is made. "
+        "Create the table yourself, or leave the column out."
+    )
+
+
+def cast_exactly(column: pa.Array, target: pa.DataType) -> pa.Array | None:
+    """The same values in another type; None if one of them would change."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.type == target:
+        return column
+    try:
+        cast = column.cast(target)
+        before, after = _leaf(column.type), _leaf(target)
+        floats = pa.types.is_floating(before) and pa.types.is_floating(after)
+        if floats and after.bit_width >= before.bit_width:  # NaN would fail the test below.
+            return cast
+        # Arrow's safe cast still reads "007" as 7, and rounds a double to a float.
+        return cast if cast.cast(column.type).equals(column) else None
+    except pa.ArrowException:
+        return None
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _leaf(kind: pa.DataType) -> pa.DataType:
+    return _leaf(kind.value_type) if _is_list(kind) else kind

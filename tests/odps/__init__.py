@@ -1,0 +1,1 @@
+"""A MaxCompute project for tests: a loopback server, or a real one."""

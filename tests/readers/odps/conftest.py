@@ -1,0 +1,1 @@
+from tests.odps.projects import project, server  # noqa: F401
