@@ -1,0 +1,200 @@
+"""`train`, `evaluate` and `predict`: they check a job, open its data and launch its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dataprep.progress import OnProgress
+from dataprep.userfile import Bundle, load_user_file
+from readers.errors import DataprepError, require
+from readers.registry import Source
+from trainer.card import Card, check_classes, find_weights
+from trainer.cluster import Cluster
+from trainer.job import Job, open_data, open_for_scoring, open_for_training, token_in
+from trainer.launch import launch
+from trainer.launch.faults import WorkerLostError, is_lost_peer
+from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
+from trainer.outputs import KeyColumns, open_destination
+
+Scoring = TypeVar("Scoring", bound=EvaluateOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    """records: the examples trained on, over all epochs and any earlier runs that were resumed.
+    metrics: those of the last epoch, with `val_` before those of the evaluation data.
+    history: the `epoch`, `step`, `records` and `metrics` of each epoch.
+    model, saved_model: the paths of the exports; None for one that was not made."""
+
+    records: int
+    metrics: dict[str, Any]
+    epochs: int
+    steps: int
+    history: list[dict[str, Any]]
+    resumed_from_step: int | None
+    stopped_early: bool
+    model: str
+    saved_model: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateResult:
+    records: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictResult:
+    """escaped: for each CSV column, how many cells got an apostrophe to keep them text."""
+
+    records: int
+    escaped: dict[str, int]
+
+
+def train(
+    model: Location,
+    data: Source,
+    output: Location,
+    *,
+    eval_data: Source | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Trains the model of the file `model` into the folder `output`, or resumes doing so.
+
+    The options are those of `dataprep train`, with underscores: `epochs=3, batch_size=64`.
+    """
+    checked = TrainOptions(model=model, output=output, **options)
+    reader, eval_reader = open_for_training(data, eval_data, checked)
+    if eval_reader is not None:
+        check_classes(reader.metadata.class_names, eval_reader)
+    elif checked.evaluation_steps or checked.evaluation_throttle_secs:
+        raise DataprepError("Evaluation during training needs data. Give --eval-data.")
+    with contextlib.ExitStack() as stack:
+        on_spark = checked.engine == "spark"
+        token = stack.enter_context(token_in(Path(checked.output))) if on_spark else None
+        job = Job(checked, reader, eval_reader, _bundle(checked), token)
+        if checked.strategy == "ps":
+            return pkgutil.resolve_name("trainer.ps:train")(job, progress)
+        return _run("run_training", job, checked, progress)[0]
+
+
+def evaluate(
+    model: Location,
+    checkpoint: Location,
+    data: Source,
+    *,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> EvaluateResult:
+    """The loss and the metrics over every record of `data`. `checkpoint` is `train`'s output."""
+    checked, card = _as_trained(EvaluateOptions(model=model, checkpoint=checkpoint, **options))
+    reader = open_for_scoring(data, checked)
+    check_classes(card.class_names, reader)
+    job = Job(checked, reader, bundle=_bundle(checked))
+    records, metrics = _run("run_evaluation", (job, card), checked, progress)[0]
+    return EvaluateResult(records=records, metrics=metrics)
+
+
+def predict(
+    model: Location,
+    checkpoint: Location,
+    data: Source,
+    output: Location | None = None,
+    *,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> PredictResult:
+    """Writes the model's outputs for `data`, in its order, to a Parquet or CSV file or an ODPS
+    table; with no `output`, gives them to the model file's `PredictionOutputsProcessor`."""
+    checked, card = _as_trained(
+        PredictOptions(model=model, checkpoint=checkpoint, output=output, **options)
+    )
+    if Cluster.from_environment() is not None:
+        raise DataprepError(
+            "predict needs one process that commits the output, and TF_CONFIG has none. "
+            "Unset it, and use --workers or --engine spark."
+        )
+    reader = open_data(data, checked)
+    keys = KeyColumns(reader, checked.key_columns)
+    processor = None
+    if output is None:
+        processor = getattr(load_user_file(checked.model), "PredictionOutputsProcessor", None)
+        # What a processor has done can't be undone, so a restart would repeat it.
+        checked = dataclasses.replace(checked, max_restarts=0)
+    job = Job(checked, reader, bundle=_bundle(checked))
+    with open_destination(output, processor=processor, overwrite=checked.overwrite) as destination:
+        counts = _run("run_prediction", (job, card, keys, destination), checked, progress)
+        written = destination.commit(range(len(counts)))
+    return PredictResult(records=sum(counts), escaped=written.escaped)
+
+
+def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
+    """The options, with those that are not given taken from the training."""
+    weights = find_weights(Path(options.checkpoint))
+    card = Card.beside(weights)
+    completed = dataclasses.replace(
+        options,
+        checkpoint=weights,
+        custom_model=options.custom_model or card.custom_model,
+        model_params={**(card.model_params or {}), **(options.model_params or {})},  # type: ignore[dict-item]
+        label=options.label or (None if options.dataset_fn else card.label),
+        fill_nulls=options.fill_nulls or card.fill_nulls,
+    )
+    return completed, card
+
+
+def _bundle(options: Options) -> Bundle | None:
+    return Bundle.of(options.model) if options.engine == "spark" else None
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A function of `trainer.runs`, by name, so that the launcher needn't import TensorFlow."""
+
+    name: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        return pkgutil.resolve_name(f"trainer.runs:{self.name}")(*arguments)
+
+
+def _run(name: str, payload: Any, options: Options, progress: OnProgress | None) -> list[Any]:
+    """Each worker's result; in a process that is itself a worker, just its own."""
+    cluster = Cluster.from_environment()
+    if cluster is not None:
+        if options.engine == "spark" or options.workers not in (None, len(cluster.members)):
+            raise DataprepError(
+                f"TF_CONFIG makes this process one of {len(cluster.members)} workers, so it can't "
+                "start others. Unset TF_CONFIG, or leave out --workers and --engine."
+            )
+    elif options.engine == "spark" or (options.workers or 1) > 1:
+        if options.engine == "local" and importlib.util.find_spec("tensorflow") is None:
+            require("tensorflow", "train")
+        return launch(
+            _Run(name),
+            payload,
+            workers=options.workers,
+            engine=options.engine,
+            master=options.master,
+            restarts=options.max_restarts,
+            timeout=options.worker_timeout,
+            progress=progress,
+        )
+    require("tensorflow", "train")
+    from trainer.group import Group
+
+    try:
+        return [_Run(name)(payload, Group.join(options.worker_timeout), progress)]
+    except Exception as error:
+        if cluster is None or not is_lost_peer(error):
+            raise
+        raise WorkerLostError(
+            f"Another worker failed or stopped answering ({type(error).__name__}); its log has "
+            "the cause. Start all the workers again, and training resumes."
+        ) from error

@@ -1,0 +1,180 @@
+"""A model file's `loss` and `eval_metrics_fn`, in the shape of a compiled Keras model's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from readers.errors import DataprepError
+
+_LABEL_WORDS = {"label", "true", "truth", "target", "gt", "actual", "expected"}
+_PREDICTION_WORDS = {
+    *("prediction", "predicted", "predict", "pred", "output", "out", "logit", "score"),
+    *("prob", "probability", "probabilitie", "hat", "yhat", "ypred"),
+}
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    return [
+        name
+        for name, one in inspect.signature(function).parameters.items()
+        if one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def _leaning(name: str) -> int:
+    """1 for a name that means labels, -1 for predictions, 0 if it doesn't tell."""
+    words = {word.removesuffix("s") for word in name.lower().split("_")}
+    if words & _PREDICTION_WORDS:
+        # "predicted_labels" are predictions, but "output_labels" may be either.
+        return 0 if words & _LABEL_WORDS and words & {"output", "out", "score", "prob"} else -1
+    return 1 if words & _LABEL_WORDS or words == {"y"} else 0
+
+
+def labels_first(function: Callable[..., Any]) -> bool | None:
+    """Whether the first two parameters are (labels, predictions); None if the names don't tell."""
+    names = list(inspect.signature(function).parameters)[:2]
+    if len(names) < 2 or names == ["y", "y_"] or names == ["y_", "y"]:
+        return None
+    lean = _leaning(names[0]) - _leaning(names[1])
+    # Beside "target", a plain "y" is as likely the model's output.
+    return None if lean == 0 else lean > 0
+
+
+def _in_order(role: str, function: Callable[..., Any], default: bool | None = None) -> Any:
+    """The function as one of (labels, predictions)."""
+    first = labels_first(function)
+    first = default if first is None else first
+    if first is None:
+        raise DataprepError(
+            f"The names in {role}{inspect.signature(function)} don't tell the labels from the "
+            "predictions, and a swap would train wrongly without an error. "
+            "Name the two parameters `labels` and `predictions`, in either order."
+        )
+    return function if first else lambda labels, out, **rest: function(out, labels, **rest)
+
+
+class FileLoss:
+    """The mean loss of a batch."""
+
+    metrics = ()
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
+        self.reduction = getattr(loss, "reduction", None)
+        self._loss = _in_order("loss", loss)
+        self._weighs = "sample_weight" in inspect.signature(loss).parameters
+
+    def __call__(self, labels: Any, predictions: Any, weights: Any = None) -> tf.Tensor:
+        if self._weighs:
+            return _mean(self._loss(labels, predictions, sample_weight=weights))
+        values = _numbers("loss", self._loss(labels, predictions))
+        if weights is None:
+            return _mean(values)
+        if values.shape.rank == 0 or tf.nest.is_nested(weights):
+            raise DataprepError(
+                "dataset_fn gives weights that can't be applied to this loss. Have `loss` return "
+                "a value per example, or give it a third parameter named `sample_weight`."
+            )
+        weights = tf.cast(weights, values.dtype)
+        while weights.shape.rank > values.shape.rank:
+            weights = tf.squeeze(weights, -1)
+        while weights.shape.rank < values.shape.rank:
+            weights = weights[..., None]
+        return _mean(values * weights)
+
+
+def _numbers(role: str, values: Any) -> tf.Tensor:
+    if values is None or isinstance(values, Mapping):
+        raise DataprepError(
+            f"{role} must return a mean or a value per example; it gave a {type(values).__name__}."
+        )
+    return tf.cast(values, keras.config.floatx())
+
+
+def _mean(values: Any) -> tf.Tensor:
+    return tf.reduce_mean(_numbers("loss", values))
+
+
+class FileMetrics:
+    """The metrics of either form of `eval_metrics_fn`. Their variables add up over workers."""
+
+    name = "eval_metrics_fn"
+
+    def __init__(self, eval_metrics_fn: Callable[..., Any]) -> None:
+        self._metrics: dict[str, keras.Metric] = {}
+        self._declared: dict[str, tuple[str | None, Any]] = {}
+        self._values_of = None
+        if required_parameters(eval_metrics_fn):
+            self._values_of = _in_order(self.name, eval_metrics_fn)
+            return
+        for name, entry in _named(eval_metrics_fn()).items():
+            if isinstance(entry, Mapping):  # ElasticDL's form for one of several outputs.
+                self._declared |= {f"{name}_{key}": (name, one) for key, one in entry.items()}
+            else:
+                self._declared[name] = (None, entry)
+        for name, (_, metric) in self._declared.items():
+            if not callable(metric) or inspect.isclass(metric):
+                raise DataprepError(
+                    f"The metric {name!r} must be a Keras metric object or a function of "
+                    f"(labels, predictions); got {metric!r}."
+                )
+            if isinstance(metric, keras.Metric):
+                self._metrics[name] = metric
+
+    def update_state(self, labels: Any, predictions: Any, weights: Any = None) -> None:
+        count = tf.shape(tf.nest.flatten(predictions)[0])[0]
+        if self._values_of is not None:
+            for name, values in _named(self._values_of(labels, predictions)).items():
+                self._average(name, values, count)
+        for name, (output, metric) in self._declared.items():
+            pair = labels, predictions
+            if output is not None:
+                pair = (
+                    labels[output] if isinstance(labels, Mapping) else labels,
+                    predictions[output],
+                )
+            if isinstance(metric, keras.Metric):
+                metric.update_state(*pair)
+            else:
+                self._average(name, _in_order(name, metric, default=True)(*pair), count)
+
+    def _average(self, name: str, values: Any, count: tf.Tensor) -> None:
+        if name not in self._metrics:
+            self._metrics[name] = keras.metrics.Mean()
+        values = _numbers(f"The metric {name!r}", values)
+        if values.shape.rank == 0:  # A mean, which counts for the whole batch.
+            self._metrics[name].update_state(values, sample_weight=count)
+        else:
+            self._metrics[name].update_state(tf.reshape(values, [-1]))
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [variable for metric in self._metrics.values() for variable in metric.variables]
+
+    def result(self) -> dict[str, Any]:
+        results = {}
+        for name, metric in self._metrics.items():
+            value = metric.result()
+            if isinstance(value, Mapping):
+                results |= {f"{name}_{key}": one for key, one in value.items()}
+            else:
+                results[name] = value
+        return results
+
+    def reset_state(self) -> None:
+        for metric in self._metrics.values():
+            metric.reset_state()
+
+
+def _named(metrics: Any) -> Mapping[str, Any]:
+    if not isinstance(metrics, Mapping):
+        raise DataprepError(
+            f"eval_metrics_fn must return a dict by name; it gave a {type(metrics).__name__}."
+        )
+    if "loss" in metrics:
+        raise DataprepError("A metric can't be named 'loss', which is taken. Rename it.")
+    return metrics

@@ -1,0 +1,187 @@
+"""The options of training, evaluation and prediction: checked once, then trusted."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from readers import storage
+from readers.errors import DataprepError
+
+Location = str | os.PathLike[str]
+
+_AT_LEAST = {
+    "batch_size": 1,
+    "workers": 1,
+    "records_per_task": 1,
+    "max_restarts": 0,
+    "epochs": 1,
+    "seed": 0,
+    "checkpoint_steps": 0,
+    "keep_checkpoint_max": 0,
+    "evaluation_steps": 0,
+    "ps": 1,
+    "grads_to_wait": 1,
+    "sync_version_tolerance": 0,
+    "get_model_steps": 1,
+}
+_ONLY_WITH_SERVERS = (
+    "ps",
+    "grads_to_wait",
+    "sync_version_tolerance",
+    "use_async",
+    "lr_staleness_modulation",
+    "get_model_steps",
+)
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What all three jobs take. docs/training.md describes each."""
+
+    model: Location
+    model_params: Mapping[str, Any] | str | None = None
+    custom_model: str | None = None
+    dataset_fn: str | None = None
+    loss: str | None = None
+    eval_metrics_fn: str | None = None
+    label: str | None = None
+    fill_nulls: bool = False
+    batch_size: int = 32
+    workers: int | None = None
+    engine: str = "local"
+    master: str | None = None
+    max_restarts: int = 3
+    worker_timeout: float = 600
+    reader_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, least in _AT_LEAST.items():
+            value = getattr(self, name, None)
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise DataprepError(
+                    f"{flag(name)} must be a whole number, {least} or more; got {value!r}."
+                )
+        self._check_choice("engine", "local", "spark")
+        self._check_positive("worker_timeout")
+        if self.master and self.engine != "spark":
+            raise DataprepError("--master names a Spark cluster. Add --engine spark.")
+        self._set("model", os.path.abspath(os.path.expanduser(self.model)))
+        if not os.path.isfile(self.model):
+            raise DataprepError(f"{self.model}: no such Python file. Check --model.")
+        if isinstance(self.model_params, str):
+            self._set("model_params", parse_model_params(self.model_params))
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_choice(self, name: str, *choices: str) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise DataprepError(f"{flag(name)} must be {' or '.join(choices)}; got {value!r}.")
+
+    def _check_positive(self, name: str) -> None:
+        if not (value := getattr(self, name)) > 0:
+            raise DataprepError(f"{flag(name)} must be above 0; got {value!r}.")
+
+    def _make_local(self, name: str) -> None:
+        if (value := getattr(self, name)) is None:
+            return
+        path = storage.normalize(value)
+        if storage.is_remote(path):
+            raise DataprepError(
+                f"{flag(name)} must be a local or mounted path, not a URL ({path}). "
+                "Mount the store, or copy the folder."
+            )
+        self._set(name, path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options):
+    output: Location
+    optimizer: str | None = None
+    callbacks: str | None = None
+    epochs: int = 1
+    seed: int = 0
+    shuffle: bool = True
+    window_mb: float = 128
+    records_per_task: int | None = None
+    checkpoint_steps: int = 0
+    keep_checkpoint_max: int = 3
+    init_from: Location | None = None
+    evaluation_steps: int = 0
+    evaluation_start_delay_secs: float = 0
+    evaluation_throttle_secs: float = 0
+    tensorboard_log_dir: Location | None = None
+    saved_model: bool = True
+    strategy: str = "allreduce"
+    ps: int | None = None
+    grads_to_wait: int | None = None
+    sync_version_tolerance: int = 0
+    use_async: bool = False
+    lr_staleness_modulation: bool = False
+    get_model_steps: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_choice("strategy", "allreduce", "ps")
+        self._check_positive("window_mb")
+        for name in ("output", "init_from", "tensorboard_log_dir"):
+            self._make_local(name)
+        if self.seed >= 2**32:
+            raise DataprepError(f"--seed must be below 2**32; got {self.seed}.")
+        for name in ("evaluation_start_delay_secs", "evaluation_throttle_secs"):
+            if getattr(self, name):
+                self._check_positive(name)
+        if self.strategy != "ps":
+            for one in fields(self):
+                if one.name in _ONLY_WITH_SERVERS and getattr(self, one.name) != one.default:
+                    raise DataprepError(f"{flag(one.name)} needs --strategy ps.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(Options):
+    checkpoint: Location
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._make_local("checkpoint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(EvaluateOptions):
+    output: Location | None = None
+    key_columns: Sequence[str] | str = ()
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.key_columns, str):
+            self._set("key_columns", [name.strip() for name in self.key_columns.split(",")])
+
+
+def parse_model_params(text: str) -> dict[str, Any]:
+    """`a=1;b=[2, 3];c=relu` as a dict. A value is a Python literal, or else text."""
+    params = {}
+    # ElasticDL has separated the pairs with commas and with semicolons.
+    for pair in re.split(r"[;,](?=\s*\w+\s*=)", text.strip().rstrip(";,")):
+        if not pair:
+            continue
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals or not name.isidentifier() or name in params:
+            raise DataprepError(
+                f"--model-params takes NAME=VALUE pairs, each name once, such as "
+                f'"units=64;activation=relu"; got {pair!r}.'
+            )
+        try:
+            params[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            params[name] = {"true": True, "false": False}.get(value, value)
+    return params
