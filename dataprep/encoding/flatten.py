@@ -95,7 +95,7 @@ def _block_of(arrow_type: pa.DataType) -> tuple[int, ...]:
     """The shape of an n-dimensional array of plain values, and () for any other type."""
     shape: list[int] = []
     if isinstance(arrow_type, pa.FixedShapeTensorType):
-        shape = [arrow_type.shape[axis] for axis in _axes(arrow_type)]
+        shape = list(arrow_type.shape)
         arrow_type = arrow_type.value_type
     while isinstance(arrow_type, pa.FixedSizeListType):
         shape.append(arrow_type.list_size)
@@ -104,14 +104,17 @@ def _block_of(arrow_type: pa.DataType) -> tuple[int, ...]:
     return () if wrapped or arrow_type.num_fields or 0 in shape else tuple(shape)
 
 
-def _axes(tensor: pa.FixedShapeTensorType) -> list[int]:
-    return tensor.permutation or list(range(len(tensor.shape)))
-
-
 def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Iterator[Leaf]:
-    size, tensor = math.prod(block), at.values.type
-    is_tensor = isinstance(tensor, pa.FixedShapeTensorType)
-    items = (at.values.storage if is_tensor else at.values).flatten()
+    size, arrays = math.prod(block), at.values
+    if isinstance(arrays.type, pa.FixedShapeTensorType):
+        # pyarrow and Arrow's specification read some permutations in opposite ways.
+        if (axes := arrays.type.permutation) and axes != sorted(axes):
+            raise DataprepError(
+                f"Column {at.name!r} is a tensor with permuted axes. "
+                "Make it from numpy.ascontiguousarray(array) instead."
+            )
+        arrays = arrays.storage
+    items = arrays.flatten()
     while isinstance(items.type, pa.FixedSizeListType):
         if items.null_count:
             raise DataprepError(
@@ -119,10 +122,6 @@ def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Itera
                 "Fill that row in a hook, or cast the column to lists of lists."
             )
         items = items.flatten()
-    if is_tensor and _axes(tensor) != sorted(_axes(tensor)):
-        order = np.arange(len(items)).reshape(-1, *tensor.shape, size // math.prod(tensor.shape))
-        axes = [0, *(axis + 1 for axis in _axes(tensor)), order.ndim - 1]
-        items = items.take(number_array(order.transpose(axes).ravel()))
     items = _plain(items)
     if at.offsets is None:
         offsets = offsets_from(np.full(len(at.values), size) if valid is None else valid * size)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,9 @@ from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
 _MAX_RECORD_BYTES = 2**31 - 1
 _MAX_CELL_BYTES = 64
 _MAX_TABULATED_SIZE = 1024
+# Rows are laid out so many bytes at a time: beyond the processor's cache it takes twice as long.
+_TILE_BYTES = 1 << 20
+_MIN_TILE_ROWS = 512
 _CONTINUATION_BITS = np.array(
     [
         int.from_bytes(b"\x80" * min(max(n - 1, 0), 8), "little")
@@ -40,7 +43,7 @@ class Cells(NamedTuple):
     sizes: np.ndarray
 
 
-Piece = Cells | pa.Array
+Piece: TypeAlias = Cells | pa.Array
 
 
 def feature_pieces(
@@ -48,22 +51,41 @@ def feature_pieces(
 ) -> list[Piece]:
     """The map entries of one feature. `offsets` and `present` are as in a `Leaf`."""
     payload, sizes = _single(values, present) if offsets is None else _listed(values, offsets)
-    framed = values.kind == "bytes" and offsets is not None
-    headers = _headers(_Frame(name, values.kind, offsets is None, framed), sizes, present)
-    return [headers] if payload is None else [headers, payload]
+    frame = _Frame(name, values.kind, offsets is None, values.kind == "bytes")
+    largest = int(sizes.max(initial=0))
+    room = payload.items.itemsize if isinstance(payload, Cells) else 0
+    if largest < _MAX_TABULATED_SIZE:
+        table, picks = _header_table(frame, 1 << largest.bit_length(), room), sizes
+    else:
+        distinct, picks = np.unique(sizes, return_inverse=True)
+        table = frame.headers(distinct.tolist(), room)
+    picks = np.add(picks, 1, dtype=np.int64)
+    if present is not None:
+        picks *= present
+    headers = Cells(table.cells.items.take(picks), table.cells.sizes.take(picks))
+    if payload is None:
+        return [headers]
+    if not isinstance(payload, Cells) or table.length is None:
+        return [headers, payload]
+    # Headers of one length leave the payload at one place in each cell, so the two can share it.
+    items = headers.items
+    lines = items.view(np.uint8).reshape(-1, items.itemsize)
+    lines[:, table.length : table.length + room].view(payload.items.dtype)[:, 0] = payload.items
+    return [Cells(items, headers.sizes + sizes)]
 
 
-def examples(entries: Iterable[Piece], rows: int) -> pa.Array:
+def examples(entries: list[Piece], rows: int) -> pa.Array:
     """One serialized Example for each row."""
-    parts = _merge_cells(entries)
-    sizes = sum((np.diff(bytes_of(part)[1]) for part in parts), np.zeros(rows, np.int64))
+    sizes = np.zeros(rows, np.int64)
+    for piece in entries:
+        sizes += piece.sizes if isinstance(piece, Cells) else np.diff(bytes_of(piece)[1])
     if sizes.max(initial=0) > _MAX_RECORD_BYTES - 6:
         raise RowError(
             f"A row takes {sizes.max():,} bytes, and protobuf can't parse a record over 2 GiB. "
             "Divide it into several records in a hook.",
-            sizes.argmax(),
+            int(sizes.argmax()),
         )
-    return _join([_field_starts(sizes), *parts])
+    return _join([*_field_starts(sizes), *entries])
 
 
 def _single(values: Values, present: np.ndarray | None) -> tuple[Piece | None, np.ndarray]:
@@ -77,7 +99,7 @@ def _single(values: Values, present: np.ndarray | None) -> tuple[Piece | None, n
             data, offsets = bytes_of(gather(data, offsets[:-1], offsets[:-1] + sizes))
         return _ranges(data, offsets)
     if values.kind == "int64":
-        items, sizes = varints(values.data)
+        items, sizes = _varints(values.data)
     else:
         items, sizes = values.data, np.full(len(values.data), 4)
     if present is not None:
@@ -92,8 +114,8 @@ def _listed(values: Values, offsets: np.ndarray) -> tuple[Piece | None, np.ndarr
     if values.kind == "float":
         return _ranges(values.data.view(np.uint8), offsets * 4)
     if values.offsets is not None:
-        items = binary_array(values.data, values.offsets)
-        data, bounds = bytes_of(_join([_field_starts(np.diff(values.offsets)), items]))
+        items, sizes = _ranges(values.data, values.offsets)
+        data, bounds = bytes_of(_join([*_field_starts(sizes), *([] if items is None else [items])]))
     elif values.data.view(np.uint64).max(initial=0) < 0x80:
         return _ranges(values.data.astype(np.uint8), offsets)
     else:
@@ -108,10 +130,13 @@ def _ranges(data: np.ndarray, offsets: np.ndarray) -> tuple[Piece | None, np.nda
         return None, sizes
     if width > _MAX_CELL_BYTES:
         return binary_array(data, offsets), sizes
+    if width * len(sizes) == len(data):
+        return Cells(data.view(f"V{width}"), sizes), sizes
+    width = _round_up(width, 8)
     return Cells(windows(padded(data, width), f"V{width}")[offsets[:-1]], sizes), sizes
 
 
-def varints(numbers: np.ndarray) -> Cells:
+def _varints(numbers: np.ndarray) -> Cells:
     numbers = numbers.view(np.uint64)
     longest = max(-(-int(numbers.max(initial=0)).bit_length() // 7), 1)
     sizes = np.ones(len(numbers), np.uint8)
@@ -133,19 +158,26 @@ def varints(numbers: np.ndarray) -> Cells:
 
 
 def _packed_varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    items, sizes = varints(numbers)
+    items, sizes = _varints(numbers)
     starts = np.arange(len(items)) * items.itemsize
     return bytes_of(gather(items.view(np.uint8), starts, starts + sizes))
 
 
-def _field_starts(sizes: np.ndarray) -> pa.Array:
+def _field_starts(sizes: np.ndarray) -> list[Piece]:
     """The tag and length of a first field that holds `sizes` bytes."""
     tags = Cells(np.full(len(sizes), FIRST, np.uint8), np.ones(len(sizes), np.uint8))
-    return _lay_out([tags, varints(sizes)])
+    return [tags, _varints(sizes)]
+
+
+class _Headers(NamedTuple):
+    """`length` is that of all headers that have a payload, or None if they differ."""
+
+    cells: Cells
+    length: int | None
 
 
 class _Frame(NamedTuple):
-    """What stands before a feature's payload. `framed` payloads hold their own fields."""
+    """What stands before a feature's payload. A `framed` list's payload holds its own fields."""
 
     name: str
     kind: str | None
@@ -164,31 +196,24 @@ class _Frame(NamedTuple):
         )
         return _field_start(FIRST, len(header) + size) + header
 
-    def headers(self, sizes: Iterable[int]) -> Cells:
-        """An empty cell, for rows without the feature, and then one for each size."""
+    def headers(self, sizes: Sequence[int], room: int) -> _Headers:
+        """An empty cell for rows without the feature, then one for each size, with spare room."""
         headers = [b"", *map(self.header, sizes)]
         lengths = np.array([len(header) for header in headers])
-        # numpy has faster loops for items of these sizes.
-        width = -(-lengths.max() // 16) * 16
-        return Cells(np.array(headers, f"S{width}").view(f"V{width}"), lengths)
+        width = _round_up(int(lengths.max()) + room, 16)
+        cells = Cells(np.array(headers, f"S{width}").view(f"V{width}"), lengths)
+        distinct = {len(header) for header, size in zip(headers[1:], sizes, strict=True) if size}
+        return _Headers(cells, distinct.pop() if len(distinct) == 1 else None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _header_table(frame: _Frame, limit: int) -> Cells:
-    return frame.headers(range(limit))
+def _header_table(frame: _Frame, limit: int, room: int) -> _Headers:
+    return frame.headers(range(limit), room)
 
 
-def _headers(frame: _Frame, sizes: np.ndarray, present: np.ndarray | None) -> Cells:
-    largest = int(sizes.max(initial=0))
-    if largest < _MAX_TABULATED_SIZE:
-        table, picks = _header_table(frame, 1 << largest.bit_length()), sizes
-    else:
-        distinct, picks = np.unique(sizes, return_inverse=True)
-        table = frame.headers(distinct.tolist())
-    picks = np.add(picks, 1 if present is None else present, dtype=np.int64)
-    if present is not None:
-        picks *= present
-    return Cells(table.items.take(picks), table.sizes.take(picks))
+def _round_up(width: int, unit: int) -> int:
+    """numpy has faster loops for items of round sizes."""
+    return -(-width // unit) * unit
 
 
 def _field_start(tag: int, size: int) -> bytes:
@@ -200,26 +225,30 @@ def _field_start(tag: int, size: int) -> bytes:
     return bytes(start)
 
 
-def _merge_cells(pieces: Iterable[Piece]) -> list[pa.Array]:
+def _join(pieces: Sequence[Piece]) -> pa.Array:
     parts: list[pa.Array] = []
-    for short, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Cells)):
-        parts += [_lay_out(list(run))] if short else run
-    return parts
+    for short, group in itertools.groupby(pieces, lambda piece: isinstance(piece, Cells)):
+        run = list(group)
+        parts += [_lay_out(run)] if short else run
+    if len(parts) == 1:
+        return parts[0]
+    nothing = binary_array(np.empty(0, np.uint8), np.zeros(2, np.int64))[0]
+    return pc.binary_join_element_wise(*parts, nothing)
 
 
 def _lay_out(pieces: Sequence[Cells]) -> pa.Array:
     """Join cells row by row, in lines that have room for all of them at full width."""
     rows, width = len(pieces[0].items), sum(piece.items.itemsize for piece in pieces)
-    # Arrow's allocator keeps freed memory, where numpy's would fault each page in again.
-    lines = np.frombuffer(pa.allocate_buffer(max(rows, 1) * width), np.uint8)
-    starts = np.arange(rows) * width
-    ends = starts.copy()
-    for items, sizes in pieces:
-        windows(lines, items.dtype)[ends] = items
-        ends += sizes
-    return gather(lines, starts, ends)
-
-
-def _join(parts: Sequence[pa.Array]) -> pa.Array:
-    nothing = binary_array(np.empty(0, np.uint8), np.zeros(2, np.int64))[0]
-    return pc.binary_join_element_wise(*parts, nothing)
+    step = max(min(max(_TILE_BYTES // width, _MIN_TILE_ROWS), rows), 1)
+    lines = np.frombuffer(pa.allocate_buffer(step * width), np.uint8)
+    targets = {dtype: windows(lines, dtype) for dtype in {piece.items.dtype for piece in pieces}}
+    tiles = []
+    for first in range(0, max(rows, 1), step):
+        tile = slice(first, min(first + step, rows))
+        starts = np.arange(tile.stop - first) * width
+        ends = starts.copy()
+        for items, sizes in pieces:
+            targets[items.dtype][ends] = items[tile]
+            ends += sizes[tile]
+        tiles.append(gather(lines, starts, ends))
+    return tiles[0] if len(tiles) == 1 else pa.concat_arrays(tiles)

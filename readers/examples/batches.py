@@ -9,11 +9,20 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from readers.errors import DataprepError
 from readers.examples.buffers import flags_of, numbers_of, offsets_from
-from readers.examples.features import Examples, Records, Stored
+from readers.examples.errors import RowError
+from readers.examples.features import Examples, Records, Stored, as_array
 from readers.examples.nesting import check_counts, nest
 from readers.examples.values import restore
 from readers.schema import Feature
+
+# Parsing is fastest while its arrays fit the processor's cache, yet hide numpy's cost per call.
+_BYTES_AT_ONCE = 1 << 20
+_MIN_RECORDS_AT_ONCE = 1024
+# Absent values take memory too, so a few bytes of records could ask for any amount of it.
+_FREE_CELLS = 1 << 24
+_CELLS_PER_BYTE = 16
 
 
 def decode_batch(records: Records, schema: Mapping[str, Feature]) -> pa.RecordBatch:
@@ -21,10 +30,10 @@ def decode_batch(records: Records, schema: Mapping[str, Feature]) -> pa.RecordBa
 
     Features that the schema leaves out are passed over. No records give the Arrow schema.
     """
-    examples = Examples(records)
-    columns = nest(schema, _read(examples, schema))
+    records = as_array(records)
+    columns = nest(schema, read_features(records, schema))
     if not columns:
-        rows = pa.Array.from_buffers(pa.struct([]), examples.count, [None])
+        rows = pa.Array.from_buffers(pa.struct([]), len(records), [None])
         return pa.RecordBatch.from_struct_array(rows)
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
@@ -35,16 +44,41 @@ def decode_numpy(records: Records, schema: Mapping[str, Feature]) -> dict[str, n
     Lists of varying length are arrays in an object array. In an object array a null is None; any
     other array that has nulls is a masked array.
     """
-    stored = _read(Examples(records), schema)
+    stored = read_features(as_array(records), schema)
     return {name: _to_numpy(name, schema[name], part) for name, part in stored.items()}
 
 
-def _read(examples: Examples, schema: Mapping[str, Feature]) -> dict[str, Stored]:
-    stored = examples.read(schema)
+def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
+    """The stored values of the schema's features."""
+    _check_room(records, len(schema) * len(records))
+    slices = max(min(records.nbytes // _BYTES_AT_ONCE, len(records) // _MIN_RECORDS_AT_ONCE), 1)
+    parts = []
+    for start, end in itertools.pairwise(len(records) * i // slices for i in range(slices + 1)):
+        try:
+            parts.append(Examples(records[start:end]).read(schema))
+        except RowError as error:
+            error.row += start
+            raise
+    stored = {name: _concatenate([part[name] for part in parts]) for name in schema}
     # A null array takes as much room as a full one.
-    arrays = {name: math.prod(f.block) for name, f in schema.items() if f.fixed and f.shape}
-    examples.check_room(sum(size * int((~stored[n].present).sum()) for n, size in arrays.items()))
+    arrays = {name: math.prod(f.block) for name, f in schema.items() if f.shape and f.fixed}
+    _check_room(records, sum(size * int((~stored[n].present).sum()) for n, size in arrays.items()))
     return stored
+
+
+def _check_room(records: pa.Array, cells: int) -> None:
+    if cells > _FREE_CELLS and cells > _CELLS_PER_BYTE * records.nbytes:
+        raise DataprepError(
+            f"Decoding these {len(records):,} records would make {cells:,} values, nearly all of "
+            "them null. Decode fewer records or fewer features at a time."
+        )
+
+
+def _concatenate(parts: list[Stored]) -> Stored:
+    if len(parts) == 1:
+        return parts[0]
+    present, counts, values = zip(*parts, strict=True)
+    return Stored(np.concatenate(present), np.concatenate(counts), pa.concat_arrays(values))
 
 
 def _to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
@@ -54,12 +88,13 @@ def _to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
         return _ragged(name, feature, stored, values)
     if feature.kind is None:
         return np.full(len(present), None)
-    check_counts(name, stored, math.prod(feature.block), repeated=False)
-    values = values.reshape(-1, *feature.block)
+    block = feature.block
+    check_counts(name, stored, math.prod(block), repeated=False)
+    values = values.reshape(-1, *block)
     if len(values) == len(present):
         return values
     filler = {"O": None, "f": np.nan}.get(values.dtype.kind, 0)
-    full = np.full((len(present), *feature.block), filler, values.dtype)
+    full = np.full((len(present), *block), filler, values.dtype)
     full[present] = values
     if values.dtype == object:
         return full
@@ -92,4 +127,5 @@ def _flat_numpy(values: pa.Array) -> np.ndarray:
     if pa.types.is_integer(declared) or pa.types.is_floating(declared):
         code = "f" if pa.types.is_floating(declared) else str(declared)[0]
         return numbers_of(values, f"{code}{declared.byte_width}").copy()
-    return values.to_numpy(zero_copy_only=False)
+    # `to_numpy` is no faster, and imports pandas.
+    return np.fromiter(values.to_pylist(), object, len(values))

@@ -65,17 +65,16 @@ def binary_array(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def gather(
-    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, order: np.ndarray | None = None
-) -> pa.Array:
-    """Copy ascending ranges of `data` into one binary array: all, or those that `order` picks."""
-    if not len(starts):
-        return binary_array(data[:0], np.zeros(1, np.int64))
-    # The ranges and the gaps between them alternate as the values of an array over `data`.
-    bounds = np.empty(2 * len(starts), np.int64)
-    bounds[::2], bounds[1::2] = starts, ends
-    picks = np.arange(0, len(bounds), 2) if order is None else 2 * order
-    return binary_array(data, bounds).take(number_array(picks))
+def ranges(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+    """Ascending ranges of `data` as the even values of an array. The gaps are the odd ones."""
+    bounds = np.zeros(max(2 * len(starts), 1), np.int64)
+    bounds[: 2 * len(starts) : 2], bounds[1::2] = starts, ends
+    return binary_array(data, bounds)
+
+
+def gather(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+    """Copy ascending ranges of `data` into one binary array."""
+    return ranges(data, starts, ends).take(number_array(np.arange(0, 2 * len(starts), 2)))
 
 
 def windows(data: np.ndarray, dtype: Any) -> np.ndarray:
@@ -91,7 +90,7 @@ def padded(data: np.ndarray, room: int) -> np.ndarray:
 
 def offsets_from(counts: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    counts.cumsum(out=offsets[1:])
     return offsets
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from readers.examples.buffers import (
     number_array,
     numbers_of,
     offsets_from,
+    ranges,
     row_at,
 )
 from readers.examples.errors import MalformedExample, RowError, malformed, misfit
@@ -23,13 +24,10 @@ from readers.examples.record import FIRST, LIST_TAGS, SECOND, THIRD, UNPACKED_TA
 from readers.examples.wire import Batch, Fields, unpack_varints
 from readers.schema import Feature, Schema
 
-Records = pa.Array | pa.ChunkedArray | Iterable[bytes]
+Records: TypeAlias = pa.Array | pa.ChunkedArray | Iterable[bytes]
 
 _KINDS = {tag: kind for kind, tag in LIST_TAGS.items()}
 _INFERRED_DTYPES = {"int64": "int64", "float": "float"}
-# Absent values take memory too, so a few bytes of records could ask for any amount of it.
-_FREE_CELLS = 1 << 24
-_CELLS_PER_BYTE = 16
 
 
 class Stored(NamedTuple):
@@ -47,16 +45,20 @@ class Examples:
     """A parsed batch. An entry is one feature of one record; an item is a field of its list."""
 
     def __init__(self, records: Records) -> None:
-        self._batch = batch = Batch(*bytes_of(_as_array(records)))
+        self._batch = batch = Batch(*bytes_of(as_array(records)))
         self.count = len(batch.offsets) - 1
         top = batch.fields(batch.offsets[:-1], batch.offsets[1:])
-        self.sequences = len(np.unique(top.tagged(SECOND).owner))
+        self.sequences = int(_last_of_run(top.tagged(SECOND).owner).sum())
         maps = top.tagged(FIRST)
         entries = batch.fields(maps.start, maps.end).tagged(FIRST)
         self._rows = maps.owner.take(entries.owner)
-        halves = batch.fields(entries.start, entries.end)
-        self.names, self._name_of = self._read_names(entries, halves.tagged(FIRST))
-        self._kind_of, self._items = self._read_lists(halves.tagged(SECOND))
+        keys, values = batch.keys_and_values(entries.start, entries.end)
+        self.names, self._name_of = self._read_names(entries, keys)
+        self._kind_of, self._items = self._read_lists(values)
+        # Arrays by entry have a last place for the entry -1, which stands for an absent feature.
+        self._item_counts = np.bincount(self._items.owner, minlength=len(self._rows) + 1)
+        self._ranges = ranges(batch.data, self._items.start, self._items.end)
+        self._first_items = offsets_from(self._item_counts)
 
     def _read_names(self, entries: Fields, keys: Fields) -> tuple[list[str], np.ndarray]:
         start, end = keys.start, keys.end
@@ -66,7 +68,7 @@ class Examples:
             start, end = entries.start.copy(), entries.start.copy()
             start[keys.owner], end[keys.owner] = keys.start, keys.end
         coded = gather(self._batch.data, start, end).dictionary_encode()
-        name_of = numbers_of(coded.indices, np.int32).astype(np.int64)
+        name_of = numbers_of(coded.indices, np.int32)
         names: list[str] = []
         try:
             names.extend(map(feature_name, coded.dictionary.to_pylist()))
@@ -85,7 +87,7 @@ class Examples:
             # Lists of one kind add up, and a list of another kind replaces those before it.
             run = offsets_from(last | _last_of_run(lists.tag))[:-1]
             lists = lists.where(np.isin(run, run[last]))
-        kind_of = np.zeros(len(self._rows), np.uint8)
+        kind_of = np.zeros(len(self._rows) + 1, np.uint8)
         kind_of[lists.owner] = lists.tag
         items = self._batch.fields(lists.start, lists.end)
         items = items._replace(owner=lists.owner.take(items.owner))
@@ -97,7 +99,6 @@ class Examples:
 
     def read(self, schema: Mapping[str, Feature]) -> dict[str, Stored]:
         """The values of the schema's features. Other features are passed over."""
-        self.check_room(len(schema) * self.count)
         by_kind = {
             kind: [name for name, feature in schema.items() if feature.kind == kind]
             for kind in (*LIST_TAGS, None)
@@ -118,8 +119,7 @@ class Examples:
     def _read_kind(
         self, kind: str | None, schema: Schema, entries: np.ndarray
     ) -> dict[str, Stored]:
-        # The entry -1 stands for an absent feature.
-        tags = np.append(self._kind_of, np.uint8(0)).take(entries)
+        tags = self._kind_of.take(entries)
         typed = tags != 0
         wrong = typed & (tags != LIST_TAGS.get(kind or "", 0))
         if wrong.any():
@@ -142,15 +142,14 @@ class Examples:
     def _values(self, kind: str | None, entries: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """The values of the entries, one entry after another, and each entry's offset in them."""
         items = self._items
-        item_counts = np.bincount(items.owner, minlength=len(self._rows) + 1)
-        counts = item_counts.take(entries)
+        counts = self._item_counts.take(entries)
         offsets = offsets_from(counts)
-        order = offsets_from(item_counts).take(entries)
+        order = self._first_items.take(entries)
         if counts.max(initial=0) <= 1:
             order = order[counts > 0]
         else:
             order = (order - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
-        pieces = gather(self._batch.data, items.start, items.end, order)
+        pieces = self._ranges.take(number_array(2 * order))
         if kind not in ("int64", "float"):
             return pieces, offsets
         try:
@@ -160,17 +159,9 @@ class Examples:
             raise
         return number_array(numbers), bounds.take(offsets)
 
-    def check_room(self, cells: int) -> None:
-        """Refuse to make far more values, nulls included, than the records have bytes."""
-        if cells > max(_FREE_CELLS, _CELLS_PER_BYTE * len(self._batch.data)):
-            raise DataprepError(
-                f"Decoding these {self.count:,} records would make {cells:,} values, nearly all "
-                "of them null. Decode fewer records or fewer features at a time."
-            )
-
     def infer(self) -> Schema:
         """The narrowest schema that describes the batch, in the order that features appear."""
-        cells = (self._name_of * self.count + self._rows)[::-1]
+        cells = (self._name_of.astype(np.int64) * self.count + self._rows)[::-1]
         entries = len(cells) - 1 - np.unique(cells, return_index=True)[1]
         entries = entries[self._kind_of[entries] != 0]
         tags, name_of = self._kind_of[entries], self._name_of[entries]
@@ -209,7 +200,7 @@ def infer_schema(records: Records) -> Schema:
     return examples.infer()
 
 
-def _as_array(records: Records) -> pa.Array:
+def as_array(records: Records) -> pa.Array:
     if isinstance(records, pa.ChunkedArray):
         records = records.cast(pa.large_binary()).combine_chunks()
     if not isinstance(records, pa.Array):

@@ -12,7 +12,7 @@ import pyarrow as pa
 from readers.examples.buffers import number_array, numbers_of, offsets_from, spread
 from readers.examples.errors import misfit
 from readers.examples.features import Stored
-from readers.examples.values import MAX_OFFSET, restore
+from readers.examples.values import MAX_OFFSET, compact, restore
 from readers.schema import ARRAY, FIELD, LENGTHS, LIST, MAP, MASK, Feature
 
 
@@ -45,7 +45,7 @@ def nest(schema: Mapping[str, Feature], stored: Mapping[str, Stored]) -> dict[st
 def check_counts(name: str, stored: Stored, size: int, repeated: bool) -> None:
     """Refuse a record that doesn't hold `size` values or, if `repeated`, a multiple of it."""
     wrong = stored.counts % size != 0 if repeated else stored.counts != stored.present * size
-    if wrong.any():
+    if np.count_nonzero(wrong):
         row = wrong.argmax()
         wanted = f"a multiple of {size}" if repeated else size
         raise misfit(name, f"it has {stored.counts[row]} values, not {wanted}", row)
@@ -53,20 +53,26 @@ def check_counts(name: str, stored: Stored, size: int, repeated: bool) -> None:
 
 def _build(node: _Node, stored: Mapping[str, Stored], in_list: bool) -> Stored:
     """The values at a node. Outside any list a record has one, or none where it is null."""
-    if LIST in node.steps or MAP in node.steps:
+    forms = {FIELD if step.startswith(FIELD) else step for step in node.steps} & {FIELD, LIST, MAP}
+    if len(forms) + bool(node.feature and node.feature.kind) > 1:
+        raise misfit(node.name, "its column is nested differently in different records")
+    if forms & {LIST, MAP}:
         part = _lists(node, stored, in_list)
-    elif any(step.startswith(FIELD) for step in node.steps):
+    elif forms:
         part = _structs(node, stored, in_list)
     elif node.feature is not None:
         part = _leaves(node, node.feature, stored, in_list)
     else:
         raise misfit(node.name, "the feature that it belongs to is missing from the schema")
+    if forms and node.feature:
+        # Where a list was empty, its items had no type yet, and were stored under this name.
+        part = part._replace(present=part.present | stored[node.name].present)
     return _masked(node, part, stored)
 
 
 def _leaves(node: _Node, feature: Feature, stored: Mapping[str, Stored], in_list: bool) -> Stored:
     part = stored[node.name]
-    part = part._replace(values=restore(node.name, feature, part))
+    part = part._replace(values=compact(restore(node.name, feature, part)))
     if ARRAY in node.steps:
         part = _masked(node.steps[ARRAY], part, stored)
     block = feature.block

@@ -39,7 +39,7 @@ def value_type(kind: str | None, dtype: str | None) -> pa.DataType:
 
 
 def restore(name: str, feature: Feature, stored: Stored) -> pa.Array:
-    """A feature's values, flat, in their declared type."""
+    """A feature's values, flat, in their declared type. Text and bytes have 64-bit offsets."""
     values, declared = stored.values, value_type(feature.kind, feature.dtype)
     if feature.kind is None:
         return pa.nulls(0)
@@ -64,18 +64,29 @@ def _convert(values: pa.Array, declared: pa.DataType) -> pa.Array:
                 raise pa.ArrowInvalid
             return number_array(numbers != 0)
         return values.cast(declared)
-    data, offsets = bytes_of(values)
+    if declared == pa.binary():
+        return values
+    if declared == pa.string():
+        text = values.view(pa.large_string())
+        text.validate(full=True)
+        return text
     if pa.types.is_floating(declared) or pa.types.is_integer(declared):
+        data, offsets = bytes_of(values)
         if (np.diff(offsets) != declared.byte_width).any():
             raise pa.ArrowInvalid
         return pa.Array.from_buffers(declared, len(values), [None, pa.py_buffer(data.copy())])
-    if declared in _LARGE_TYPES and len(data) <= MAX_OFFSET:
-        buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
-        array = pa.Array.from_buffers(declared, len(values), buffers)
-        if declared == pa.string() and data.max(initial=0) >= 0x80:
-            array.validate(full=True)
-        return array
-    return values.cast(_LARGE_TYPES.get(declared, declared))
+    return values.cast(declared)
+
+
+def compact(values: pa.Array) -> pa.Array:
+    """Text and bytes with the usual 32-bit offsets, where those can hold them."""
+    for small, large in _LARGE_TYPES.items():
+        if values.type == large:
+            data, offsets = bytes_of(values)
+            if len(data) <= MAX_OFFSET:
+                buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+                return pa.Array.from_buffers(small, len(values), buffers)
+    return values
 
 
 def _first_refused(values: pa.Array, declared: pa.DataType) -> int:

@@ -14,9 +14,11 @@ import numpy as np
 from readers.examples.buffers import offsets_from, padded, row_at, windows
 from readers.examples.errors import MalformedExample, malformed
 from readers.examples.record import (
+    FIRST,
     FIXED32,
     FIXED64,
     MAX_VARINT_BYTES,
+    SECOND,
     SIZED,
     VARINT,
     walk,
@@ -74,6 +76,18 @@ class Batch:
         walked = [self._walk(*messages) for messages in left_over if len(messages[0])]
         return _in_order(steps, walked, count)
 
+    def keys_and_values(self, start: np.ndarray, end: np.ndarray) -> tuple[Fields, Fields]:
+        """The first and the second fields of map entries."""
+        if len(start) and (start < end).all():
+            # Nearly always an entry is a key and then a value, and no fields need sorting.
+            keys, plain = self._step(np.arange(len(start)), start, end)
+            if (plain & (keys.tag == FIRST) & (keys.end < end)).all():
+                values, plain = self._step(keys.owner, keys.end, end)
+                if (plain & (values.tag == SECOND) & (values.end == end)).all():
+                    return keys, values
+        halves = self.fields(start, end)
+        return halves.tagged(FIRST), halves.tagged(SECOND)
+
     def _step(
         self, owner: np.ndarray, at: np.ndarray, end: np.ndarray
     ) -> tuple[Fields, np.ndarray]:
@@ -83,9 +97,10 @@ class Batch:
         start = at + 2
         wire_type = tag & 0x87
         plain = wire_type == SIZED
-        if size.max() >= 0x80:
-            size = self._finish_varints(size, start, end)
         stop = start + size
+        if size.max() >= 0x80:
+            long = np.flatnonzero(size >= 0x80)
+            start[long], stop[long] = self._long_lengths(at[long] + 1)
         if not plain.all():
             for fixed, width in ((FIXED32, 4), (FIXED64, 8)):
                 stop = np.where(wire_type == fixed, at + 1 + width, stop)
@@ -96,22 +111,22 @@ class Batch:
         plain &= tag >= 8
         return Fields(owner, tag, start, stop), plain
 
-    def _finish_varints(self, first: np.ndarray, at: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """Read on in the varints that began with `first`, moving `at` past them.
+    def _long_lengths(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the varints at `at` end, and where they lead if they are lengths.
 
-        One that is too long to be a length moves `at` out of its message.
+        One that is too long to be a length leads out of the batch.
         """
-        values = (first & 0x7F).astype(np.int64)
-        going = np.flatnonzero(first >= 0x80)
-        for index in range(1, MAX_VARINT_BYTES):
-            byte = self.data.take(at[going], mode="clip")
-            values[going] |= (byte & 0x7F).astype(np.int64) << 7 * min(index, _LENGTH_BYTES)
-            at[going] += 1
-            going = going[byte >= 0x80]
-            if not len(going):
-                return values
-        at[going] = end[going] + 1
-        return values
+        lengths = np.zeros(len(at), np.int64)
+        going = np.ones(len(at), bool)
+        for index in range(MAX_VARINT_BYTES):
+            byte = self.data.take(at, mode="clip") * going
+            lengths |= (byte & 0x7F).astype(np.int64) << 7 * min(index, _LENGTH_BYTES)
+            at = at + going
+            going = byte >= 0x80
+            if not going.any():
+                break
+        at += going * len(self.data)
+        return at, at + lengths
 
     def _walk(self, owner: np.ndarray, at: np.ndarray, end: np.ndarray) -> Fields:
         data = self.data.data
@@ -135,18 +150,21 @@ def _in_order(steps: list[Fields], walked: list[Fields], count: int) -> Fields:
         return Fields(*np.empty((4, 0), np.int64))
     if len(parts) == 1:
         return parts[0]
-    if not walked and len(steps[0].owner) == len(steps[-1].owner):
-        return Fields(*(np.stack(column, axis=1).ravel() for column in zip(*steps, strict=True)))
-    merged = Fields(*map(np.concatenate, zip(*parts, strict=True)))
-    first = offsets_from(np.bincount(merged.owner, minlength=count))
+    counts = np.zeros(count, np.int64)
+    for number, step in enumerate(steps):
+        counts[step.owner] = number + 1
+    for part in walked:
+        np.add.at(counts, part.owner, 1)
+    first = offsets_from(counts)
     places = [first.take(step.owner) + number for number, step in enumerate(steps)]
     for part in walked:
         # These are their messages' last fields, so count back from the next message's first.
         from_end = np.searchsorted(part.owner, part.owner, "right") - np.arange(len(part.owner))
         places.append(first.take(part.owner + 1) - from_end)
-    order = np.empty(len(merged.owner), np.int64)
-    order[np.concatenate(places)] = np.arange(len(order))
-    return Fields(*(column.take(order) for column in merged))
+    tag, start, end = np.empty(first[-1], np.uint32), *np.empty((2, first[-1]), np.int64)
+    for place, part in zip(places, parts, strict=True):
+        tag[place], start[place], end[place] = part.tag, part.start, part.end
+    return Fields(np.arange(count).repeat(counts), tag, start, end)
 
 
 def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
