@@ -7,7 +7,7 @@ import collections
 import itertools
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -37,9 +37,9 @@ class TableFile:
 
     info: FileInfo
     schema: pa.Schema
-    first_rows: Sequence[int]
-    sizes: Sequence[int]
-    skipped: Mapping[str, int] = field(default_factory=dict)
+    first_rows: MutableSequence[int]
+    sizes: MutableSequence[int]
+    skipped: collections.Counter[str] = field(default_factory=collections.Counter)
 
     def parts(self, start: int, end: int) -> range:
         """The parts that hold rows `start` up to `end`."""

@@ -47,6 +47,9 @@ def list_files(
                 )
             visible = [file for file in found if not storage.is_hidden(file.path[len(path) :])]
             kept = _of_kind(visible, suffixes)
+            # Some stores stamp a file one way in a listing and another way when asked about it.
+            if kept and storage.info(kept[0].path) != kept[0]:
+                kept = [storage.info(file.path) for file in kept]
         skipped["hidden files"] += len(found) - len(visible)
         skipped["files of another kind"] += len(visible) - len(kept)
         files += kept
@@ -78,7 +81,8 @@ def partition_values(sources: Sequence[str], paths: Sequence[str]) -> dict[str, 
         else source.split("/")
         for source in sources
     ]
-    depth = len(os.path.commonprefix(fixed))
+    levels = zip(*fixed, strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     texts = {path: _folder_values(path.split("/")[depth:-1]) for path in paths}
     text_keys = {
         key

@@ -16,6 +16,7 @@ import shutil
 import tempfile
 import threading
 import uuid
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
@@ -32,7 +33,7 @@ _SPILLED_PIECE_BYTES = 256 << 10
 Pieces = Callable[[], Iterator[Any]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Cursor:
     key: Hashable
     rest: Iterator[Any]
@@ -63,13 +64,11 @@ class Replay:
         self._spilled: dict[Hashable, list[_Spilled]] = {}
         self._file: IO[bytes] | None = None
         self._has_room = True
+        # Also at exit, while the modules that a suspended generator uses are still whole.
+        weakref.finalize(self, self._idle.clear)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _replay_of_process, (self._token,)
-
-    def __del__(self) -> None:
-        if self._file:
-            self._file.close()
 
     def read(self, key: Hashable, pieces: Pieces, start: int, end: int) -> Iterator[Any]:
         """Positions `start` up to `end` of the stream that `pieces()` gives, in slices."""
@@ -99,8 +98,7 @@ class Replay:
         behind = [cursor for cursor in self._idle if cursor.key == key and cursor.start <= start]
         if behind:
             nearest = max(behind, key=lambda cursor: cursor.start)
-            others = [cursor for cursor in self._idle if cursor is not nearest]
-            self._idle = collections.deque(others, _IDLE_CURSORS)
+            self._idle.remove(nearest)
             return nearest
         if start:
             self._restarts[key] += 1
@@ -111,7 +109,10 @@ class Replay:
     def _spill(self, key: Hashable, pieces: Pieces) -> bool:
         if not self._has_room:
             return False
-        self._file = file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        file = self._file
         began, start, index = file.tell(), 0, []
         for piece in _smaller(pieces()):
             # Relative to what is free now, so that many processes together can't fill the disk.

@@ -1,0 +1,264 @@
+"""CSV and TSV files. One pass finds every column's type and where each block of rows starts."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from readers.errors import DataprepError
+from readers.storage import FileInfo
+from readers.tables.base import check_columns, parse_count, parse_flag, parse_list, repeated
+from readers.tables.cells import parse_types
+from readers.tables.files import FileTableReader
+from readers.tables.header import Header, HeaderOptions, read_header
+from readers.tables.inference import NULL_SPELLINGS, Column, Conversion, shown_decimal
+from readers.tables.text import (
+    BLOCKS_PER_BATCH,
+    MAX_RECORD_BYTES,
+    BadText,
+    Block,
+    TextFile,
+    cut_blocks,
+    end_line,
+    parse_ahead,
+    parse_encoding,
+)
+
+log = logging.getLogger("dataprep")
+
+_SAMPLE_BYTES = 64 << 10
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+
+@dataclass(frozen=True)
+class _Options:
+    layout: HeaderOptions
+    encoding: str
+    types: dict[str, pa.DataType]
+    null_values: list[str] | None
+    decimal: str | None
+    date_format: str | None
+    skip_ragged: bool
+
+
+@dataclass
+class _CsvFile(TextFile):
+    """text_nulls: what is null in a text column, unless it is among the `literal` ones."""
+
+    header: Header | None = None
+    conversions: Mapping[str, Conversion | None] = field(default_factory=dict)
+    text_nulls: Sequence[str] = ()
+    literal: Sequence[str] = ()
+
+
+class CsvReader(FileTableReader):
+    """Rows of CSV or TSV files, plain or compressed. docs/tables.md describes the options."""
+
+    suffixes = (".csv", ".tsv", ".tab", ".psv")
+
+    def __init__(
+        self,
+        uri: Any,
+        *,
+        columns: str | Sequence[str] | None = None,
+        as_vector: bool | str = False,
+        union_columns: bool | str = False,
+        types: str | Mapping[str, Any] | None = None,
+        null_values: str | Sequence[str] | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        delimiter: str | None = None,
+        quote: str = "double",
+        escape: str = "double",
+        header: bool | str | None = None,
+        names: str | Sequence[str] | None = None,
+        skip_rows: int | str | None = None,
+        ragged: str = "fail",
+        encoding: str = "utf-8",
+    ) -> None:
+        layout = HeaderOptions(
+            delimiter=None if delimiter is None else _parse_delimiter(delimiter),
+            quoted=_choose("quote", quote, "double", "none") == "double",
+            backslash=_choose("escape", escape, "double", "backslash") == "backslash",
+            header=None if header is None else parse_flag("header", header),
+            names=None if names is None else parse_list(names),
+            skip_rows=None if skip_rows is None else parse_count("skip_rows", skip_rows),
+        )
+        if layout.names is not None and (layout.header is None or repeated(layout.names)):
+            raise DataprepError(
+                "names must all differ, and come with header=false if the first row is data, or "
+                "header=true if it holds names to replace."
+            )
+        options = _Options(
+            layout,
+            encoding=parse_encoding(encoding),
+            types=parse_types(types),
+            null_values=None if null_values is None else parse_list(null_values),
+            decimal=None if decimal is None else _choose("decimal", decimal, ".", ","),
+            date_format=date_format,
+            skip_ragged=_choose("ragged", ragged, "fail", "skip") == "skip",
+        )
+        super().__init__(
+            uri, columns=columns, as_vector=as_vector, union_columns=union_columns, options=options
+        )
+
+    def _survey(self, files: list[FileInfo]) -> list[_CsvFile]:
+        options: _Options = self._options
+        columns: dict[str, Column] = {}
+        surveyed = [_survey_file(info, options, columns) for info in files]
+        headers = [file.header for file in surveyed if file.header]
+        if not headers:
+            raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
+        check_columns([*options.types, *(self.columns or ())], list(columns))
+        semicolons = any(header.dialect.delimiter == ";" for header in headers)
+        decimal = options.decimal or (shown_decimal(columns.values()) if semicolons else None)
+        conversions = {
+            name: columns[name].conversion(decimal, semicolons) for name in self.columns or columns
+        }
+        text_nulls, literal = options.null_values, []
+        if text_nulls is None:
+            # A file that has NA for a missing number has it for missing text too.
+            typed = [column for column in columns.values() if column.is_typed]
+            text_nulls = sorted({text for column in typed for text in column.nulls_seen} - {""})
+            literal = [name for name, type in options.types.items() if type == pa.string()]
+        for file in surveyed:
+            if file.header:
+                file.conversions, file.text_nulls, file.literal = conversions, text_nulls, literal
+                # A delimiter at the end of every line makes a column with no name and no values.
+                file.schema = pa.schema(
+                    (name, found.reading.type if (found := conversions.get(name)) else pa.string())
+                    for name in file.header.names
+                    if not (name in file.header.unnamed and columns[name].is_blank)
+                )
+        return surveyed
+
+    def _read(
+        self, file: _CsvFile, names: list[str], start: int, end: int
+    ) -> Iterator[pa.RecordBatch]:
+        parse = functools.partial(_parse, file, names, self._options.skip_ragged)
+        for table in file.read(start, end, self._replay, parse):
+            for batch in table.to_batches():
+                arrays = [
+                    found.apply(texts) if (found := file.conversions.get(name)) else texts
+                    for name, texts in zip(batch.schema.names, batch.columns, strict=True)
+                ]
+                yield pa.RecordBatch.from_arrays(arrays, batch.schema.names)
+
+
+def _choose(option: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise DataprepError(f"{option} must be {' or '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def _parse_delimiter(value: str) -> str:
+    delimiter = _DELIMITER_NAMES.get(value, value)
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
+        raise DataprepError(f"delimiter must be one ASCII character, tab or space; got {value!r}.")
+    return delimiter
+
+
+def _survey_file(info: FileInfo, options: _Options, columns: dict[str, Column]) -> _CsvFile:
+    """Index a file, and show its values to `columns`, which gains those that are new."""
+    file: _CsvFile = _CsvFile.begin(info, options.encoding)
+    with file.open() as stream:
+        header, sample = _find_header(info.path, stream, options.layout)
+        if header is None:
+            return file
+        file.header, file.offsets[0] = header, header.data_start
+        file.skipped.update(header.skipped)
+        spellings = NULL_SPELLINGS if options.null_values is None else options.null_values
+        for name in header.names:
+            if name not in columns:
+                stated = options.types.get(name)
+                columns[name] = Column.begin(
+                    name, stated, spellings, options.decimal, options.date_format
+                )
+        rest = Block(sample.data[header.data_start :], sample.line_at(header.data_start))
+        survey = functools.partial(
+            header.dialect.survey,
+            names=header.names,
+            skip_ragged=options.skip_ragged,
+            quoted_nulls=header.all_quoted,
+        )
+        blocks = cut_blocks(info.path, stream, rest, header.dialect.record_end)
+        parsed = parse_ahead(info.path, blocks, survey)
+        last_rows = None
+        while group := list(itertools.islice(parsed, BLOCKS_PER_BATCH)):
+            for block, (table, skipped) in group:
+                file.add_block(len(block.data), table.num_rows)
+                file.skipped.update(skipped)
+                last_rows = table if table.num_rows else last_rows
+            _observe(info.path, header, [(block, table) for block, (table, _) in group], columns)
+    if last_rows:
+        _warn_of_totals(info.path, last_rows[-1:].to_pylist()[0])
+    return file
+
+
+def _find_header(path: str, stream: Any, layout: HeaderOptions) -> tuple[Header | None, Block]:
+    data, wanted = b"", _SAMPLE_BYTES
+    while True:
+        data += stream.read(wanted - len(data))
+        at_end = len(data) < wanted
+        whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1]
+        try:
+            header = read_header(path, end_line(data) if at_end else whole_lines, layout)
+            if header is None and (b'"' in data if at_end else wanted >= MAX_RECORD_BYTES):
+                problem = "the first row never ends. Check that its quotes are closed."
+                raise BadText(max(data.find(b'"'), 0), problem)
+        except BadText as fault:
+            raise fault.located(path, Block(data, 1)) from None
+        if header or at_end:
+            return header, Block(data, 1)
+        wanted *= 8
+
+
+def _observe(
+    path: str, header: Header, parsed: list[tuple[Block, pa.Table]], columns: dict[str, Column]
+) -> None:
+    def locate(row: int, text: str) -> str:
+        for block, table in parsed:
+            if row < table.num_rows:
+                line = block.line_at(header.dialect.offset_of_row(block.data, row, text))
+                return f"{path}, line {line}"
+            row -= table.num_rows
+        raise IndexError(row)
+
+    table = pa.concat_tables(table for _, table in parsed)
+    for name, texts in zip(header.names, table.columns, strict=True):
+        if columns[name].readings and table.num_rows:
+            columns[name].observe(texts.combine_chunks(), locate)
+
+
+def _warn_of_totals(path: str, last_row: dict[str, str | None]) -> None:
+    label = next(filter(None, last_row.values()), "")
+    if label.strip(" :").lower() in ("total", "totals", "grand total", "sum"):
+        log.warning(
+            "%s: the last row starts with %r, and is read as a record like the others. "
+            "If it is a totals row, delete it.",
+            *(path, label),
+        )
+
+
+def _parse(file: _CsvFile, names: list[str], skip_ragged: bool, blocks: list[bytes]) -> pa.Table:
+    assert file.header
+    dialect = file.header.dialect
+    parse = functools.partial(
+        dialect.parse,
+        [dialect.to_plain(block)[0] for block in blocks],
+        file.header.names,
+        quoted_nulls=file.header.all_quoted,
+        ragged=[] if skip_ragged else None,
+    )
+    table = parse(columns=names, nulls=("", *file.text_nulls))
+    literal = [name for name in names if name in file.literal]
+    if literal and file.text_nulls:
+        for name, texts in zip(literal, parse(columns=literal).columns, strict=True):
+            table = table.set_column(names.index(name), name, texts)
+    return table

@@ -1,0 +1,195 @@
+"""The top of a CSV file: its delimiter, the titles above the table, and the column names."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import logging
+import re
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from readers.tables.base import repeated
+from readers.tables.cells import LOOKS_TYPED
+from readers.tables.dialect import Dialect
+from readers.tables.text import BadText, check_utf8
+
+log = logging.getLogger("dataprep")
+
+_ROWS_SAMPLED = 40
+_DELIMITERS = (b",", b";", b"\t", b"|")
+_EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?(\r\n|\n|\r)')
+
+
+@dataclass(frozen=True)
+class HeaderOptions:
+    """The user's word on a file's layout. None leaves a thing to be found."""
+
+    delimiter: str | None
+    quoted: bool
+    backslash: bool
+    header: bool | None
+    names: list[str] | None
+    skip_rows: int | None
+
+
+class Header(NamedTuple):
+    """unnamed: the names that were made up. data_start: the offset of the first row."""
+
+    dialect: Dialect
+    names: list[str]
+    unnamed: set[str]
+    all_quoted: bool
+    data_start: int
+    skipped: Counter[str]
+
+
+class _Row(NamedTuple):
+    offset: int
+    record: bytes
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | None:
+    """Find the table in the first lines of a file. None if they hold no whole row."""
+    start = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
+    delimiter, skipped = options.delimiter, Counter[str]()
+    if options.skip_rows is not None:
+        lines = sample[start:].splitlines(keepends=True)[: options.skip_rows]
+        start, skipped["title rows"] = start + sum(map(len, lines)), len(lines)
+    elif hint := _EXCEL_HINT.match(sample, start):
+        delimiter, start, skipped["title rows"] = delimiter or hint[1].decode(), hint.end(), 1
+    text = sample[start:]
+    try:
+        dialect = _dialect(path, text, delimiter, options)
+        rows, empty = _first_rows(dialect, text)
+        if not rows:
+            return None
+        is_stated = options.skip_rows is not None or options.header is False
+        titles = 0 if is_stated else _count_titles(rows)
+        top = rows[titles]
+        names, unnamed = _names(top, options)
+    except BadText as fault:
+        raise BadText(start + fault.offset, fault.problem) from None
+    if titles:
+        log.warning(
+            "%s: %d row(s) above the header are skipped as a title, from %r on. "
+            "If that is wrong, pass the reader option skip_rows=N.",
+            *(path, titles, rows[0].cells[0][:60]),
+        )
+    skipped.update({"title rows": titles, "empty rows": sum(at < top.offset for at in empty)})
+    all_quoted = all(dialect.is_all_quoted(row.record) for row in rows[titles:])
+    data_start = start + top.offset + (0 if options.header is False else len(top.record))
+    return Header(dialect, names, unnamed, all_quoted, data_start, skipped)
+
+
+def _dialect(path: str, text: bytes, delimiter: str | None, options: HeaderOptions) -> Dialect:
+    bare = re.sub(rb'"[^"]*"', b"_", text) if options.quoted else text
+    lines = [line for line in bare.splitlines() if line.strip()][:_ROWS_SAMPLED]
+    if delimiter is None:
+        delimiter = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", path.lower()) else None
+    delimiter = delimiter or _sniff_delimiter(lines)
+    mark = delimiter.encode()
+    split = [line for line in lines if mark in line]
+    padded = bool(split) and all(line.count(mark) == line.count(mark + b" ") for line in split)
+    old_mac = bare.count(b"\r") > 2 * bare.count(b"\n")
+    return Dialect(delimiter, options.quoted, options.backslash, padded, old_mac)
+
+
+def _sniff_delimiter(lines: list[bytes]) -> str:
+    common = [mark for mark in _DELIMITERS if 2 * sum(mark in line for line in lines) >= len(lines)]
+    likely = common or [mark for mark in _DELIMITERS if mark in lines[0]] or [b","]
+    if len(likely) == 1 or not lines:
+        return likely[0].decode()
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with tempfile.NamedTemporaryFile() as file, duckdb.connect(config={**offline}) as database:
+        file.write(b"\n".join(line for line in lines if any(mark in line for mark in likely)))
+        file.flush()
+        # Left to itself, DuckDB drops the header if that lets decimal commas split the rest.
+        query = (
+            "SELECT Delimiter FROM sniff_csv(?, skip=0, ignore_errors=true, all_varchar=true, "
+            "quote='', escape='', comment='')"
+        )
+        try:
+            ((found,),) = database.execute(query, [file.name]).fetchall()
+        except duckdb.Error:
+            found = ""
+    if found.encode() not in likely:
+        marks = " or ".join(repr(mark.decode()) for mark in likely)
+        raise BadText(0, f"the delimiter could be {marks}. Pass the reader option `delimiter`.")
+    return found
+
+
+def _first_rows(dialect: Dialect, text: bytes) -> tuple[list[_Row], list[int]]:
+    """The first rows that hold something, and the offsets of the empty rows among them."""
+    rows: list[_Row] = []
+    empty = []
+    for offset, record in dialect.records(text):
+        if dialect.is_empty(record):
+            empty.append(offset)
+            continue
+        check_utf8(text[: offset + len(record)])
+        rows.append(_Row(offset, record, [cell.strip() for cell in dialect.split(record)]))
+        # Titles are narrow, so the table has begun by the time rows are wide.
+        if len(rows) == _ROWS_SAMPLED or sum(row.filled > 2 for row in rows) == 3:
+            break
+    return rows, empty
+
+
+def _count_titles(rows: list[_Row]) -> int:
+    """How many rows stand above the header: lone cells, comments, or details and then a gap."""
+    for count, (above, row) in enumerate(itertools.pairwise(rows), 1):
+        if above.filled > 2 and not above.record.startswith(b"#"):
+            break
+        names = list(itertools.dropwhile(lambda cell: not cell, reversed(row.cells)))
+        is_header = len(names) > 1 and all(names[:-1]) and not any(map(_is_value, names))
+        fits = all(len(later.cells) == len(row.cells) for later in rows[count + 1 : count + 2])
+        set_apart = row.offset > above.offset + len(above.record) and row.filled > 2
+        are_titles = all(
+            (title.filled == 1 and title.cells[0])
+            or (title.record.startswith(b"#") and len(title.cells) != len(row.cells))
+            for title in rows[:count]
+        )
+        if is_header and fits and (set_apart or are_titles) and not row.record.startswith(b"#"):
+            return count
+    return 0
+
+
+def _is_value(cell: str) -> bool:
+    return bool(re.match(LOOKS_TYPED, cell))
+
+
+def _names(top: _Row, options: HeaderOptions) -> tuple[list[str], set[str]]:
+    made_up = [f"column{number}" for number in range(len(top.cells))]
+    if options.names is not None:
+        if len(options.names) != len(top.cells):
+            problem = f"there are {len(top.cells)} columns, and `names` has {len(options.names)}."
+            raise BadText(top.offset, f"{problem} Give one name for each column.")
+        return options.names, set()
+    if options.header is False:
+        return made_up, set()
+    values = [cell for cell in top.cells if _is_value(cell)]
+    numbered_by_pandas = len(values) > 2 and values == [str(n) for n in range(len(values))]
+    if values and options.header is None and not numbered_by_pandas:
+        raise BadText(
+            top.offset,
+            f"the first row holds {values[0]!r}, so it may be data rather than column names. "
+            "Pass the reader option header=true or header=false (with names=a,b,... if you like), "
+            "or skip_rows=N if the header is further down.",
+        )
+    names = [cell or spare for cell, spare in zip(top.cells, made_up, strict=True)]
+    if twice := repeated(names):
+        raise BadText(
+            top.offset,
+            f"more than one column is named {twice[0]!r}. Rename one, or pass the reader "
+            "options header=true and names=a,b,... to name them all.",
+        )
+    return names, {name for name, cell in zip(names, top.cells, strict=True) if not cell}

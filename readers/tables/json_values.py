@@ -1,0 +1,150 @@
+"""Guards around Arrow's JSON parser, which on its own rounds, retypes or crashes on some input."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from readers.tables.base import repeated
+from readers.tables.text import BadText
+
+MAX_NESTING = 64
+
+Place = tuple[str, ...]
+
+_EXACT_IN_FLOAT = 2**53
+_STRING = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
+_NOT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ONE_PER_LINE = (
+    "JSON Lines has one whole object on each line. Mend the line; or, if the file is one JSON "
+    "document, rewrite it with jq -c '.[]' (an array) or jq -c . (indented objects)."
+)
+
+
+class _Number(str):
+    """A JSON number, as it was written."""
+
+
+def filled_lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """The lines that aren't blank, each with its offset."""
+    offset = 0
+    for line in data.split(b"\n"):
+        if line.strip():
+            yield offset, line
+        offset += len(line) + 1
+
+
+def check_nesting(data: bytes) -> None:
+    """Refuse nesting that would overflow a parser's stack."""
+    if max(map(len, data.translate(None, _NOT_OPENERS).split(b"\n"))) <= MAX_NESTING:
+        return
+    for offset, line in filled_lines(data):
+        brackets = np.frombuffer(_STRING.sub(b"", line).translate(None, _NOT_BRACKETS), np.uint8)
+        opens = (brackets == ord("[")) | (brackets == ord("{"))
+        if np.cumsum(np.where(opens, 1, -1)).max(initial=0) > MAX_NESTING:
+            raise BadText(offset, f"values nest over {MAX_NESTING} deep. Flatten them.")
+
+
+def rewrite(data: bytes, columns: Collection[str] | None, as_text: Collection[str]) -> bytes:
+    """The lines with only `columns`, and with the values of `as_text` as strings. This is slow."""
+    lines = []
+    for offset, line in filled_lines(data):
+        try:
+            row = json.loads(
+                line.decode(), parse_int=_Number, parse_float=_Number, object_pairs_hook=_object
+            )
+        except ValueError as error:
+            problem = f"{error.msg} at column {error.colno}" if hasattr(error, "msg") else error
+            raise BadText(offset, f"{problem}. {_ONE_PER_LINE}") from None
+        if not isinstance(row, dict):
+            raise BadText(offset, f"this isn't an object. {_ONE_PER_LINE}")
+        for key in as_text:
+            if (value := row.get(key)) is not None:
+                row[key] = str(value) if isinstance(value, str) else _dump(value)
+        kept = {key: value for key, value in row.items() if columns is None or key in columns}
+        lines.append(_dump(kept).encode(errors="backslashreplace"))
+    return b"\n".join(lines)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made = dict(pairs)
+    if len(made) < len(pairs):
+        raise ValueError(f"key {repeated(key for key, _ in pairs)[0]!r} comes twice in one object")
+    return made
+
+
+def _dump(value: Any) -> str:
+    if isinstance(value, _Number):
+        return str(value)
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_dump(k)}:{_dump(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_dump, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def without_timestamps(type: pa.DataType) -> pa.DataType:
+    """Arrow takes strings that look like dates for timestamps, and drops their time zones."""
+    if pa.types.is_struct(type):
+        return pa.struct([(field.name, without_timestamps(field.type)) for field in type])
+    if pa.types.is_list(type):
+        return pa.list_(without_timestamps(type.value_type))
+    return pa.string() if pa.types.is_timestamp(type) else type
+
+
+def leaves(type: pa.DataType, place: Place = ()) -> Iterator[tuple[Place, pa.DataType]]:
+    """The plain types inside a type, each with the keys that lead to it."""
+    if pa.types.is_struct(type):
+        for field in type:
+            yield from leaves(field.type, (*place, field.name))
+    elif pa.types.is_list(type):
+        yield from leaves(type.value_type, place)
+    else:
+        yield place, type
+
+
+def wide_integers(data: bytes, table: pa.Table) -> dict[Place, int]:
+    """The places with an integer that float64 would round, each with its line's offset."""
+    suspects = {
+        place
+        for name, column in zip(table.schema.names, table.columns, strict=True)
+        for chunk in column.chunks
+        for place in _large_places(chunk, (name,))
+    }
+    found: dict[Place, int] = {}
+    for offset, line in filled_lines(data) if suspects else ():
+        for place in suspects.intersection(_wide_places(json.loads(line, parse_int=_Number), ())):
+            found.setdefault(place, offset)
+        if len(found) == len(suspects):
+            break
+    return found
+
+
+def _large_places(array: pa.Array, place: Place) -> Iterator[Place]:
+    if pa.types.is_struct(array.type):
+        for index, field in enumerate(array.type):
+            yield from _large_places(array.field(index), (*place, field.name))
+    elif pa.types.is_list(array.type):
+        yield from _large_places(array.values, place)
+    elif pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
+        extremes = pc.min_max(array).as_py().values()
+        if any(abs(value or 0) >= _EXACT_IN_FLOAT for value in extremes):
+            yield place
+
+
+def _wide_places(value: Any, place: Place) -> Iterator[Place]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _wide_places(item, (*place, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _wide_places(item, place)
+    elif isinstance(value, _Number) and (len(value) > 17 or abs(int(value)) > _EXACT_IN_FLOAT):
+        yield place

@@ -1,0 +1,20 @@
+import pytest
+
+from readers.tables import text
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="table.csv"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes a few lines span many blocks and batches."""
+    monkeypatch.setattr(text, "BLOCK_BYTES", 24)
