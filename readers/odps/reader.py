@@ -213,6 +213,17 @@ class OdpsReader(TableReader):
         return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
+class LoggedInReader(OdpsReader):
+    """For a process that was sent its login, and has none in its environment."""
+
+    def __init__(self, login: Login, uri: Sequence[str], **options: Any) -> None:
+        self._login = login
+        super().__init__(uri, **options)
+
+    def _log_in(self) -> Login:
+        return self._login
+
+
 def _value_bytes(kind: pa.DataType) -> int:
     return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else _GUESSED_VALUE_BYTES
 

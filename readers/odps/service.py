@@ -199,5 +199,5 @@ class _Tunnel(TableTunnel):
     def tunnel_rest(self) -> Any:
         theirs = super().tunnel_rest
         ours = _TunnelClient(theirs.account, theirs.endpoint)
-        vars(ours).update(vars(theirs))
+        ours.__dict__.update(vars(theirs))
         return ours

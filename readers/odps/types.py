@@ -52,7 +52,7 @@ def sql_type(name: str, kind: pa.DataType) -> str:
     """The type for a new table's column."""
     if pa.types.is_dictionary(kind):
         return sql_type(name, kind.value_type)
-    if _is_list(kind):
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         return f"array<{sql_type(name, kind.value_type)}>"
     if pa.types.is_decimal(kind) and kind.precision <= _WIDEST_DECIMAL:
         return f"decimal({kind.precision},{kind.scale})"
@@ -73,29 +73,3 @@ def sql_type(name: str, kind: pa.DataType) -> str:
         f"Column {name!r} is {kind}, for which no ODPS column is made. "
         "Create the table yourself, or leave the column out."
     )
-
-
-def cast_exactly(column: pa.Array, target: pa.DataType) -> pa.Array | None:
-    """The same values in another type; None if one of them would change."""
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if column.type == target:
-        return column
-    try:
-        cast = column.cast(target)
-        before, after = _leaf(column.type), _leaf(target)
-        floats = pa.types.is_floating(before) and pa.types.is_floating(after)
-        if floats and after.bit_width >= before.bit_width:  # NaN would fail the test below.
-            return cast
-        # Arrow's safe cast still reads "007" as 7, and rounds a double to a float.
-        return cast if cast.cast(column.type).equals(column) else None
-    except pa.ArrowException:
-        return None
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _leaf(kind: pa.DataType) -> pa.DataType:
-    return _leaf(kind.value_type) if _is_list(kind) else kind

@@ -8,11 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from readers.casts import cast_exactly
 from readers.errors import DataprepError
 from readers.odps.address import Partition, check_keys, spec_of
 from readers.odps.download import take_snapshot
 from readers.odps.service import BadStream, Service, ServiceError
-from readers.odps.types import arrow_type, cast_exactly, sql_type, wire_type
+from readers.odps.types import arrow_type, sql_type, wire_type
 
 MAX_BLOCKS = 20_000
 _MISSING_CODES = ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
@@ -80,7 +81,7 @@ class Upload:
                     f"{address}: column {column.name!r} is {column.type}, which the Arrow tunnel "
                     "can't write. Write to a table without it."
                 )
-            self._types[column.name] = str(column.type)
+            self._types[column.name.lower()] = str(column.type)
         if mode == "error" and self._has_rows(table):
             raise DataprepError(
                 f"{self._place} already has rows. Pass --overwrite to replace them, "
@@ -165,4 +166,4 @@ def _identifier(name: str) -> str:
         raise DataprepError(
             f"{name!r} can't name an ODPS column. Use letters, digits and underscores."
         )
-    return f"`{name}`"
+    return f"`{name.lower()}`"

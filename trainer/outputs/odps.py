@@ -101,7 +101,7 @@ class _NewTable(Destination):
 
 def _fitted(batch: pa.RecordBatch, upload: Upload) -> pa.RecordBatch:
     """An output with several values fills the table's ARRAY column, or its `name_0`, `name_1`..."""
-    columns = []
+    columns: list[tuple[str, pa.Array]] = []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         columns += spread(name, column) if f"{name}_0".lower() in upload.names else [(name, column)]
     return upload.conform(batch_of(columns))

@@ -1,0 +1,62 @@
+"""Arrow columns in the types that Spark has, with the same values."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import StructType
+
+from readers.casts import cast_exactly
+from readers.errors import DataprepError
+from readers.tables.base import check_columns
+
+_WIDEST_DECIMAL = 38
+_WIDER = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20, 0),
+    pa.float16(): pa.float32(),
+    pa.date64(): pa.date32(),
+}
+
+
+def spark_schema(schema: pa.Schema) -> StructType:
+    return from_arrow_schema(pa.schema({f.name: _nearest(f.type) for f in schema}))
+
+
+def arrow_schema(schema: StructType) -> pa.Schema:
+    return to_arrow_schema(schema, timezone="UTC")
+
+
+def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The columns that `schema` names, in its types."""
+    check_columns(schema.names, batch.schema.names)
+    columns = []
+    for field in schema:
+        source = batch.column(field.name)
+        if isinstance(source, pa.ExtensionArray):
+            source = source.storage
+        column = cast_exactly(source, field.type)
+        if column is None or (column.null_count and not field.nullable):
+            raise DataprepError(
+                f"Column {field.name!r} is {source.type}, and Spark's {field.type} can't hold all "
+                "its values. Give it another type with .schema(...): a time as BIGINT or STRING "
+                "keeps its nanoseconds."
+            )
+        columns.append(column)
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _nearest(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _nearest(kind.storage_type)
+    if pa.types.is_map(kind):
+        return pa.map_(_nearest(kind.key_type), _nearest(kind.item_type))
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return pa.list_(_nearest(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _nearest(field.type) for field in kind})
+    if pa.types.is_time(kind) or (pa.types.is_decimal(kind) and kind.precision > _WIDEST_DECIMAL):
+        return pa.string()
+    return _WIDER.get(kind, kind)

@@ -1,0 +1,1 @@
+from tests.odps.projects import server  # noqa: F401

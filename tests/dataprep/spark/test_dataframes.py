@@ -1,0 +1,288 @@
+"""DataFrames, the data sources, and ODPS on Spark: in one module, to start Spark once."""
+
+import datetime
+import pickle
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import dataprep
+from readers import DataprepError, open_reader, recordio, tfrecord
+from readers.examples import decode_batch
+from tests.odps.server import SECRET
+from tests.readers.examples.protos import parse
+
+pytestmark = pytest.mark.slow
+
+TYPES = (
+    "id long, small tinyint, x float, ok boolean, `a.b` string, raw binary, day date, "
+    "at timestamp, price decimal(9,2), tags array<string>, point struct<x:int,y:array<int>>, "
+    "counts map<string,long>"
+)
+MOMENT = datetime.datetime(2024, 3, 1, 12, 30, 0, 5, tzinfo=datetime.UTC)
+ROWS = [
+    (
+        *(2**63 - 1, -128, 0.5, True, " ü", b"\xff", MOMENT.date(), MOMENT, Decimal("1.25")),
+        *(["a", None], (1, [2, 3]), {"k": 4}),
+    ),
+    (0, *[None] * 11),
+    (1, 0, 0.0, False, "", b"", None, None, Decimal("0.00"), [], (None, []), {}),
+]
+
+
+@pytest.fixture(scope="module")
+def spark(spark):
+    dataprep.register_spark_formats(spark)
+    return spark
+
+
+def records_of(path):
+    reader = open_reader(path)
+    return [record for task in reader.tasks() for record in reader.read_records(task)]
+
+
+def table_of(path):
+    reader = open_reader(path)
+    batches = (batch for task in reader.tasks() for batch in reader.read_batches(task))
+    return pa.Table.from_batches(decode_batch(b, reader.metadata.schema) for b in batches)
+
+
+def ids_of(path):
+    return table_of(path)["id"].to_pylist()
+
+
+def shard_bytes(path):
+    return [file.read_bytes() for file in sorted((path / "data").iterdir())]
+
+
+def test_every_type_comes_back_and_equals_a_conversion_from_parquet(spark, tmp_path):
+    frame = spark.createDataFrame(ROWS, TYPES)
+    result = dataprep.convert(frame, tmp_path / "converted")
+    assert (result.records, result.inputs) == (3, 3)
+    pq.write_table(frame.toArrow(), tmp_path / "rows.parquet")
+    dataprep.convert(tmp_path / "rows.parquet", tmp_path / "local", workers=1)
+    frame.write.format("tfrecord").mode("overwrite").save(str(tmp_path / "written"))
+    expected = records_of(tmp_path / "local")
+    assert records_of(tmp_path / "converted") == records_of(tmp_path / "written") == expected
+    back = spark.read.format("tfrecord").load(str(tmp_path / "written"))
+    assert back.schema == frame.schema
+    assert back.collect() == frame.collect()
+
+
+def test_rows_keep_their_order_across_partitions_and_shards(spark, tmp_path):
+    frame = spark.range(0, 1000, numPartitions=4).selectExpr("id", "id * 2 as other")
+    out = tmp_path / "out"
+    dataprep.convert(
+        frame.where("id < 250 or id >= 500"), out, records_per_file=300, columns=["id"]
+    )
+    assert table_of(out).to_pydict() == {"id": [*range(250), *range(500, 1000)]}
+    assert [shard.records for shard in open_reader(out).shards] == [300, 300, 150]
+    assert dataprep.verify(out).records == 750
+    back = spark.read.format("recordio").option("records_per_task", 200).load(str(out))
+    assert back.rdd.getNumPartitions() == 5
+    assert [row.id for row in back.collect()] == ids_of(out)
+
+
+def test_no_rows_still_have_their_columns(spark, tmp_path):
+    assert dataprep.convert(spark.range(1).where("id < 0"), tmp_path / "out").records == 0
+    back = spark.read.format("recordio").load(str(tmp_path / "out"))
+    assert (back.columns, back.collect()) == (["id"], [])
+
+
+def test_ml_vectors_become_lists(spark, tmp_path):
+    from pyspark.ml.linalg import Vectors
+
+    vectors = [(Vectors.dense(1, 2),), (Vectors.sparse(2, {1: 5}),), (None,)]
+    frame = spark.createDataFrame(vectors, ["features"]).coalesce(1)
+    dataprep.convert(frame, tmp_path / "out")
+    assert table_of(tmp_path / "out")["features"].to_pylist() == [[1, 2], [0, 5], None]
+    with pytest.raises(Exception, match="vector_to_array"):
+        frame.write.format("recordio").mode("append").save(str(tmp_path / "other"))
+
+
+def test_a_hook_file_runs_with_the_siblings_it_has_now(spark, tmp_path):
+    hook = tmp_path / "hook.py"
+    hook.write_text(
+        "import sibling\n\ndef prepare_data(row):\n    return {'id': sibling.TOP // row['id']}\n"
+    )
+    frame = spark.range(0, 4, numPartitions=1)
+    for top in (6, 600, 60000):
+        (tmp_path / "sibling.py").write_text(f"TOP = {top}")
+        result = dataprep.convert(frame, tmp_path / str(top), hook=hook, on_error="skip")
+        assert ids_of(result.output) == [top, top // 2, top // 3]
+        assert result.rejected == 1
+    with pytest.raises(DataprepError, match=r"(?s)partition 0 row 0.*hook\.py\", line 4") as caught:
+        dataprep.convert(frame, tmp_path / "failed", hook=hook)
+    assert "py4j" not in str(caught.value)
+    assert not (tmp_path / "failed").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": ["idd"]}, "Did you mean 'id'"),
+        ({"reader": "csv"}, "is for readers"),
+        ({"master": "local[7]"}, "Leave `master` out"),
+    ],
+)
+def test_wrong_options_are_explained(spark, tmp_path, options, message):
+    with pytest.raises(DataprepError, match=message):
+        dataprep.convert(spark.range(3), tmp_path / "out", **options)
+
+
+def test_writes_append_or_overwrite_and_a_failed_one_changes_nothing(spark, tmp_path):
+    out = tmp_path / "out"
+
+    def write(frame, mode, **options):
+        frame.write.format("recordio").mode(mode).options(**options).save(str(out))
+
+    write(spark.range(0, 5, numPartitions=2), "append", compression="gzip")
+    write(spark.range(5, 8, numPartitions=1), "append")
+    assert ids_of(out) == list(range(8))
+    failing = spark.range(0, 4, numPartitions=2).selectExpr("if(id < 3, id, raise_error('no')) id")
+    with pytest.raises(Exception, match="USER_RAISED_EXCEPTION"):
+        write(failing, "overwrite")
+    assert ids_of(out) == list(range(8))
+    itself = spark.read.format("recordio").load(str(out)).where("id % 2 = 1")
+    write(itself, "overwrite", records_per_file=3)
+    assert ids_of(out) == [1, 3, 5, 7]
+    assert sorted(path.name for path in out.iterdir()) == ["data", "manifest.json"]
+    with pytest.raises(Exception, match="no option 'record_per_file'"):
+        write(spark.range(1), "append", record_per_file=3)
+
+
+def test_only_the_accepted_attempt_of_the_latest_job_is_committed(tmp_path, monkeypatch):
+    from types import SimpleNamespace
+
+    from pyspark import TaskContext
+    from pyspark.sql.types import LongType, StructField, StructType
+
+    from dataprep.options import ConvertOptions
+    from dataprep.spark.sink import Sink
+
+    monkeypatch.setattr(TaskContext, "_taskContext", SimpleNamespace(partitionId=lambda: 0))
+    out, schema = str(tmp_path / "out"), StructType([StructField("id", LongType())])
+
+    def attempt(sink, *ids):
+        return sink.write(iter([pa.record_batch({"id": ids})]))
+
+    earlier = Sink(out, ConvertOptions.parse(append=True, workers=1), None, schema)
+    lost = attempt(earlier, 1, 2)
+    later = Sink(out, ConvertOptions.parse(append=True, workers=1), None, schema)
+    accepted, _speculative = attempt(later, 3, 4), attempt(later, 5, 6)
+    with pytest.raises(DataprepError, match="Another job began"):
+        earlier.commit([lost])
+    earlier.abort([lost])
+    later.commit([accepted])
+    assert ids_of(out) == [3, 4]
+
+
+def test_raw_records_pass_through(spark, tmp_path):
+    records = [b"", b"\x00\xff", b"not an Example"]
+    with recordio.Writer(str(tmp_path / "in.recordio")) as writer:
+        for record in records:
+            writer.write(record)
+    frame = spark.read.format("recordio").option("raw", True).load(str(tmp_path / "in.recordio"))
+    frame.write.format("tfrecord").mode("overwrite").option("raw", True).save(str(tmp_path / "o"))
+    assert records_of(tmp_path / "o") == records
+    with pytest.raises(Exception, match=r'option\("raw", True\)'):
+        spark.read.format("recordio").load(str(tmp_path / "in.recordio"))
+
+
+def test_a_feature_that_the_sample_missed_is_never_dropped(spark, tmp_path):
+    from dataprep.encoding.columns import encode_batch
+
+    path = str(tmp_path / "foreign.tfrecord")
+    with tfrecord.Writer(path) as writer:
+        rows = pa.record_batch({"id": [1, 2, 3], "late": [None, None, "x"]})
+        writer.write_batch(encode_batch(rows).records)
+
+    def load(schema=None, **options):
+        frame = spark.read.load(path, format="tfrecord", schema=schema, **options)
+        return [tuple(row) for row in frame.collect()]
+
+    assert load() == [(1, None), (2, None), (3, b"x")]
+    assert load("late string, id int") == [(None, 1), (None, 2), ("x", 3)]
+    with pytest.raises(Exception, match="has the feature 'late'"):
+        load(sample_records=2)
+
+
+def test_types_that_spark_lacks_keep_their_values_or_are_refused():
+    from dataprep.spark.columns import arrow_schema, fit_batch, spark_schema
+
+    def fitted(**columns):
+        batch = pa.record_batch(columns)
+        return fit_batch(batch, arrow_schema(spark_schema(batch.schema))).to_pylist()
+
+    grid = pa.fixed_shape_tensor(pa.uint8(), (2, 2))
+    assert fitted(
+        big=pa.array([2**64 - 1], pa.uint64()),
+        half=pa.array([1.5], pa.float16()),
+        wide=pa.array([Decimal("1.5")], pa.decimal256(54, 1)),
+        at=pa.array([MOMENT], pa.timestamp("ns", "Asia/Shanghai")),
+        grid=pa.array([[1, 2, 3, 255]], grid.storage_type).cast(grid),
+        named=pa.array([[("a", 200)]], pa.map_(pa.string(), pa.uint8())),
+    ) == [
+        {
+            "big": 2**64 - 1, "half": 1.5, "wide": "1.5", "at": MOMENT,
+            "grid": [1, 2, 3, 255], "named": [("a", 200)],
+        }
+    ]
+    with pytest.raises(DataprepError, match=r"'at' is timestamp\[ns\].*nanoseconds"):
+        fitted(at=pa.array([1], pa.timestamp("ns")))
+
+
+def test_the_odps_format_takes_the_drivers_credentials_to_the_executors(spark, server):
+    parts = {f"p={p}": pa.table({"id": range(p * 900, p * 900 + 900)}) for p in range(3)}
+    url = server.create({"id": "bigint"}, parts, keys={"p": "string"})
+    dataprep.register_spark_formats(spark)
+    server.inject("data", "cut", 429)
+    frame = spark.read.format("odps").option("partition", "p=[12]").load(url)
+    assert [tuple(row) for row in frame.collect()] == [(i, str(i // 900)) for i in range(900, 2700)]
+    assert frame.count() == 1800
+    assert server.counts["session"] == 2
+    settings = spark.sparkContext.getConf().toDebugString()
+    assert SECRET not in settings + frame._jdf.queryExecution().toString()
+
+
+def test_credentials_can_be_kept_off_spark(spark, server, monkeypatch):
+    url = server.create({"id": "bigint"})
+    assert SECRET.encode() in pickle.dumps(open_reader(url))
+    monkeypatch.setenv("DATAPREP_SEND_CREDENTIALS", "false")
+    assert SECRET.encode() not in pickle.dumps(open_reader(url))
+
+
+def test_flights_through_odps_with_faults_on_both_engines(spark, server, shared_data, tmp_path):
+    options = pyarrow.csv.ConvertOptions(null_values=["NA"], strings_can_be_null=True)
+    flights = pyarrow.csv.read_csv(shared_data / "real" / "flights.csv.gz", convert_options=options)
+    place = flights.schema.get_field_index("time_hour")
+    times = flights["time_hour"].cast(pa.timestamp("ms", "UTC"))
+    flights = flights.set_column(place, "time_hour", times)
+    parts = {
+        f"origin={origin}": flights.filter(pc.field("origin") == origin).drop_columns("origin")
+        for origin in ("EWR", "JFK", "LGA")
+    }
+    sql = {"int64": "bigint", "string": "string", "timestamp[ms, tz=UTC]": "datetime"}
+    columns = {field.name: sql[str(field.type)] for field in parts["origin=EWR"].schema}
+    url = server.create(columns, parts, keys={"origin": "string"})
+
+    server.inject("data", "cut", 429, "short", 500, "corrupt", "expire")
+    result = dataprep.convert(url, tmp_path / "spark", engine="spark")
+    assert not server.faults["data"]
+    table = table_of(tmp_path / "spark")
+    assert result.records == table.num_rows == 336_776
+    assert (table["dep_delay"].null_count, table["tailnum"].null_count) == (8255, 2512)
+    assert pc.sum(table["dep_delay"]).as_py() == 4_152_200
+    assert pc.sum(table["distance"]).as_py() == 350_217_607
+    assert table == flights.sort_by("origin").select(table.column_names)
+    parsed = [parse(record) for record in records_of(tmp_path / "spark")[::50]]
+    delays = [row["dep_delay"][1][0] if "dep_delay" in row else None for row in parsed]
+    assert delays == flights.sort_by("origin")["dep_delay"].to_pylist()[::50]
+
+    dataprep.convert(url, tmp_path / "local", workers=1)
+    assert shard_bytes(tmp_path / "local") == shard_bytes(tmp_path / "spark")
+    assert SECRET not in (tmp_path / "spark" / "manifest.json").read_text()
