@@ -8,6 +8,14 @@ verification and statistics. It never imports TensorFlow, and imports pyspark on
 from readers.errors import DataprepError
 from readers.lazy import lazy_exports
 
-__all__ = ["DataprepError"]
+__all__ = ["ConvertResult", "DataprepError", "convert", "register_spark_formats", "verify"]
 
-__getattr__ = lazy_exports(__name__, {})
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "ConvertResult": "summary",
+        "convert": "api",
+        "register_spark_formats": "spark.datasource",
+        "verify": "verification",
+    },
+)

@@ -12,7 +12,14 @@ from readers import storage
 from readers.base import Metadata, Reader, Task, check_range, digest
 from readers.detect import record_format
 from readers.errors import DataprepError
-from readers.manifest import Manifest, Shard, dataset_root, read_manifest
+from readers.manifest import (
+    Manifest,
+    Shard,
+    dataset_root,
+    is_being_written,
+    read_manifest,
+    unfinished,
+)
 from readers.registry import expand_sources
 from readers.schema import merge_schemas
 from readers.shard import ShardFile
@@ -29,7 +36,6 @@ class ShardInfo(NamedTuple):
     size: int
     format: str
     split: str | None = None
-    crc32: int | None = None
 
 
 class DatasetReader(Reader):
@@ -54,6 +60,8 @@ class DatasetReader(Reader):
             root = roots(storage.parent(path))
             if root and (shard := by_path(root).get(path.removeprefix(f"{root}/"))):
                 self._add(path, (root, shard))
+            elif root and is_being_written(root):
+                raise unfinished(root)
             elif storage.is_hidden(storage.basename(path)) and path != storage.normalize(_one(uri)):
                 self._hidden += 1
             else:
@@ -104,7 +112,7 @@ class DatasetReader(Reader):
             else:
                 root, s = entry
                 format = self._manifests[root].format
-                shards.append(ShardInfo(path, s.records, s.size, format, s.split, s.crc32))
+                shards.append(ShardInfo(path, s.records, s.size, format, s.split))
         return shards
 
     def _bare_files(self) -> list[storage.FileInfo]:
@@ -160,6 +168,29 @@ class DatasetReader(Reader):
     @property
     def skipped(self) -> Mapping[str, int]:
         return {"hidden files": self._hidden} if self._hidden else {}
+
+    def checksums(self) -> dict[str, int | None]:
+        """Each shard's path and, if a manifest lists it, its CRC-32. This reads no shard."""
+        entries = self._entries.items()
+        return {
+            path: None if isinstance(e, storage.FileInfo) else e[1].crc32 for path, e in entries
+        }
+
+    def strays(self) -> list[str]:
+        """Files in the datasets' shard folders that their manifests don't list."""
+        found = []
+        for root, manifest in self._manifests.items():
+            listed = set() if is_being_written(root) else set(manifest.files())
+            for folder in sorted(
+                {storage.parent(shard.path) for shard in manifest.shards if listed}
+            ):
+                names = (f"{folder}/{n}" for n in storage.names_in(storage.join(root, folder)))
+                found += [
+                    storage.join(root, n)
+                    for n in names
+                    if n not in listed and not storage.is_hidden(n)
+                ]
+        return found
 
     def rejected(self) -> Iterator[dict[str, str]]:
         """The `name` and `error` of each input that was rejected on the way in."""

@@ -21,6 +21,8 @@ NAME = "manifest.json"
 STAGING = "_staging"
 # While this file exists, a conversion into the folder is unfinished.
 JOB_FILE = f"{STAGING}/job.json"
+COMMIT_FILE = f"{STAGING}/commit.json"
+SHARD_NAME = re.compile(r"data-[0-9]{5,}\.(recordio|tfrecord)(\.gz|\.zlib)?")
 
 _MARKER = "dataprep"
 _COMPRESSIONS = {"recordio": chunks.COMPRESSIONS, "tfrecord": tfrecord.COMPRESSIONS}
@@ -122,7 +124,7 @@ class Manifest:
             raise ValueError(f"{self.format!r} with compression {self.compression!r} is unknown")
         files = self.files()
         for path in files + self.splits:
-            if not _INSIDE.fullmatch(path):
+            if not is_inside(path):
                 raise ValueError(f"the path {path!r} is not inside the dataset")
         if len(set(files)) < len(files):
             raise ValueError("it lists a file twice")
@@ -136,6 +138,11 @@ class Manifest:
                 raise ValueError(f"the entry of {path} is not valid")
         if self.records != records:
             raise ValueError(f"its shards hold {self.records} records instead of {records}")
+
+
+def is_inside(path: str) -> bool:
+    """Whether a relative path is one that can't leave the dataset's folder."""
+    return _INSIDE.fullmatch(path) is not None
 
 
 def has_manifest(folder: str) -> bool:
@@ -165,8 +172,24 @@ def dataset_root(path: str) -> str | None:
             break
         if has_manifest(root):
             return root
-        if storage.is_file(storage.join(root, JOB_FILE)):
-            raise DataprepError(
-                f"{root} is an unfinished conversion. Run the same convert command to finish it."
-            )
+        # Until it commits, a job leaves the flat shards that it will replace whole.
+        if is_being_written(root) and (
+            storage.is_file(storage.join(root, COMMIT_FILE)) or not flat_shards(root)
+        ):
+            raise unfinished(root)
     return None
+
+
+def is_being_written(root: str) -> bool:
+    return storage.is_file(storage.join(root, JOB_FILE))
+
+
+def flat_shards(folder: str) -> list[str]:
+    """The names in a folder that are those we give to shards."""
+    return sorted(filter(SHARD_NAME.fullmatch, storage.names_in(folder)))
+
+
+def unfinished(root: str) -> DataprepError:
+    return DataprepError(
+        f"{root} is an unfinished conversion. Run the same convert command to finish it."
+    )

@@ -64,7 +64,7 @@ class ShardFile:
                 return cls(path, size, format, chunks.scan(file, size, path))
             head = file.read(HEAD_BYTES)
             if tfrecord.starts_with_record(head) or not _looks_deflated(head):
-                blocks = tfrecord.scan(functools.partial(_read_at, file), path)
+                blocks = tfrecord.scan(functools.partial(storage.read_at, file), path)
                 return cls(path, size, format, blocks)
             stream = DeflatedFile(path)
             blocks = tfrecord.scan(functools.partial(stream.read_at, file), path)
@@ -97,7 +97,7 @@ class ShardFile:
             for _, group in itertools.groupby(blocks, lambda block: block.offset // most):
                 run = list(group)
                 base, size = run[0].offset, run[-1].offset + run[-1].size - run[0].offset
-                read_at = self._stream.read_at if self._stream else _read_at
+                read_at = self._stream.read_at if self._stream else storage.read_at
                 data = memoryview(read_at(file, base, size))
                 for block in run:
                     stored = data[block.offset - base :][: block.size]
@@ -106,6 +106,24 @@ class ShardFile:
                         problem = "the bytes are not those that the manifest lists for this shard"
                         raise corrupt(self.path, block.offset, problem)
                     yield block, stored
+
+    def crc32(self) -> int:
+        """The checksum of the whole file as it is now."""
+        crc = 0
+        with self.open() as file:
+            file.seek(0)
+            while data := file.read(_BYTES_PER_REQUEST):
+                crc = zlib_ng.crc32(data, crc)
+        return crc
+
+    def crc32_from_blocks(self) -> int:
+        """The same, taking the index's word for the blocks and reading only what is around them."""
+        start, end = self.blocks[0].offset, self.blocks[-1].offset + self.blocks[-1].size
+        with self.open() as file:
+            crc = zlib_ng.crc32(storage.read_at(file, 0, start))
+            for block in self.blocks:
+                crc = zlib_ng.crc32_combine(crc, block.crc or 0, block.size)
+            return zlib_ng.crc32(storage.read_at(file, end, self.size - end), crc)
 
     def open(self) -> BinaryIO:
         """The file, once it is seen to have the right size."""
@@ -125,8 +143,3 @@ class ShardFile:
 
 def _looks_deflated(head: bytes) -> bool:
     return head.startswith(b"\x1f\x8b") or (head[:1] == b"x" and int.from_bytes(head[:2]) % 31 == 0)
-
-
-def _read_at(file: BinaryIO, offset: int, size: int) -> bytes:
-    file.seek(offset)
-    return file.read(size)

@@ -7,7 +7,6 @@ import glob
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -179,6 +178,11 @@ def open_write(path: str) -> BinaryIO:
     return fs.open(inner, "wb")
 
 
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
 def read_bytes(path: str) -> bytes:
     if is_remote(path):
         fs, inner = filesystem(path)
@@ -187,10 +191,15 @@ def read_bytes(path: str) -> bytes:
         return file.read()
 
 
-def write_atomically(path: str, data: bytes, *, durable: bool = True) -> None:
-    """Readers see the old file or the new one, never a part. A durable one outlives a power cut."""
+def write_atomically(
+    path: str, data: bytes, *, durable: bool = True, drafts: str | None = None
+) -> None:
+    """Readers see the old file or the new one, never a part. A durable one outlives a power cut.
+
+    `drafts` is a folder on the same disk, where a kill may leave the half-written file.
+    """
     if not is_remote(path):
-        draft = join(parent(path), f".{basename(path)}.{uuid.uuid4().hex}.tmp")
+        draft = join(drafts or parent(path), f".{basename(path)}.{os.urandom(8).hex()}.tmp")
         try:
             with open(draft, "wb") as file:
                 file.write(data)
@@ -205,7 +214,7 @@ def write_atomically(path: str, data: bytes, *, durable: bool = True) -> None:
     fs, inner = filesystem(path)
     if path.startswith(("hdfs://", "webhdfs://")):
         # An object store shows a file only once it is whole; HDFS shows it as it grows.
-        draft = f"{parent(inner)}/.{basename(inner)}.{uuid.uuid4().hex}.tmp"
+        draft = f"{parent(inner)}/.{basename(inner)}.{os.urandom(8).hex()}.tmp"
         fs.pipe_file(draft, data)
         fs.mv(draft, inner)
     else:

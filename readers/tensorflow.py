@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from readers.base import Reader, Task
 from readers.blocks import data_of, offsets_of
 from readers.errors import DataprepError, require
+from readers.tables.base import to_vectors
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -63,7 +64,7 @@ def from_batches(
         if isinstance(batch, pa.Array):
             return _flatten("record", batch, fill_nulls)
         if getattr(reader, "as_vector", False):
-            return {"values": _vectors(batch)}
+            return {"values": to_vectors(batch)}
         return {name: _flatten(name, column, fill_nulls) for name, column in _columns(batch)}
 
     def chunks() -> Iterator[Any]:
@@ -186,16 +187,3 @@ def _assemble(parts: dict[str, Any]) -> Any:
         return tf.RaggedTensor.from_row_lengths(items, parts["lengths"], validate=False)
     bounds = parts["bounds"]
     return tf.strings.substr(parts["data"], bounds[:-1], bounds[1:] - bounds[:-1])
-
-
-def _vectors(batch: pa.RecordBatch) -> np.ndarray:
-    """ElasticDL's form of a row: every column as float32, with NaN for null."""
-    vectors = np.empty((len(batch), batch.num_columns), np.float32)
-    for i, name in enumerate(batch.schema.names):
-        try:
-            vectors[:, i] = batch[i].cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise DataprepError(
-                f"Column {name!r} doesn't fit a float32 vector ({error}). Leave it out."
-            ) from None
-    return vectors

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import shutil
 import tempfile
@@ -11,15 +10,16 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
 from readers import storage
 from readers.base import Metadata, Reader, Task, check_range, digest
 from readers.errors import DataprepError, corrupt
 from readers.files.listing import Listing, Member, encode_name, is_dot_file
-from readers.files.samples import Sample, group, split_name
+from readers.files.samples import Grouper, Sample
 from readers.limits import MAX_RECORD_BYTES
+from readers.options import parse_flag
 from readers.registry import expand_sources
 
 if TYPE_CHECKING:
@@ -60,8 +60,7 @@ class Loader:
         if self._file is None or member.path != self._path:
             self.close()
             self._path, self._file = member.path, storage.open_read(member.path)
-        self._file.seek(member.offset)
-        return self._file.read(member.size)
+        return storage.read_at(self._file, member.offset, member.size)
 
 
 def class_of(name: str) -> str | None:
@@ -77,12 +76,6 @@ def file_row(member: Member, data: bytes, labels: Mapping[str, int]) -> dict[str
     return row
 
 
-def _flag(name: str, value: bool | str) -> bool:
-    if str(value).lower() not in ("true", "false"):
-        raise DataprepError(f"The reader option {name} is true or false; got {value!r}.")
-    return str(value).lower() == "true"
-
-
 class FileReader(Reader):
     """Rows of `data`, `filename` and `label`, the number of the file's folder in `class_names`.
 
@@ -95,18 +88,20 @@ class FileReader(Reader):
     def __init__(
         self, uri: Any, *, group_by_key: bool | str = False, dot_files: bool | str = False
     ) -> None:
-        self.group_by_key = _flag("group_by_key", group_by_key)
-        self.dot_files = _flag("dot_files", dot_files)
-        self.sources = self._find_sources(expand_sources(uri))
-        self.listings: dict[str, Listing] = {}
+        self.group_by_key = parse_flag("group_by_key", group_by_key)
+        self.dot_files = parse_flag("dot_files", dot_files)
+        paths = expand_sources(uri)
+        self.folders = [path for path in paths if storage.is_folder(path)]
+        self.sources = self._find_sources(paths)
+        self._listings: dict[str, Listing] = {}
         self._samples: dict[str, list[Sample]] = {}
-        self._extensions: dict[str, set[str]] = {}
+        self._grouper = Grouper()
 
     @abstractmethod
-    def scan(self, source: str, spool: str | None = None) -> Generator[Member, None, Listing]:
-        """List a source, giving members early where it can. What it gave begins the listing.
+    def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
+        """Fill the empty `listing` of a source.
 
-        A source that can't be read by offset is copied, inflated, to the file `spool`.
+        A source that can't be read by offset is copied, inflated, to a new file named by `spool()`.
         """
 
     def _find_sources(self, paths: list[str]) -> list[str]:
@@ -130,57 +125,25 @@ class FileReader(Reader):
             return True
         return False
 
-    def _temporary_file(self) -> str:
+    def temporary_file(self) -> str:
+        """A path on local disk that is cleared away with this reader."""
         folder = tempfile.mkdtemp(prefix="dataprep-")
         weakref.finalize(self, _remove_if_owner, folder, os.getpid())
         return os.path.join(folder, "inflated")
 
-    def items(self, source: str, spool: str | None = None) -> Iterator[Item]:
-        """A source's files or samples, which lists it on the way if that wasn't done yet."""
-        given = 0
-        if source not in self.listings:
-            scanning = self.scan(source, spool)
-            try:
-                while True:
-                    member = next(scanning)
-                    if not self.group_by_key:
-                        given += 1
-                        yield member
-            except StopIteration as finished:
-                self.listings[source] = finished.value
-        listing = self.listings[source]
-        members = listing.members(given, len(listing))
-        yield from self._group(source, list(members)) if self.group_by_key else members
-
-    def _group(self, source: str, members: list[Member]) -> list[Sample]:
-        mine = self._extensions[source] = {split_name(member.name)[1] for member in members}
-        other, theirs = next(((s, e) for s, e in self._extensions.items() if e), (source, mine))
-        if mine and mine.isdisjoint(theirs):
-            raise DataprepError(
-                f"{other} has only {', '.join(sorted(theirs))} files and {source} only "
-                f"{', '.join(sorted(mine))}. Samples don't span sources: put each one's files in "
-                "one archive or folder."
-            )
-        return group(members, source)
-
     def listing(self, source: str) -> Listing:
         with _LISTING_LOCK:
-            known = self.listings.get(source)
+            listing = self._listings.get(source)
             # The inflated copy that another process made may be gone, or on another machine.
-            if known is not None and known.path != source and not self._exists(known.path):
-                del self.listings[source]
-                self._samples.pop(source, None)
-            if source not in self.listings:
-                items = self.items(source)
+            if listing is None or not (
+                storage.is_remote(listing.path) or os.path.exists(listing.path)
+            ):
+                listing = Listing(source)
+                self.scan(source, listing, self.temporary_file)
                 if self.group_by_key:
-                    self._samples[source] = [item for item in items if isinstance(item, Sample)]
-                for _ in items:
-                    pass
-            return self.listings[source]
-
-    @staticmethod
-    def _exists(path: str) -> bool:
-        return storage.is_remote(path) or os.path.exists(path)
+                    self._samples[source] = self._grouper.group(listing.members(), source)
+                self._listings[source] = listing
+            return listing
 
     def _count(self, source: str) -> int:
         listing = self.listing(source)
@@ -191,7 +154,7 @@ class FileReader(Reader):
 
     def read_records(self, task: Task) -> Iterator[dict[str, Any]]:
         source = task.shard_name
-        known = source in self.listings or source in self.sources
+        known = source in self._listings or source in self.sources
         check_range(task, {source: (0, self._count(source))} if known else {})
         loader = self.loader()
         try:
@@ -200,7 +163,7 @@ class FileReader(Reader):
                 for sample in self._samples[source][task.start : task.end]:
                     yield blank | loader.load_sample(sample)
             else:
-                for member in self.listings[source].members(task.start, task.end):
+                for member in self._listings[source].members(task.start, task.end):
                     yield file_row(member, loader.load(member), self._labels)
         finally:
             loader.close()
@@ -222,12 +185,8 @@ class FileReader(Reader):
 
     @functools.cached_property
     def _labels(self) -> dict[str, int]:
-        names = class_names(itertools.chain(*map(self._members, self.sources)))
+        names = class_names(map(self.listing, self.sources))
         return {name: label for label, name in enumerate(names)}
-
-    def _members(self, source: str) -> Iterator[Member]:
-        listing = self.listing(source)
-        return listing.members(0, len(listing))
 
     @functools.cached_property
     def metadata(self) -> Metadata:
@@ -235,9 +194,7 @@ class FileReader(Reader):
 
         if self.group_by_key:
             self.create_shards()
-            files = [
-                (e, pa.large_binary()) for e in sorted(set().union(*self._extensions.values()))
-            ]
+            files = [(name, pa.large_binary()) for name in sorted(self._grouper.extensions)]
             return Metadata.of_table(pa.schema([("__key__", pa.string()), *files]))
         columns = [("data", pa.large_binary()), ("filename", pa.string())]
         columns += [("label", pa.int64())] if self._labels else []
@@ -245,8 +202,7 @@ class FileReader(Reader):
 
     @property
     def skipped(self) -> Mapping[str, int]:
-        """Counts for the sources that have been listed."""
-        return dict(sum((listing.skipped for listing in self.listings.values()), Counter()))
+        return dict(sum((self.listing(source).skipped for source in self.sources), Counter()))
 
     def fingerprint(self) -> str:
         files = [(storage.basename(f.path), f.size, f.stamp) for f in self._stamped_files()]
@@ -256,9 +212,10 @@ class FileReader(Reader):
         return map(storage.info, self.sources)
 
 
-def class_names(items: Iterable[Item]) -> list[str]:
+def class_names(listings: Iterable[Listing]) -> list[str]:
     """The folders that hold the files, in natural order."""
-    return sorted(filter(None, {class_of(item.name) for item in items}), key=storage.natural_key)
+    found = {class_of(member.name) for listing in listings for member in listing.members()}
+    return sorted(filter(None, found), key=storage.natural_key)
 
 
 def _remove_if_owner(folder: str, owner: int) -> None:

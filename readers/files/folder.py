@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Iterable
 
 from readers import storage
 from readers.files.base import FileReader, Loader
@@ -27,27 +27,20 @@ class FolderReader(FileReader):
 
     def _find_sources(self, paths: list[str]) -> list[str]:
         self._paths = paths
-        self._files = self._walk()
+        self._files: dict[str, list[storage.FileInfo]] = {}
+        for path in paths:
+            if storage.is_folder(path):
+                self._files.setdefault(path, []).extend(storage.walk(path))
+            else:
+                self._files.setdefault(storage.parent(path), []).append(storage.info(path))
         return list(self._files)
 
-    def _walk(self) -> dict[str, list[storage.FileInfo]]:
-        files: dict[str, list[storage.FileInfo]] = {}
-        for path in self._paths:
-            if storage.is_folder(path):
-                files.setdefault(path, []).extend(storage.walk(path))
-            else:
-                files.setdefault(storage.parent(path), []).append(storage.info(path))
-        return files
-
-    def scan(self, source: str, spool: str | None = None) -> Generator[Member, None, Listing]:
-        top = source if self._paths == [source] else storage.parent(source)
-        listing = Listing(top)
+    def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
+        listing.path = top = source if self._paths == [source] else storage.parent(source)
         for file in self._files[source]:
             name = file.path[len(top) :].lstrip("/")
             if self._admit(listing, encode_name(name)):
                 listing.add(encode_name(name), 0, file.size)
-                yield Member(name, top, 0, file.size)
-        return listing
 
     def _stamped_files(self) -> Iterable[storage.FileInfo]:
         return (file for files in self._files.values() for file in files)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from array import array
 from collections import Counter
@@ -34,47 +33,38 @@ def encode_name(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
 
 
-class Listing:
-    """Members in their source's order, and how many other things were skipped, by reason."""
+class ListingFullError(Exception):
+    """Ends a scan whose listing has as many members as were wanted."""
 
-    def __init__(self, path: str) -> None:
+
+class Listing:
+    """Members in their source's order, and how many other things were skipped, by reason.
+
+    One thread may read it while another adds to it.
+    """
+
+    def __init__(self, path: str, limit: int | None = None) -> None:
         self.path = path
+        self.limit = limit
         self.skipped: Counter[str] = Counter()
-        self.offsets = array("q")
-        self.sizes = array("q")
-        self._name_ends = array("q")
         self._names = bytearray()
+        self._name_ends = array("q")
+        self._offsets = array("q")
+        self._sizes = array("q")
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self._sizes)
 
     def add(self, name: bytes, offset: int, size: int) -> None:
+        if self.limit is not None and len(self._sizes) >= self.limit:
+            raise ListingFullError
         self._names += name
         self._name_ends.append(len(self._names))
-        self.offsets.append(offset)
-        self.sizes.append(size)
+        self._offsets.append(offset)
+        self._sizes.append(size)
 
-    def extend(self, other: Listing) -> None:
-        for member in other.members(0, len(other)):
-            self.add(encode_name(member.name), member.offset, member.size)
-
-    def members(self, start: int, end: int) -> Iterator[Member]:
+    def members(self, start: int = 0, end: int | None = None) -> Iterator[Member]:
         at = self._name_ends[start - 1] if start else 0
-        for i in range(start, end):
+        for i in range(start, len(self) if end is None else end):
             name = decode_name(self._names[at : (at := self._name_ends[i])])
-            yield Member(name, self.path, self.offsets[i], self.sizes[i])
-
-    def to_bytes(self) -> bytes:
-        head = json.dumps([self.path, len(self), self.skipped]).encode()
-        return b"".join([head, b"\n", self.offsets, self.sizes, self._name_ends, self._names])
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Listing:
-        head, _, body = data.partition(b"\n")
-        path, count, skipped = json.loads(head)
-        listing = cls(path)
-        listing.skipped.update(skipped)
-        for i, column in enumerate((listing.offsets, listing.sizes, listing._name_ends)):
-            column.frombytes(body[8 * count * i : 8 * count * (i + 1)])
-        listing._names += body[24 * count :]
-        return listing
+            yield Member(name, self.path, self._offsets[i], self._sizes[i])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from readers.errors import DataprepError
@@ -28,8 +29,27 @@ def split_name(name: str) -> tuple[str, str]:
     return folder + slash + stem, extension.lower()
 
 
-def group(members: list[Member], source: str) -> list[Sample]:
-    """One source's samples, in the order of their first files. Files need not be adjacent."""
+class Grouper:
+    """Groups sources one after another, and refuses those that hold halves of samples."""
+
+    def __init__(self) -> None:
+        self.extensions: set[str] = set()
+
+    def group(self, members: Iterable[Member], source: str) -> list[Sample]:
+        """One source's samples, in the order of their first files, which need not be adjacent."""
+        samples = _group(members, source)
+        found = {extension for sample in samples for extension in sample.members}
+        if found and self.extensions and found.isdisjoint(self.extensions):
+            raise DataprepError(
+                f"{source} has only {', '.join(sorted(found))} files, and the sources before it "
+                f"only {', '.join(sorted(self.extensions))}. Samples don't span sources: put each "
+                "one's files in one archive or folder."
+            )
+        self.extensions |= found
+        return samples
+
+
+def _group(members: Iterable[Member], source: str) -> list[Sample]:
     samples: dict[str, Sample] = {}
     for member in members:
         key, extension = split_name(member.name)

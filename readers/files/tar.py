@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import BinaryIO
 
 from readers import storage
 from readers.compressed import compression_of, open_inflated
 from readers.files import tar_headers
 from readers.files.base import FileReader
-from readers.files.listing import Listing, Member, decode_name, encode_name
+from readers.files.listing import Listing, encode_name
 from readers.files.tar_links import resolve_links
 
 _SPOOL_STEP_BYTES = 1 << 20
@@ -20,25 +20,17 @@ _SPOOL_STEP_BYTES = 1 << 20
 class TarReader(FileReader):
     """The files in tars: plain, gzip, bzip2 or xz."""
 
-    def scan(self, source: str, spool: str | None = None) -> Generator[Member, None, Listing]:
-        with contextlib.ExitStack() as files:
-            file = files.enter_context(storage.open_read(source))
+    def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
+        with storage.open_read(source) as file:
             head = file.read(512)
             if tar_headers.is_header(head) or not compression_of(head):
+                self._list(functools.partial(storage.read_at, file), source, listing)
+                return
+        listing.path = spool()
+        with open_inflated(source) as inflated, storage.open_write(listing.path) as copy:
+            self._list(_Copying(inflated, copy).read_at, source, listing)
 
-                def read_at(offset: int, size: int) -> bytes:
-                    file.seek(offset)
-                    return file.read(size)
-
-                return (yield from self._list(read_at, source, Listing(source)))
-            spool = spool or self._temporary_file()
-            inflated = files.enter_context(open_inflated(source))
-            copying = _Copying(inflated, files.enter_context(storage.open_write(spool)))
-            return (yield from self._list(copying.read_at, source, Listing(spool)))
-
-    def _list(
-        self, read_at: Callable[[int, int], bytes], source: str, listing: Listing
-    ) -> Generator[Member, None, Listing]:
+    def _list(self, read_at: Callable[[int, int], bytes], source: str, listing: Listing) -> None:
         links: list[tar_headers.Entry] = []
         # What follows the first link waits until the end, when every target is known.
         waiting, unserved = Listing(listing.path), Listing(listing.path)
@@ -51,7 +43,6 @@ class TarReader(FileReader):
                     waiting.add(name, offset, size)
                 else:
                     listing.add(name, offset, size)
-                    yield Member(decode_name(name), listing.path, offset, size)
             elif kind == tar_headers.SPECIAL:
                 listing.skipped["devices and other special entries"] += 1
             elif kind != tar_headers.FOLDER:
@@ -59,16 +50,15 @@ class TarReader(FileReader):
                 if self._admit(listing, name):
                     waiting.add(name, offset, -1)
         if links:
-            files = (part.members(0, len(part)) for part in (listing, waiting, unserved))
+            files = (part.members() for part in (listing, waiting, unserved))
             targets = resolve_links(
                 links, (m for m in itertools.chain(*files) if m.size >= 0), source
             )
-            for member in waiting.members(0, len(waiting)):
+            for member in waiting.members():
                 if file := member if member.size >= 0 else targets.get(member.offset):
                     listing.add(encode_name(member.name), file.offset, file.size)
                 else:
                     listing.skipped["links to folders or to nothing in the archive"] += 1
-        return listing
 
 
 class _Copying:

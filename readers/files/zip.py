@@ -8,7 +8,7 @@ import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable
 
 from readers import storage
 from readers.compressed import check_inflation
@@ -53,8 +53,8 @@ class ZipReader(FileReader):
 
     loader = _ZipLoader
 
-    def scan(self, source: str, spool: str | None = None) -> Generator[Member, None, Listing]:
-        listing, file = Listing(source), storage.info(source)
+    def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
+        file = storage.info(source)
         entries = _archive(file, os.getpid()).infolist()
         check_inflation(source, file.size, sum(entry.file_size for entry in entries))
         for number, entry in enumerate(entries):
@@ -67,5 +67,3 @@ class ZipReader(FileReader):
                 listing.skipped["symbolic links"] += 1
             elif not entry.is_dir() and self._admit(listing, name):
                 listing.add(name, number, entry.file_size)
-                yield Member(entry.filename, source, number, entry.file_size)
-        return listing

@@ -1,0 +1,117 @@
+"""Cuts inputs into tasks and parts into shards.
+
+All of it is a pure function of the data and the options, never of the workers or the engine. That
+is why they can't change a shard's bytes, and why a job can resume on other machines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from dataprep.job import Part, Slice
+from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
+from readers.base import Task
+
+_MOST_FILES = 16384
+_FEWEST_FILES = 2
+# Early tasks take this share of the inputs before them, so a small job has tasks for all workers.
+_RAMP = 12
+# What framing and feature names add to a file.
+_OVERHEAD_BYTES = 100
+_TASKS_WANTED = 64
+_MOST_RECORDS = 1 << 18
+
+
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+S = TypeVar("S", bound=_Sized)
+
+
+def cut_files(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
+    """Tasks of files, cut without looking ahead, so they can start while the source is listed.
+
+    Past the first shard's worth, a task is about one shard, whose part then needs no packing.
+    """
+    most_bytes = (options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16
+    ramp_bytes = min(most_bytes, DEFAULT_SHARD_SIZE)
+    per_file = options.records_per_file
+    aligned = per_file is not None and per_file <= _MOST_FILES
+    task: list[S] = []
+    size = total = 0
+    for count, file in enumerate(files, 1):
+        task.append(file)
+        size += file.size + _OVERHEAD_BYTES
+        at_shard_end = per_file is not None and count % per_file == 0
+        if total + size < ramp_bytes:
+            full = at_shard_end or len(task) >= min(max(count // _RAMP, _FEWEST_FILES), _MOST_FILES)
+        elif aligned:
+            full = at_shard_end and (len(task) >= _MOST_FILES // 4 or 2 * size >= most_bytes)
+        else:
+            full = len(task) >= _MOST_FILES or size >= most_bytes
+        if full:
+            yield task
+            task, total, size = [], total + size, 0
+    if task:
+        yield task
+
+
+def records_per_task(records: int, size: int | None, options: ConvertOptions) -> int:
+    """The task size for a source of that many records and, where known, bytes."""
+    step = min(-(-records // _TASKS_WANTED), _MOST_RECORDS)
+    if size:
+        per_shard = records * ((options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16) // size
+        step = per_shard if 4 * per_shard <= records else min(step, per_shard)
+    if options.records_per_file and step > options.records_per_file:
+        step -= step % options.records_per_file
+    return max(step, 1)
+
+
+def cut_ranges(ranges: Iterable[Task], step: int) -> Iterator[list[Task]]:
+    """The same records in groups of exactly `step`, but for the last."""
+    group: list[Task] = []
+    room = step
+    for task in ranges:
+        start = task.start
+        while start < task.end:
+            end = min(start + room, task.end)
+            group.append(Task(task.shard_name, start, end))
+            room, start = room - (end - start), end
+            if not room:
+                yield group
+                group, room = [], step
+    if group:
+        yield group
+
+
+def first_records(ranges: Iterable[Task], limit: int | None) -> list[Task]:
+    return list(ranges) if limit is None else next(cut_ranges(ranges, limit), [])
+
+
+def plan_shards(parts: Sequence[Part], options: ConvertOptions) -> Iterator[list[Slice]]:
+    """The slices that make up each shard, in order."""
+    if options.records_per_file:
+        ranges = (Task(str(i), 0, part.shard.records) for i, part in enumerate(parts))
+        for group in cut_ranges(ranges, options.records_per_file):
+            yield [Slice(parts[int(task.shard_name)], task.start, task.end) for task in group]
+        return
+    assert options.shard_size is not None
+    slices: list[Slice] = []
+    size = 0
+    for part in parts:
+        if slices and size + part.shard.size > options.shard_size:
+            yield slices
+            slices, size = [], 0
+        slices.append(Slice(part, 0, part.shard.records))
+        size += part.shard.size
+    if slices:
+        yield slices
+
+
+def is_shard_already(slices: Sequence[Slice], options: ConvertOptions) -> bool:
+    (part, start, end), *others = slices
+    fits = part.shard.size <= (options.shard_size or part.shard.size) or part.shard.records == 1
+    return not others and end - start == part.shard.records and fits

@@ -1,0 +1,151 @@
+"""The Spark engine: Spark places and retries the tasks, and our own worker process runs each."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any
+
+from pyspark import AccumulatorParam, inheritable_thread_target
+
+from dataprep.engines.pool import AfterCrash, Worker, dumps, retry_twice
+from readers.errors import DataprepError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_PARTITIONS_PER_CORE = 4
+_MOST_ITEMS_PER_PARTITION = 8
+# The driver holds a wave's items at once, each with up to some thousands of file names.
+_BYTES_PER_WAVE = 128 << 20
+_SECONDS_IDLE = 10
+
+
+class _Appending(AccumulatorParam[list[Any]]):
+    def zero(self, value: list[Any]) -> list[Any]:
+        return []
+
+    def addInPlace(self, value1: list[Any], value2: list[Any]) -> list[Any]:
+        value1 += value2
+        return value1
+
+
+class SparkEngine:
+    def __init__(self, session: SparkSession, workers: int | None) -> None:
+        self._session, self._workers = session, workers
+
+    def run(
+        self,
+        function: Callable[[Any, Any], Any],
+        shared: Any,
+        items: Iterable[Any],
+        after_crash: AfterCrash = retry_twice,
+    ) -> Iterator[tuple[int, Any]]:
+        broadcast = self._session.sparkContext.broadcast(dumps(shared))
+        wave: list[tuple[int, bytes]] = []
+        size = 0
+        for number, item in enumerate(items):
+            wave.append((number, pickle.dumps((function, item, after_crash))))
+            size += len(wave[-1][1])
+            if size >= _BYTES_PER_WAVE:
+                yield from self._run_wave(broadcast, wave)
+                wave, size = [], 0
+        if wave:
+            yield from self._run_wave(broadcast, wave)
+        broadcast.destroy()
+
+    def _run_wave(self, shared: Any, wave: list[tuple[int, bytes]]) -> Iterator[tuple[int, Any]]:
+        context = self._session.sparkContext
+        cores = max(self._workers or 0, context.defaultParallelism)
+        count = max(
+            min(len(wave), _PARTITIONS_PER_CORE * cores), len(wave) // _MOST_ITEMS_PER_PARTITION
+        )
+        # Results come back as partitions finish, for the progress bar and to stop at an error.
+        early = context.accumulator([], _Appending())
+
+        def run_partition(partitions: Iterable[list[tuple[int, bytes]]]) -> Iterator[Any]:
+            from dataprep.spark.engine import run_items
+
+            outcomes = run_items(shared.value, [item for items in partitions for item in items])
+            early.add(outcomes)
+            yield from outcomes
+
+        # Neighbouring items are alike in size, so dealing them out evens the partitions.
+        dealt = [wave[start::count] for start in range(count)]
+        rdd = context.parallelize(dealt, count).mapPartitions(run_partition)
+        tag = f"dataprep-{uuid.uuid4().hex}"
+
+        def collect() -> list[Any]:
+            context.addJobTag(tag)
+            return rdd.collect()
+
+        given: set[int] = set()
+        with ThreadPoolExecutor(1) as thread:
+            job = thread.submit(inheritable_thread_target(self._session)(collect))
+            try:
+                seen = 0
+                while not wait([job], 0.2).done:
+                    fresh = early.value[seen:]
+                    seen += len(fresh)
+                    yield from _first_of_each(fresh, given)
+                if (failure := job.exception()) is not None:
+                    raise spark_failure(failure) from failure
+                yield from _first_of_each(job.result(), given)
+            finally:
+                while not job.done():
+                    context.cancelJobsWithTag(tag)
+                    wait([job], 1)
+
+
+def _first_of_each(outcomes: list[tuple[int, Any]], given: set[int]) -> Iterator[tuple[int, Any]]:
+    """Of several attempts at an item, exactly one counts."""
+    for number, outcome in outcomes:
+        if isinstance(outcome, DataprepError):
+            raise outcome
+        if number not in given:
+            given.add(number)
+            yield number, outcome
+
+
+def spark_failure(error: BaseException) -> DataprepError:
+    """A failed Spark job's cause, without the pages of Java and Python frames around it."""
+    lines = [line for line in str(error).splitlines() if line and not line[0].isspace()]
+    cause = "\n".join(line for line in lines[:8] if not line.startswith(("Traceback", "Driver")))
+    if "No module named" in cause:
+        cause += "\nInstall dataprep for the executors' Python, or ship it: see docs/clusters.md."
+    return DataprepError(f"The Spark job failed: {cause}")
+
+
+# Spark reuses its Python processes. Keeping their worker a while spares the hook's imports.
+_kept: list[tuple[Worker, threading.Timer]] = []
+_keeping = threading.Lock()
+
+
+def run_items(shared: bytes, items: list[tuple[int, bytes]]) -> list[tuple[int, Any]]:
+    """Run on an executor. An error that a retry can't cure is returned; Spark retries the rest."""
+    with _keeping:
+        worker, timer = _kept.pop() if _kept else (Worker(), None)
+    if timer is not None:
+        timer.cancel()
+    outcomes = []
+    try:
+        for number, pickled in items:
+            function, item, after_crash = pickle.loads(pickled)
+            outcomes.append((number, worker.call(function, shared, item, after_crash)))
+    except DataprepError as error:
+        outcomes.append((number, error))
+    finally:
+        timer = threading.Timer(_SECONDS_IDLE, _release)
+        timer.daemon = True
+        _kept.append((worker, timer))
+        timer.start()
+    return outcomes
+
+
+def _release() -> None:
+    with _keeping:
+        if _kept:
+            _kept.pop()[0].close()
