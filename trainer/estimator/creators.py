@@ -1,0 +1,160 @@
+"""Shares the `tf.data.Dataset` of a `data_creator` among the workers.
+
+Every worker makes the same dataset from the same seed. Then each reads its own files, or where
+that can't be done, reads everything and keeps its own rows of each batch.
+"""
+
+from __future__ import annotations
+
+import logging
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer.estimator.plan import CreatorData, Plan
+from trainer.feeds import Feed, PlainFeed
+from trainer.group import Group
+from trainer.mode import Mode
+from trainer.modelfile import blame
+
+# These go by a record's place, which differs once a worker sees only some of the files:
+# `take` and `skip` would let validation records into training.
+_BY_POSITION = ("TakeDataset", "TakeWhileDataset", "SkipDataset", "ShardDataset", "ZipDataset")
+_FILE_READER = re.compile("(TFRecord|TextLine|FixedLengthRecord|CSV|Csv)Dataset")
+
+log = logging.getLogger("dataprep")
+
+
+def creator_feed(
+    plan: Plan, data: CreatorData, mode: Mode, model: keras.Model, group: Group
+) -> Feed:
+    seed = (plan.seed + plan.epochs_done) % 2**31
+
+    def create() -> tf.data.Dataset:
+        # A shuffle with no seed of its own takes one from this.
+        keras.utils.set_random_seed(seed)
+        with blame("The data_creator failed"):
+            dataset = data.creator(dict(data.config))
+        if not isinstance(dataset, tf.data.Dataset):
+            raise DataprepError(f"A data_creator must give a Dataset; it gave {dataset!r:.80}.")
+        return dataset if _is_batched(dataset, model) else dataset.batch(plan.batch_size)
+
+    whole = create()
+    if plan.steps.get(mode) is None and whole.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise DataprepError(
+            f"The {mode} dataset repeats without end. Remove repeat(), or give the number of steps."
+        )
+    mine = whole
+    if group.size > 1:
+        by_file = None
+        # Trying moves a shuffle on, and not equally on all workers, so it is done on a copy.
+        if _can_go_by_file(whole):
+            by_file = _own_files(create(), group)
+        mine = _own_rows(whole, group) if by_file is None else by_file
+        tf.random.set_seed(seed + 1 + group.rank)
+    mine = mine.prefetch(tf.data.AUTOTUNE)
+    sample = next(_read(whole), None)
+    if sample is None:
+        raise DataprepError(f"The {mode} dataset is empty. Check the data_creator.")
+
+    def make_batches(epoch: int) -> Iterator[Any]:
+        # For generators that shuffle in Python.
+        random.seed(seed + epoch)
+        np.random.seed(seed + epoch)
+        return _read(mine)
+
+    return PlainFeed(tf.nest.map_structure(_any_size, whole.element_spec), sample, make_batches)
+
+
+def _read(dataset: tf.data.Dataset) -> Iterator[Any]:
+    with blame("The data_creator's dataset failed"):
+        yield from dataset
+
+
+def _is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
+    shapes = [spec.shape for spec in tf.nest.flatten(dataset.element_spec)]
+    if any(shape.rank == 0 for shape in shapes):
+        return False
+    if any(type(stage).__name__.endswith("BatchDataset") for stage in _stages(dataset)):
+        return True
+    inputs = getattr(model, "inputs", None) or ()
+    return not inputs or shapes[0].rank != len(inputs[0].shape) - 1 or shapes[0][0] is None
+
+
+def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    waiting = [dataset]
+    while waiting:
+        stage = waiting.pop()
+        waiting += stage._inputs()
+        yield stage
+
+
+def _any_size(spec: Any) -> Any:
+    return spec._unbatch()._batch(None)
+
+
+def _can_go_by_file(dataset: tf.data.Dataset) -> bool:
+    if any(type(stage).__name__.endswith(_BY_POSITION) for stage in _stages(dataset)):
+        return False
+    for stage in _stages(dataset):
+        names = [type(stage).__name__]
+        for one in stage._functions():  # Those of `interleave` and `flat_map` open files.
+            graph = one.function.graph.as_graph_def()
+            names += [node.op for node in graph.node]
+            names += [node.op for inner in graph.library.function for node in inner.node_def]
+        if any(map(_FILE_READER.search, names)):
+            return True
+    return False
+
+
+def _own_files(whole: tf.data.Dataset, group: Group) -> tf.data.Dataset | None:
+    try:
+        mine = tf.data.experimental.from_variant(
+            tf.raw_ops.AutoShardDataset(
+                input_dataset=tf.data.experimental.to_variant(whole),
+                num_workers=group.size,
+                index=group.rank,
+                auto_shard_policy=tf.data.experimental.AutoShardPolicy.FILE,
+                **whole._flat_structure,
+            ),
+            whole.element_spec,
+        )
+        next(iter(mine), None)  # Only reading shows that there are fewer files than workers.
+    except tf.errors.OpError:
+        mine = None
+    if group.sum([int(mine is None)]) != [0]:
+        return None
+    log.info("Each worker reads its own files.")
+    # The creator's batches are those of all workers together.
+    parts = tf.data.Dataset.range(group.size)
+    return mine.flat_map(lambda *batch: parts.map(lambda n: _part(batch, n, group.size)))
+
+
+def _own_rows(whole: tf.data.Dataset, group: Group) -> tf.data.Dataset:
+    log.info("The dataset can't be shared by file, so each worker reads all of it.")
+    options = tf.data.Options()
+    options.deterministic = True
+    return whole.with_options(options).map(lambda *batch: _part(batch, group.rank, group.size))
+
+
+def _part(batch: tuple[Any, ...], number: Any, parts: int) -> Any:
+    def rows(values: Any) -> Any:
+        is_ragged = isinstance(values, tf.RaggedTensor)
+        count = tf.cast(values.nrows() if is_ragged else tf.shape(values)[0], tf.int64)
+        start, end = count * number // parts, count * (number + 1) // parts
+        if not isinstance(values, tf.SparseTensor):
+            return values[start:end]
+        others = values.dense_shape[1:]
+        sliced = tf.sparse.slice(
+            values, tf.concat([[start], others * 0], 0), tf.concat([[end - start], others], 0)
+        )
+        sliced.set_shape([None, *values.shape[1:]])
+        return sliced
+
+    return tf.nest.map_structure(rows, batch if len(batch) > 1 else batch[0])

@@ -1,0 +1,131 @@
+"""Makes the user's model, gives it an Estimator's state, and fits columns to its inputs."""
+
+from __future__ import annotations
+
+import random
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer import variables
+from trainer.allreduce import AllReduceLearner
+from trainer.estimator.chunks import Chunk
+from trainer.estimator.columns import Columns
+from trainer.estimator.plan import Plan
+from trainer.estimator.state import State
+from trainer.layers.rows import RowTrainer
+from trainer.modelfile import blame, overrides
+
+
+def new_model(plan: Plan) -> keras.Model:
+    # Thus an untrained model is the same in every process, and in every call.
+    keras.utils.set_random_seed(plan.seed)
+    with blame("model_creator failed"):
+        model = plan.model_creator(dict(plan.config))
+    if not isinstance(model, keras.Model):
+        raise DataprepError(f"model_creator must give a Keras model; it gave {model!r:.80}.")
+    if plan.compile_args_creator:
+        with blame("The model can't be compiled with what compile_args_creator gives"):
+            model.compile(**plan.compile_args_creator(dict(plan.config)))
+    return model
+
+
+def build(model: keras.Model, features: Any, plan: Plan) -> None:
+    """Make the weights of a model that waits for its first batch to do so."""
+    if not model.built and overrides(model, "call"):
+        random.seed(plan.seed)  # Keras's initializers take their seeds from this.
+        variables.build_weights(model, features)
+
+
+def restored_model(plan: Plan, *, with_optimizer: bool = False) -> keras.Model:
+    model = new_model(plan)
+    if plan.state is None:
+        return model
+    build(model, _zeros(plan.state.features), plan)
+    optimizer = getattr(model, "optimizer", None) if with_optimizer else None
+    with plan.state.folder() as folder:
+        variables.assign(model.variables, variables.load_arrays(folder / variables.MODEL_FILE))
+        if optimizer is not None:
+            if not optimizer.built:
+                optimizer.build(model.trainable_variables)
+            stored = variables.load_arrays(folder / variables.OPTIMIZER_FILE)
+            variables.assign(variables.optimizer_variables(model), stored)
+        RowTrainer(model).restore(folder, with_optimizer=False)
+    return model
+
+
+def state_of(learner: AllReduceLearner, epochs: int, features: Any) -> State:
+    with tempfile.TemporaryDirectory(prefix="dataprep-") as folder:
+        learner.save(Path(folder))
+        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    return State(epochs, _describe(features), files)
+
+
+def _describe(features: Any) -> Any:
+    if isinstance(features, dict):
+        return {"dict": {name: _describe(part) for name, part in features.items()}}
+    if isinstance(features, tuple | list):
+        return [_describe(part) for part in features]
+    return {"dtype": features.dtype.name, "shape": [size or 1 for size in features.shape[1:]]}
+
+
+def _zeros(described: Any) -> Any:
+    if isinstance(described, list):
+        return tuple(map(_zeros, described))
+    if "dict" in described:
+        return {name: _zeros(part) for name, part in described["dict"].items()}
+    return tf.zeros([1, *described["shape"]], described["dtype"])
+
+
+def arrange(chunk: Chunk, columns: Columns, model: keras.Model) -> Chunk:
+    """Named columns as the model takes them: by name, side by side in a matrix, or in order."""
+    if not columns.features:
+        return chunk
+    inputs, outputs = _ends(model)
+    features = _arrange(chunk[0], columns.features, inputs)
+    if columns.predicting:
+        return (features,)
+    return (features, _arrange(chunk[1], columns.labels, outputs), *chunk[2:])
+
+
+def _ends(model: keras.Model) -> tuple[Any, Any]:
+    """The nests of the model's inputs and outputs; None for a subclass, which declares neither."""
+    if isinstance(model, keras.Sequential):
+        return [model], [model]
+    return getattr(model, "input", None), getattr(model, "output", None)
+
+
+def _arrange(part: Chunk, names: Sequence[str], wanted: Any) -> Chunk:
+    arrays = part if len(names) > 1 else (part,)
+    if isinstance(wanted, dict) and set(wanted) == set(names):
+        return dict(zip(names, arrays, strict=True))
+    if isinstance(wanted, dict):
+        raise DataprepError(
+            f"The model has {sorted(wanted)} where the columns are {sorted(names)}. "
+            "Give them the same names."
+        )
+    if len(names) == 1 or wanted is None or len(tf.nest.flatten(wanted)) > 1:
+        return part
+    if len({array.dtype == object for array in arrays}) > 1:
+        raise DataprepError(
+            f"The columns {', '.join(names)} mix text and numbers, and the model has one tensor "
+            "for them. Give it an input for each."
+        )
+    return np.hstack([array.reshape(len(array), -1) for array in arrays])
+
+
+def spec_of(chunk: Chunk) -> Any:
+    def spec(array: np.ndarray) -> tf.TensorSpec:
+        return tf.TensorSpec((None, *array.shape[1:]), tf.as_dtype(array.dtype))
+
+    return tf.nest.map_structure(spec, chunk)
+
+
+def tensors(chunk: Chunk) -> Any:
+    return tf.nest.map_structure(tf.convert_to_tensor, chunk)
