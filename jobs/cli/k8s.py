@@ -69,11 +69,20 @@ _job_options = _together(
     click.option("--image", "--image_name", required=True, help="An image with dataprep in it."),
     _namespace,
     click.option(
-        "--workers", "--num_workers", type=click.IntRange(1), default=1, help="Worker pods."
+        "--workers",
+        "--num-workers",
+        "--num_workers",
+        type=click.IntRange(1),
+        default=1,
+        help="Worker pods.",
     ),
     click.option("--strategy", type=click.Choice(["allreduce", "ps"]), default="allreduce"),
     click.option(
-        "--ps", "--num_ps_pods", type=click.IntRange(1), help="Server pods, with --strategy ps."
+        "--ps",
+        "--num-ps-pods",
+        "--num_ps_pods",
+        type=click.IntRange(1),
+        help="Server pods, with --strategy ps.",
     ),
     click.option(
         "--upload-model",
@@ -265,7 +274,7 @@ def _objects(
     strategy = ("--strategy", "ps") if options["strategy"] == "ps" else ()
     train = _parse_train(train_arguments)
     refuse_credentials("--reader-option", train["reader_options"])
-    if tensorboard and not train.get("tensorboard_log_dir"):
+    if tensorboard and not train["tensorboard_log_dir"]:
         raise click.UsageError("--tensorboard needs --tensorboard-log-dir, on a volume.")
     roles = _take_roles(options)
     spec = JobSpec(
@@ -280,7 +289,7 @@ def _objects(
     if cluster_spec:
         objects = apply_cluster_spec(cluster_spec, objects)
     for path in filter(None, (train["output"], spec.tensorboard_log_dir)):
-        if not outlives_pods(str(path), objects):
+        if not outlives_pods(path, objects):
             log.warning("%s is on no writable --volume, so it will be lost with its pod.", path)
     return objects
 
@@ -305,6 +314,7 @@ def _take_roles(options: dict[str, Any]) -> tuple[Role, ...]:
 def _parse_train(arguments: tuple[str, ...]) -> dict[str, Any]:
     """Find a mistake in the options of `dataprep train` now, not once the pods have started."""
     from jobs.cli.train import train
+    from readers.storage import is_remote
 
     try:
         context = train.make_context("dataprep train", list(arguments))
@@ -316,4 +326,9 @@ def _parse_train(arguments: tuple[str, ...]) -> dict[str, Any]:
                 f"--{name} can't go to the pods, each of which runs one process. "
                 "Give --workers, --strategy and --ps before any `--`."
             )
+    if not (context.params["model"] or context.params["model_def"]):
+        raise click.UsageError("Give --model, a path in the pods, or --upload-model.")
+    for name in ("output", "init_from", "tensorboard_log_dir"):
+        if is_remote(context.params[name] or ""):
+            raise click.UsageError(f"--{name.replace('_', '-')} must be on a --volume, not a URL.")
     return context.params

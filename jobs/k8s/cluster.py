@@ -25,6 +25,7 @@ _KINDS = {
     "Pod": ("CoreV1Api", "pod"),
     "Event": ("CoreV1Api", "event"),
 }
+_FOR_SUPERVISION = ("ServiceAccount", "Role", "RoleBinding")
 _REQUEST_SECONDS = 30
 _SECONDS_FOR_PODS_TO_END = 120
 FORBIDDEN, NOT_FOUND, _CONFLICT = 403, 404, 409
@@ -68,7 +69,9 @@ class Cluster:
                 f"--name, or first run: dataprep k8s delete {name}"
             )
         for one in objects:
-            self._create(one, dry_run="All")
+            # Only an administrator may bind a Role that doesn't exist yet.
+            if one["kind"] != "RoleBinding":
+                self._create(one, dry_run="All")
         created = []
         try:
             for one in objects:
@@ -130,7 +133,7 @@ class Cluster:
         except RefusedError as error:
             if error.status == _CONFLICT:
                 error.add_note("Choose another --name, or delete that object.")
-            elif error.status == FORBIDDEN and one["kind"] in ("Role", "RoleBinding"):
+            elif error.status == FORBIDDEN and one["kind"] in _FOR_SUPERVISION:
                 error.add_note("A job with a --service-account needs no Role of its own.")
             raise
 

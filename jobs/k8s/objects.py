@@ -11,7 +11,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from jobs.k8s.spec import INDEX_VARIABLE, JobSpec, Role, Volume
-from readers import storage
 
 Object = dict[str, Any]
 
@@ -42,16 +41,18 @@ def labels(name: str, role: str | None = None) -> dict[str, str]:
 
 
 def outlives_pods(path: str, objects: list[Object]) -> bool:
-    """Whether what the leading pod writes to `path` goes to a URL or a writable volume."""
+    """Whether what the leading pod writes to `path` goes to a writable volume."""
     pod = next(one for one in objects if one["kind"] == "Job")["spec"]["template"]["spec"]
     mounts = [mount for one in pod["containers"] for mount in one.get("volumeMounts", ())]
-    return storage.is_remote(path) or any(
+    return any(
         PurePosixPath(path).is_relative_to(mount["mountPath"]) and not mount.get("readOnly")
         for mount in mounts
     )
 
 
-def _object(spec: JobSpec, version: str, kind: str, role: str | None = None, **body: Any) -> Object:
+def _object(
+    spec: JobSpec, version: str, kind: str, role: str | None = None, /, **body: Any
+) -> Object:
     metadata = {
         "name": f"{spec.name}-{role}" if role else spec.name,
         "namespace": spec.namespace,
