@@ -37,7 +37,9 @@ class Snapshot:
     columns: tuple[tuple[str, str], ...]
 
 
-def take_snapshot(service: Service, partition: Partition, described: Any) -> Snapshot:
+def take_snapshot(
+    service: Service, partition: Partition, described: Any, stop: threading.Event | None = None
+) -> Snapshot:
     """Start a session. `described` is pyodps's table or partition, fetched before this call."""
 
     def take() -> Snapshot:
@@ -45,7 +47,7 @@ def take_snapshot(service: Service, partition: Partition, described: Any) -> Sna
         session = _open_session(service, partition, None)
         return Snapshot(partition, stamp, size, session.id, session.count, _columns(session))
 
-    return service.call(take, service.address.with_partition(partition))
+    return service.call(take, service.address.with_partition(partition), stop=stop)
 
 
 class Download:

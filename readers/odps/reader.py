@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import pyarrow as pa
@@ -148,11 +148,15 @@ class OdpsReader(TableReader):
         service = self._service
         table = service.describe()
         found = self._partitions(table) if self._keys else [({}, table)]
-        pool = ThreadPoolExecutor(_SESSIONS_AT_ONCE)
+        pool, stop = ThreadPoolExecutor(_SESSIONS_AT_ONCE), threading.Event()
         try:
-            snapshots = list(pool.map(lambda pair: take_snapshot(service, *pair), found))
+            futures = [pool.submit(take_snapshot, service, *pair, stop) for pair in found]
+            for future in as_completed(futures):
+                future.result()
         finally:
+            stop.set()  # After a failure or Ctrl-C, the others' retries would hold up the exit.
             pool.shutdown(wait=False, cancel_futures=True)
+        snapshots = [future.result() for future in futures]
         schema = self.schema
         for snapshot in snapshots:
             sent = dict(snapshot.columns)

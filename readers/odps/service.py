@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import random
-import time
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -120,9 +120,16 @@ class Service:
         retries = min(self._retries, _RETRIES_AT_FIRST_CONTACT) if first else self._retries
         return self.call(load, str(self.address), retries)
 
-    def call(self, request: Callable[[], T], place: str, retries: int | None = None) -> T:
+    def call(
+        self,
+        request: Callable[[], T],
+        place: str,
+        retries: int | None = None,
+        stop: threading.Event | None = None,
+    ) -> T:
         """Run `request` under our pyodps options, and again after each failure that may pass."""
         retries = self._retries if retries is None else retries
+        stop = stop or threading.Event()
         failures = 0
         while True:
             try:
@@ -147,7 +154,8 @@ class Service:
             wait = min(FIRST_WAIT_SECONDS * 2**failures, _LONGEST_WAIT_SECONDS)
             level = logging.WARNING if failures else logging.INFO
             logging.getLogger("dataprep").log(level, "%s: %s Trying again.", place, cause)
-            time.sleep(wait * random.uniform(1, 1.25))
+            if stop.wait(wait * random.uniform(1, 1.25)):
+                raise ServiceError(f"{place}: {cause}", code)
             failures += 1
 
 

@@ -120,7 +120,7 @@ class Upload:
         if not 0 <= number < MAX_BLOCKS:
             raise DataprepError(
                 f"{self._place}: an upload has at most {MAX_BLOCKS:,} parts, and this is number "
-                f"{number}. Raise --records-per-task."
+                f"{number}. Use fewer workers."
             )
 
         def send() -> None:

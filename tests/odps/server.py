@@ -101,6 +101,7 @@ class Server(ThreadingHTTPServer):
         self.faults = collections.defaultdict(collections.deque)
         self.counts = collections.Counter()
         self.tokens, self.encodings = set(), set()
+        self.sorts_columns = False
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -285,7 +286,10 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(400, "InvalidRowRange", "The specified row range is not valid.")
         count = {"short": count // 2, "long": count + 1, "empty": 0}.get(self.fault, count)
         if "columns" in self.query:
-            rows = rows.select(self.query["columns"].split(","))
+            names = self.query["columns"].split(",")
+            rows = rows.select(
+                sorted(names, key=rows.column_names.index) if self.server.sorts_columns else names
+            )
         body = frame(rows.slice(start, count).to_batches(ROWS_PER_BATCH) if count else [])
         if self.fault == "corrupt":
             middle = len(body) // 2

@@ -13,6 +13,7 @@ import pytest
 import dataprep
 from readers import DataprepError, open_reader, recordio, tfrecord
 from readers.examples import decode_batch
+from tests import commands
 from tests.odps.server import SECRET
 from tests.readers.examples.protos import parse
 
@@ -228,8 +229,12 @@ def test_types_that_spark_lacks_keep_their_values_or_are_refused():
         named=pa.array([[("a", 200)]], pa.map_(pa.string(), pa.uint8())),
     ) == [
         {
-            "big": 2**64 - 1, "half": 1.5, "wide": "1.5", "at": MOMENT,
-            "grid": [1, 2, 3, 255], "named": [("a", 200)],
+            "big": 2**64 - 1,
+            "half": 1.5,
+            "wide": "1.5",
+            "at": MOMENT,
+            "grid": [1, 2, 3, 255],
+            "named": [("a", 200)],
         }
     ]
     with pytest.raises(DataprepError, match=r"'at' is timestamp\[ns\].*nanoseconds"):
@@ -286,3 +291,61 @@ def test_flights_through_odps_with_faults_on_both_engines(spark, server, shared_
     dataprep.convert(url, tmp_path / "local", workers=1)
     assert shard_bytes(tmp_path / "local") == shard_bytes(tmp_path / "spark")
     assert SECRET not in (tmp_path / "spark" / "manifest.json").read_text()
+
+
+MODEL = """
+import keras
+import tensorflow as tf
+
+
+def custom_model():
+    return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+
+
+def optimizer():
+    return keras.optimizers.SGD(0.3)
+
+
+loss = keras.losses.MeanSquaredError()
+
+
+def dataset_fn(dataset, mode, metadata):
+    assert metadata.column_dtypes == {"id": "int64", "x": "double", "y": "float"}
+
+    def parse(row):
+        x = tf.cast([row["x"]], tf.float32)
+        return x if mode == "prediction" else (x, [row["y"]])
+
+    return dataset.map(parse)
+"""
+
+
+def test_training_from_odps_and_predicting_to_it(spark, server, tmp_path):
+    import trainer
+
+    x = pa.array([i % 100 / 50 - 1 for i in range(2001)])
+    y = pc.add(pc.multiply(x, 3), 1).cast(pa.float32())
+    rows = pa.table({"id": range(2001), "x": x, "y": y})
+    data = server.create({"id": "bigint", "x": "double", "y": "float"}, rows)
+    model, run = tmp_path / "model.py", tmp_path / "run"
+    model.write_text(MODEL)
+    expected = [{"id": i, "prediction": pytest.approx(y[i].as_py(), abs=1e-3)} for i in range(2001)]
+
+    server.inject("data", "short", 429)
+    common = ("--model", model, "--data", data)
+    assert (
+        commands.succeed("train", *common, "--output", run, "--no-saved-model")["records"] == 2001
+    )
+    assert server.counts["session"] == 1
+
+    created = server.unused_url()
+    server.inject("block", "lost")
+    options = ("--checkpoint", run, "--key-columns", "id", "--workers", 2)
+    assert commands.succeed("predict", *common, *options, "--output", created)["records"] == 2001
+    assert server.rows(created) == expected
+
+    # The executors' environment has no credentials, for Spark started before they were set.
+    existing = server.create({"id": "bigint", "prediction": "double"})
+    trainer.predict(model, run, data, existing, key_columns=["id"], engine="spark", workers=1)
+    assert server.rows(existing) == expected
+    assert not [f for f in run.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]

@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import pyarrow as pa
 import pytest
@@ -41,7 +42,7 @@ def test_planning_outlasts_faults(server):
     url = server.create(COLUMNS, {f"p={i}": people(i, i + 1) for i in range(5)}, keys={"p": "int"})
     server.inject("table", 500, "drop")
     server.inject("partitions", None, 503)
-    server.inject("session", 429, 500, "drop")
+    server.inject("session", 308, 429, 500, "drop")
     server.inject("attach", 429)
     assert read(open_reader(url))["p"].to_pylist() == [0, 1, 2, 3, 4]
 
@@ -52,6 +53,21 @@ def test_retries_end(server, url, fault):
     with pytest.raises(DataprepError, match="gave up after 3 tries"):
         read(open_reader(url, retries="2"))
     assert server.counts["data"] == 3
+
+
+def test_a_failed_plan_ends_the_other_partitions_retries(server, monkeypatch):
+    from readers.odps import service
+
+    monkeypatch.setattr(service, "FIRST_WAIT_SECONDS", 60)
+    reader = open_reader(server.create(COLUMNS, {"p=a": ROWS, "p=b": ROWS}, keys={"p": "string"}))
+    server.inject("session", 429, 403)
+    before = set(threading.enumerate())
+    with pytest.raises(DataprepError, match="granted access"):
+        reader.tasks()
+    for thread in set(threading.enumerate()) - before:
+        if not thread.daemon:
+            thread.join(30)
+            assert not thread.is_alive()
 
 
 def test_progress_restores_the_retries(server, url):

@@ -57,6 +57,12 @@ def test_columns_out_of_table_order_keep_their_values(project):
     assert read(reader) == people(0, 50).select(["score", "id"])
 
 
+def test_they_do_so_too_if_the_service_answers_in_table_order(server):
+    server.sorts_columns = True
+    reader = open_reader(server.create(COLUMNS, people(0, 50)), columns=["score", "id"])
+    assert read(reader) == people(0, 50).select(["score", "id"])
+
+
 def test_rows_are_dicts_or_vectors(project):
     url = project.create(COLUMNS, people(1, 3))
     task = Task(url, 1, 2)
@@ -232,4 +238,6 @@ def test_the_fingerprint_follows_the_rows_and_not_the_session(server):
 def test_conformance(partitioned):
     from readers.testing import check_reader
 
-    check_reader(open_reader(partitioned))
+    check_reader(
+        open_reader(partitioned, columns=list(COLUMNS)), expected=people(0, 40).to_pylist()
+    )
