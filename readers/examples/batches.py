@@ -21,7 +21,7 @@ from readers.schema import Feature
 _BYTES_AT_ONCE = 1 << 20
 _MIN_RECORDS_AT_ONCE = 1024
 # Absent values take memory too, so a few bytes of records could ask for any amount of it.
-_FREE_CELLS = 1 << 24
+MAX_FREE_CELLS = 1 << 24
 _CELLS_PER_BYTE = 16
 
 
@@ -67,7 +67,7 @@ def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str,
 
 
 def _check_room(records: pa.Array, cells: int) -> None:
-    if cells > _FREE_CELLS and cells > _CELLS_PER_BYTE * records.nbytes:
+    if cells > MAX_FREE_CELLS and cells > _CELLS_PER_BYTE * records.nbytes:
         raise DataprepError(
             f"Decoding these {len(records):,} records would make {cells:,} values, nearly all of "
             "them null. Decode fewer records or fewer features at a time."

@@ -1,0 +1,146 @@
+"""`dataprep.stats`."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dataprep.engines import run_tasks
+from dataprep.progress import OnProgress, Progress
+from dataprep.statistics import results
+from dataprep.statistics.results import ShardStats, Stats
+from dataprep.statistics.scan import Scan, Stretch, Tally, scan_stretches
+from readers.base import Reader, Task
+from readers.dataset import DatasetReader
+from readers.errors import DataprepError
+from readers.registry import open_reader
+
+_BYTES_PER_JOB = 32 << 20
+_REJECTED_INPUTS_KEPT = 200
+
+
+def stats(
+    data: Any,
+    *,
+    label: str | None = None,
+    thumbnails: int = 0,
+    workers: int | None = None,
+    reader_options: Mapping[str, Any] | None = None,
+    progress: OnProgress | None = None,
+) -> Stats:
+    """Describe every record of a dataset, or of any source that `convert` takes.
+
+    `label` names the feature whose class balance is wanted; by default it is `label`, if there is
+    one. `thumbnails` is the number of records, spread over the data, to look for images in.
+    The result doesn't depend on the number of workers.
+    """
+    if thumbnails < 0 or (workers is not None and workers < 1):
+        raise DataprepError(
+            f"thumbnails must be at least 0 and workers at least 1, got {thumbnails} and {workers}."
+        )
+    reader = open_reader(data, **(reader_options or {}))
+    shards = _shards(reader)
+    jobs = _plan(reader, shards, thumbnails)
+    metadata = reader.metadata
+    _check_label(label, metadata.schema)
+    scan = Scan(reader, metadata.schema, "label" if label is None else label)
+    total, tally = sum(shard.records for shard in shards), Tally()
+    for part in _in_order(scan, jobs, workers):
+        tally.add(part)
+        if progress:
+            progress(Progress("Reading", tally.records, total))
+    schema, names = tally.schema or {}, metadata.class_names or []
+    _check_label(label, tally.schema)
+    names = names if scan.label == "label" else []
+    classes = results.class_stats(tally, names)
+    rejected = reader.rejected() if isinstance(reader, DatasetReader) else iter(())
+    kept = list(itertools.islice(rejected, _REJECTED_INPUTS_KEPT))
+    splits = dict.fromkeys(getattr(reader, "splits", ()), 0)
+    for shard in shards:
+        if shard.split is not None:
+            splits[shard.split] = splits.get(shard.split, 0) + shard.records
+    return Stats(
+        records=tally.records,
+        features={n: results.feature_stats(schema[n], f) for n, f in tally.features.items()},
+        label=scan.label if classes else None,
+        classes=classes,
+        record_sizes=results.distribution(tally.sizes),
+        shards=shards,
+        splits=splits,
+        rejected=len(kept) + sum(1 for _ in rejected),
+        rejected_inputs=kept,
+        notes=results.notes_on(tally)
+        + [f"Not read: {count:,} {reason}." for reason, count in reader.skipped.items()],
+        thumbnails=[
+            t if t.label is None else replace(t, label=results.class_name(t.label, names))
+            for t in tally.thumbnails
+        ],
+    )
+
+
+def _check_label(label: str | None, schema: Mapping[str, Any] | None) -> None:
+    if label is not None and schema is not None and label not in schema:
+        known = ", ".join(itertools.islice(schema, 50))
+        raise DataprepError(f"There is no feature {label!r} to be the label. There are: {known}.")
+
+
+def _shards(reader: Reader) -> list[ShardStats]:
+    if isinstance(reader, DatasetReader):
+        return [ShardStats(s.path, s.records, s.size, s.split) for s in reader.shards]
+    return [ShardStats(name, n, None, None) for name, (_, n) in reader.create_shards().items()]
+
+
+def _plan(reader: Reader, shards: list[ShardStats], thumbnails: int) -> list[list[Stretch]]:
+    """Jobs of about one size: large shards are cut, and small ones go together."""
+    samples = _spread(sum(shard.records for shard in shards), thumbnails)
+    splits = {shard.path: shard.split for shard in shards}
+    jobs: list[list[Stretch]] = []
+    done, room = 0, 0.0
+    for task, size in _tasks(reader):
+        count = task.end - task.start
+        first, end = (bisect.bisect_left(samples, n) for n in (done, done + count))
+        if size > room:
+            jobs.append([])
+            room = _BYTES_PER_JOB
+        own = [number - done for number in samples[first:end]]
+        jobs[-1].append(Stretch(task, splits[task.shard_name], own))
+        done, room = done + count, room - size
+    return jobs
+
+
+def _tasks(reader: Reader) -> Iterator[tuple[Task, float]]:
+    """Tasks and their sizes in bytes."""
+    if not isinstance(reader, DatasetReader):
+        yield from ((task, _BYTES_PER_JOB) for task in reader.tasks())
+        return
+    indexed = reader.manifest is not None
+    for shard in reader.shards:
+        # Another tool's TFRecord file may be one compressed stream, which can't be entered.
+        cuts = -(-shard.size // _BYTES_PER_JOB) if indexed or shard.format == "recordio" else 1
+        bounds = sorted({shard.records * cut // cuts for cut in range(cuts + 1)} if cuts else ())
+        for start, end in itertools.pairwise(bounds):
+            yield Task(shard.path, start, end), shard.size / cuts
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """One record from each of `count` equal stretches. Even steps could fall in with a cycle."""
+    count, chance = min(count, total), random.Random(0)
+    return [chance.randrange(total * i // count, total * (i + 1) // count) for i in range(count)]
+
+
+def _in_order(scan: Scan, jobs: list[list[Stretch]], workers: int | None) -> Iterator[Tally]:
+    """Rounding and the rarest counts depend on the order in which tallies are added."""
+    if len(jobs) <= 1 or workers == 1:
+        yield from (scan_stretches(scan, job) for job in jobs)
+        return
+    early: dict[int, Tally] = {}
+    turn = 0
+    for index, tally in run_tasks(scan_stretches, scan, jobs, workers=workers):
+        early[index] = tally
+        while turn in early:
+            yield early.pop(turn)
+            turn += 1

@@ -1,0 +1,179 @@
+"""What `dataprep.stats` returns, made from the scan's tallies."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from dataprep.statistics.plain import plain_values, time_text
+from dataprep.statistics.scan import DISTINCT_CLASSES, MAX_COUNTED_BYTES, FeatureTally, Tally
+from dataprep.statistics.sketches import Numbers
+from dataprep.statistics.thumbnails import Thumbnail
+from readers.examples.values import value_type
+from readers.schema import Feature
+
+_TOP_VALUES = 10
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Of finite values. Bin `i` counts those from `edges[i]` up to, not including, `edges[i + 1]`.
+
+    For times, `min`, `max` and `mean` are text, and `std` and `edges` are in the type's ticks.
+    """
+
+    count: int
+    min: Any
+    max: Any
+    mean: Any
+    std: float
+    edges: list[float]
+    bins: list[int]
+
+
+@dataclass(frozen=True)
+class FeatureStats:
+    """One feature. A field is None where it doesn't apply.
+
+    present: the records that have the feature.
+    lengths: values per record, unless that is always one. sizes: bytes per text or binary value.
+    distinct: the number of different values; None when there were too many, or too long, to count.
+    top: the commonest values and their counts, each of which may be short by up to `top_error`.
+    """
+
+    type: str
+    present: int
+    lengths: Distribution | None
+    values: Distribution | None
+    sizes: Distribution | None
+    null_items: int
+    nan: int
+    infinite: int
+    distinct: int | None
+    top: list[tuple[Any, int]]
+    top_error: int
+
+
+@dataclass(frozen=True)
+class ClassStats:
+    value: Any
+    name: str
+    count: int
+    splits: dict[str, int]
+
+
+@dataclass(frozen=True)
+class ShardStats:
+    """`size` is None for a source that isn't made of shard files."""
+
+    path: str
+    records: int
+    size: int | None
+    split: str | None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A dataset's description. `notes` says what it leaves out or only estimates.
+
+    rejected: the number of rejected inputs, of which `rejected_inputs` has the first few hundred.
+    """
+
+    records: int
+    features: dict[str, FeatureStats]
+    label: str | None
+    classes: list[ClassStats]
+    record_sizes: Distribution | None
+    shards: list[ShardStats]
+    splits: dict[str, int]
+    rejected: int
+    rejected_inputs: list[dict[str, str]]
+    notes: list[str]
+    thumbnails: list[Thumbnail] = field(default_factory=list, repr=False)
+
+
+def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribution | None:
+    if not numbers.count:
+        return None
+    low, high = numbers.low, numbers.high
+    mean: Any = float(min(max(numbers.mean, low), high))
+    if kind is not None and pa.types.is_temporal(kind):
+        low, high, mean = (time_text(round(ticks), kind) for ticks in (low, high, mean))
+    std = 0.0 if low == high else math.sqrt(numbers.squares / numbers.count)
+    edges, bins = numbers.edges().tolist(), numbers.bins.tolist()
+    return Distribution(numbers.count, low, high, mean, std, edges, bins)
+
+
+def feature_stats(feature: Feature, tally: FeatureTally) -> FeatureStats:
+    top: list[tuple[Any, int]] = []
+    distinct, error = None, 0
+    if counted := tally.frequencies:
+        values, counts = counted.commonest(_TOP_VALUES)
+        error = counted.error
+        # A count within the error says nothing: any value may be as common.
+        top = [pair for pair in zip(plain_values(values), counts, strict=True) if pair[1] > error]
+        distinct = None if error or tally.long_values else len(counted.counts)
+    sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
+    return FeatureStats(
+        type=(feature.dtype or feature.kind or "null") + (f"[{sizes}]" if sizes else ""),
+        present=tally.lengths.count,
+        lengths=distribution(tally.lengths) if feature.shape else None,
+        values=distribution(tally.numbers, value_type(feature.kind, feature.dtype)),
+        sizes=distribution(tally.sizes),
+        null_items=tally.null_items,
+        nan=tally.numbers.nan,
+        infinite=tally.numbers.infinite,
+        distinct=distinct,
+        top=top,
+        top_error=error,
+    )
+
+
+def class_name(value: Any, names: list[str]) -> str:
+    return names[value] if type(value) is int and 0 <= value < len(names) else str(value)
+
+
+def class_stats(tally: Tally, names: list[str]) -> list[ClassStats]:
+    """In the order of their values. A named class that no record has is listed too."""
+    if not tally.labels or any(counted.error for counted in tally.labels.values()):
+        return []
+    by_split = {
+        split: Counter(dict(zip(plain_values(c.values), c.counts.tolist(), strict=True)))
+        for split, c in tally.labels.items()
+    }
+    values = {value for counts in by_split.values() for value in counts}
+    if all(type(value) is int for value in values):
+        values.update(range(len(names)))
+    return [
+        ClassStats(
+            value,
+            class_name(value, names),
+            sum(counts[value] for counts in by_split.values()),
+            {split: counts[value] for split, counts in by_split.items() if split is not None},
+        )
+        for value in sorted(values)
+    ]
+
+
+def notes_on(tally: Tally) -> list[str]:
+    notes = []
+    if tally.opaque == tally.records > 0:
+        notes.append("These records are not all tf.train.Examples, so only their sizes are given.")
+    elif tally.opaque:
+        notes.append(
+            f"The features leave out {tally.opaque:,} records, which were read together with some "
+            "that are not tf.train.Examples."
+        )
+    if tally.sequences:
+        notes.append(
+            f"{tally.sequences:,} records are SequenceExamples. Only their context is described."
+        )
+    if any(counted.error for counted in tally.labels.values()):
+        notes.append(f"The label has over {DISTINCT_CLASSES:,} values, too many for classes.")
+    if any(f.long_values and f.long_values < f.sizes.count for f in tally.features.values()):
+        notes.append(f"Top values leave out those longer than {MAX_COUNTED_BYTES} bytes.")
+    return notes

@@ -1,0 +1,254 @@
+"""The worker's side: reads tasks and sums up what their records hold."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dataprep.encoding.columns import encode_batch
+from dataprep.statistics.sketches import Frequencies, Numbers
+from dataprep.statistics.thumbnails import Thumbnail, thumbnails_of
+from readers.base import Reader, Task
+from readers.errors import DataprepError
+from readers.examples.batches import MAX_FREE_CELLS, read_features
+from readers.examples.buffers import bytes_of, number_array, numbers_of
+from readers.examples.errors import MalformedExample, RowError
+from readers.examples.features import Examples, Stored
+from readers.examples.values import restore
+from readers.schema import ARRAY, LIST, MASK, Feature, Schema, merge_schemas
+
+MAX_FEATURES = 10_000
+MAX_COUNTED_BYTES = 128
+DISTINCT_VALUES = 5_000
+DISTINCT_CLASSES = 100_000
+_BATCH_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What all workers share. `schema` is None where the records must tell it."""
+
+    reader: Reader
+    schema: Schema | None
+    label: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A task, its split, and which of its records to make thumbnails of, counted from its start."""
+
+    task: Task
+    split: str | None
+    samples: list[int]
+
+
+@dataclass
+class FeatureTally:
+    """`lengths` has the number of values in each record that has the feature."""
+
+    lengths: Numbers
+    null_items: int = 0
+    long_values: int = 0
+    numbers: Numbers = field(default_factory=Numbers)
+    sizes: Numbers = field(default_factory=Numbers)
+    frequencies: Frequencies | None = None
+
+    def add(self, other: FeatureTally) -> None:
+        self.lengths.add(other.lengths)
+        self.null_items += other.null_items
+        self.long_values += other.long_values
+        self.numbers.add(other.numbers)
+        self.sizes.add(other.sizes)
+        if self.frequencies and other.frequencies:
+            self.frequencies.add(other.frequencies)
+        self.frequencies = self.frequencies or other.frequencies
+
+
+@dataclass
+class Tally:
+    """`opaque` counts the records of batches that didn't parse as Examples."""
+
+    records: int = 0
+    opaque: int = 0
+    sequences: int = 0
+    sizes: Numbers = field(default_factory=Numbers)
+    schema: Schema | None = None
+    features: dict[str, FeatureTally] = field(default_factory=dict)
+    labels: dict[str | None, Frequencies] = field(default_factory=dict)
+    thumbnails: list[Thumbnail] = field(default_factory=list)
+
+    def add(self, other: Tally) -> None:
+        self.records += other.records
+        self.opaque += other.opaque
+        self.sequences += other.sequences
+        self.sizes.add(other.sizes)
+        self.thumbnails += other.thumbnails
+        if other.schema is not None:
+            known = self.schema
+            self.schema = other.schema if known is None else merge_schemas(known, other.schema)
+            _check_width(self.schema)
+        _add_each(self.features, other.features)
+        _add_each(self.labels, other.labels)
+
+
+def scan_stretches(scan: Scan, stretches: list[Stretch]) -> Tally:
+    tally = Tally()
+    for stretch in stretches:
+        done = 0
+        for batch in _batches(scan, stretch.task):
+            first, end = (bisect.bisect_left(stretch.samples, n) for n in (done, done + len(batch)))
+            samples = [number - done for number in stretch.samples[first:end]]
+            try:
+                tally.add(_tally_batch(scan, batch, stretch.split, samples))
+            except RowError as error:
+                place = f"{stretch.task.shard_name}, record {stretch.task.start + done + error.row}"
+                raise DataprepError(f"{place}: {error}") from None
+            done += len(batch)
+    return tally
+
+
+def _batches(scan: Scan, task: Task) -> Iterator[pa.Array | pa.RecordBatch]:
+    """Batches of about one size: small ones cost time, and large ones memory."""
+    most = MAX_FREE_CELLS // 8 // max(len(scan.schema or ()), 32)
+    for batch in _joined(scan.reader.read_batches(task)):
+        step = max(min(most, len(batch) * 2 * _BATCH_BYTES // max(batch.nbytes, 1)), 1)
+        yield from (batch.slice(start, step) for start in range(0, len(batch), step))
+
+
+def _joined(batches: Iterable[Any]) -> Iterator[Any]:
+    waiting: list[pa.Array] = []
+    size = 0
+    for batch in batches:
+        if isinstance(batch, pa.RecordBatch):
+            yield batch
+            continue
+        waiting.append(batch)
+        size += batch.nbytes
+        if size >= _BATCH_BYTES:
+            yield pa.concat_arrays(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_arrays(waiting)
+
+
+def _tally_batch(scan: Scan, batch: Any, split: str | None, samples: list[int]) -> Tally:
+    tally, schema, records = Tally(len(batch)), scan.schema, batch
+    if isinstance(batch, pa.RecordBatch):
+        # Through the encoder, a source's columns get the names that they will have in a dataset.
+        records, schema, _ = encode_batch(batch, exact=batch.schema.names)
+    else:
+        tally.sizes = Numbers.of(np.diff(bytes_of(records)[1]))
+    if schema is None:
+        try:
+            examples = Examples(records)
+            schema, tally.sequences = examples.infer(), examples.sequences
+        except MalformedExample:
+            tally.opaque = len(records)
+            ones = np.ones(len(records), np.int64)
+            whole = {"": Stored(ones > 0, ones, records)}
+            tally.thumbnails = thumbnails_of(samples, {"": Feature("bytes")}, whole, scan.label)
+            return tally
+    _check_width(schema)
+    tally.schema = schema
+    step = MAX_FREE_CELLS // max(len(schema), 1)
+    masks = _masks(schema)
+    for start in range(0, len(records), step):
+        stored = _restored(schema, records, start, step)
+        for name, feature in schema.items():
+            if feature.path[-1:] == (MASK,):
+                continue
+            values = _without_fillers(stored[name], stored[masks[name]] if name in masks else None)
+            _add_each(tally.features, {name: _tally_feature(stored[name], values)})
+            if name == scan.label and feature.kind and not pa.types.is_floating(values.type):
+                _add_each(tally.labels, {split: Frequencies(_countable(values), DISTINCT_CLASSES)})
+        rows = [row - start for row in samples if start <= row < start + step]
+        tally.thumbnails += thumbnails_of(rows, schema, stored, scan.label)
+    return tally
+
+
+def _restored(schema: Schema, records: pa.Array, start: int, count: int) -> dict[str, Stored]:
+    try:
+        stored = read_features(records.slice(start, count), schema)
+        return {n: part._replace(values=restore(n, schema[n], part)) for n, part in stored.items()}
+    except RowError as error:
+        error.row += start
+        raise
+
+
+def _tally_feature(part: Stored, values: pa.Array) -> FeatureTally:
+    tally = FeatureTally(Numbers.of(part.counts[part.present]), len(part.values) - len(values))
+    if values.type in (pa.large_binary(), pa.large_string()):
+        tally.sizes = Numbers.of(np.diff(bytes_of(values)[1]))
+    elif (numbers := _numbers(values)) is not None:
+        tally.numbers = Numbers.of(numbers)
+    if values.type != pa.null():
+        countable = _countable(values)
+        tally.long_values = len(values) - len(countable)
+        tally.frequencies = Frequencies(countable, DISTINCT_VALUES)
+    return tally
+
+
+def _masks(schema: Schema) -> dict[str, str]:
+    """The names of the features whose values have a mask, and the masks' names."""
+    by_path = {f.path[:-1]: name for name, f in schema.items() if f.path[-1:] == (MASK,)}
+    masks = {}
+    for name, feature in schema.items() if by_path else ():
+        path = feature.path or (name,) + (LIST,) * (not feature.fixed)
+        if (path := path + (ARRAY,) * bool(feature.block)) in by_path:
+            masks[name] = by_path[path]
+    return masks
+
+
+def _without_fillers(part: Stored, mask: Stored | None) -> pa.Array:
+    """The values, without those that only keep the place of a null in a list."""
+    if mask is None or not len(mask.values):
+        return part.values
+    masked = mask.present & (mask.counts == part.counts)
+    real = np.ones(len(part.values), bool)
+    marks = numbers_of(mask.values.cast(pa.int64()), np.int64)
+    real[masked.repeat(part.counts)] = marks[masked.repeat(mask.counts)]
+    return part.values.filter(number_array(real))
+
+
+def _numbers(values: pa.Array) -> np.ndarray | None:
+    kind = values.type
+    if pa.types.is_temporal(kind):
+        return numbers_of(values, f"i{kind.byte_width}")
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return numbers_of(values.cast(pa.float64()), np.float64)
+    if kind == pa.uint64():
+        return numbers_of(values, np.uint64)
+    if pa.types.is_integer(kind) or kind == pa.bool_():
+        return numbers_of(values.cast(pa.int64()), np.int64)
+    return None
+
+
+def _countable(values: pa.Array) -> pa.Array:
+    """Images and documents are neither worth counting nor small enough to keep."""
+    if pa.types.is_fixed_size_binary(values.type):
+        values = values.cast(pa.large_binary())
+    if values.type in (pa.large_binary(), pa.large_string()):
+        short = np.diff(bytes_of(values)[1]) <= MAX_COUNTED_BYTES
+        return values if short.all() else values.filter(number_array(short))
+    return values.cast(pa.float32()) if values.type == pa.float16() else values
+
+
+def _add_each(totals: dict[Any, Any], parts: Mapping[Any, Any]) -> None:
+    for key, part in parts.items():
+        if key in totals:
+            totals[key].add(part)
+        else:
+            totals[key] = part
+
+
+def _check_width(schema: Schema) -> None:
+    if len(schema) > MAX_FEATURES:
+        raise DataprepError(
+            f"The records have more than {MAX_FEATURES:,} different features, which is too many "
+            "to describe. If feature names hold data, store that data as a feature's values."
+        )

@@ -1,0 +1,120 @@
+"""Small pictures of the images in a few records."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from dataprep.statistics.plain import plain_values
+from readers.examples.buffers import numbers_of, offsets_from
+from readers.examples.features import Stored
+from readers.schema import Feature
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SIDE = 128
+_MIN_ARRAY_SIDE = 8
+_CHANNELS = (1, 3, 4)
+# Other formats are rare in datasets, and Pillow starts outside programs for some.
+_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    """`png` is None for an image that can't be decoded. The size is the original's."""
+
+    feature: str
+    png: bytes | None
+    width: int
+    height: int
+    label: Any = None
+    filename: str | None = None
+
+
+def thumbnails_of(
+    rows: list[int], schema: Mapping[str, Feature], stored: Mapping[str, Stored], label: str
+) -> list[Thumbnail]:
+    """For each of the rows, its first image: an image file's bytes, or an array shaped like one."""
+    if not rows:
+        return []
+    offsets = {name: offsets_from(part.counts) for name, part in stored.items()}
+
+    def values(name: str, row: int) -> pa.Array:
+        return stored[name].values[offsets[name][row] : offsets[name][row + 1]]
+
+    def single(name: str, row: int) -> Any:
+        found = values(name, row) if name in stored else []
+        return plain_values(found)[0] if len(found) == 1 else None
+
+    thumbnails = []
+    for row in rows:
+        for name, feature in schema.items():
+            if picture := _picture(feature, values(name, row)):
+                filename = single("filename", row)
+                filename = None if filename is None else str(filename)
+                thumbnails.append(Thumbnail(name, *picture, single(label, row), filename))
+                break
+    return thumbnails
+
+
+def _picture(feature: Feature, values: pa.Array) -> tuple[bytes | None, int, int] | None:
+    if not len(values):
+        return None
+    if values.type == pa.large_binary():
+        return _decode(values[0].as_py())
+    numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    if numeric and feature.fixed and len(feature.block) in (2, 3):
+        pixels = numbers_of(values.cast(pa.float64(), safe=False), np.float64)
+        if len(pixels) == np.prod(feature.block):
+            return _draw(np.atleast_3d(pixels.reshape(feature.block)))
+    return None
+
+
+def _decode(data: bytes) -> tuple[bytes | None, int, int] | None:
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    size = (0, 0)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            image: Any = Image.open(io.BytesIO(data), formats=_FORMATS)
+            size = image.size
+            image.draft("RGB", (_SIDE, _SIDE))
+            if image.mode.startswith(("I", "F")):
+                return _draw(np.atleast_3d(np.asarray(image, np.float64)))
+            return _png(ImageOps.exif_transpose(image).convert("RGBA")), size[0], size[1]
+    except UnidentifiedImageError:
+        return None
+    except Exception:  # Pillow's decoders raise many kinds of error for a damaged file.
+        return None, *size
+
+
+def _draw(pixels: np.ndarray) -> tuple[bytes, int, int] | None:
+    from PIL import Image
+
+    if pixels.shape[2] not in _CHANNELS:
+        pixels = pixels.transpose(1, 2, 0)
+    height, width, channels = pixels.shape
+    if channels not in _CHANNELS or min(height, width) < _MIN_ARRAY_SIDE:
+        return None
+    # Arrays come in any range: 0 to 1, 0 to 255, or standardised.
+    pixels = np.where(np.isfinite(pixels), pixels, 0) / 2
+    low, high = min(pixels.min(), 0), pixels.max()
+    shades = ((pixels - low) / (high - low or 1) * 255).round().astype(np.uint8)
+    return _png(Image.fromarray(shades[..., 0] if channels == 1 else shades)), width, height
+
+
+def _png(image: Image) -> bytes:
+    image.thumbnail((_SIDE, _SIDE))
+    image.info.clear()
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()

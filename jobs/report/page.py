@@ -1,0 +1,209 @@
+"""Statistics as one HTML page that loads nothing and runs nothing."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterator
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+from jobs.display import byte_size
+from jobs.report.charts import Bar, bars, columns, histogram, legend
+from jobs.report.markup import Markup, tag
+from jobs.report.wording import (
+    counted,
+    facts,
+    one_line,
+    repeated_values,
+    share,
+    short_names,
+    span_and_mean,
+    value_text,
+)
+
+if TYPE_CHECKING:
+    from dataprep.statistics.results import FeatureStats, Stats
+    from dataprep.statistics.thumbnails import Thumbnail
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MAX_BARS = 20
+_MAX_COLUMNS = 120
+_VALUES_SHOWN = 6
+_SMALL_IMAGE = 64
+
+
+def render(title: str, stats: Stats) -> str:
+    title = one_line(title)
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title} · dataprep report"),
+        tag("style", Markup((resources.files(__package__) / "style.css").read_text("utf-8"))),
+    )
+    body = tag(
+        "body",
+        tag("header", tag("h1", tag("bdi", title)), tag("p", "dataprep report")),
+        tag("div.tiles", _tiles(stats)),
+        (tag("p.note", one_line(note)) for note in stats.notes),
+        _samples(stats.thumbnails),
+        tag("div.pair", _classes(stats), _shards(stats)),
+        _features(stats),
+        _rejected(stats),
+    )
+    return "<!doctype html>\n" + tag("html", head, body, lang="en")
+
+
+def _section(name: str, heading: str, aside: str, *content: Any) -> Markup:
+    return tag("section", tag("h2", heading, tag("small", aside)), *content, id=name)
+
+
+def _tiles(stats: Stats) -> Iterator[Markup]:
+    sizes = [shard.size for shard in stats.shards if shard.size is not None]
+    tiles = [
+        ("records", f"{stats.records:,}"),
+        *((one_line(name, 30), f"{count:,}") for name, count in stats.splits.items()),
+        ("features", stats.features and f"{len(stats.features):,}"),
+        ("classes", stats.classes and f"{len(stats.classes):,}"),
+        ("shards", f"{len(stats.shards):,}"),
+        ("stored", sizes and byte_size(sum(sizes))),
+    ]
+    yield from (tag("div", tag("b", text), tag("bdi", name)) for name, text in tiles if text)
+    if stats.rejected:
+        yield tag("a.bad", tag("b", f"{stats.rejected:,}"), "rejected", href="#rejected")
+
+
+def _samples(thumbnails: list[Thumbnail]) -> Markup | None:
+    if not thumbnails:
+        return None
+    aside = f"{counted(len(thumbnails), 'record')}, spread over the data"
+    return _section("samples", "Samples", aside, tag("div.samples", map(_sample, thumbnails)))
+
+
+def _sample(thumbnail: Thumbnail) -> Markup:
+    name = one_line(thumbnail.filename or thumbnail.feature)
+    if thumbnail.png is None:
+        picture = tag("div.broken", "can't be decoded")
+    else:
+        small = max(thumbnail.width, thumbnail.height) <= _SMALL_IMAGE
+        source = "data:image/png;base64," + base64.b64encode(thumbnail.png).decode()
+        picture = tag("img.small" if small else "img", src=source, alt=name)
+    caption = tag(
+        "figcaption",
+        None if thumbnail.label is None else tag("bdi.label", value_text(thumbnail.label, 60)),
+        tag("bdi", name.rpartition("/")[2]) if thumbnail.filename else None,
+    )
+    return tag("figure", picture, caption, title=f"{name}, {thumbnail.width} x {thumbnail.height}")
+
+
+def _classes(stats: Stats) -> Markup | None:
+    if not stats.classes:
+        return None
+    total, splits = sum(one.count for one in stats.classes), list(stats.splits)
+    rows = [
+        Bar(
+            value_text(one.name, 80),
+            [one.splits.get(split, 0) for split in splits] or [one.count],
+            f"{one.count:,} · {share(one.count, total)}",
+            ", ".join(f"{one_line(split)} {count:,}" for split, count in one.splits.items()),
+        )
+        for one in stats.classes
+    ]
+    if len(rows) <= _MAX_BARS:
+        charts = [bars(rows)]
+    else:
+        rows.sort(key=lambda row: -sum(row.parts))
+        ranks = [rows[i * (len(rows) - 1) // (_MAX_COLUMNS - 1)] for i in range(_MAX_COLUMNS)]
+        ranks = rows if len(rows) <= _MAX_COLUMNS else ranks
+        gap = Bar("…", [], f"{len(rows) - 10:,} more")
+        charts = [
+            columns(ranks, "largest", "classes", "smallest"),
+            bars([*rows[:5], gap, *rows[-5:]]),
+        ]
+    aside = f"by {one_line(str(stats.label), 60)}"
+    return _section("classes", "Class balance", aside, charts, _split_legend(stats))
+
+
+def _split_legend(stats: Stats) -> Markup | None:
+    return legend([one_line(name) for name in stats.splits]) if stats.splits else None
+
+
+def _shards(stats: Stats) -> Markup | None:
+    if not stats.shards:
+        return None
+    rows = []
+    for name, shard in zip(short_names(stats.shards), stats.shards, strict=True):
+        size = shard.records if shard.size is None else shard.size
+        text = counted(shard.records, "record")
+        text += "" if shard.size is None else f" · {byte_size(shard.size)}"
+        parts = [size * (split == shard.split) for split in stats.splits]
+        rows.append(Bar(one_line(name), parts if shard.split else [size], text))
+    if len(rows) <= _MAX_BARS // 2:
+        chart = bars(rows)
+    else:
+        step = -(-len(rows) // _MAX_COLUMNS)
+        caption = "shard sizes" if step == 1 else f"one shard in {step:,}"
+        ordered = sorted(rows, key=lambda row: sum(row.parts))
+        ends = [ordered[-1]._replace(name="largest"), ordered[0]._replace(name="smallest")]
+        chart = tag("div", columns(rows[::step], "first", caption, "last"), bars(ends))
+    sizes = stats.record_sizes
+    record_sizes = sizes and (
+        tag("h2", "Record sizes", tag("small", span_and_mean(sizes, byte_size))),
+        histogram(sizes, "", byte_size) if sizes.min < sizes.max else None,
+    )
+    return _section("shards", "Shards", f"{len(rows):,}", chart, record_sizes)
+
+
+def _features(stats: Stats) -> Markup | None:
+    if not stats.features:
+        return None
+    cards = (_feature(name, feature, stats.records) for name, feature in stats.features.items())
+    heading = tag("h2", "Features", tag("small", f"{len(stats.features):,}"))
+    return tag("div", heading, tag("div.cards", cards), id="features")
+
+
+def _feature(name: str, feature: FeatureStats, records: int) -> Markup:
+    presence = share(feature.present, records)
+    if feature.present < records:
+        presence += f", absent from {records - feature.present:,}"
+    listed = (
+        (tag("dt", fact), tag("dd", text))
+        for fact, text in ({"present": presence} | facts(feature)).items()
+    )
+    return tag(
+        "article",
+        tag("h3", tag("bdi", one_line(name)), tag("code", one_line(feature.type))),
+        tag("dl", listed),
+        _feature_charts(feature),
+    )
+
+
+def _feature_charts(feature: FeatureStats) -> Iterator[Markup]:
+    values, sizes, lengths = feature.values, feature.sizes, feature.lengths
+    top = repeated_values(feature)[:_VALUES_SHOWN]
+    if values and values.min != values.max and (not top or len(top) != feature.distinct):
+        yield histogram(values, "")
+    elif top:
+        at_least = "≥ " if feature.top_error else ""
+        yield bars([Bar(value_text(v, 130), [count], f"{at_least}{count:,}") for v, count in top])
+        if feature.top_error:
+            yield tag("p.aside", f"Counts may be up to {feature.top_error:,} short.")
+    elif sizes and sizes.min < sizes.max:
+        yield histogram(sizes, "size", byte_size)
+    if lengths and lengths.min < lengths.max:
+        yield histogram(lengths, "length")
+
+
+def _rejected(stats: Stats) -> Markup | None:
+    if not stats.rejected:
+        return None
+    aside = f"{stats.rejected:,}"
+    if stats.rejected > len(stats.rejected_inputs):
+        aside = f"the first {len(stats.rejected_inputs)} of {aside}"
+    rows = (
+        tag("tr", (tag("td", tag("bdi", one_line(entry[key], 500))) for key in ("name", "error")))
+        for entry in stats.rejected_inputs
+    )
+    table = tag("table", tag("tr", tag("th", "Input"), tag("th", "Error")), rows)
+    return _section("rejected", "Rejected inputs", aside, table)

@@ -1,0 +1,99 @@
+import html
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+from PIL import Image
+
+from tests.commands import fail, run, succeed
+
+MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
+CONTROLS = "a\x1b[31m\nb\u202e"
+CONTROLS_SHOWN = r"a\x1b[31m\nb\u202e"
+
+HOOK = f"""
+def prepare_data(file, filename):
+    if "bad" in filename:
+        raise ValueError("<script>document.title = 'run'</script>")
+    label = filename.partition("/")[0]
+    return {{"data": file.read(), "label": label, "filename": filename, {MARKUP!r}: "x" * 100}}
+"""
+
+# The report runs no script, so a page around it looks at what the browser made of it.
+PROBE = """<body><iframe src="report.html" width="1200"></iframe>
+<iframe src="report.html" width="360"></iframe><pre></pre><script>onload = () => {
+  const [wide, narrow] = [...document.querySelectorAll("iframe")].map(f => f.contentDocument);
+  const all = selector => [...wide.querySelectorAll(selector)];
+  document.querySelector("pre").textContent = JSON.stringify({
+    text: wide.body.innerText,
+    active: all("script, [onerror], link, iframe").length,
+    addresses: all("[src], [href]").map(e => (e.getAttribute("src") || e.hash).slice(0, 10)),
+    images: all("img").map(image => image.naturalWidth),
+    labels: all("figcaption .label").map(label => label.textContent),
+    bars: all("#classes .track i").map(bar => bar.getBoundingClientRect().width),
+    overflow: [wide, narrow].map(d => d.documentElement).map(e => e.scrollWidth - e.clientWidth),
+  });
+}</script>"""
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    names = [f"{MARKUP}/{i}.png" for i in range(6)] + [f"{CONTROLS}/{i}.png" for i in range(3)]
+    with tarfile.open(folder / "in.tar", "w") as archive:
+        for shade, name in enumerate([*names, "cats/<b>bad.png"]):
+            Image.new("L", (20, 20), shade).save(file := io.BytesIO(), "PNG")
+            member = tarfile.TarInfo(name)
+            member.size = file.tell()
+            archive.addfile(member, io.BytesIO(file.getvalue()))
+    (folder / "hook.py").write_text(HOOK)
+    options = ["--hook", folder / "hook.py", "--on-error", "skip", "--workers", 1]
+    succeed("convert", folder / "in.tar", folder / "out", *options)
+    return folder / "out"
+
+
+def test_stats_as_json_and_as_text(dataset):
+    found = succeed("stats", dataset)
+    assert (found["records"], found["rejected"]) == (9, 1)
+    assert {one["name"]: one["count"] for one in found["classes"]} == {MARKUP: 6, CONTROLS: 3}
+    assert found["features"]["label"]["present"] == 9
+    text = run("stats", dataset).stdout
+    assert re.search(rf"^    {re.escape(CONTROLS_SHOWN)} +3 +33.3% +#{{15}}$", text, re.MULTILINE)
+    assert not {"\x1b", "\u202e"} & set(text)
+
+
+def test_a_report_never_replaces_other_files(dataset):
+    assert "must end in .html" in fail("report", dataset, "-o", dataset / "manifest.json")
+
+
+@pytest.mark.slow
+def test_the_report_in_a_browser(dataset, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if browser is None:
+        pytest.skip("Chromium is not on the PATH")
+    assert succeed("report", dataset, cwd=tmp_path)["report"] == str(tmp_path / "report.html")
+    assert str(dataset.parent / "out") not in (tmp_path / "report.html").read_text()
+    (tmp_path / "probe.html").write_text(PROBE)
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+    )
+    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
+    command += ["--no-sandbox"] * (os.geteuid() == 0) + [(tmp_path / "probe.html").as_uri()]
+    dump = subprocess.run(command, capture_output=True, text=True, timeout=240, check=True).stdout
+    seen = json.loads(html.unescape(re.search("<pre>(.*)</pre>", dump, re.DOTALL)[1]))
+
+    assert seen["active"] == 0
+    assert set(seen["addresses"]) == {"data:image", "#rejected"}
+    assert seen["images"] == [20] * 9
+    assert seen["labels"] == [MARKUP] * 6 + [CONTROLS_SHOWN] * 3
+    assert seen["bars"][0] == pytest.approx(2 * seen["bars"][1], abs=1)
+    assert seen["bars"][1] > 20
+    assert "cats/<b>bad.png" in seen["text"]
+    assert "<script>document.title = 'run'</script>" in seen["text"]
+    assert seen["overflow"] == [0, 0]
