@@ -117,9 +117,10 @@ class Dialect:
         def replace(match: re.Match[bytes]) -> bytes:
             nonlocal empty
             empty += bool(match[2])
-            if match[1] and self.backslash:
-                return _ESCAPE.sub(lambda pair: b'""' if pair[1] == b'"' else pair[1], match[1])
-            return match[1] or b""
+            field = match[1] or b""
+            if self.backslash:
+                return _ESCAPE.sub(lambda pair: b'""' if pair[1] == b'"' else pair[1], field)
+            return field
 
         return patterns.to_plain.sub(replace, data), empty
 

@@ -74,6 +74,8 @@ def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | No
         is_stated = options.skip_rows is not None or options.header is False
         titles = 0 if is_stated else _count_titles(rows)
         top = rows[titles]
+        if options.header is None:
+            _check_one_header_row(rows[titles:])
         names, unnamed = _names(top, options)
     except BadText as fault:
         raise BadText(start + fault.offset, fault.problem) from None
@@ -90,14 +92,15 @@ def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | No
 
 
 def _dialect(path: str, text: bytes, delimiter: str | None, options: HeaderOptions) -> Dialect:
-    bare = re.sub(rb'"[^"]*"', b"_", text) if options.quoted else text
+    bare = re.sub(rb'"[^"]*"', b'""', text) if options.quoted else text
     lines = [line for line in bare.splitlines() if line.strip()][:_ROWS_SAMPLED]
     if delimiter is None:
         delimiter = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", path.lower()) else None
     delimiter = delimiter or _sniff_delimiter(lines)
     mark = delimiter.encode()
-    split = [line for line in lines if mark in line]
-    padded = bool(split) and all(line.count(mark) == line.count(mark + b" ") for line in split)
+    top = next((line for line in lines if mark in line), b"")
+    unpadded = re.compile(re.escape(mark) + rb'[^ "]')
+    padded = mark != b" " and mark + b" " in top and not any(map(unpadded.search, lines))
     old_mac = bare.count(b"\r") > 2 * bare.count(b"\n")
     return Dialect(delimiter, options.quoted, options.backslash, padded, old_mac)
 
@@ -111,7 +114,8 @@ def _sniff_delimiter(lines: list[bytes]) -> str:
 
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     with tempfile.NamedTemporaryFile() as file, duckdb.connect(config={**offline}) as database:
-        file.write(b"\n".join(line for line in lines if any(mark in line for mark in likely)))
+        split = (line for line in lines if any(mark in line for mark in likely))
+        file.write(b"\n".join(split).replace(b'"', b"_"))
         file.flush()
         # Left to itself, DuckDB drops the header if that lets decimal commas split the rest.
         query = (
@@ -165,6 +169,20 @@ def _count_titles(rows: list[_Row]) -> int:
 
 def _is_value(cell: str) -> bool:
     return bool(re.match(LOOKS_TYPED, cell))
+
+
+def _check_one_header_row(rows: list[_Row]) -> None:
+    """Refuse merged group names, which leave gaps, above the real column names."""
+    if len(rows) < 3 or all(rows[0].cells[1:-1]):
+        return
+    top, second, third = rows[:3]
+    is_names = all(second.cells) and not any(map(_is_value, second.cells))
+    if is_names and any(map(_is_value, third.cells)):
+        raise BadText(
+            top.offset,
+            "the header seems to have two rows. Pass the reader option skip_rows=1 to take the "
+            "names from the second, or header=true if the second is data.",
+        )
 
 
 def _names(top: _Row, options: HeaderOptions) -> tuple[list[str], set[str]]:

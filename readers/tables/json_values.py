@@ -52,8 +52,13 @@ def check_nesting(data: bytes) -> None:
             raise BadText(offset, f"values nest over {MAX_NESTING} deep. Flatten them.")
 
 
-def rewrite(data: bytes, columns: Collection[str] | None, as_text: Collection[str]) -> bytes:
-    """The lines with only `columns`, and with the values of `as_text` as strings. This is slow."""
+def rewrite(
+    data: bytes, columns: Collection[str] | None, as_text: Collection[str], *, finite: bool = False
+) -> bytes:
+    """The lines with only `columns`, and with the values of `as_text` as strings. This is slow.
+
+    `finite` puts a fraction for the NaN and Infinity that Python writes and Arrow refuses.
+    """
     lines = []
     for offset, line in filled_lines(data):
         try:
@@ -61,7 +66,7 @@ def rewrite(data: bytes, columns: Collection[str] | None, as_text: Collection[st
                 line.decode(), parse_int=_Number, parse_float=_Number, object_pairs_hook=_object
             )
         except ValueError as error:
-            problem = f"{error.msg} at column {error.colno}" if hasattr(error, "msg") else error
+            problem = re.sub(r": line 1 (column \d+).*", r" at \1", str(error))
             raise BadText(offset, f"{problem}. {_ONE_PER_LINE}") from None
         if not isinstance(row, dict):
             raise BadText(offset, f"this isn't an object. {_ONE_PER_LINE}")
@@ -69,8 +74,12 @@ def rewrite(data: bytes, columns: Collection[str] | None, as_text: Collection[st
             if (value := row.get(key)) is not None:
                 row[key] = str(value) if isinstance(value, str) else _dump(value)
         kept = {key: value for key, value in row.items() if columns is None or key in columns}
-        lines.append(_dump(kept).encode(errors="backslashreplace"))
+        lines.append(_dump(kept, finite).encode(errors="backslashreplace"))
     return b"\n".join(lines)
+
+
+def may_be_non_finite(data: bytes) -> bool:
+    return b"NaN" in data or b"Infinity" in data
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -80,13 +89,15 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return made
 
 
-def _dump(value: Any) -> str:
+def _dump(value: Any, finite: bool = False) -> str:
     if isinstance(value, _Number):
         return str(value)
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_dump(k)}:{_dump(v)}" for k, v in value.items()) + "}"
+        return "{" + ",".join(f"{_dump(k)}:{_dump(v, finite)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_dump, value)) + "]"
+        return "[" + ",".join(_dump(item, finite) for item in value) + "]"
+    if finite and isinstance(value, float):
+        return "0.5"
     return json.dumps(value, ensure_ascii=False)
 
 

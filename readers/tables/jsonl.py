@@ -25,6 +25,7 @@ from readers.tables.json_values import (
     check_nesting,
     filled_lines,
     leaves,
+    may_be_non_finite,
     rewrite,
     wide_integers,
     without_timestamps,
@@ -106,6 +107,8 @@ class JsonLinesReader(FileTableReader):
             data = b"".join(blocks)
             if not file.is_regular:
                 data = rewrite(data, self.columns, stated)
+                if may_be_non_finite(data):
+                    return pa.Table.from_pylist(list(map(json.loads, data.split(b"\n"))), schema)
             return _parse(data, schema, others="ignore")
 
         for table in file.read(start, end, self._replay, parse):
@@ -224,7 +227,7 @@ def _survey_block(options: _Options, data: bytes) -> _Parsed:
 
 
 def _parse_rewritten(data: bytes, options: _Options) -> pa.Table:
-    lines = rewrite(data, options.columns, options.types).split(b"\n")
+    lines = rewrite(data, options.columns, options.types, finite=True).split(b"\n")
     # Stated as text, so that Arrow doesn't take any for timestamps.
     stated = pa.schema((name, pa.string()) for name in options.types)
 

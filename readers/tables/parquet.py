@@ -88,7 +88,8 @@ def _survey_file(info: FileInfo) -> _ParquetFile:
     footer = _footer(info)
     with _open(info.path) as source:
         schema = pq.ParquetFile(source, metadata=footer).schema_arrow
-    first_rows, first_groups, sizes = [0], [0], []
+    first_rows, first_groups = [0], [0]
+    sizes: list[int] = []
     for number in range(footer.num_row_groups):
         group = footer.row_group(number)
         # The stated size is that of dictionary codes, which can be far below that of the values.

@@ -6,6 +6,7 @@ import lzma
 import math
 import pickle
 import random
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from unittest import mock
@@ -68,6 +69,7 @@ RESAVED = {
     "Excel's hint": lambda lines: "sep=;\r\n" + saved(lines, delimiter=";"),
     "empty rows": lambda lines: saved([*lines[:9], [], [" "], *lines[9:], [""] * 17, []]),
     "trailing delimiter": lambda lines: saved([[*line, ""] for line in lines]),
+    "padded": lambda lines: re.sub(r',(?![ "])', ", ", saved(lines)),
     "no last line end": lambda lines: saved(lines).rstrip(),
     "day first": lambda lines: saved(redate(lines, "%d/%m/%Y")),
     "month first": lambda lines: saved(redate(lines, "%m/%d/%Y")),
@@ -141,6 +143,12 @@ def test_a_late_change_of_type_is_named(write, small_blocks, caplog):
     assert "'x' is read as text" in caplog.text and "line 302 holds 'about 3'" in caplog.text
     assert "line 302 holds 'about 3'" in refusal(path, types="x:int")
     assert rows(path, null_values="about 3")[-2:] == [{"n": 300, "x": None}, {"n": 301, "x": 5}]
+
+
+@pytest.mark.parametrize("cell", ["1 234,5", "1\u202f234,5", "1\xa0234", "12 €", "5%", "(3.5)"])
+def test_dressed_numbers_stay_text_with_a_warning(write, caplog, cell):
+    assert rows(column_file(write, [cell], ";"))[0]["x"] == cell
+    assert f"line 2 holds {cell!r}" in caplog.text
 
 
 def test_a_late_fraction_makes_a_float_column(write, small_blocks):
@@ -232,6 +240,7 @@ def test_layouts(write, content, options, expected):
         ('a,"b\n1,2\n', {}, ["line 1", "never ends"]),
         ('a,b\n1,"x\n2,"y"\n', {}, ["line 2", "closing quote"]),
         ("a,b,a\n1,2,3\n", {}, ["line 1", "'a'", "names="]),
+        ("Who,,Size,\nid,name,w,h\n1,x,2,3\n", {}, ["line 1", "skip_rows=1"]),
         ("1,x\n2,y\n", {}, ["line 1", "header=false"]),
         (b"a,b\n" + b"1,2\n" * 99 + b"\xe9,1\n", {}, ["line 101", "encoding="]),
         ("a,b\n".encode("utf-16"), {}, ["line 1", "encoding=utf-16"]),

@@ -89,3 +89,8 @@ def test_stated_types(write):
     ]
     assert "line 1 holds '18446744073709551615'" in refusal(path, types="n:int")
     assert "no column 'm'" in refusal(path, types="n:string,m:int")
+
+
+def test_pythons_nan_and_infinity(write):
+    written = [{"a": float("nan"), "b": [float("-inf")], "s": "NaN"}, {"a": 1.0, "b": [], "s": ""}]
+    assert repr(rows(write("\n".join(map(json.dumps, written)), "t.jsonl"))) == repr(written)

@@ -1,0 +1,46 @@
+"""What the PyTorch dataset and the task queue share: seeded orders, and checks of saved state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from readers.errors import DataprepError
+
+STATE_VERSION = 1
+
+
+def permutation(count: int, *seeds: int) -> np.ndarray:
+    """An order that depends only on its arguments, in every release."""
+    # Saved positions rely on it, and numpy freezes the stream of RandomState alone.
+    words = [part for seed in seeds for part in divmod(seed % 2**64, 2**32)]
+    return np.random.RandomState(words).permutation(count)
+
+
+def check_at_least(least: int, **options: int) -> None:
+    for name, value in options.items():
+        if not isinstance(value, int | np.integer) or value < least:
+            raise DataprepError(f"{name} must be a whole number, {least} or more, got {value!r}.")
+
+
+def new_state(kind: str, settings: Mapping[str, Any], **position: Any) -> dict[str, Any]:
+    return {"kind": kind, "version": STATE_VERSION, "settings": dict(settings), **position}
+
+
+def check_state(state: Mapping[str, Any], kind: str, settings: Mapping[str, Any]) -> None:
+    """Refuse state that would put a position in another order of records."""
+    if not isinstance(state, Mapping) or state.get("kind") != kind:
+        raise DataprepError(f"This isn't the state of a {kind}. Pass what its state_dict() gave.")
+    if state["version"] > STATE_VERSION:
+        raise DataprepError(
+            f"This {kind} state has version {state['version']}, and this release reads up to "
+            f"{STATE_VERSION}. Upgrade dataprep."
+        )
+    for name, value in settings.items():
+        if (saved := state["settings"].get(name)) != value:
+            raise DataprepError(
+                f"The state was saved with {name} {saved!r}, and now it is {value!r}, so records "
+                "would be lost or repeated. Go back to that, or start without the state."
+            )
