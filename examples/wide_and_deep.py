@@ -10,6 +10,7 @@ The label is 0 or 1, and the output a logit. For a numeric label, add
 """
 
 import keras
+import numpy as np
 from keras import layers, ops
 
 
@@ -38,7 +39,7 @@ def custom_model(schema, buckets=2048, width=8, hidden=(128, 64)):
     if texts:
         # One lookup serves all the columns, each with its own range of the table's rows.
         ids = layers.Hashing(buckets)(side_by_side(texts))
-        ids = ids + [buckets * place for place in range(len(texts))]
+        ids = ids + np.arange(len(texts)) * buckets
         weights = layers.Embedding(buckets * len(texts), 1, embeddings_initializer="zeros")(ids)
         wide.append(ops.sum(weights, axis=1))
         dense.append(layers.Flatten()(layers.Embedding(buckets * len(texts), width)(ids)))

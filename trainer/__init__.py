@@ -9,7 +9,7 @@ The public names are those below; other modules are internal.
 from readers.lazy import lazy_exports
 from trainer.mode import Mode
 
-__all__ = ["Mode"]
+__all__ = ["Estimator", "Mode", "XShards", "callbacks", "evaluate", "layers", "predict", "train"]
 
 __getattr__ = lazy_exports(
     __name__,

@@ -27,7 +27,7 @@ class AllReduceLearner:
         self.model, self._group, self._feed = model, group, feed
         self._own_step = overrides(model, "train_step")
         if group.size > 1:
-            _check_distributable(model)
+            check_distributable(model)
         variables.build(model, feed.sample)
         self._rows = RowTrainer(
             model, model.optimizer, all_reduce=group.all_reduce if group.size > 1 else None
@@ -78,22 +78,14 @@ class AllReduceLearner:
         return {"data": self._feed.position(), "metrics": self._tally.to_json()}
 
     def save(self, folder: Path) -> None:
-        for name, group in self._stored_variables().items():
-            variables.save_arrays(folder / name, variables.read(group))
+        variables.save_state(self.model, folder)
         self._rows.save(folder)
 
     def restore(self, folder: Path) -> None:
         if self._group.is_chief:
-            for name, group in self._stored_variables().items():
-                variables.assign(group, variables.load_arrays(folder / name))
+            variables.restore_state(self.model, folder)
         self._rows.restore(folder)
         self._adopt_chiefs_state()
-
-    def _stored_variables(self) -> dict[str, list[keras.Variable]]:
-        return {
-            variables.MODEL_FILE: self.model.variables,
-            variables.OPTIMIZER_FILE: variables.optimizer_variables(self.model),
-        }
 
     def _adopt_chiefs_state(self) -> None:
         if self._group.size > 1:
@@ -143,7 +135,7 @@ class AllReduceLearner:
         return sums[len(dense) :]
 
 
-def _check_distributable(model: keras.Model) -> None:
+def check_distributable(model: keras.Model) -> None:
     if overrides(model, "train_step"):
         raise DataprepError(
             f"{type(model).__name__} has its own train_step, which can't be run on several "

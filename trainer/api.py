@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,17 +30,19 @@ class TrainResult:
     """records: the examples trained on, over all epochs and any earlier runs that were resumed.
     metrics: those of the last epoch, with `val_` before those of the evaluation data.
     history: the `epoch`, `step`, `records` and `metrics` of each epoch.
-    model, saved_model: the paths of the exports; None for one that was not made."""
+    model, saved_model: the paths of the exports; None for one that was not made.
 
-    records: int
-    metrics: dict[str, Any]
-    epochs: int
-    steps: int
-    history: list[dict[str, Any]]
-    resumed_from_step: int | None
-    stopped_early: bool
-    model: str
-    saved_model: str | None
+    A process that only served the chief of a parameter-server job has an empty result."""
+
+    records: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    epochs: int = 0
+    steps: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    resumed_from_step: int | None = None
+    stopped_early: bool = False
+    model: str | None = None
+    saved_model: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,11 @@ def train(
 
     The options are those of `dataprep train`, with underscores: `epochs=3, batch_size=64`.
     """
+    from trainer import ps
+
     checked = TrainOptions(model=model, output=output, **options)
+    if checked.strategy == "ps" and ps.serve_if_asked(checked):
+        return TrainResult()
     reader, eval_reader = open_for_training(data, eval_data, checked)
     if eval_reader is not None:
         check_classes(reader.metadata.class_names, eval_reader)
@@ -81,7 +87,7 @@ def train(
         token = stack.enter_context(token_in(Path(checked.output))) if on_spark else None
         job = Job(checked, reader, eval_reader, _bundle(checked), token)
         if checked.strategy == "ps":
-            return pkgutil.resolve_name("trainer.ps:train")(job, progress)
+            return ps.train(job, progress)
         return _run("run_training", job, checked, progress)[0]
 
 

@@ -121,7 +121,9 @@ class Group:
 
 
 def _sum_replicas(values: list[Any]) -> list[Any]:
-    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, values)
+    # A sum needs its parts to name a device, which those made outside the strategy don't.
+    placed = tf.nest.map_structure(tf.identity, values, expand_composites=True)
+    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, placed)
 
 
 def _take_one_gpu(cluster: Cluster) -> None:

@@ -32,16 +32,15 @@ def _leaning(name: str) -> int:
     if words & _PREDICTION_WORDS:
         # "predicted_labels" are predictions, but "output_labels" may be either.
         return 0 if words & _LABEL_WORDS and words & {"output", "out", "score", "prob"} else -1
-    return 1 if words & _LABEL_WORDS or words == {"y"} else 0
+    return 1 if words & _LABEL_WORDS else 0
 
 
 def labels_first(function: Callable[..., Any]) -> bool | None:
     """Whether the first two parameters are (labels, predictions); None if the names don't tell."""
     names = list(inspect.signature(function).parameters)[:2]
-    if len(names) < 2 or names == ["y", "y_"] or names == ["y_", "y"]:
+    if len(names) < 2:
         return None
     lean = _leaning(names[0]) - _leaning(names[1])
-    # Beside "target", a plain "y" is as likely the model's output.
     return None if lean == 0 else lean > 0
 
 

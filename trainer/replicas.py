@@ -64,13 +64,17 @@ def _moments(
 
     rank = inputs.shape.rank
     axes = [one for one in range(rank) if one != axis % rank]
-    # One exchange in float64 is as exact as two passes in float32.
-    values = tf.cast(inputs, tf.float64)
-    weights = tf.ones_like(values) * tf.cast(active, tf.float64)
-    if mask is not None:
-        weights *= tf.cast(mask, tf.float64)[..., None]
-    powers = (weights, weights * values, weights * tf.square(values))
-    count, first, second = tf.unstack(total(tf.stack([tf.reduce_sum(p, axes) for p in powers])), 3)
+    if mask is None:
+        mine = tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes))
+        mean, variance = tf.nn.moments(inputs, axes)
+    else:
+        weights = tf.cast(mask, inputs.dtype)[..., None] * tf.ones_like(inputs)
+        mine = tf.reduce_sum(weights, axes)
+        mean, variance = tf.nn.weighted_moments(inputs, axes, weights)
+    # In float64, the mean of squares less the squared mean loses nothing that float32 has.
+    mine, mean, variance = (tf.cast(one, tf.float64) for one in (mine, mean, variance))
+    powers = tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
+    count, first, second = tf.unstack(total(powers * mine * tf.cast(active, tf.float64)), 3)
     mean = tf.math.divide_no_nan(first, count)
     variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

@@ -119,6 +119,8 @@ def run_training(
         history = None
         if group.is_chief:
             exports.check_saveable(model)
+            device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+            log.info("Training on %s records, on the %s.", f"{feed.records:,}", device)
             if resume is not None:
                 check_same(resume.state["identity"], identity, output)
                 log.info("Resuming from step %d.", first_step)
@@ -144,7 +146,10 @@ def run_training(
             storage.remove_tree(str(output / exports.SAVED_MODEL))
             exports.save_keras(model, output)
             if options.saved_model:
-                served = exports.save_for_serving(model, _features(feed.spec), output)
+                if scope is not contextlib.nullcontext:  # Its graph must name no other machine.
+                    parts.model = parts.file.model(parts.columns)
+                    parts.load(output / MODEL, _features(feed.sample))
+                served = exports.save_for_serving(parts.model, _features(feed.spec), output)
             history.record(state)
             history.plot(state)
         served = group.gather(served)[0]  # No worker ends before the model is safe.

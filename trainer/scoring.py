@@ -49,7 +49,7 @@ class Tally:
         metrics = {id(metric): metric for metric in (self.loss, *model.metrics)}
         self._metrics = list(metrics.values())
         found = {id(one): one for metric in self._metrics for one in metric.variables}
-        self._variables = list(found.values())
+        self.variables = list(found.values())
         self._totals = tf.function(self._sum_variables, autograph=False)
         self._results = tf.function(self._results_of_totals)
 
@@ -68,20 +68,20 @@ class Tally:
         """Goes on from `to_json`, on any number of workers. Metrics that changed start anew."""
         self.reset()
         arrays = [np.array(total) for total in stored]
-        shapes = [tuple(variable.shape) for variable in self._variables]
+        shapes = [tuple(variable.shape) for variable in self.variables]
         if self._group.is_chief and shapes == [array.shape for array in arrays]:
-            variables.assign(self._variables, arrays)
+            variables.assign(self.variables, arrays)
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
         """Counts from zero inside, and then goes on with the earlier counts."""
-        earlier = variables.read(self._variables)
+        earlier = variables.read(self.variables)
         self.reset()
         yield
-        variables.assign(self._variables, earlier)
+        variables.assign(self.variables, earlier)
 
     def _sum_variables(self) -> list[tf.Tensor]:
-        values = [tf.convert_to_tensor(variable) for variable in self._variables]
+        values = [tf.convert_to_tensor(variable) for variable in self.variables]
         # Collectives have no kernels for most integer types.
         totals = self._group.all_reduce([tf.cast(value, tf.float64) for value in values])
         return [tf.cast(total, value.dtype) for total, value in zip(totals, values, strict=True)]
@@ -89,12 +89,12 @@ class Tally:
     def _results_of_totals(self) -> dict[str, Any]:
         if self._group.size == 1:
             return {"loss": self.loss.result(), **self._model.get_metrics_result()}
-        own = [tf.identity(variable.value) for variable in self._variables]
-        for variable, total in zip(self._variables, self._sum_variables(), strict=True):
+        own = [tf.identity(variable.value) for variable in self.variables]
+        for variable, total in zip(self.variables, self._sum_variables(), strict=True):
             variable.assign(total)
         results = {"loss": self.loss.result(), **self._model.get_metrics_result()}
         results = {name: tf.identity(value) for name, value in results.items()}
-        for variable, value in zip(self._variables, own, strict=True):
+        for variable, value in zip(self.variables, own, strict=True):
             variable.assign(value)
         return results
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -53,6 +54,16 @@ def get_state(model: keras.Model) -> list[np.ndarray]:
 
 def set_state(model: keras.Model, arrays: Sequence[np.ndarray]) -> None:
     assign([*model.variables, *optimizer_variables(model)], arrays)
+
+
+def save_state(model: keras.Model, folder: Path) -> None:
+    save_arrays(folder / MODEL_FILE, read(model.variables))
+    save_arrays(folder / OPTIMIZER_FILE, read(optimizer_variables(model)))
+
+
+def restore_state(model: keras.Model, folder: Path) -> None:
+    assign(model.variables, load_arrays(folder / MODEL_FILE))
+    assign(optimizer_variables(model), load_arrays(folder / OPTIMIZER_FILE))
 
 
 def read(variables: Sequence[keras.Variable]) -> list[np.ndarray]:

@@ -127,6 +127,8 @@ _checkpoint = _option(
 def train(**options: Any) -> Result:
     """Train a Keras model. The same command resumes a run that was cut short."""
     result = _call("train", options)
+    if result.model is None:
+        return Result(dataclasses.asdict(result), "The chief has finished.")
     lines = [
         f"Trained on {result.records:,} examples in {result.steps:,} steps, "
         f"to the end of epoch {result.epochs}"
@@ -170,7 +172,8 @@ def predict(**options: Any) -> Result:
 
 
 def _call(name: str, options: dict[str, Any]) -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # TensorFlow's own log calls a missing GPU an error. Its real errors arrive as exceptions.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from trainer import api
 
     given = {key: value for key, value in options.items() if value is not None and value != ()}

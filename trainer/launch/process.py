@@ -80,7 +80,7 @@ class WorkerProcess:
             stderr=subprocess.STDOUT,
             pass_fds=[outgoing],
             env={
-                "TF_CPP_MIN_LOG_LEVEL": "2",
+                "TF_CPP_MIN_LOG_LEVEL": "3",
                 **os.environ,
                 **(environment or {}),
                 "TF_CONFIG": cluster.to_json(),

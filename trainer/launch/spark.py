@@ -6,12 +6,13 @@ is a fresh child of the task. Spark never retries such a stage, so the driver st
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import queue
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from dataprep.spark.session import spark_session
@@ -77,14 +78,8 @@ def run_rank(function: Callable[..., Any], payload: Any, *, timeout: float = 600
 
     task = BarrierTaskContext.get()
     rank = task.partitionId()
-    hosts = [info.address.rpartition(":")[0] or info.address for info in task.getTaskInfos()]
-    (address,) = free_addresses(1, hosts[rank] if len(set(hosts)) > 1 else "127.0.0.1")
+    (address,) = free_addresses(1, task_host(task))
     cluster = Cluster({"worker": task.allGather(address)}, "worker", rank)
-    environment = {}
-    if gpus := task.resources().get("gpu"):
-        environment["CUDA_VISIBLE_DEVICES"] = gpus.addresses[0]
-    if "OMP_NUM_THREADS" in os.environ:  # Spark sets it to the cores that a task has.
-        environment["TF_NUM_INTRAOP_THREADS"] = os.environ["OMP_NUM_THREADS"]
     events: queue.Queue[Event] = queue.Queue()
     worker = WorkerProcess(
         f"worker {rank}",
@@ -93,17 +88,41 @@ def run_rank(function: Callable[..., Any], payload: Any, *, timeout: float = 600
         cluster,
         events,
         timeout=timeout,
-        environment=environment,
+        environment=task_environment(task),
     )
     try:
-        (result,) = supervise([worker], events, timeout)
+        with reported():
+            (result,) = supervise([worker], events, timeout)
         task.barrier()  # A worker that ended early would look lost to the others.
-    except DataprepError as error:
-        kind = "lost" if isinstance(error, WorkerLostError) else "error"
-        raise RuntimeError(f"dataprep-{kind}:{str(error).encode().hex()}") from None
     finally:
         worker.stop()
     return result
+
+
+def task_host(task: Any) -> str:
+    """Where the other tasks of a barrier stage reach this one."""
+    hosts = [info.address.rpartition(":")[0] or info.address for info in task.getTaskInfos()]
+    return hosts[task.partitionId()] if len(set(hosts)) > 1 else "127.0.0.1"
+
+
+def task_environment(task: Any) -> dict[str, str]:
+    """Keeps a worker to the GPU and the cores that Spark gave its task."""
+    environment = {}
+    if gpus := task.resources().get("gpu"):
+        environment["CUDA_VISIBLE_DEVICES"] = gpus.addresses[0]
+    if "OMP_NUM_THREADS" in os.environ:
+        environment["TF_NUM_INTRAOP_THREADS"] = os.environ["OMP_NUM_THREADS"]
+    return environment
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """Inside a task: raises our errors in the form that `with_restarts` reads on the driver."""
+    try:
+        yield
+    except DataprepError as error:
+        kind = "lost" if isinstance(error, WorkerLostError) else "error"
+        raise RuntimeError(f"dataprep-{kind}:{str(error).encode().hex()}") from None
 
 
 def with_restarts(action: Callable[[], T], restarts: int) -> T:

@@ -56,11 +56,13 @@ def _end_with_launcher() -> None:
 
 
 def _run(order: dict[str, Any], launcher: _Launcher) -> Any:
-    require("tensorflow", "train")
-    from trainer.group import Group
-
     sys.path += [folder for folder in order["path"] if folder not in sys.path]
-    group = Group.join(order["timeout"]) if order["join"] else None
+    group = None
+    if order["join"]:
+        require("tensorflow", "train")
+        from trainer.group import Group
+
+        group = Group.join(order["timeout"])
     function, payload = pickle.loads(order["job"])
     return function(payload, group, lambda progress: launcher.tell("progress", progress))
 
