@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dataprep import commit, planning
+from dataprep.encoding.rows import SchemaConflictError
 from dataprep.engines import Engine
 from dataprep.engines.pool import AfterCrash, retry_twice
 from dataprep.job import Job, Part, Piece, TaskResult
@@ -255,7 +256,7 @@ def _merged(earlier: Schema | None, later: Schema | None, what: str) -> Schema |
     try:
         return merge_schemas(earlier, later)
     except DataprepError as error:
-        raise DataprepError(f"{what}. {error}") from None
+        raise SchemaConflictError(f"{what}. {error}") from None
 
 
 def _has_feature(schema: Schema, name: str) -> bool:
@@ -267,7 +268,9 @@ def _check_appendable(
 ) -> None:
     old_names, new_names = base.class_names or [], class_names or []
     if new_names and new_names[: len(old_names)] != old_names:
-        raise DataprepError(f"{output} numbers its classes differently. Convert to a new folder.")
+        raise SchemaConflictError(
+            f"{output} numbers its classes differently. Convert to a new folder."
+        )
     if base.schema is None or schema is None:
         if base.schema is not None or schema is not None:
             _log.warning("The schema can't be checked, since some records came as plain bytes.")
@@ -279,7 +282,7 @@ def _check_appendable(
         f"{n!r} is new" for n, f in schema.items() if n not in base.schema and not f.nullable
     ]
     if problems:
-        raise DataprepError(
+        raise SchemaConflictError(
             f"The records don't have the features of {output}: {', '.join(problems)}. "
             "Give them the same features, or convert to a new folder."
         )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataprep import commit
+from dataprep.encoding.rows import SchemaConflictError
 from dataprep.job import TaskResult
 from dataprep.locking import locked
 from dataprep.options import ConvertOptions
@@ -87,7 +88,9 @@ def staged(output: str, options: ConvertOptions, identity: dict[str, Any]) -> It
         except BaseException as error:
             with contextlib.suppress(OSError, DataprepError):
                 check_lock()
-                if _has_finished_tasks(staging.folder) or commit.is_pending(output):
+                # Tasks whose records conflict can never be committed, so they aren't worth keeping.
+                useful = not isinstance(error, SchemaConflictError)
+                if commit.is_pending(output) or (useful and _has_finished_tasks(staging.folder)):
                     error.add_note("Finished work is kept: the same command resumes from it.")
                 else:
                     commit.clear_staging(output)

@@ -59,13 +59,13 @@ class DatasetReader(Reader):
                 continue
             root = roots(storage.parent(path))
             if root and (shard := by_path(root).get(path.removeprefix(f"{root}/"))):
-                self._add(path, (root, shard))
+                self._entries[path] = (root, shard)
             elif root and is_being_written(root):
                 raise unfinished(root)
             elif storage.is_hidden(storage.basename(path)) and path != storage.normalize(_one(uri)):
                 self._hidden += 1
             else:
-                self._add(path, storage.info(path))
+                self._entries[path] = storage.info(path)
 
     def _manifest(self, root: str) -> Manifest:
         if root not in self._manifests:
@@ -80,19 +80,14 @@ class DatasetReader(Reader):
                 self.splits += [] if name else manifest.splits
                 for shard in manifest.shards:
                     if name in (None, shard.split or "data"):
-                        self._add(storage.join(root, shard.path), (root, shard))
+                        self._entries[storage.join(root, shard.path)] = (root, shard)
                 return
             del self._manifests[root]
         for file in storage.walk(folder):
             if storage.is_hidden(file.path[len(folder) + 1 :]):
                 self._hidden += 1
             else:
-                self._add(file.path, file)
-
-    def _add(self, path: str, entry: tuple[str, Shard] | storage.FileInfo) -> None:
-        if path in self._entries:
-            raise DataprepError(f"{path} is named twice, which would repeat its records.")
-        self._entries[path] = entry
+                self._entries[file.path] = file
 
     @property
     def manifest(self) -> Manifest | None:
@@ -149,7 +144,8 @@ class DatasetReader(Reader):
 
     @functools.cached_property
     def metadata(self) -> Metadata:
-        manifests = [manifest for manifest in self._manifests.values() if manifest.shards]
+        manifests = list(self._manifests.values())
+        manifests = [manifest for manifest in manifests if manifest.shards] or manifests
         if not manifests or self._bare_files():
             return Metadata()
         class_names = manifests[0].class_names

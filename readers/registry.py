@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
+import itertools
 import os
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -61,13 +63,13 @@ def source_list(uri: Any) -> list[str]:
 
 
 def expand_sources(uri: Any) -> list[str]:
-    """The files and folders that a reader's first argument names. None may come twice."""
+    """The files and folders that a reader's first argument names. None may be in another."""
     paths = [path for one in source_list(uri) for path in storage.expand(storage.normalize(one))]
-    seen: set[str] = set()
+    named = collections.Counter(paths)
     for path in paths:
-        if path in seen:
+        above = itertools.accumulate(path.split("/"), "{}/{}".format)
+        if sum(named[place] for place in above) > 1:
             raise DataprepError(f"{path} is named twice, which would repeat its records.")
-        seen.add(path)
     return paths
 
 

@@ -39,3 +39,11 @@ def spark():
 
     with spark_session("local[2]") as session:
         yield session
+
+
+@pytest.fixture(scope="module")
+def s3():
+    from tests.s3 import s3_bucket
+
+    with s3_bucket() as url:
+        yield url

@@ -1,1 +1,5 @@
 """All that needs pyspark: the session, the engine, DataFrames and the data sources."""
+
+from readers.errors import require
+
+require("pyspark", "spark")

@@ -7,12 +7,11 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from readers.errors import DataprepError, require
+from pyspark import SparkConf, SparkContext
+from pyspark.sql import SparkSession
 
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+from readers.errors import DataprepError
 
 
 @contextlib.contextmanager
@@ -21,8 +20,8 @@ def spark_session(master: str | None = None, workers: int | None = None) -> Iter
 
     With no `master`, and none from spark-submit or Spark's configuration, it is `local[workers]`.
     """
-    sql = require("pyspark.sql", "spark")
-    if (running := sql.SparkSession.getActiveSession()) is not None:
+
+    if (running := SparkSession.getActiveSession()) is not None:
         if master and master != running.sparkContext.master:
             raise DataprepError(
                 f"A Spark session on {running.sparkContext.master} is running, so {master} "
@@ -31,7 +30,6 @@ def spark_session(master: str | None = None, workers: int | None = None) -> Iter
         yield running
         return
     _check_java()
-    from pyspark import SparkConf, SparkContext
 
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     SparkContext._ensure_initialized()  # Only then does SparkConf show spark-submit's settings.
@@ -44,7 +42,7 @@ def spark_session(master: str | None = None, workers: int | None = None) -> Iter
     conf.setIfMissing("spark.log.level", "WARN")
     # Keeps a `trainer.py` or `jobs/` in the working folder from hiding ours on the executors.
     conf.setExecutorEnv("PYTHONSAFEPATH", "1")
-    session = sql.SparkSession.builder.appName("dataprep").config(conf=conf).getOrCreate()
+    session = SparkSession.builder.appName("dataprep").config(conf=conf).getOrCreate()
     try:
         yield session
     finally:

@@ -1,0 +1,46 @@
+"""The real driver and commit over a huge job, with an engine whose tasks only leave empty files."""
+
+import sys
+from pathlib import Path
+
+from dataprep.driver import Driver
+from dataprep.job import Job, Part, TaskResult
+from dataprep.options import ConvertOptions
+from dataprep.sources import RangeSource
+from dataprep.staging import staged
+from readers import Feature, Reader
+from readers.manifest import Shard
+
+RECORDS_PER_SHARD = 10_000
+out, shards = sys.argv[1], int(sys.argv[2])
+
+
+class Synthetic(Reader):
+    def create_shards(self):
+        return {f"source-{number}": (0, RECORDS_PER_SHARD) for number in range(shards)}
+
+    def read_records(self, task):
+        return ()
+
+    def tasks(self, records_per_task=None):
+        return super().tasks()
+
+
+class PretendingEngine:
+    def run(self, function, job, pieces, after_crash):
+        for number, piece in enumerate(pieces):
+            names = [f"{piece.name}.0123456789ab.0{suffix}" for suffix in ("", ".index")]
+            for name in names:
+                Path(job.folder, name).touch()
+            part = Part(Shard(names[0], piece.inputs, 120_000_000, number, None, names[1]), 0)
+            schema = {f"column_{i}": Feature("int64", "int64") for i in range(40)}
+            yield number, TaskResult(piece.name, [part], piece.inputs, schema=schema)
+
+
+options = ConvertOptions.parse(sync=False)
+with staged(out, options, {"inputs": "synthetic", "hook": None}) as staging:
+    job = Job(options, staging.folder)
+    source = RangeSource(Synthetic(), job)
+    driver = Driver(job, staging, PretendingEngine(), lambda _: None, {})
+    result = driver.commit(driver.convert(source.pieces(), lambda: source.total), {})
+    assert result.records == shards * RECORDS_PER_SHARD

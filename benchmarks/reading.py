@@ -1,0 +1,69 @@
+"""Shards -> batches in tf.data, with checksums on."""
+
+from __future__ import annotations
+
+import functools
+import random
+import time
+from collections.abc import Callable
+
+import tensorflow as tf
+
+import dataprep
+import readers
+from benchmarks.harness import Bench, Row
+from readers import recordio
+
+_BATCH_SIZE = 256
+
+
+def _rate(make: Callable[[], tf.data.Dataset]) -> float:
+    began = time.perf_counter()
+    records = make().reduce(0, lambda total, batch: total + tf.size(batch))
+    return int(records) / (time.perf_counter() - began)
+
+
+def _checksum(dataset: tf.data.Dataset) -> list[bytes]:
+    return list(
+        dataset.map(lambda batch: tf.fingerprint(batch[None])[0])
+        .map(tf.io.serialize_tensor)
+        .as_numpy_iterator()
+    )
+
+
+def run(bench: Bench) -> list[Row]:
+    numbers = random.Random(0)
+    with recordio.Writer(bench.scratch / "source") as writer:
+        for _ in range(bench.scaled(2_000_000)):
+            # Snappy about halves these, as it does Examples, and RecordIO pays for inflating them.
+            writer.write(numbers.randbytes(numbers.randint(300, 400)) + b"feature names " * 25)
+    for format in ("recordio", "tfrecord"):
+        dataprep.convert(bench.scratch / "source", bench.scratch / format, format=format)
+    files = sorted(map(str, (bench.scratch / "tfrecord" / "data").iterdir()))
+
+    def ours(format: str) -> tf.data.Dataset:
+        return readers.tensorflow.as_dataset(
+            readers.open_reader(bench.scratch / format), _BATCH_SIZE
+        )
+
+    datasets = {
+        "RecordIO": lambda: ours("recordio"),
+        "TFRecord": lambda: ours("tfrecord"),
+        "theirs": lambda: tf.data.TFRecordDataset(files).batch(_BATCH_SIZE),
+    }
+    first, *others = (_checksum(make()) for make in datasets.values())
+    if any(other != first for other in others):
+        raise RuntimeError("the batches differ")
+    rates = bench.medians({name: functools.partial(_rate, make) for name, make in datasets.items()})
+    return [
+        Row(
+            f"{name} -> `tf.data`, 700-byte records",
+            "`TFRecordDataset`",
+            rates[name],
+            rates["theirs"],
+            "records/s",
+            "higher",
+            target,
+        )
+        for name, target in (("RecordIO", 0.8), ("TFRecord", 0.95))
+    ]

@@ -1,0 +1,33 @@
+import textwrap
+
+import pytest
+
+from tests.archives import sorted_files, write_tar
+
+
+@pytest.fixture
+def files():
+    return sorted_files(120)
+
+
+@pytest.fixture
+def tar(tmp_path, files):
+    return write_tar(tmp_path / "in.tar", files)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def hook_file(tmp_path):
+    """Writes a hook file from its text. In it, `HERE` is the test's folder."""
+
+    def write(text, name="hook.py"):
+        path = tmp_path / "code" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"import os, time\nHERE = {str(tmp_path)!r}\n{textwrap.dedent(text)}")
+        return path
+
+    return write
