@@ -12,17 +12,23 @@ from readers.registry import open_reader, register_reader
 from readers.schema import Feature
 
 __all__ = [
+    "Assignment",
     "CorruptDataError",
     "DataprepError",
     "Feature",
     "Metadata",
+    "RandomAccess",
     "Reader",
     "Task",
+    "TaskQueue",
     "open_reader",
     "register_reader",
 ]
 
+_PUBLIC_MODULES = ("recordio", "tensorflow", "testing", "tfrecord", "torch")
+
 __getattr__ = lazy_exports(
     __name__,
-    {"recordio": "recordio", "tensorflow": "tensorflow"},
+    {"Assignment": "task_queue", "RandomAccess": "access", "TaskQueue": "task_queue"}
+    | {name: name for name in _PUBLIC_MODULES},
 )

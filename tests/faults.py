@@ -29,7 +29,10 @@ def prepare_data(file, name):
         raise ValueError("a bad file")
     return [{"name": name, "data": data, "copy": copy} for copy in range(len(data) % 3)]
 """
-OPTIONS = "--shuffle --shuffle-memory 50kB --split train=0.8,val=0.2 --on-error skip --records-per-file 90"
+OPTIONS = (
+    "--shuffle --shuffle-memory 50kB --split train=0.8,val=0.2 "
+    "--on-error skip --records-per-file 90"
+)
 
 
 @contextlib.contextmanager
@@ -80,7 +83,7 @@ def workers_of(job):
 
 
 def kill_once(arguments, out, numbers):
-    """Run the job, and kill it or a worker some tasks on. Gives what was killed, and if it ended."""
+    """Kill the job or a worker some tasks on. Gives what was killed, and if the job ended."""
     target = notes_in(out) + numbers.randint(0, 45)
     with start(*arguments) as job:
         wait_for(lambda: job.poll() is not None or (notes_in(out) >= target and workers_of(job)))

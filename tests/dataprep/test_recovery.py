@@ -72,8 +72,8 @@ def test_a_worker_that_dies_once_costs_nothing_even_if_its_child_lives(tar, out,
             if "0-50." in name and not os.path.exists(f"{HERE}/died"):
                 open(f"{HERE}/died", "w").close()
                 if os.fork() == 0:
-                    while not os.path.exists(f"{HERE}/out/manifest.json") and time.process_time() < 5:
-                        time.sleep(0.05)
+                    for _ in range(6000):
+                        time.sleep(0.05 * (not os.path.exists(f"{HERE}/out/manifest.json")))
                     os._exit(0)
                 os.kill(os.getpid(), 9)
             return file.read()

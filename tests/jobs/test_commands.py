@@ -116,7 +116,8 @@ def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(tmp_path):
 def test_help_imports_nothing_heavy():
     script = (
         "import sys, jobs.cli; jobs.cli.main(['--help'], standalone_mode=False);"
-        "sys.exit(sorted({'numpy', 'pyarrow', 'tensorflow', 'rich', 'pyspark'} & set(sys.modules)) or 0)"
+        "heavy = {'numpy', 'pyarrow', 'tensorflow', 'rich', 'pyspark'};"
+        "sys.exit(sorted(heavy & set(sys.modules)) or 0)"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=60

@@ -28,12 +28,12 @@ def test_two_methods_make_a_reader():
     assert [batch.to_pylist() for batch in reader.read_batches(task)] == [[b"11", b"12"]]
     with pytest.raises(DataprepError, match="10 to 20 were asked for, and 4 came"):
         list(reader.read_batches(Task("only", 10, 20)))
-    with pytest.raises(DataprepError, match="'cuont'.*Its options are: count"):
+    with pytest.raises(DataprepError, match=r"'cuont'.*Its options are: count"):
         open_reader("two://anything", cuont=1)
 
 
 def test_messages_say_what_to_do(tmp_path):
-    with pytest.raises(DataprepError, match="no reader named 'tarr'.*recordio, tar, tfrecord"):
+    with pytest.raises(DataprepError, match=r"no reader named 'tarr'.*recordio, tar, tfrecord"):
         open_reader(tmp_path, reader="tarr")
     with pytest.raises(DataprepError, match="no such file or folder"):
         open_reader(tmp_path / "absent.tar")

@@ -111,7 +111,7 @@ def test_rows_become_typed_columns(tf, tmp_path):
         "map.values": [[1], [], [2]],
         "holes": [1, 0, 3],
     }
-    with pytest.raises((tf.errors.OpError, DataprepError), match="'holes' .* has nulls"):
+    with pytest.raises((tf.errors.OpError, DataprepError), match=r"'holes' .* has nulls"):
         list(readers.tensorflow.as_dataset(reader))
     vectors = open_reader(tmp_path / "t.parquet", columns=["small", "holes"], as_vector=True)
     found = list(readers.tensorflow.as_dataset(vectors).as_numpy_iterator())
