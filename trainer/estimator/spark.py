@@ -119,13 +119,13 @@ def _pieces(source: Any, columns: Columns, mode: str, workers: int) -> Any:
             dealt += rows
 
     def deal_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for row in deal(columns.of_batch(batch) for batch in batches if len(batch)):
+        for row in deal(_chunk(batch[0], columns) for batch in batches if len(batch)):
             yield pa.record_batch([[value] for value in row], names=["w", "p", "n", "chunk"])
 
     if isinstance(source, XShards):
         rows = source.rdd.mapPartitions(lambda shards: deal(map(columns.of_shard, shards)))
     else:
-        selected = source.select(_as_arrays(source, columns))
+        selected = source.select(_as_struct(source, columns))
         rows = selected.mapInArrow(deal_batches, "w long, p long, n long, chunk binary").rdd
     return rows.map(lambda row: ((row[0], mode, row[1], row[2]), bytes(row[3])))
 
@@ -151,7 +151,8 @@ def _spool(share: Iterable[tuple[Any, bytes]], modes: list[str], file: Any) -> d
     }
 
 
-def _as_arrays(frame: Any, columns: Columns) -> list[Any]:
+def _as_struct(frame: Any, columns: Columns) -> Any:
+    """The columns as one, with ML vectors as arrays. `mapInArrow` fails on a name with a dot."""
     from pyspark.sql import functions
 
     selected = []
@@ -162,7 +163,11 @@ def _as_arrays(frame: Any, columns: Columns) -> list[Any]:
 
             column = functions.when(column.isNotNull(), vector_to_array(column))
         selected.append(column.alias(name))
-    return selected
+    return functions.struct(*selected).alias("row")
+
+
+def _chunk(rows: pa.StructArray, columns: Columns) -> Chunk:
+    return columns.of_batch(pa.RecordBatch.from_struct_array(rows))
 
 
 def predict(plan: Plan, source: Any, columns: Columns) -> Any:
@@ -205,22 +210,21 @@ def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
         predictor = None
         for batch in batches:
             predictor = predictor or _predictor(packed.value)
-            chunk = columns.of_batch(pa.RecordBatch.from_struct_array(batch))
-            yield _to_arrow(predictor.on_chunk(chunk, columns))
+            yield _to_arrow(predictor.on_chunk(_chunk(batch, columns), columns))
 
     def output_type(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for array in outputs(batch.to_struct_array() for batch in batches):
+        for array in outputs(batch[0] for batch in batches):
             yield pa.record_batch([[from_arrow_type(array.type).json()]], names=["type"])
 
     _refuse_second_prediction(frame.columns)
-    features = _as_arrays(frame, columns)
+    features = _as_struct(frame, columns)
     # Spark wants a column's type before its values, and only running the model tells.
     found = _plainly(frame.select(features).limit(1).mapInArrow(output_type, "type string").collect)
     kind: Any = types.ArrayType(types.FloatType())
     if found:
         field = {"name": "", "type": json.loads(found[0][0]), "nullable": True, "metadata": {}}
         kind = types.StructField.fromJson(field).dataType
-    column = functions.arrow_udf(outputs, kind)(functions.struct(features))
+    column = functions.arrow_udf(outputs, kind)(features)
     is_vector = isinstance(getattr(kind, "elementType", None), types.FractionalType)
     return frame.withColumn(PREDICTION, array_to_vector(column) if is_vector else column)
 

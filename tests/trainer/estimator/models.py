@@ -46,7 +46,9 @@ def counting(config):
 
         def call(self, features, training=False):
             if isinstance(features, tuple):
-                features = tf.concat([features[0], features[1][:, None]], 1)
+                features = tf.concat(
+                    [tf.reshape(one, [tf.shape(one)[0], -1]) for one in features], 1
+                )
             if training:
                 numbers = tf.one_hot(tf.cast(features[:, 2], "int32"), RECORDS)
                 self.visits.assign_add(tf.reduce_sum(numbers, 0))

@@ -67,7 +67,7 @@ def test_a_dataframe_with_vectors_trains_on_each_row_once(frame):
     np.testing.assert_allclose([row.prediction.toArray() for row in rows], expected, atol=1e-5)
 
 
-def test_uneven_shards_train_on_each_row_once_and_stay_off_the_driver(uneven, collected):
+def test_uneven_shards_train_on_each_row_once_and_stay_off_the_driver(uneven, collected, tmp_path):
     def pad(shard, width):
         return {**shard, "x": np.pad(shard["x"], [(0, 0), (0, width)])}
 
@@ -76,7 +76,9 @@ def test_uneven_shards_train_on_each_row_once_and_stay_off_the_driver(uneven, co
     estimator = Estimator(counting, compile_args, {"batch_size": 16}, workers_per_node=2)
     estimator.fit(wide, epochs=4)
     assert models.visits(estimator) == [4] * RECORDS
-    loss = estimator.evaluate(wide)["validation_loss"]
+    alone = Estimator(counting, compile_args, {"batch_size": 16})
+    alone.load(estimator.save(tmp_path / "state"))
+    loss = alone.evaluate(wide)["validation_loss"]
     assert loss == pytest.approx(models.true_loss(estimator), rel=1e-3)
     assert loss < 0.05
     assert 0 < sum(collected) < 20_000

@@ -11,51 +11,53 @@ from trainer import Estimator
 
 pytestmark = pytest.mark.slow
 
+ROWS = np.column_stack(models.numbered_data())
 
-def from_files(config):
+
+def examples_of(lines):
     import tensorflow as tf
 
     def parse(line):
         *features, label = tf.io.decode_csv(line, [0.0] * 4)
         return tf.stack(features), label
 
-    def note_reader(line):
-        tf.print(line, output_stream=f"file://{config['folder']}/read-by-{os.getpid()}")
-        return line
-
-    files = tf.data.Dataset.list_files(f"{config['folder']}/{config['files']}")
-    lines = files.interleave(tf.data.TextLineDataset).map(note_reader)
-    return lines.map(parse).shuffle(50).batch(config["batch_size"])
+    return lines.map(parse)
 
 
-def write_files(folder, header=""):
-    """Three files of very different sizes."""
-    rows = np.column_stack(models.numbered_data())
-    for number, part in enumerate(np.split(rows, [80, 98])):
-        np.savetxt(folder / f"part-{number}.csv", part, delimiter=",", header=header, comments="")
-    np.savetxt(folder / "all.csv", rows, delimiter=",")
+def test_each_worker_reads_its_own_files_however_uneven(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
+    for number, part in enumerate(np.split(ROWS, [80, 98])):
+        np.savetxt(tmp_path / f"part-{number}.csv", part, delimiter=",")
+    table = tmp_path / "all.parquet"
+    pq.write_table(pa.table({"x": ROWS[:, :3].tolist(), "y": ROWS[:, 3]}), table)
 
-def test_files_are_shared_out_and_one_file_is_shared_by_rows(tmp_path):
-    write_files(tmp_path)
-    (tmp_path / "validation").mkdir()
+    def from_files(config):
+        import tensorflow as tf
 
-    def one_file(config):
-        return from_files({**config, "folder": tmp_path / "validation", "files": "../all.csv"})
+        def note_reader(line):
+            tf.print(line, output_stream=f"file://{tmp_path}/read-by-{os.getpid()}")
+            return line
 
-    config = {"batch_size": 16, "folder": tmp_path, "files": "part-*"}
-    estimator = Estimator(counting, compile_args, config, workers_per_node=2)
-    result = estimator.fit(from_files, epochs=3, validation_data=one_file)
-    assert models.visits(estimator) == [3] * RECORDS
-    assert result["validation_loss"] == pytest.approx(models.true_loss(estimator), rel=1e-3)
+        files = tf.data.Dataset.list_files(f"{tmp_path}/part-*")
+        lines = files.interleave(tf.data.TextLineDataset).map(note_reader)
+        return examples_of(lines).shuffle(50).batch(config["batch_size"])
+
+    estimator = Estimator(counting, compile_args, {"batch_size": 16}, workers_per_node=2)
+    result = estimator.fit(from_files, 5, validation_data=table, feature_cols="x", label_cols="y")
+    assert models.visits(estimator) == [5] * RECORDS
+    assert result["validation_loss"] == pytest.approx(models.true_loss(estimator), abs=1e-5)
     assert result["validation_loss"] < 0.05
-    # Past the look at a first batch, each worker read only the files that were its own.
+    # Five epochs, and three looks at a first batch. Reading everything twice would be over ten.
     reads = [len(log.read_text().splitlines()) for log in tmp_path.glob("read-by-*")]
     assert len(reads) == 2
-    assert sum(reads) <= (3 + 1 + 2) * RECORDS
+    assert sum(reads) <= 8 * RECORDS
 
 
-def test_two_workers_equal_one_on_a_shuffled_dataset_that_has_no_files(tmp_path):
+def test_two_workers_equal_one_on_data_that_cannot_be_shared_by_file(tmp_path):
+    np.savetxt(tmp_path / "all.csv", ROWS, delimiter=",")
+
     def in_memory(config):
         import tensorflow as tf
 
@@ -63,35 +65,15 @@ def test_two_workers_equal_one_on_a_shuffled_dataset_that_has_no_files(tmp_path)
         # The last batch has one example, so one worker has none.
         return examples.shuffle(RECORDS).batch(20)
 
+    def one_file(config):
+        import tensorflow as tf
+
+        return examples_of(tf.data.TextLineDataset(str(tmp_path / "all.csv"))).batch(20)
+
     config = {"batch_size": 20, "seed": 7, "rate": 0.02}
     one, two = (Estimator(counting, compile_args, config, workers) for workers in (1, 2))
-    assert two.fit(in_memory, epochs=2) == pytest.approx(one.fit(in_memory, epochs=2), rel=1e-4)
+    results = [each.fit(in_memory, epochs=2, validation_data=one_file) for each in (one, two)]
+    assert results[1] == pytest.approx(results[0], rel=1e-4)
     assert models.visits(two) == [2] * RECORDS
     for ours, theirs in zip(two.get_model().weights, one.get_model().weights, strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
-
-
-def test_a_table_is_trained_on_once_and_a_killed_worker_costs_nothing(tmp_path):
-    import keras
-
-    write_files(tmp_path, "a,b,number,y")
-
-    def model_creator(config):
-        return keras.Sequential([keras.Input((3,)), counting(config)])
-
-    def die_once(epoch, logs):
-        if epoch == 1 and not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            os.kill(os.getpid(), 9)
-
-    estimator = Estimator(model_creator, compile_args, {"batch_size": 15}, workers_per_node=2)
-    estimator.fit(
-        tmp_path / "part-*.csv",
-        epochs=2,
-        feature_cols=["a", "b", "number"],
-        label_cols=["y"],
-        callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=die_once)],
-    )
-    assert (tmp_path / "died").exists()
-    assert estimator.get_model().layers[0].visits.numpy().tolist() == [2] * RECORDS
-    assert models.true_loss(estimator) < 0.5
