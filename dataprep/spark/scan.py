@@ -35,8 +35,8 @@ class Scan(DataSourceReader):
     def partitions(self) -> Sequence[InputPartition]:
         return [InputPartition(task) for task in self._reader.tasks(self._records_per_task)]
 
-    def read(self, partition: InputPartition | None) -> Iterator[pa.RecordBatch]:
-        if partition is not None:  # Spark makes one up when there is no task.
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        if partition.value is not None:  # Spark makes one up when there is no task.
             for batch in self._rows(partition.value):
                 yield fit_batch(batch, self._schema)
 
