@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 SAMPLE_ROWS = 1000
-_ENCODED_AT_ONCE = 8192
+_ENCODED_AT_ONCE = 16_384
 
 Outcome = tuple[float, list[Any]]
 

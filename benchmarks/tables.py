@@ -50,6 +50,7 @@ def run(bench: Bench) -> list[Row]:
         {
             "encoder": lambda: contest(sys.executable, "our_encoder", table),
             "tfx-bsl": lambda: contest(tfx_bsl, "tfx_bsl", table),
+            "uncompressed": lambda: rows / convert(table, rows, "--compression", "none").seconds,
             "convert": whole_conversion,
             "protobuf": lambda: contest(tfrecord, "protobuf", few),
         }
@@ -80,7 +81,8 @@ def run(bench: Bench) -> list[Row]:
 
     return [
         rate("40-column table to Examples, per core", "tfx-bsl", "encoder", "tfx-bsl", 3),
-        rate("Parquet to shards, 1 worker", "protobuf row by row", "convert", "protobuf", 8),
+        rate("Parquet to shards, 1 worker", "protobuf row by row", "uncompressed", "protobuf", 8),
+        rate("The same with Snappy, the default", "protobuf row by row", "convert", "protobuf", 8),
         Row(
             "The same, ten times the rows",
             "once the rows",

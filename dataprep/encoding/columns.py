@@ -18,8 +18,9 @@ from readers.errors import DataprepError
 from readers.examples.errors import RowError
 from readers.schema import LIST, Feature, Schema, merge_schemas
 
-# Enough rows to hide numpy's cost per call, and few enough to stay in the processor's cache.
-_ROWS_AT_ONCE = 8192
+# Enough rows to hide numpy's cost per call, and few enough to bound the memory of wide tables.
+_CELLS_AT_ONCE = 1 << 20
+_MIN_ROWS_AT_ONCE = 1024
 
 
 class Encoded(NamedTuple):
@@ -37,7 +38,8 @@ def encode_batch(batch: pa.RecordBatch | pa.Table, *, exact: Collection[str] = (
     An error about one row has that row's index as `row`.
     """
     parts, schema = [], None
-    slices = max(round(batch.num_rows / _ROWS_AT_ONCE), 1)
+    rows_at_once = max(_CELLS_AT_ONCE // max(batch.num_columns, 64), _MIN_ROWS_AT_ONCE)
+    slices = max(round(batch.num_rows / rows_at_once), 1)
     step = max(-(-batch.num_rows // slices), 1)
     for start in range(0, max(batch.num_rows, 1), step):
         try:
@@ -47,7 +49,7 @@ def encode_batch(batch: pa.RecordBatch | pa.Table, *, exact: Collection[str] = (
         except RowError as error:
             error.row += start
             raise
-        parts.append(records)
+        parts += records.chunks
         schema = features if schema is None else merge_schemas(schema, features)
     assert schema is not None
     narrowed = tuple(name for name, f in schema.items() if (f.kind, f.dtype) == ("float", "double"))
@@ -66,7 +68,9 @@ def schema_of(arrow_schema: pa.Schema, *, exact: Collection[str] = ()) -> Schema
     }
 
 
-def _encode(batch: pa.RecordBatch | pa.Table, exact: Collection[str]) -> tuple[pa.Array, Schema]:
+def _encode(
+    batch: pa.RecordBatch | pa.Table, exact: Collection[str]
+) -> tuple[pa.ChunkedArray, Schema]:
     schema: Schema = {}
     pieces = []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):

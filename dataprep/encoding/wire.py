@@ -59,22 +59,21 @@ def feature_pieces(
     else:
         distinct, picks = np.unique(sizes, return_inverse=True)
         table = frame.headers(distinct.tolist(), room)
-    picks = np.add(picks, 1, dtype=np.int64)
-    if present is not None:
-        picks *= present
+    picks = picks.astype(np.int64, copy=False)
     headers = Cells(table.cells.items.take(picks), table.cells.sizes.take(picks))
+    if present is not None:
+        np.multiply(headers.sizes, present, out=headers.sizes)
     if payload is None:
         return [headers]
     if not isinstance(payload, Cells) or table.length is None:
         return [headers, payload]
-    # Headers of one length leave the payload at one place in each cell, so the two can share it.
     items = headers.items
     lines = items.view(np.uint8).reshape(-1, items.itemsize)
     lines[:, table.length : table.length + room].view(payload.items.dtype)[:, 0] = payload.items
-    return [Cells(items, headers.sizes + sizes)]
+    return [headers]
 
 
-def examples(entries: list[Piece], rows: int) -> pa.Array:
+def examples(entries: list[Piece], rows: int) -> pa.ChunkedArray:
     """One serialized Example for each row."""
     sizes = np.zeros(rows, np.int64)
     for piece in entries:
@@ -115,7 +114,8 @@ def _listed(values: Values, offsets: np.ndarray) -> tuple[Piece | None, np.ndarr
         return _ranges(values.data.view(np.uint8), offsets * 4)
     if values.offsets is not None:
         items, sizes = _ranges(values.data, values.offsets)
-        data, bounds = bytes_of(_join([*_field_starts(sizes), *([] if items is None else [items])]))
+        fields = _join([*_field_starts(sizes), *([] if items is None else [items])])
+        data, bounds = bytes_of(fields.combine_chunks())
     elif values.data.view(np.uint64).max(initial=0) < 0x80:
         return _ranges(values.data.astype(np.uint8), offsets)
     else:
@@ -170,7 +170,8 @@ def _field_starts(sizes: np.ndarray) -> list[Piece]:
 
 
 class _Headers(NamedTuple):
-    """`length` is that of all headers that have a payload, or None if they differ."""
+    """Where all headers before a short payload have one `length`, the payload has the same place
+    in every cell. The cells' sizes then count it, and the caller copies it in."""
 
     cells: Cells
     length: int | None
@@ -197,13 +198,15 @@ class _Frame(NamedTuple):
         return _field_start(FIRST, len(header) + size) + header
 
     def headers(self, sizes: Sequence[int], room: int) -> _Headers:
-        """An empty cell for rows without the feature, then one for each size, with spare room."""
-        headers = [b"", *map(self.header, sizes)]
+        """A cell for each size, with `room` for a short payload."""
+        headers = [self.header(size) for size in sizes]
         lengths = np.array([len(header) for header in headers])
         width = _round_up(int(lengths.max()) + room, 16)
-        cells = Cells(np.array(headers, f"S{width}").view(f"V{width}"), lengths)
-        distinct = {len(header) for header, size in zip(headers[1:], sizes, strict=True) if size}
-        return _Headers(cells, distinct.pop() if len(distinct) == 1 else None)
+        items = np.array(headers, f"S{width}").view(f"V{width}")
+        distinct = set(lengths[np.array(sizes) > 0].tolist())
+        if room and len(distinct) == 1:
+            return _Headers(Cells(items, lengths + sizes), distinct.pop())
+        return _Headers(Cells(items, lengths), None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -225,7 +228,7 @@ def _field_start(tag: int, size: int) -> bytes:
     return bytes(start)
 
 
-def _join(pieces: Sequence[Piece]) -> pa.Array:
+def _join(pieces: Sequence[Piece]) -> pa.ChunkedArray:
     parts: list[pa.Array] = []
     for short, group in itertools.groupby(pieces, lambda piece: isinstance(piece, Cells)):
         run = list(group)
@@ -236,7 +239,7 @@ def _join(pieces: Sequence[Piece]) -> pa.Array:
     return pc.binary_join_element_wise(*parts, nothing)
 
 
-def _lay_out(pieces: Sequence[Cells]) -> pa.Array:
+def _lay_out(pieces: Sequence[Cells]) -> pa.ChunkedArray:
     """Join cells row by row, in lines that have room for all of them at full width."""
     rows, width = len(pieces[0].items), sum(piece.items.itemsize for piece in pieces)
     step = max(min(max(_TILE_BYTES // width, _MIN_TILE_ROWS), rows), 1)
@@ -251,4 +254,4 @@ def _lay_out(pieces: Sequence[Cells]) -> pa.Array:
             targets[items.dtype][ends] = items[tile]
             ends += sizes[tile]
         tiles.append(gather(lines, starts, ends))
-    return tiles[0] if len(tiles) == 1 else pa.concat_arrays(tiles)
+    return pa.chunked_array(tiles)

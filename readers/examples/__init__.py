@@ -1,7 +1,8 @@
 """Reads serialized `tf.train.Example`s without protobuf or TensorFlow.
 
 `record` walks one record in plain Python. `wire` and `features` do the same for a whole batch in
-numpy, `values` restores the declared types, and `batches` and `nesting` shape the result.
+numpy, with `ordered` as a shortcut. `values` restores the declared types, and `batches` and
+`nesting` shape the result.
 """
 
 from readers.lazy import lazy_exports

@@ -14,12 +14,14 @@ from readers.examples.buffers import flags_of, numbers_of, offsets_from
 from readers.examples.errors import RowError
 from readers.examples.features import Examples, Records, Stored, as_array
 from readers.examples.nesting import check_counts, nest
+from readers.examples.ordered import read_in_order
 from readers.examples.values import restore
 from readers.schema import Feature
 
 # Parsing is fastest while its arrays fit the processor's cache, yet hide numpy's cost per call.
 _BYTES_AT_ONCE = 1 << 20
 _MIN_RECORDS_AT_ONCE = 1024
+_MIN_RECORDS_IN_ORDER = 256
 # Absent values take memory too, so a few bytes of records could ask for any amount of it.
 MAX_FREE_CELLS = 1 << 24
 _CELLS_PER_BYTE = 16
@@ -51,6 +53,15 @@ def decode_numpy(records: Records, schema: Mapping[str, Feature]) -> dict[str, n
 def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
     """The stored values of the schema's features."""
     _check_room(records, len(schema) * len(records))
+    stored = read_in_order(records, schema) if len(records) >= _MIN_RECORDS_IN_ORDER else None
+    stored = _read_any(records, schema) if stored is None else stored
+    # A null array takes as much room as a full one.
+    arrays = {name: math.prod(f.block) for name, f in schema.items() if f.shape and f.fixed}
+    _check_room(records, sum(size * int((~stored[n].present).sum()) for n, size in arrays.items()))
+    return stored
+
+
+def _read_any(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
     slices = max(min(records.nbytes // _BYTES_AT_ONCE, len(records) // _MIN_RECORDS_AT_ONCE), 1)
     parts = []
     for start, end in itertools.pairwise(len(records) * i // slices for i in range(slices + 1)):
@@ -59,11 +70,7 @@ def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str,
         except RowError as error:
             error.row += start
             raise
-    stored = {name: _concatenate([part[name] for part in parts]) for name in schema}
-    # A null array takes as much room as a full one.
-    arrays = {name: math.prod(f.block) for name, f in schema.items() if f.shape and f.fixed}
-    _check_room(records, sum(size * int((~stored[n].present).sum()) for n, size in arrays.items()))
-    return stored
+    return {name: _concatenate([part[name] for part in parts]) for name in schema}
 
 
 def _check_room(records: pa.Array, cells: int) -> None:

@@ -153,7 +153,7 @@ class Examples:
         if kind not in ("int64", "float"):
             return pieces, offsets
         try:
-            numbers, bounds = (unpack_varints if kind == "int64" else _floats)(*bytes_of(pieces))
+            numbers, bounds = unpack_numbers(kind, pieces)
         except MalformedExample as error:
             error.row = row_at(self._batch.offsets, items.start[order[error.row]])
             raise
@@ -218,7 +218,11 @@ def _last_of_run(values: np.ndarray) -> np.ndarray:
     return last
 
 
-def _floats(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unpack_numbers(kind: str | None, packed: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers in packed runs, and the runs' offsets among them. An error's `row` is a run."""
+    data, offsets = bytes_of(packed)
+    if kind == "int64":
+        return unpack_varints(data, offsets)
     cut = offsets[1:] & 3 != 0
     if cut.any():
         raise malformed("a list of floats is cut short", int(cut.argmax()))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dataprep.encoding.columns import encode_batch
 from readers import CorruptDataError, DataprepError, Feature
 from readers.examples import decode_batch, decode_numpy, decode_record, infer_schema
+from readers.examples.ordered import read_in_order
 from tests.readers.examples.protos import parse, serialize
 
 KINDS = {"b": "bytes", "f": "float", "i": "int64", "": "int64", "é" * 70: "bytes"}
@@ -157,6 +158,32 @@ def test_corrupt_records_get_a_clear_error(record, problem, copies):
     with pytest.raises(CorruptDataError, match=problem) as caught:
         decode_batch([serialize(i=[1])] * 2 + [record] * copies, LISTS)
     assert caught.value.row == 2
+
+
+@settings(max_examples=200)
+@given(seeds)
+def test_the_shortcut_for_tables_agrees_with_protobuf_or_declines(chance):
+    names = {"i": "int64", "f" * 6: "float", "b" * chance.randint(1, 60): "bytes"}
+    schema = {name: Feature(kind, shape=(None,)) for name, kind in names.items()}
+    draws = [
+        lambda: [chance.randint(-3, 999), 5],
+        lambda: [0.5],
+        lambda: [b"x" * chance.randrange(60)],
+    ]
+    rows = [
+        {name: draw() for name, draw in zip(names, draws, strict=True) if chance.random() < 0.8}
+        for _ in range(5)
+    ]
+    records = [serialize(**row) or b"\x0a\x00" for row in rows]
+    assert read_in_order(pa.array(records, pa.large_binary()), schema) is not None
+    damaged = bytearray(records[2])
+    damaged[chance.randrange(len(damaged))] ^= chance.randrange(2) << chance.randrange(8)
+    records[2] = bytes(damaged)
+    for name, stored in (read_in_order(pa.array(records, pa.large_binary()), schema) or {}).items():
+        expected = [by_protobuf(record).get(name) for record in records]
+        assert stored.present.tolist() == [values is not None for values in expected]
+        assert stored.counts.tolist() == [len(values or ()) for values in expected]
+        assert repr(stored.values.to_pylist()) == repr([v for one in expected for v in one or ()])
 
 
 def test_small_records_cannot_ask_for_much_memory():
