@@ -14,7 +14,8 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends openjdk-17-jre-headless procps tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 185 --user-group --create-home dataprep
+    && groupadd --gid 185 dataprep \
+    && useradd --system --uid 185 --gid 185 --create-home dataprep
 
 COPY --from=build /opt/venv /opt/venv
 COPY docker/entrypoint.sh /opt/entrypoint.sh

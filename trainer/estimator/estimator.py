@@ -209,10 +209,21 @@ class Estimator:
                 "in the Estimator's config."
             )
         config["batch_size"] = _limit("batch_size", size) or _PREDICTION_BATCH_SIZE
+        data: dict[str, Data] = {
+            mode: _data(one, config, columns, dataset_fn) for mode, one in sources.items()
+        }
+        kinds = set(map(type, data.values()))
+        if dataset_fn and ReaderData not in kinds:
+            raise DataprepError("dataset_fn applies only to a path or a reader. Leave it out.")
+        if columns.names and SparkData not in kinds and (dataset_fn or ReaderData not in kinds):
+            raise DataprepError(
+                "A data_creator or dataset_fn chooses the features and labels itself. "
+                "Leave feature_cols and label_cols out."
+            )
         return replace(
             self._plan,
             batch_size=config["batch_size"],
-            data={mode: _data(one, config, columns, dataset_fn) for mode, one in sources.items()},
+            data=data,
             verbose=self._plan.verbose if verbose is None else verbose,
         )
 

@@ -139,13 +139,16 @@ def work_here(plan: Plan) -> Outcome:
 @contextlib.contextmanager
 def as_a_guest() -> Iterator[None]:
     """For running a model in the caller's process, whose random numbers are not ours to seed."""
-    states = random.getstate(), np.random.get_state()
+    # TensorFlow has no public way to read its seed.
+    eager = require("tensorflow.python.eager.context", "train").context()
+    python, numpy = random.getstate(), np.random.get_state()
+    tensorflow = eager._seed, getattr(eager, "_rng", None)
     try:
-        require("tensorflow", "train")
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python)
+        np.random.set_state(numpy)
+        eager._seed, eager._rng = tensorflow
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.feeds import one_pass, open_feed, reader_pipeline
 from trainer.estimator.models import arrange, build, restored_model, spec_of, tensors
-from trainer.estimator.plan import Plan, ReaderData
+from trainer.estimator.plan import Plan, ReaderData, as_a_guest
 from trainer.group import Group
 from trainer.mode import Mode
 from trainer.modelfile import blame
@@ -35,7 +35,7 @@ class Predictor:
         return self.on_batches(spec_of(features), map(tensors, batches))
 
     def on_batches(self, spec: Any, batches: Iterable[Any]) -> Chunk:
-        parts = []
+        parts: list[Chunk] = []
         for batch in batches:
             if not parts:
                 step = self._step_for(spec, batch)
@@ -55,7 +55,8 @@ class Predictor:
     def _step_for(self, spec: Any, batch: Any) -> Any:
         if repr(spec) not in self._steps:
             model = self.model
-            build(model, batch, self._plan)
+            with as_a_guest():
+                build(model, batch, self._plan)
             step = compiled(model, lambda x: model.predict_step((x,)), spec, xla=False)
             self._steps[repr(spec)] = step
         return self._steps[repr(spec)]

@@ -19,7 +19,16 @@ from readers.errors import DataprepError
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
-from trainer.estimator.plan import RESTARTS, Outcome, Packed, Plan, SparkData, Spool, work
+from trainer.estimator.plan import (
+    RESTARTS,
+    Outcome,
+    Packed,
+    Plan,
+    SparkData,
+    Spool,
+    as_a_guest,
+    work,
+)
 from trainer.estimator.xshards import XShards
 from trainer.launch.spark import run_rank, wait_for_slots, with_restarts
 from trainer.mode import Mode
@@ -180,9 +189,10 @@ def predict(plan: Plan, source: Any, columns: Columns) -> Any:
 
 
 def _predictor(packed: Packed) -> Any:
-    from trainer.estimator.predictor import Predictor
+    with as_a_guest():  # Spark will reuse this process for the user's own functions.
+        from trainer.estimator.predictor import Predictor
 
-    return Predictor(packed.unpack())
+        return Predictor(packed.unpack())
 
 
 def _predict_shards(packed: Packed, columns: Columns, shards: Iterable[Any]) -> Iterator[Any]:
@@ -224,7 +234,7 @@ def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
     if found:
         field = {"name": "", "type": json.loads(found[0][0]), "nullable": True, "metadata": {}}
         kind = types.StructField.fromJson(field).dataType
-    column = functions.arrow_udf(outputs, kind)(features)
+    column = functions.arrow_udf(outputs, kind, functions.ArrowUDFType.SCALAR_ITER)(features)
     is_vector = isinstance(getattr(kind, "elementType", None), types.FractionalType)
     return frame.withColumn(PREDICTION, array_to_vector(column) if is_vector else column)
 
@@ -242,7 +252,9 @@ def _to_arrow(outputs: Chunk) -> pa.Array:
     # Spark has no unsigned integers.
     values = pa.array(outputs.ravel(), pa.int64() if outputs.dtype.kind == "u" else None)
     for size in reversed(outputs.shape[1:]):
-        values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size, np.int32), values)
+        values = pa.ListArray.from_arrays(
+            np.arange(0, len(values) + 1, size, dtype=np.int32), values
+        )
     return values
 
 

@@ -149,14 +149,44 @@ def test_columns_reach_the_inputs_of_their_name_and_embedding_rows_carry_over(tm
 
 
 @slow
+def test_the_callers_random_numbers_are_left_alone():
+    import keras
+    import tensorflow as tf
+
+    estimator = Estimator(linear, compile_args, {"batch_size": 16})
+
+    def draws_after(call):
+        keras.utils.set_random_seed(5)
+        call()
+        return random.random(), np.random.rand(), float(tf.random.uniform(()))
+
+    assert draws_after(lambda: estimator.fit(creator)) == draws_after(lambda: None)
+
+
+@slow
+def test_several_labels_reach_the_outputs_of_their_name(table):
+    import keras
+
+    def model_creator(config):
+        x = keras.Input((2,))
+        model = keras.Model(x, {name: keras.layers.Dense(1, name=name)(x) for name in ("y", "a")})
+        model.compile(keras.optimizers.SGD(0.3), {"y": "mse", "a": "mse"})
+        return model
+
+    estimator = Estimator(model_creator, config={"batch_size": 16})
+    result = estimator.fit(table, 8, feature_cols=["a", "b"], label_cols=["a", "y"])
+    assert set(result) == {"train_loss", "train_a_loss", "train_y_loss"}
+    predictions = estimator.predict(table, feature_cols=["a", "b"])
+    np.testing.assert_allclose(predictions["y"][:, 0], Y, atol=0.01)
+    np.testing.assert_allclose(predictions["a"][:, 0], X[:, 0], atol=0.01)
+
+
+@slow
 def test_a_failed_call_is_explained_and_changes_nothing(table):
     import keras
 
     estimator = Estimator(linear, compile_args, {"batch_size": 16})
-    random.seed(5)
-    state = random.getstate()
     estimator.fit(creator)
-    assert random.getstate() == state
     weights = estimator.get_model().get_weights()
     crash = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
     for data, options, message in [
@@ -219,6 +249,8 @@ def test_a_newer_damaged_or_foreign_file_is_refused(tmp_path):
         (lambda: Estimator(linear).fit(creator, 0, 8), "epochs must be"),
         (lambda: Estimator(linear).fit((X, Y), 1, 8), r"XShards\.partition"),
         (lambda: Estimator(linear, workers_per_node=3).fit(creator, 1, 2), "can't share 2"),
+        (lambda: Estimator(linear).fit(creator, 1, 8, dataset_fn=dataset_fn), "only to a path"),
+        (lambda: Estimator(linear).fit(creator, 1, 8, **COLUMNS), "Leave feature_cols"),
         (lambda: Estimator(linear).save("anywhere"), "nothing to save"),
     ],
 )

@@ -1,6 +1,7 @@
 """The Estimator on two local processes."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,3 +78,37 @@ def test_two_workers_equal_one_on_data_that_cannot_be_shared_by_file(tmp_path):
     assert models.visits(two) == [2] * RECORDS
     for ours, theirs in zip(two.get_model().weights, one.get_model().weights, strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
+
+
+def test_a_dataset_that_skips_is_split_by_rows_ragged_and_sparse_ones_too(tmp_path):
+    import tensorflow as tf
+
+    from trainer.estimator.feeds import one_pass, open_feed
+    from trainer.estimator.plan import CreatorData, Plan
+
+    for number, text in enumerate(["1\n2 2\n3\n", "4\n5 5 5\n6\n"]):
+        (tmp_path / f"{number}.txt").write_text(text)
+
+    def creator(config):
+        lines = tf.data.TextLineDataset([str(tmp_path / f"{n}.txt") for n in (0, 1)])
+        words = lines.skip(1).batch(3).map(tf.strings.split)
+        return words.map(lambda ragged: (ragged, ragged.to_sparse()))
+
+    plan = Plan(
+        model_creator=None,
+        compile_args_creator=None,
+        config={},
+        state=None,
+        seed=0,
+        verbose=False,
+        data={"training": CreatorData(creator, {})},
+    )
+
+    def rows_of(rank):
+        feed = open_feed(plan, "training", None, SimpleNamespace(rank=rank, size=2))
+        for ragged, sparse in one_pass(feed, None):
+            assert feed.spec[1].is_compatible_with(sparse)
+            assert tf.RaggedTensor.from_sparse(sparse).to_list() == ragged.to_list()
+            yield from (b"".join(row) for row in ragged.to_list())
+
+    assert [list(rows_of(rank)) for rank in (0, 1)] == [[b"22", b"555"], [b"3", b"4", b"6"]]
