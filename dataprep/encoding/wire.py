@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataprep.encoding.values import Values
-from readers.examples.buffers import binary_array, bytes_of, gather, padded, windows
+from readers.examples.buffers import binary_array, bytes_of, gather, offsets_from, padded, windows
 from readers.examples.errors import RowError
 from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
 
@@ -27,6 +27,7 @@ _MAX_TABULATED_SIZE = 1024
 # Rows are laid out so many bytes at a time: beyond the processor's cache it takes twice as long.
 _TILE_BYTES = 1 << 20
 _MIN_TILE_ROWS = 512
+_NUMBERS_AT_ONCE = 1 << 14
 _CONTINUATION_BITS = np.array(
     [
         int.from_bytes(b"\x80" * min(max(n - 1, 0), 8), "little")
@@ -158,9 +159,18 @@ def _varints(numbers: np.ndarray) -> Cells:
 
 
 def _packed_varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    items, sizes = _varints(numbers)
-    starts = np.arange(len(items)) * items.itemsize
-    return bytes_of(gather(items.view(np.uint8), starts, starts + sizes))
+    """The varints one after another, and their offsets."""
+    parts, all_sizes = [], []
+    for first in range(0, len(numbers), _NUMBERS_AT_ONCE):
+        items, sizes = _varints(numbers[first : first + _NUMBERS_AT_ONCE])
+        offsets = offsets_from(sizes)
+        packed = np.empty(offsets[-1] + MAX_VARINT_BYTES, np.uint8)
+        # Last bytes first: what a short varint spills over the next ones is then overwritten.
+        for place in reversed(range(sizes.max())):
+            packed[place:][offsets[:-1]] = items.view(np.uint8)[place :: items.itemsize]
+        parts.append(packed[: offsets[-1]])
+        all_sizes.append(sizes)
+    return np.concatenate(parts), offsets_from(np.concatenate(all_sizes))
 
 
 def _field_starts(sizes: np.ndarray) -> list[Piece]:

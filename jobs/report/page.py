@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-from jobs.display import byte_size
+from jobs.display import byte_size, printable
 from jobs.report.charts import Bar, bars, columns, histogram, legend
 from jobs.report.markup import Markup, tag
 from jobs.report.wording import (
@@ -30,6 +30,7 @@ _MAX_BARS = 20
 _MAX_COLUMNS = 120
 _VALUES_SHOWN = 6
 _SMALL_IMAGE = 64
+_ERROR_CHARACTERS = 4000
 
 
 def render(title: str, stats: Stats) -> str:
@@ -202,8 +203,18 @@ def _rejected(stats: Stats) -> Markup | None:
     if stats.rejected > len(stats.rejected_inputs):
         aside = f"the first {len(stats.rejected_inputs)} of {aside}"
     rows = (
-        tag("tr", (tag("td", tag("bdi", one_line(entry[key], 500))) for key in ("name", "error")))
+        tag("tr", tag("td", tag("bdi", one_line(entry["name"], 500))), _error(entry["error"]))
         for entry in stats.rejected_inputs
     )
     table = tag("table", tag("tr", tag("th", "Input"), tag("th", "Error")), rows)
     return _section("rejected", "Rejected inputs", aside, table)
+
+
+def _error(text: str) -> Markup:
+    """A traceback is folded behind its last line."""
+    *earlier, last = text.strip().splitlines() or [""]
+    summary = tag("bdi", one_line(last, 500))
+    if not earlier:
+        return tag("td", summary)
+    whole = tag("pre", printable(text[-_ERROR_CHARACTERS:]))
+    return tag("td", tag("details", tag("summary", summary), whole))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -86,9 +87,10 @@ def _headers(key: bytes, kind: str) -> tuple[np.ndarray, np.uint64]:
     size = len(key) + _TAGS_AND_LENGTHS
     length = np.arange(256)
     left = length + 2 - size
-    parts = [FIRST, length, FIRST, len(key), *key, SECOND, left + 4, LIST_TAGS[kind], left + 2]
+    parts: list[Any] = [FIRST, length, FIRST, len(key), *key, SECOND, left + 4]
+    parts += [LIST_TAGS[kind], left + 2, FIRST, left]
     headers = np.zeros((256, -(-size // 8) * 8), np.uint8)
-    headers[:, :size] = np.stack(np.broadcast_arrays(*parts, FIRST, left), axis=1)
+    headers[:, :size] = np.stack(np.broadcast_arrays(*parts), axis=1)
     # An impossible length gets a header that its own length byte contradicts.
     headers[(left < 0) | (length >= 0x80), 1] ^= 1
     return headers.view(f"V{headers.shape[1]}").ravel(), np.uint64(2**64 - 1 >> -size % 8 * 8)

@@ -10,7 +10,12 @@ import tarfile
 import pytest
 from PIL import Image
 
+import dataprep
+from jobs.report.page import render
+from jobs.report.text import describe
+from readers import tfrecord
 from tests.commands import fail, run, succeed
+from tests.readers.examples.protos import serialize
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
 CONTROLS = "a\x1b[31m\nb\u202e"
@@ -69,6 +74,18 @@ def test_stats_as_json_and_as_text(dataset):
 
 def test_a_report_never_replaces_other_files(dataset):
     assert "must end in .html" in fail("report", dataset, "-o", dataset / "manifest.json")
+
+
+def test_many_classes_and_shards_are_summed_up(tmp_path):
+    labels = [n for n in range(300) for _ in range(1 + (n == 7) * 99)]
+    for shard in range(133):
+        with tfrecord.Writer(str(tmp_path / f"{shard}.tfrecord")) as writer:
+            for label in labels[shard::133]:
+                writer.write(serialize(label=[label]))
+    found = dataprep.stats(tmp_path)
+    assert "300, the smallest with 1; the 20 largest:\n    7 " in describe(found)
+    page = render("many", found)
+    assert all(text in page for text in ("100 · 25.1%", "290 more", "one shard in 2"))
 
 
 @pytest.mark.slow

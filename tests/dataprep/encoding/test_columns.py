@@ -146,6 +146,12 @@ def test_a_large_batch_keeps_its_order_and_names_the_row_of_an_error():
     assert refusal(numbers).row == 29_000
 
 
+def test_long_lists_of_integers_of_every_size():
+    numbers = np.random.default_rng(0).integers(-(2**62), 2**63, 50_000) >> np.arange(50_000) % 64
+    rows = [numbers[:40_000].tolist(), numbers[40_000:].tolist()]
+    assert features_of(rows) == [{"a": ("int64", row)} for row in rows]
+
+
 def test_values_that_would_change_are_refused_unless_exact():
     huge = pa.array([[1], None, [2, 2**64 - 1]], pa.list_(pa.uint64()))
     error = refusal(huge)
