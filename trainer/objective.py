@@ -155,7 +155,7 @@ class FileMetrics:
         return [variable for metric in self._metrics.values() for variable in metric.variables]
 
     def result(self) -> dict[str, Any]:
-        results = {}
+        results: dict[str, Any] = {}
         for name, metric in self._metrics.items():
             value = metric.result()
             if isinstance(value, Mapping):

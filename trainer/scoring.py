@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -50,8 +51,14 @@ class Tally:
         self._metrics = list(metrics.values())
         found = {id(one): one for metric in self._metrics for one in metric.variables}
         self.variables = list(found.values())
-        self._totals = tf.function(self._sum_variables, autograph=False)
-        self._results = tf.function(self._results_of_totals)
+
+    @functools.cached_property
+    def _totals(self) -> Any:
+        return tf.function(self._sum_variables, autograph=False).get_concrete_function()
+
+    @functools.cached_property
+    def _results(self) -> Any:
+        return tf.function(self._results_of_totals).get_concrete_function()
 
     def reset(self) -> None:
         for metric in self._metrics:

@@ -137,7 +137,7 @@ class Position:
         """The position when each worker has come to its cursor; None is the end of its lane."""
         reached = [pieces if cursor is None else cursor[0] + 1 for cursor in cursors]
         frontier = max(self.frontier, *reached)
-        left = {}
+        left: dict[int, int] = {}
         for rank, cursor in enumerate(cursors):
             if cursor is not None:
                 left |= {p: n for p, n in self.lane(frontier, rank, len(cursors)) if p > cursor[0]}

@@ -1,0 +1,212 @@
+"""Two real workers against one process. One group runs every scenario, to start TensorFlow once."""
+
+import socket
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import trainer
+from readers import open_reader
+from readers.errors import DataprepError
+from tests.trainer.training import (
+    COUNTING,
+    EXAMPLES,
+    IDS,
+    REGRESSION,
+    SMALL_WINDOWS,
+    X,
+    Y,
+    assert_each_record_counted,
+    stored,
+    variant,
+    write_shards,
+)
+from trainer.checkpoints import CheckpointStore
+from trainer.cluster import Cluster
+from trainer.job import Job
+from trainer.launch import launch
+from trainer.launch.confine import listening_sockets
+from trainer.options import TrainOptions
+from trainer.windows import EpochPlan, Layout
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+# 100 records in batches of 33 leave one for the last step, and none for the second worker.
+UNEVEN = {"epochs": 2, "batch_size": 33, "saved_model": False}
+MASKED = """
+    def custom_model():
+        ids = keras.Input((4,), dtype="int64")
+        rows = keras.layers.Embedding(9, 3, mask_zero=True)(ids)
+        pooled = keras.layers.GlobalAveragePooling1D()(keras.layers.BatchNormalization()(rows))
+        return keras.Model(ids, keras.layers.Dense(1)(pooled))
+
+    def dataset_fn(dataset, mode):
+        ids = lambda n: tf.stack([n % 8 + 1, n % 3, n % 2, n * 0])
+        return dataset.map(parse).map(lambda row: (ids(row["id"]), row["y"]))
+"""
+CALLBACKS = """
+    import os
+
+    class Note(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            dropped = self.model.layers[1](tf.ones((1, 99)), training=True).numpy()
+            dropped.tofile(f"{FOLDER}/mask-{os.getpid()}")
+            # Only one worker asks to stop.
+            self.model.stop_training = batch == 1 and '"index": 1' in os.environ["TF_CONFIG"]
+
+    def custom_model():
+        x = keras.Input((3,))
+        return keras.Model(x, keras.layers.Dense(1)(keras.layers.Dropout(0.5)(x)))
+
+    def callbacks():
+        return [
+            Note(),
+            keras.callbacks.ModelCheckpoint(f"{FOLDER}/best-{os.getpid()}.keras"),
+            keras.callbacks.TensorBoard(f"{FOLDER}/board-{os.getpid()}", write_graph=False),
+        ]
+"""
+OWN_STEP = """
+    class Stepper(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    def custom_model():
+        return Stepper([keras.layers.Dense(1)])
+"""
+
+
+def run_all(jobs, group, progress):
+    from trainer.runs import run_training
+
+    results = {}
+    for name, job in jobs.items():
+        try:
+            results[name] = run_training(job, group, None)
+        except DataprepError as error:
+            results[name] = error
+    if sys.platform == "linux":
+        listeners = listening_sockets(Cluster.from_environment().port)
+        results["devices"] = {s.getsockopt(1, socket.SO_BINDTODEVICE, 16) for s in listeners}
+    return results
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("allreduce")
+    write_shards(folder / "data")
+    write_shards(folder / "single", sizes=[1])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    def job(name, model, data="data", **options):
+        options = TrainOptions(model=model, output=folder / name, **options)
+        return name, Job(options, open_reader(folder / data), open_reader(folder / data))
+
+    callbacks = variant(folder, f"    FOLDER = {str(folder)!r}\n{CALLBACKS}", "noting.py")
+    jobs = [
+        job("uneven", REGRESSION, **UNEVEN),
+        job("masked", variant(folder, MASKED, "masked.py"), **UNEVEN),
+        job("windows", REGRESSION, **SMALL_WINDOWS),
+        job("filtered", COUNTING, **SMALL_WINDOWS, epochs=2),
+        job("one record", REGRESSION, "single", **UNEVEN),
+        job("callbacks", callbacks, **UNEVEN),
+        job("own step", variant(folder, OWN_STEP, "stepper.py")),
+    ]
+    chief, other = launch(run_all, dict(jobs), workers=2)
+    assert chief["uneven"] == other["uneven"]
+    return chief
+
+
+def assert_close(arrays, expected):
+    for ours, theirs in zip(arrays, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=0, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "data"),
+    [
+        ("uneven", REGRESSION, "data"),
+        ("masked", "masked.py", "data"),
+        ("one record", REGRESSION, "single"),
+    ],
+)
+def test_two_workers_give_the_weights_of_one_process(tmp_path, folder, results, name, model, data):
+    alone = trainer.train(
+        folder / model, folder / data, tmp_path, eval_data=folder / data, **UNEVEN
+    )
+    assert_close(stored(folder / name), stored(tmp_path))
+    assert results[name].metrics == pytest.approx(alone.metrics, rel=1e-4)
+    assert (results[name].records, results[name].steps) == (alone.records, alone.steps)
+
+
+def test_several_windows_give_the_weights_of_plain_keras_on_the_same_batches(folder, results):
+    import runpy
+
+    import keras
+
+    file = runpy.run_path(str(REGRESSION))
+    keras.utils.set_random_seed(0)
+    model = file["custom_model"]()
+    model.compile(file["optimizer"](), "mse")
+    shards = open_reader(folder / "data").create_shards()
+    firsts = dict(zip(shards, (0, 61, 63), strict=True))
+    plan = EpochPlan(shards, Layout(0, True, 3, 20, 1, 8), 0)
+    lanes = [[], []]
+    for piece in range(plan.pieces):
+        read = [firsts[t.shard_name] + i for t in plan.tasks(piece) for i in range(t.start, t.end)]
+        lanes[piece % 2] += np.array(read)[plan.order(piece)].tolist()
+    assert len(lanes[0]) > len(lanes[1])
+    for at in range(0, len(lanes[0]), 4):
+        batch = lanes[0][at : at + 4] + lanes[1][at : at + 4]
+        model.train_on_batch(X[batch], Y[batch])
+    assert results["windows"].records == 100
+    assert_close(stored(folder / "windows"), model.get_weights())
+
+
+def test_a_filter_and_a_shuffle_buffer_neither_drop_nor_repeat(folder, results):
+    assert results["filtered"].metrics["val_mean_label"] == pytest.approx(Y.mean())
+    assert_each_record_counted(folder / "filtered", epochs=2)
+
+
+def test_dropout_differs_between_workers(folder, results):
+    first, second = (path.read_bytes() for path in folder.glob("mask-*"))
+    assert first != second
+
+
+def test_only_the_chief_writes_and_any_worker_can_stop_all(folder, results):
+    assert len(list(folder.glob("best-*"))) == len(list(folder.glob("board-*"))) == 1
+    assert (results["callbacks"].steps, results["callbacks"].stopped_early) == (2, True)
+
+
+def test_a_models_own_train_step_is_refused(folder, results):
+    assert "Stepper has its own train_step" in str(results["own step"])
+    assert CheckpointStore(folder / "own step").latest() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a socket to a device")
+def test_local_workers_listen_on_loopback_only(results):
+    assert results["devices"] == {b"lo\0"}
+
+
+def test_two_workers_predict_what_one_does_in_the_same_order(tmp_path, folder, results):
+    tables = []
+    for workers in (1, 2):
+        output = tmp_path / f"{workers}.parquet"
+        options = {"workers": workers, "key_columns": "id"}
+        trainer.predict(REGRESSION, folder / "uneven", folder / "data", output, **options)
+        tables.append(pq.read_table(output))
+    np.testing.assert_array_equal(tables[1]["id"], IDS)
+    assert_close([tables[1]["prediction"]], [tables[0]["prediction"]])
+
+
+def test_mnist_reaches_95_percent_on_two_workers(tmp_path, mnist):
+    model = EXAMPLES / "mnist.py"
+    options = {"epochs": 3, "batch_size": 64, "workers": 2, "saved_model": False}
+    result = trainer.train(model, mnist / "train", tmp_path, eval_data=mnist / "test", **options)
+    alone = trainer.evaluate(model, tmp_path, mnist / "test").metrics
+    assert alone["accuracy"] >= 0.95
+    assert {name: result.metrics[f"val_{name}"] for name in alone} == pytest.approx(alone, rel=1e-5)

@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import trainer
+from jobs.cli import main
+from readers.errors import DataprepError
+from tests.trainer.training import EXAMPLES, MODELS, REGRESSION
+from trainer import api
+from trainer.cluster import Cluster
+from trainer.options import TrainOptions, parse_model_params
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "--epochs must be a whole number, 1 or more; got 0"),
+        ({"batch_size": 2.5}, "--batch-size"),
+        ({"window_mb": float("nan")}, "--window-mb must be above 0"),
+        ({"output": "s3://bucket/run"}, "--output must be a local or mounted path"),
+        ({"master": "local[2]"}, "Add --engine spark"),
+        ({"use_async": True}, "--use-async needs --strategy ps"),
+        ({"model": "missing.py"}, "no such Python file"),
+        ({"model_params": "units"}, "NAME=VALUE"),
+        ({"model_params": "a=1;a=2"}, "each name once"),
+    ],
+)
+def test_bad_options_are_refused_by_their_flag(options, message):
+    with pytest.raises(DataprepError, match=message):
+        TrainOptions(**{"model": REGRESSION, "output": "out", **options})
+
+
+@pytest.mark.parametrize("separator", [";", ",", "; "])
+def test_model_params_are_literals_or_text(separator):
+    text = separator.join(["a=1", "b=(2, 3)", "c=relu", "d='007'", "e=false", "f=open('x')"])
+    expected = {"a": 1, "b": (2, 3), "c": "relu", "d": "007", "e": False, "f": "open('x')"}
+    assert parse_model_params(text) == expected
+
+
+def test_elasticdls_flags_mean_ours(monkeypatch):
+    calls = []
+    monkeypatch.setattr(api, "train", lambda **given: calls.append(given) or api.TrainResult())
+    monkeypatch.setattr("jobs.cli.command._log_to_stderr", lambda: None)
+    arguments = (
+        "train --model_def=models.regression.CustomModel --model_params=a=1 --output=o "
+        "--training_data_dir=t --evaluation_data_dir=e --num_epochs=3 --records_per_task=9 "
+        "--num_workers=4 --minibatch_size=16 --loss=l --optimizer=p --dataset_fn=d "
+        "--eval_metrics_fn=m"
+    )
+    done = CliRunner().invoke(main, [*arguments.split(), "--model_zoo", str(MODELS.parent)])
+    assert done.exit_code == 0, done.output
+    del calls[0]["progress"]
+    assert calls[0] == {
+        "model": str(REGRESSION),
+        "custom_model": "CustomModel",
+        "model_params": "a=1",
+        "data": "t",
+        "eval_data": "e",
+        "output": "o",
+        "epochs": 3,
+        "records_per_task": 9,
+        "workers": 4,
+        "batch_size": 64,
+        "reader_options": {},
+        "loss": "l",
+        "optimizer": "p",
+        "dataset_fn": "d",
+        "eval_metrics_fn": "m",
+    }
+
+
+@pytest.mark.parametrize(
+    "text", ["{", "[1]", '{"cluster": {"worker": ["a:1"]}, "task": {"type": "worker", "index": 1}}']
+)
+def test_a_broken_tf_config_is_named(monkeypatch, text):
+    monkeypatch.setenv("TF_CONFIG", text)
+    with pytest.raises(DataprepError, match="TF_CONFIG can't be used"):
+        Cluster.from_environment()
+
+
+def test_the_chief_has_rank_zero():
+    addresses = {"worker": ["b:1", "c:1"], "chief": ["a:1"]}
+    assert Cluster(addresses, "chief", 0).rank == 0
+    assert Cluster(addresses, "worker", 1).rank == 2
+
+
+def test_a_mode_equals_its_string():
+    assert list(trainer.Mode) == ["training", "evaluation", "prediction"]
+
+
+def test_launching_and_the_examples_hook_need_no_tensorflow():
+    code = (
+        "import runpy, sys, trainer, trainer.launch.local, trainer.launch.spark; trainer.train; "
+        "runpy.run_path(sys.argv[1]); assert not {'tensorflow', 'keras'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, EXAMPLES / "mnist.py"], check=True, timeout=120)
