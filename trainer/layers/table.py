@@ -17,11 +17,15 @@ _CHUNK_BYTES = 32 << 20
 
 def shard_devices() -> list[str | None]:
     """Where a table made now keeps its shards: on each server, or else in this process."""
-    strategy = tf.distribute.get_strategy()
-    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
+    if not isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         return [None]
-    servers = strategy.cluster_resolver.cluster_spec().num_tasks("ps")
-    return [f"/job:ps/replica:0/task:{index}/device:CPU:0" for index in range(servers)]
+    return [f"/job:ps/replica:0/task:{index}/device:CPU:0" for index in range(count_tasks("ps"))]
+
+
+def count_tasks(role: str) -> int:
+    """How many processes of the cluster that we are connected to have this role."""
+    specs = [tf.DeviceSpec.from_string(one.name) for one in tf.config.list_logical_devices("CPU")]
+    return len({spec.task for spec in specs if spec.job == role})
 
 
 def placed_on(device: str | None) -> contextlib.AbstractContextManager:

@@ -7,6 +7,7 @@ go to the chief or are parked with the gradient.
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,12 +40,14 @@ class Gradients:
     def __call__(self, order: Order) -> tuple[tf.Tensor, tf.Tensor]:
         model, rows = self._model, self._rows
         features, labels, weights = keras.utils.unpack_x_y_sample_weight(order.batch)
-        version, copies = order.version, []
+        version = order.version
         if self._get_model_steps > 1:
             anchors = {id(layer.anchor) for layer in rows.layers}
             copied = [one for one in model.trainable_variables if id(one) not in anchors]
             version, values = _local_copies(copied, version, self._get_model_steps)
             copies = list(zip(copied, values, strict=True))
+        else:
+            copies = _regularized(model)
         stand_ins = {id(variable): value for variable, value in copies}
         sources = [stand_ins.get(id(one), one) for one in model.trainable_variables]
         scope = _scope(self._counters, self._seeds, order, copies)
@@ -70,9 +73,15 @@ class Scoring:
         self._model, self._counters, self._seeds = model, counters, _first_seeds(model)
 
     def __call__(self, order: Order) -> tuple[tf.Tensor, tf.Tensor]:
-        with _scope(self._counters, self._seeds, order, []) as scope:
+        with _scope(self._counters, self._seeds, order, _regularized(self._model)) as scope:
             self._model.test_step(order.batch)
         return order.version, _counts(scope, self._counters)
+
+
+def _regularized(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
+    """In a stateless scope, Keras applies a regularizer only to a value that the scope holds."""
+    weights = model.trainable_weights
+    return [(one, tf.convert_to_tensor(one)) for one in weights if one.regularizer is not None]
 
 
 def _first_seeds(model: keras.Model) -> list[tuple[keras.Variable, int]]:
@@ -115,8 +124,10 @@ def _local_copies(
     They are found by name on the worker that runs the graph, so one that restarts just fetches.
     """
 
+    owner = uuid.uuid4().hex
+
     def handle(name: str, dtype: Any, shape: Any) -> tf.Tensor:
-        return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=f"dataprep-{name}")
+        return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=f"{owner}-{name}")
 
     def read(resource: tf.Tensor, dtype: Any) -> tf.Tensor:
         return tf.raw_ops.ReadVariableOp(resource=resource, dtype=dtype)

@@ -12,6 +12,7 @@ import logging
 import os
 import pickle
 import queue
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,9 @@ CHIEF = ("chief", 0)
 
 # When a server dies, the chief's complaint may come before the news of the death.
 _SECONDS_FOR_THE_CAUSE = 1
+# A call holds one of a server's threads while it waits for calls that need others. With one
+# thread for each core, TensorFlow's default, a small machine would deadlock.
+_LEAST_THREADS = 8
 log = logging.getLogger("dataprep")
 
 
@@ -119,8 +123,13 @@ class _Host:
         if importlib.util.find_spec("tensorflow") is None:
             require("tensorflow", "train")
         self._addresses, self._members, self._options, self._job = addresses, members, options, job
-        # Without this a call to a dead worker waits for it, where it should fail and move on.
-        self._environment = {**environment, "GRPC_FAIL_FAST": "use_caller"}
+        threads = os.environ.get("TF_NUM_INTEROP_THREADS", max(usable_cores(), _LEAST_THREADS))
+        self._environment = {
+            **environment,
+            "TF_NUM_INTEROP_THREADS": str(threads),
+            # Without this a call to a dead worker waits for it, where it should fail and move on.
+            "GRPC_FAIL_FAST": "use_caller",
+        }
         self._events: queue.Queue[Event] = queue.Queue()
         self._running: dict[WorkerProcess, Member] = {}
         self._restarts: collections.Counter[Member] = collections.Counter()
@@ -208,6 +217,8 @@ def _lead(order: tuple[Job, bool], _: None, progress: OnProgress) -> Any:
 
 
 def _serve(timeout: float, *_: Any) -> None:
+    # TensorFlow imports Keras if it can, which would double the time that a worker is away.
+    sys.modules.setdefault("keras.src.optimizers", None)  # type: ignore[arg-type]
     from trainer.ps import nodes
 
     nodes.serve(_own_place(), timeout)

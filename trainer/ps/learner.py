@@ -18,6 +18,7 @@ from trainer.allreduce import check_distributable
 from trainer.feeds import Feed
 from trainer.group import Group
 from trainer.layers.rows import RowTrainer
+from trainer.layers.table import count_tasks
 from trainer.modelfile import blame, overrides
 from trainer.options import TrainOptions
 from trainer.ps.gradients import Gradients, Scoring
@@ -52,7 +53,7 @@ class ServerLearner:
         work = Gradients(
             model, self._rows, self._tally.variables, self._parking, options.get_model_steps
         )
-        workers = _count_workers(coordinator)
+        workers = count_tasks("worker")
         parts = parts_per_batch(options, workers)
         with blame("The model can't be traced by tf.function"):
             pool = Pool(coordinator, work, feed.spec, parts=parts, timeout=options.worker_timeout)
@@ -123,7 +124,7 @@ class _WorkerEvaluator:
         work = Scoring(model, self._tally.variables)
         with blame("The model can't be traced by tf.function"):
             self._pool = Pool(coordinator, work, spec, parts=1, timeout=timeout)
-        self._ahead = 2 * _count_workers(coordinator)
+        self._ahead = 2 * count_tasks("worker")
 
     def run(self, batches: Iterable[Any]) -> Scores:
         pool, records, counts = self._pool, 0, _no_counts(self._tally)
@@ -168,10 +169,6 @@ def _check(model: keras.Model) -> None:
         raise DataprepError(
             "Workers of --strategy ps run the model as a graph. Leave out run_eagerly=True."
         )
-
-
-def _count_workers(coordinator: Coordinator) -> int:
-    return coordinator.strategy.cluster_resolver.cluster_spec().num_tasks("worker")
 
 
 def _no_counts(tally: Tally) -> np.ndarray:

@@ -88,7 +88,8 @@ class Pool:
         cut = tf.function(lambda batch: _pack(batch, parts), autograph=False)
         self._cut = cut.get_concrete_function(spec)
         with coordinator.strategy.scope():
-            self._run = tf.function(run).get_concrete_function(tf.TensorSpec([None], tf.string))
+            graph = tf.function(run, autograph=False)
+            self._run = graph.get_concrete_function(tf.TensorSpec([None], tf.string))
 
     def __len__(self) -> int:
         """The number of parts that were sent and are not yet received."""

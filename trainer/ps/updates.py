@@ -7,6 +7,7 @@ key that it is parked under.
 from __future__ import annotations
 
 import contextlib
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Parking:
             [layer.table.devices[index] for layer, index in rows.shards],
             [one.value.device for one in model.non_trainable_weights],
         )
+        self._name = uuid.uuid4().hex
         self._template = Change([], [], [])
         self._held: dict[str, list[tuple[int, tf.TensorSpec]]] = {}
 
@@ -78,13 +80,13 @@ class Parking:
                 tf.raw_ops.MapClear(**self._map(device))
 
     def _map(self, device: str) -> dict[str, Any]:
-        return {"dtypes": [spec.dtype for _, spec in self._held[device]], "shared_name": "parked"}
+        return {"dtypes": [spec.dtype for _, spec in self._held[device]], "shared_name": self._name}
 
 
 class Updates:
     def __init__(self, model: keras.Model, rows: RowTrainer, parking: Parking) -> None:
         self._model, self._rows, self._parking = model, rows, parking
-        self._apply = tf.function(self._apply_parked)
+        self._apply = tf.function(self._apply_parked, autograph=False)
         self._drop = tf.function(lambda keys: parking.take(keys) and None, autograph=False)
 
     def apply(self, reports: Sequence[Report], rate_factor: float) -> None:
