@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 log = logging.getLogger("dataprep")
 
@@ -155,13 +156,28 @@ def _replay_of_process(token: str) -> Replay:
 
 def _smaller(pieces: Iterator[Any]) -> Iterator[Any]:
     for piece in pieces:
-        size = getattr(piece, "nbytes", len(piece))
+        is_rows = isinstance(piece, pa.RecordBatch)
+        size = sum(_pruned(column).nbytes for column in piece.columns) if is_rows else len(piece)
         step = max(1, len(piece) * _SPILLED_PIECE_BYTES // max(size, 1))
         for start in range(0, len(piece), step):
             yield piece[start : start + step]
 
 
+def _pruned(column: pa.Array) -> pa.Array:
+    """A dictionary column with only the entries it uses, since every piece stores them again."""
+    if not pa.types.is_dictionary(column.type):
+        return column
+    used = column.indices.unique().drop_null().sort()
+    indices = pc.index_in(column.indices, used).cast(used.type)
+    return pa.DictionaryArray.from_arrays(
+        indices, column.dictionary.take(used), ordered=column.type.ordered
+    )
+
+
 def _to_stream(batch: pa.RecordBatch) -> pa.Buffer:
+    for index, field in enumerate(batch.schema):
+        if pa.types.is_dictionary(field.type):
+            batch = batch.set_column(index, field, _pruned(batch.column(index)))
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)

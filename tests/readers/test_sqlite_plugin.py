@@ -16,7 +16,21 @@ from readers.testing import check_reader
 from tests import commands
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ROWS = [{"id": n, "x": n % 10 / 4, "word": f"w{n % 3}", "y": int(n % 3 == 0)} for n in range(2100)]
+ROWS = [{"id": n, "x": n % 10 / 4, "word": f"w{n % 3}", "y": n % 10} for n in range(2100)]
+MODEL = """
+import keras
+
+loss = keras.losses.MeanSquaredError()
+
+def custom_model():
+    return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+
+def optimizer():
+    return keras.optimizers.SGD(0.2)
+
+def dataset_fn(dataset, mode):
+    return dataset.map(lambda row: (row["x"][None], row["y"][None]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +71,8 @@ def test_convert_uses_it(url, tmp_path):
 
 @pytest.mark.slow
 def test_train_uses_it(url, tmp_path):
-    model = ["--model", EXAMPLES / "wide_and_deep.py", "--label", "y"]
+    (tmp_path / "line.py").write_text(MODEL)
+    model = ["--model", tmp_path / "line.py", "--batch-size", 20]
     result = commands.succeed("train", *model, "--data", url, "--output", tmp_path / "model")
     assert result["records"] == 2100
-    assert result["metrics"]["loss"] < 0.5
+    assert result["metrics"]["loss"] < 1  # Predicting 0 would give 28.5.

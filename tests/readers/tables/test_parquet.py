@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import pickle
 import random
@@ -5,7 +6,6 @@ from collections import namedtuple
 from decimal import Decimal
 from unittest import mock
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from readers import CorruptDataError, open_reader
+from readers import CorruptDataError, open_reader, storage
 from readers.tables import files, parquet, replay
 from tests.readers.tables.rows import refusal, rows, table
 
@@ -98,16 +98,21 @@ def test_rows_as_vectors(save):
     assert "'s'" in refusal(path, as_vector=True)
 
 
-def test_urls(save):
-    with open(save("a.parquet", {"x": [1, 2]}), "rb") as file:
-        stored = {"/tables/p/k=1/a.parquet": file.read(), "/tables/c.csv": b"x\n1\n2\n"}
-    memory = fsspec.filesystem("memory")
-    memory.pipe(stored)
-    try:
-        assert rows("memory:///tables/p", 1) == [{"x": 1, "k": 1}, {"x": 2, "k": 1}]
-        assert rows("memory:///tables/c.csv", 1) == [{"x": 1}, {"x": 2}]
-    finally:
-        memory.rm("/tables", recursive=True)
+@pytest.mark.parametrize("store", ["memory", pytest.param("s3", marks=pytest.mark.slow)])
+def test_urls(save, request, store):
+    root = f"{request.getfixturevalue('s3') if store == 's3' else 'memory://'}/tables"
+    stored = {
+        "p/k=1/a.parquet": storage.read_bytes(save("a.parquet", {"x": [1, 2]})),
+        "c.csv": b"x\n1\n2\n",
+        "j.jsonl.gz": gzip.compress(b'{"x": 1}\n{"x": 2}'),
+    }
+    for name, data in stored.items():
+        storage.write_atomically(f"{root}/{name}", data)
+    for source in ("p", "p/*/*.parquet"):
+        assert rows(f"{root}/{source}", 1) == [{"x": 1, "k": 1}, {"x": 2, "k": 1}]
+    for source in ("c.csv", "j.jsonl.gz"):
+        assert rows(f"{root}/{source}", 1) == [{"x": 1}, {"x": 2}]
+    storage.remove_tree(root)
 
 
 @pytest.fixture
