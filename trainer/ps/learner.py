@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -27,7 +27,7 @@ from trainer.ps.pool import Pool
 from trainer.ps.updates import Parking, Updates
 from trainer.scoring import Evaluator, Scores, Tally, count_examples
 
-Coordinator = tf.distribute.coordinator.ClusterCoordinator
+Coordinator: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
 log = logging.getLogger("dataprep")
 
 

@@ -28,6 +28,9 @@ class Visits(keras.Model):
             self.seen.assign_add(keras.ops.shape(columns["id"])[0])
         return self.rows(columns["id"] * STRIDE) + self.dense(columns["id"])
 
+    def get_config(self):
+        return {"folder": self.folder, "pauses": list(self.pauses)}
+
 
 class Watch(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
