@@ -23,7 +23,7 @@ _TYPES = [
     (("CHAR", "CLOB", "TEXT", "DATE", "TIME"), pa.string()),
     (("BLOB",), pa.binary()),
 ]
-_PYTHON_TYPES = {
+_PYTHON_TYPES: dict[pa.DataType, Any] = {
     pa.int64(): int,
     pa.string(): str,
     pa.binary(): bytes,
