@@ -8,14 +8,24 @@ verification and statistics. It never imports TensorFlow, and imports pyspark on
 from readers.errors import DataprepError
 from readers.lazy import lazy_exports
 
-__all__ = ["ConvertResult", "DataprepError", "convert", "register_spark_formats", "verify"]
+__all__ = [
+    "ConvertResult",
+    "DataprepError",
+    "Stats",
+    "convert",
+    "register_spark_formats",
+    "stats",
+    "verify",
+]
 
 __getattr__ = lazy_exports(
     __name__,
     {
         "ConvertResult": "summary",
+        "Stats": "statistics.results",
         "convert": "api",
         "register_spark_formats": "spark.datasource",
+        "stats": "statistics.api",
         "verify": "verification",
     },
 )

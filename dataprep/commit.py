@@ -45,7 +45,7 @@ def commit(
         links = {target: source for target, source in links.items() if "/" not in target}
     obsolete = [REJECTED] if base and base.rejected and REJECTED in links else []
     if base is None:
-        obsolete = _ours(output, options)
+        obsolete = dataset_files(output, options)
     _refuse_to_replace_strangers(output, links.keys() - obsolete)
     if options.sync:
         sources = [storage.join(output, path) for path in links.values()]
@@ -70,7 +70,7 @@ def _published(shard: Shard, number: int, options: ConvertOptions) -> Shard:
     return shard._replace(path=path, index_path=shard.index_path and f"index/{folder}-{number:05}")
 
 
-def _ours(output: str, options: ConvertOptions) -> list[str]:
+def dataset_files(output: str, options: ConvertOptions) -> list[str]:
     """The files of the dataset that is there now."""
     if not layout.has_manifest(output):
         return layout.flat_shards(output)

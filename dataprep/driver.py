@@ -12,7 +12,7 @@ from dataprep import commit, planning
 from dataprep.encoding.rows import SchemaConflictError
 from dataprep.engines import Engine
 from dataprep.engines.pool import AfterCrash, retry_twice
-from dataprep.job import Job, Part, Piece, TaskResult
+from dataprep.job import Job, Part, Piece, Slice, TaskResult
 from dataprep.packing import Gather, gather
 from dataprep.progress import OnProgress, Progress
 from dataprep.rejection import after_crash, check_rejected
@@ -72,6 +72,7 @@ class Driver:
         """Each task's result, in the tasks' order."""
         names: list[str] = []
         results: dict[str, TaskResult] = {}
+        schemas: dict[Any, Schema] = {}
         done_before = done_now = 0
 
         def unfinished() -> Iterator[Piece | Gather]:
@@ -84,7 +85,7 @@ class Driver:
                     yield task
 
         for _, result in self._engine.run(function, self._job, unfinished(), after_crash):
-            results[result.name] = result
+            results[result.name] = result.share_schema(schemas)
             check(result)
             self._sync_early(result.parts)
             done_now += result.inputs
@@ -111,7 +112,7 @@ class Driver:
 
     def _shards(self, parts: list[Part]) -> list[Shard]:
         options = self._options
-        plans = []
+        plans: list[list[Slice]] = []
         for side, split in enumerate(options.sides):
             mine = [part for part in parts if part.shard.split == split]
             if options.shuffle:
@@ -251,7 +252,7 @@ def result_of(output: str, summary: Mapping[str, Any], resumed: int) -> ConvertR
 
 
 def _merged(earlier: Schema | None, later: Schema | None, what: str) -> Schema | None:
-    if earlier is None or later is None:
+    if earlier is None or later is None or earlier is later:
         return later if earlier is None else earlier
     try:
         return merge_schemas(earlier, later)

@@ -94,6 +94,12 @@ class TaskResult:
     def inputs(self) -> int:
         return self.converted + self.dropped + len(self.rejected)
 
+    def share_schema(self, known: dict[Any, Schema]) -> TaskResult:
+        """Use the equal schema in `known`, so that a driver holds one copy, not one per task."""
+        if self.schema is not None:
+            self.schema = known.setdefault(tuple(self.schema.items()), self.schema)
+        return self
+
     def save(self, folder: str) -> None:
         """Note the task as finished. Of two attempts either note may stay: each is whole."""
         stored = json.dumps({**vars(self), "schema": schema_to_json(self.schema)})

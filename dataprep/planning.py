@@ -13,10 +13,10 @@ from dataprep.job import Part, Slice
 from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
 from readers.base import Task
 
-_MOST_FILES = 16384
-_FEWEST_FILES = 2
-# Early tasks take this share of the inputs before them, so a small job has tasks for all workers.
-_RAMP = 12
+# A task takes a share of the files before it, so a small job has tasks for all workers and a large
+# one few enough that packing their parts is cheap. Each is a divisor, then the fewest and the most.
+_EARLY = (12, 2, 1536)
+_LATER = (64, 1536, 16384)
 # What framing and feature names add to a file.
 _OVERHEAD_BYTES = 100
 _TASKS_WANTED = 64
@@ -34,24 +34,26 @@ S = TypeVar("S", bound=_Sized)
 def cut_files(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
     """Tasks of files, cut without looking ahead, so they can start while the source is listed.
 
-    Past the first shard's worth, a task is about one shard, whose part then needs no packing.
+    Past the first shard's worth, a task of large files is one shard, which then needs no packing.
     """
     most_bytes = (options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16
     ramp_bytes = min(most_bytes, DEFAULT_SHARD_SIZE)
     per_file = options.records_per_file
-    aligned = per_file is not None and per_file <= _MOST_FILES
     task: list[S] = []
     size = total = 0
     for count, file in enumerate(files, 1):
         task.append(file)
         size += file.size + _OVERHEAD_BYTES
+        early = total + size < ramp_bytes
+        share, fewest, most = _EARLY if early else _LATER
+        wanted = min(max(count // share, fewest), most)
         at_shard_end = per_file is not None and count % per_file == 0
-        if total + size < ramp_bytes:
-            full = at_shard_end or len(task) >= min(max(count // _RAMP, _FEWEST_FILES), _MOST_FILES)
-        elif aligned:
-            full = at_shard_end and (len(task) >= _MOST_FILES // 4 or 2 * size >= most_bytes)
+        if early:
+            full = at_shard_end or len(task) >= wanted
+        elif per_file is not None and per_file <= most:
+            full = at_shard_end and (2 * len(task) >= wanted or 2 * size >= most_bytes)
         else:
-            full = len(task) >= _MOST_FILES or size >= most_bytes
+            full = len(task) >= wanted or size >= most_bytes
         if full:
             yield task
             task, total, size = [], total + size, 0

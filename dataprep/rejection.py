@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import re
 
 from dataprep.encoding.rows import SchemaConflictError
 from dataprep.engines.pool import Crash
@@ -13,6 +14,8 @@ from readers.errors import DataprepError
 # These say that the machine is in trouble, not the input.
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
 _MOST_ERROR_CHARACTERS = 2000
+# Where the hook lay differs between machines, and a dataset must not.
+_FRAME_FOLDER = re.compile(r'(?<=^  File ").*/(?=[^/]*", line )', re.MULTILINE)
 
 
 class ErrorPolicy:
@@ -28,7 +31,8 @@ class ErrorPolicy:
         exhausted = isinstance(cause, MemoryError) or getattr(cause, "errno", None) in _EXHAUSTED
         if not self.skips or exhausted or isinstance(error, SchemaConflictError):
             raise error
-        self.rejected.append({"name": name, "error": str(error)[-_MOST_ERROR_CHARACTERS:]})
+        text = _FRAME_FOLDER.sub("", str(error))
+        self.rejected.append({"name": name, "error": text[-_MOST_ERROR_CHARACTERS:]})
         check_rejected(self.rejected, self._options)
 
 

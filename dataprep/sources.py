@@ -134,7 +134,8 @@ class FileSource:
                 self._samples = seen * sum(map(len, self._listings)) // max(files, 1)
                 yield from samples
             return
-        if len(self._listings) > 1:
+        # Other machines see an inflated copy only once it is closed.
+        if len(self._listings) > 1 or self._job.options.engine == "spark":
             self._listed(None)
         for listing in self._listings:
             given, finished = 0, False

@@ -19,6 +19,7 @@ from readers import storage
 from readers.base import digest
 from readers.errors import DataprepError
 from readers.manifest import JOB_FILE, STAGING, Manifest, Shard, has_manifest, read_manifest
+from readers.schema import Schema
 
 # Goes up whenever the same job would be cut into other tasks, or staged in another form.
 VERSION = 1
@@ -48,12 +49,13 @@ class Staging:
     def finished_tasks(self) -> dict[str, TaskResult]:
         """The tasks whose parts are all there and whole. All other files are removed."""
         files = {storage.basename(file.path): file for file in storage.walk(self.folder)}
+        schemas: dict[Any, Schema] = {}
 
         def load(name: str) -> TaskResult | None:
             with contextlib.suppress(ValueError):  # A power cut may leave a note empty.
                 result = TaskResult.from_json(json.loads(storage.read_bytes(files[name].path)))
                 if all(self._is_whole(part.shard, files) for part in result.parts):
-                    return result
+                    return result.share_schema(schemas)
             return None
 
         with ThreadPoolExecutor(8) as threads:
@@ -138,9 +140,9 @@ def _check_output(output: str, options: ConvertOptions, base: Manifest | None) -
                 raise DataprepError(
                     f"{output} has the {what} {old!r}, and this append {new!r}. Give the same."
                 )
-    elif not options.overwrite and (
-        names := [n for n in storage.names_in(output) if n != STAGING and not n.startswith(".")]
-    ):
+    elif options.overwrite:
+        commit.dataset_files(output, options)  # What would stop the commit shows before the work.
+    elif names := [n for n in storage.names_in(output) if n != STAGING and not n.startswith(".")]:
         if options.append:
             raise DataprepError(f"{output} has files but no manifest, so it can't be appended to.")
         raise DataprepError(

@@ -18,7 +18,7 @@ from dataprep.userfile import UserCodeError, user_error
 from readers import storage
 from readers.base import Task, check_count
 from readers.blocks import check_record_size, int64_array
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UnreadableFileError
 from readers.files.base import Item, Loader, file_row
 from readers.files.samples import Sample
 
@@ -91,8 +91,8 @@ class Conversion:
         hook = self._job.hook_for("samples" if isinstance(item, Sample) else "files")
         try:
             data: Any = loader.load_sample(item) if isinstance(item, Sample) else loader.load(item)
-        except (DataprepError, FileNotFoundError, PermissionError) as error:
-            self._policy.reject(item.name, DataprepError(str(error)))
+        except UnreadableFileError as error:
+            self._policy.reject(item.name, error)
             return
         if isinstance(item, Sample):
             arguments: tuple[Any, ...] = (data,)

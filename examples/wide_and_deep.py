@@ -20,11 +20,11 @@ def custom_model(schema, buckets=2048, width=8, hidden=(128, 64)):
     texts = [name for name, f in scalars.items() if f.kind == "bytes" and f.dtype != "double"]
     numbers = [name for name in scalars if name not in texts]
 
-    inputs = {name: keras.Input((1,), dtype="string", name=name) for name in texts}
-    inputs |= {name: keras.Input((1,), name=name) for name in numbers}
+    inputs = {name: keras.Input((1,), dtype="string") for name in texts}
+    inputs |= {name: keras.Input((1,)) for name in numbers}
     # An input named COLUMN_missing is 1 where the column is null. The column then holds 0 or "".
     nullable = [f"{name}_missing" for name, feature in scalars.items() if feature.nullable]
-    inputs |= {name: keras.Input((1,), name=name) for name in nullable}
+    inputs |= {name: keras.Input((1,)) for name in nullable}
 
     def side_by_side(names):
         return ops.concatenate([inputs[name] for name in names], axis=1)

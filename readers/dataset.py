@@ -53,7 +53,8 @@ class DatasetReader(Reader):
         self.splits: list[str] = []
         roots = functools.cache(dataset_root)
         by_path = functools.cache(lambda root: {s.path: s for s in self._manifest(root).shards})
-        for path in expand_sources(uri):
+        paths = expand_sources(uri)
+        for path in paths:
             if storage.is_folder(path):
                 self._add_folder(path, roots(path))
                 continue
@@ -62,7 +63,7 @@ class DatasetReader(Reader):
                 self._entries[path] = (root, shard)
             elif root and is_being_written(root):
                 raise unfinished(root)
-            elif storage.is_hidden(storage.basename(path)) and path != storage.normalize(_one(uri)):
+            elif storage.is_hidden(storage.basename(path)) and len(paths) > 1:
                 self._hidden += 1
             else:
                 self._entries[path] = storage.info(path)
@@ -216,11 +217,6 @@ class TFRecordReader(DatasetReader):
     """Takes every bare file for TFRecord."""
 
     _format = "tfrecord"
-
-
-def _one(uri: Any) -> str:
-    """A hidden name is data when it is the one source given, and not a glob's match."""
-    return uri if isinstance(uri, str) else ""
 
 
 def _format_of(file: storage.FileInfo) -> str:

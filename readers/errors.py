@@ -14,6 +14,14 @@ class CorruptDataError(DataprepError):
     """Stored bytes break their format, or differ from what the manifest recorded."""
 
 
+class UnreadableFileError(DataprepError):
+    """One file of a source can't be read, though the others can."""
+
+
+class UnexpectedError(DataprepError):
+    """A worker failed in a way that we can't explain, so another try may succeed."""
+
+
 def corrupt(path: str, offset: int, problem: str) -> CorruptDataError:
     """The error for damage at a known place in a file."""
     return CorruptDataError(

@@ -36,7 +36,7 @@ class Shard(NamedTuple):
     records: int
     size: int
     crc32: int
-    index: str | None = None
+    index: str | None = None  # type: ignore[assignment]
     index_path: str | None = None
     split: str | None = None
 
@@ -170,8 +170,13 @@ def dataset_root(path: str) -> str | None:
     for root in (folder, storage.parent(folder)):
         if root.endswith(":/"):  # Above a bucket.
             break
-        if has_manifest(root):
-            return root
+        try:
+            if has_manifest(root):
+                return root
+        except PermissionError:
+            if root == folder:
+                raise
+            break  # A store may grant access to one prefix alone.
         # Until it commits, a job leaves the flat shards that it will replace whole.
         if is_being_written(root) and (
             storage.is_file(storage.join(root, COMMIT_FILE)) or not flat_shards(root)

@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 from zlib_ng import zlib_ng
@@ -49,7 +49,9 @@ class ShardFile:
     ) -> None:
         self.path, self.size, self.format, self.blocks = path, size, format, blocks
         self._stream = stream
-        self._decode = chunks.decode if format == "recordio" else tfrecord.decode
+        self._decode: Callable[..., pa.Array] = (
+            chunks.decode if format == "recordio" else tfrecord.decode
+        )
         if deflated:
             self._decode = tfrecord.decode_deflated
         self._firsts = [0, *itertools.accumulate(block.records for block in blocks)]

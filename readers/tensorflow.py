@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ else:
 
 __all__ = ["as_dataset"]
 
-Batch = pa.Array | pa.RecordBatch
+Batch: TypeAlias = pa.Array | pa.RecordBatch
 
 
 def as_dataset(

@@ -206,11 +206,17 @@ class _Inputs:
     def __init__(self, model: keras.Model, schema: Schema, label: str) -> None:
         self._schema = schema
         self._inputs = list(getattr(model, "inputs", None) or [])
-        names = [one.name for one in self._inputs]
+        sequential = isinstance(model, keras.Sequential)
+        structure = model.input if self._inputs and not sequential else self._inputs
+        names = [one.name for one in _leaves(structure)]
+        if isinstance(structure, dict):
+            # A key may hold what a layer's name can't, such as a slash.
+            known = {label, *schema, *(name + MISSING for name in schema)}
+            names = [key if key in known else one.name for key, one in structure.items()]
         if label in names:
             raise DataprepError(f"The label {label!r} is also an input of the model. Remove it.")
         self._side_by_side = (len(names) == 1 and names[0] not in schema) or (
-            not names and isinstance(model, keras.Sequential)
+            not names and sequential
         )
         self._structure = None
         self.masked: set[str] = set()
@@ -218,10 +224,8 @@ class _Inputs:
         if self._side_by_side:
             self._check_side_by_side()
         elif names:
-            self._structure = model.input
-            if isinstance(model.input, dict):
-                names = [key if key in schema else one.name for key, one in model.input.items()]
-            self._names = dict(zip(map(id, _leaves(model.input)), names, strict=True))
+            self._structure = structure[0] if sequential else structure
+            self._names = dict(zip(map(id, _leaves(structure)), names, strict=True))
             masks = {name for name in names if name not in schema and name.endswith(MISSING)}
             self.masked = {name.removesuffix(MISSING) for name in masks}
             self.columns = list(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -31,7 +32,7 @@ _PROBED_RECORDS = 32
 _TASKS_PER_WINDOW = {True: 256, False: 16}
 
 
-class Feed:
+class Feed(ABC):
     """Batches that `spec` describes, one step ahead. `sample` is any batch of that kind."""
 
     def __init__(self, spec: Any, sample: Any) -> None:
@@ -56,8 +57,8 @@ class Feed:
         """What all the workers have taken, as JSON."""
         return None
 
-    def _epoch(self, epoch: int, position: Any) -> Iterable[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _epoch(self, epoch: int, position: Any) -> Iterable[Any]: ...
 
 
 class PlainFeed(Feed):

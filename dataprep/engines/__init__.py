@@ -9,7 +9,9 @@ from typing import Any, Protocol, TypeVar
 
 from dataprep.engines.pool import AfterCrash, Pool, retry_twice
 
-S, T, R = TypeVar("S"), TypeVar("T"), TypeVar("R")
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Engine(Protocol):

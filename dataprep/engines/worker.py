@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dataprep.engines.breadcrumb import leave_breadcrumb, share_breadcrumb
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UnexpectedError
 
 _busy = threading.Event()
 
@@ -64,9 +64,9 @@ def _portable(error: Exception) -> Exception:
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, error.strerror, error.filename)
     if isinstance(error, DataprepError):
-        kind = next(k for k in type(error).__mro__ if k.__init__ is Exception.__init__)
+        kind = next(k for k in type(error).__mro__ if k.__init__ is Exception.__init__)  # type: ignore[misc]
         return kind(str(error))
-    return DataprepError(f"A task failed: {type(error).__name__}: {error}")
+    return UnexpectedError(f"A task failed: {type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ from dataprep.summary import ConvertResult
 from dataprep.task import Conversion
 from readers import storage
 from readers.errors import DataprepError
+from readers.options import parse_list
 from readers.schema import Schema
-from readers.tables.base import check_columns, parse_list
+from readers.tables.base import check_columns
 
 # Only text comes back from a failed task, in the midst of Java's and Python's frames.
 _OPEN, _CLOSE = "<dataprep>", "</dataprep>"

@@ -20,8 +20,9 @@ from readers import manifest, open_reader, storage
 from readers.base import Reader
 from readers.errors import DataprepError
 from readers.examples import decode_batch
+from readers.options import parse_count, parse_flag, parse_list
 from readers.schema import Schema
-from readers.tables.base import check_columns, parse_count, parse_flag, parse_list
+from readers.tables.base import check_columns
 
 _SAMPLE_RECORDS = 10_000
 

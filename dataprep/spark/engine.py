@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pyspark import AccumulatorParam, inheritable_thread_target
 
 from dataprep.engines.pool import AfterCrash, Worker, dumps, retry_twice
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UnexpectedError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -36,6 +36,7 @@ class _Appending(AccumulatorParam[list[Any]]):
 class SparkEngine:
     def __init__(self, session: SparkSession, workers: int | None) -> None:
         self._session, self._workers = session, workers
+        self._id = uuid.uuid4().hex
 
     def run(
         self,
@@ -65,11 +66,13 @@ class SparkEngine:
         )
         # Results come back as partitions finish, for the progress bar and to stop at an error.
         early = context.accumulator([], _Appending())
+        engine = self._id
 
         def run_partition(partitions: Iterable[list[tuple[int, bytes]]]) -> Iterator[Any]:
             from dataprep.spark.engine import run_items
 
-            outcomes = run_items(shared.value, [item for items in partitions for item in items])
+            mine = [item for items in partitions for item in items]
+            outcomes = run_items(engine, shared.value, mine)
             early.add(outcomes)
             yield from outcomes
 
@@ -120,27 +123,39 @@ def spark_failure(error: BaseException) -> DataprepError:
 
 
 # Spark reuses its Python processes. Keeping their worker a while spares the hook's imports.
-_kept: list[tuple[Worker, threading.Timer]] = []
+_kept: list[tuple[Worker, threading.Timer, str]] = []
 _keeping = threading.Lock()
 
 
-def run_items(shared: bytes, items: list[tuple[int, bytes]]) -> list[tuple[int, Any]]:
-    """Run on an executor. An error that a retry can't cure is returned; Spark retries the rest."""
+def _worker_for(engine: str) -> Worker:
+    """Another job's worker won't do: it may have imported an older form of the hook's siblings."""
     with _keeping:
-        worker, timer = _kept.pop() if _kept else (Worker(), None)
-    if timer is not None:
-        timer.cancel()
+        if not _kept:
+            return Worker()
+        worker, timer, owner = _kept.pop()
+    timer.cancel()
+    if owner == engine:
+        return worker
+    worker.close()
+    return Worker()
+
+
+def run_items(engine: str, shared: bytes, items: list[tuple[int, bytes]]) -> list[tuple[int, Any]]:
+    """Run on an executor. An error that a retry can't cure is returned; Spark retries the rest."""
+    worker = _worker_for(engine)
     outcomes = []
     try:
         for number, pickled in items:
             function, item, after_crash = pickle.loads(pickled)
             outcomes.append((number, worker.call(function, shared, item, after_crash)))
+    except UnexpectedError:
+        raise
     except DataprepError as error:
         outcomes.append((number, error))
     finally:
         timer = threading.Timer(_SECONDS_IDLE, _release)
         timer.daemon = True
-        _kept.append((worker, timer))
+        _kept.append((worker, timer, engine))
         timer.start()
     return outcomes
 

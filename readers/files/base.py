@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
 from readers import storage
 from readers.base import Metadata, Reader, Task, check_range, digest
-from readers.errors import DataprepError, corrupt
+from readers.errors import DataprepError, UnreadableFileError, corrupt
 from readers.files.listing import Listing, Member, encode_name, is_dot_file
 from readers.files.samples import Grouper, Sample
 from readers.limits import MAX_RECORD_BYTES
@@ -40,7 +40,7 @@ class Loader:
 
     def load(self, member: Member) -> bytes:
         if member.size > MAX_RECORD_BYTES:
-            raise DataprepError(
+            raise UnreadableFileError(
                 f"{member.name} has {member.size:,} bytes, over the limit of "
                 f"{MAX_RECORD_BYTES:,} for one input. Cut it into several files."
             )

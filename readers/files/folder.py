@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from readers import storage
+from readers.errors import UnreadableFileError
 from readers.files.base import FileReader, Loader
 from readers.files.listing import Listing, Member, encode_name
 
@@ -13,7 +14,14 @@ class _FolderLoader(Loader):
     """A member's `path` is the folder that its name starts from."""
 
     def _read(self, member: Member) -> bytes:
-        return storage.read_bytes(storage.join(member.path, member.name))
+        path = storage.join(member.path, member.name)
+        try:
+            return storage.read_bytes(path)
+        except (FileNotFoundError, PermissionError) as error:
+            # With the whole folder gone, as with a lost mount, the file is not at fault.
+            if not storage.is_folder(member.path):
+                raise
+            raise UnreadableFileError(f"{path} can't be read: {error.strerror}.") from None
 
 
 class FolderReader(FileReader):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from readers import storage
 from readers.compressed import check_inflation
-from readers.errors import DataprepError, corrupt
+from readers.errors import DataprepError, UnreadableFileError, corrupt
 from readers.files.base import FileReader, Loader
 from readers.files.listing import Listing, Member, encode_name
 
@@ -45,7 +45,9 @@ class _ZipLoader(Loader):
                 return file.read(member.size + 1)
         except _DAMAGE as error:
             problem = f"{member.name} can't be read ({error})"
-            raise corrupt(member.path, entry.header_offset, problem) from None
+            raise UnreadableFileError(
+                *corrupt(member.path, entry.header_offset, problem).args
+            ) from None
 
 
 class ZipReader(FileReader):

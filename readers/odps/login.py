@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from odps import accounts
 
 from readers.errors import DataprepError
-from readers.tables.base import parse_flag
+from readers.options import parse_flag
 
 _SEND = "DATAPREP_SEND_CREDENTIALS"
 _STS_FILE = "ODPS_STS_ACCOUNT_FILE"

@@ -17,9 +17,10 @@ from readers.odps.download import Download, Snapshot, take_snapshot
 from readers.odps.login import Login
 from readers.odps.service import DEFAULT_RETRIES, Service, changed
 from readers.odps.types import arrow_type
+from readers.options import parse_count, parse_flag, parse_list
 from readers.registry import source_list
 from readers.storage import natural_key
-from readers.tables.base import TableReader, check_columns, parse_count, parse_flag, parse_list
+from readers.tables.base import TableReader, check_columns
 
 _TASK_BYTES = 48 << 20
 _MOST_ROWS_PER_BATCH = 16_384

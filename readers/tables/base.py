@@ -1,4 +1,4 @@
-"""What all table readers share: rows from batches, column selection, and options given as text."""
+"""What all table readers share: rows from batches, and column selection."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
-
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+from readers.options import parse_flag, parse_list
 
 
 class TableReader(Reader):
@@ -93,21 +92,3 @@ def check_columns(wanted: Iterable[str], known: Sequence[str]) -> None:
 
 def repeated(names: Iterable[str]) -> list[str]:
     return [name for name, count in collections.Counter(names).items() if count > 1]
-
-
-def parse_list(value: str | Iterable[str]) -> list[str]:
-    """A list, or the items of comma-separated text."""
-    return [item.strip() for item in value.split(",")] if isinstance(value, str) else list(value)
-
-
-def parse_flag(option: str, value: bool | str) -> bool:
-    try:
-        return _TRUTH[str(value).lower()]
-    except KeyError:
-        raise DataprepError(f"{option} must be true or false, got {value!r}.") from None
-
-
-def parse_count(option: str, value: int | str, *, least: int = 0) -> int:
-    if not str(value).isdecimal() or int(value) < least:
-        raise DataprepError(f"{option} must be a whole number, {least} or more, got {value!r}.")
-    return int(value)

@@ -56,6 +56,7 @@ def test_rejected_inputs_are_listed_and_the_summary_balances(tmp_path, out, hook
     rejected = [json.loads(line) for line in (out / "rejected.jsonl").read_text().splitlines()]
     assert [entry["name"] for entry in rejected] == ["bad\n1", "crash", "bad2"]
     assert "not an image" in rejected[0]["error"] and "SIGSEGV" in rejected[1]["error"]
+    assert 'File "hook.py", line' in rejected[0]["error"]
 
     more = write_tar(tmp_path / "more.tar", [("bad3", b""), ("d", b"")])
     dataprep.convert(more, out, hook=hook, on_error="skip", append=True)
@@ -64,6 +65,26 @@ def test_rejected_inputs_are_listed_and_the_summary_balances(tmp_path, out, hook
     with pytest.raises(DataprepError, match=r"crashed its process on crash.*SIGSEGV"):
         dataprep.convert(crashing, out, hook=hook, overwrite=True)
     assert records_of(out) == [b"a", b"c", b"d"]
+
+
+def test_a_file_that_is_gone_is_rejected_and_an_archive_that_is_gone_is_not(tmp_path, out, tar):
+    folder = tmp_path / "files"
+    folder.mkdir()
+    for name in "abc":
+        (folder / name).write_text(name)
+
+    def removing(path):
+        def hook(file, name):
+            path.unlink(missing_ok=True)
+            return file.read()
+
+        return {"hook": hook, "on_error": "skip", "workers": 1}
+
+    assert dataprep.convert(folder, out, **removing(folder / "b")).rejected == 1
+    assert records_of(out) == [b"a", b"c"]
+    with pytest.raises(FileNotFoundError, match=r"in\.tar"):
+        dataprep.convert(tar, out, overwrite=True, **removing(tar))
+    assert records_of(out) == [b"a", b"c"]
 
 
 def test_a_worker_that_dies_once_costs_nothing_even_if_its_child_lives(tar, out, files, hook_file):

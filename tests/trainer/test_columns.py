@@ -118,7 +118,7 @@ def test_wide_and_deep_learns_the_same_from_a_table_and_from_its_dataset(tmp_pat
     unknown = random.random(3000) < 0.2
     columns = {
         "site": pa.array([f"site-{n}" for n in site], mask=random.random(3000) < 0.02),
-        "age": pa.array(age, mask=unknown),
+        "age (a/b)": pa.array(age, mask=unknown),
         "clicked": np.where(unknown, True, (site % 2 == 0) & (age > -1)),
     }
     pq.write_table(pa.table(columns), tmp_path / "clicks.parquet")
@@ -131,6 +131,16 @@ def test_wide_and_deep_learns_the_same_from_a_table_and_from_its_dataset(tmp_pat
     assert (
         trainer.evaluate(WIDE_AND_DEEP, tmp_path / "a", tmp_path / "clicks").metrics["auc"] > 0.97
     )
+
+
+def test_a_sequential_model_gets_the_columns_side_by_side(tmp_path, table):
+    model = echo(tmp_path, "None", "[x]")
+    model.write_text(
+        model.read_text() + "\ndef custom_model(): return keras.Sequential([Input((2,)), Echo()])"
+    )
+    numbers = {"reader_options": {"columns": ["price", "count", "y"]}}
+    _, rows = seen(tmp_path, model, table, fill_nulls=True, **numbers)
+    assert rows == [[0.5, 1], [1.5, 0], [0, 0], [0, 2**40]]
 
 
 def test_a_resume_goes_on_at_the_next_row(tmp_path):

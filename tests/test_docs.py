@@ -1,0 +1,65 @@
+"""Runs each page's `bash` and `python` blocks in order, in a folder with the files that they name.
+
+A block that needs a cluster, a warehouse or the reader's own files is marked `sh` or `text`.
+"""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import dataprep
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(bash|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def named_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    runpy.run_path(ROOT / "examples" / "demo.py")["write_tar"](folder / "all.tar")
+    with (
+        tarfile.open(folder / "all.tar") as every,
+        tarfile.open(folder / "digits.tar.gz", "w:gz") as some,
+    ):
+        for member in every.getmembers()[::8]:
+            some.addfile(member, every.extractfile(member))
+    for name in ("mnist-train.tar.gz", "mnist-test.tar.gz"):
+        shutil.copy(folder / "digits.tar.gz", folder / name)
+    (folder / "hook.py").write_text(blocks(ROOT / "docs" / "hooks.md")[0][1])
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page, named_files, tmp_path):
+    folder = shutil.copytree(named_files, tmp_path / "work")
+    if page.name == "clusters.md":  # It goes on from training.md.
+        model = folder / "examples" / "mnist.py"
+        dataprep.convert(folder / "digits.tar.gz", folder / "train-data", hook=model)
+    for language, code in blocks(page):
+        shell = ["bash", "-euo", "pipefail"] if language == "bash" else [sys.executable]
+        done = subprocess.run(
+            [*shell, "-c", code], cwd=folder, capture_output=True, text=True, timeout=280
+        )
+        assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
