@@ -1,7 +1,7 @@
 """Any reader as a `tf.data.Dataset`.
 
-Python hands TensorFlow a few megabytes at a time, as flat buffers that graph ops cut into records.
-One record at a time would be about a hundred times slower.
+Each call from TensorFlow into Python is costly, so Python hands over a few megabytes at a time, as
+flat buffers that graph ops cut into records.
 """
 
 from __future__ import annotations
@@ -68,12 +68,12 @@ def from_batches(
         return {name: _flatten(name, column, fill_nulls) for name, column in _columns(batch)}
 
     def chunks() -> Iterator[Any]:
-        return map(flatten, _whole_batches(make_batches(), batch_size or 1))
+        return map(flatten, filter(len, make_batches()))
 
     empty = flatten(_empty_batch(reader))
     is_table = not any(isinstance(leaf, np.ndarray | bytes) for leaf in empty.values())
     leaves = tf.nest.flatten(empty)
-    # The older output_types form passes numpy arrays straight through, at a tenth of the cost.
+    # The older output_types form passes numpy arrays straight through, with no eager ops.
     dataset = tf.data.Dataset.from_generator(
         lambda: (tuple(tf.nest.flatten(chunk)) for chunk in chunks()),
         output_types=tuple(
@@ -92,10 +92,6 @@ def from_batches(
     if any(isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(dataset.element_spec)):
         return dataset.unbatch().ragged_batch(batch_size)
     return dataset.rebatch(batch_size)
-
-
-def _whole_batches(batches: Iterable[Batch], batch_size: int) -> Iterator[Batch]:
-    return (batch for batch in batches if len(batch))
 
 
 def _empty_batch(reader: Reader) -> Batch:
