@@ -12,6 +12,7 @@ from tarfile import DIRTYPE, FIFOTYPE, LNKTYPE, SYMTYPE
 import pytest
 
 from readers import CorruptDataError, DataprepError, open_reader
+from readers.errors import UnreadableFileError
 from tests.archives import sorted_files, write_tar
 from tests.stored import read_all
 
@@ -181,7 +182,7 @@ def test_zips(tmp_path):
     whole = path.read_bytes()
     (tmp_path / "flipped.zip").write_bytes(whole.replace(files[0][1], bytes(len(files[0][1]))))
     (tmp_path / "cut.zip").write_bytes(whole[:-30])
-    with pytest.raises(CorruptDataError, match=f"{files[0][0]} can't be read"):
+    with pytest.raises(UnreadableFileError, match=f"{files[0][0]} can't be read"):
         files_of(tmp_path / "flipped.zip")
     with pytest.raises(CorruptDataError, match="directory is cut"):
         files_of(tmp_path / "cut.zip")

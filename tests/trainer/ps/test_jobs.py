@@ -86,8 +86,8 @@ def start(tmp_path):
 
     yield start
     for run in runs:
-        run.process.kill()
-        run.process.communicate()
+        with run.process:  # Leaving it closes the pipe and waits.
+            run.process.kill()
 
 
 def visits(folder, epochs, pauses=()):
