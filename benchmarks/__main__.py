@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import importlib
 import json
 import os
@@ -15,6 +16,7 @@ from benchmarks.harness import ROOT, Bench, Row
 from benchmarks.publish import publish, table
 
 NAMES = ("archives", "spark", "tables", "reading", "training", "embedding", "startup", "scale")
+PACKAGES = ("readers", "dataprep", "trainer", "jobs")
 RESULTS = ROOT / "benchmarks" / "results.json"
 
 
@@ -28,6 +30,8 @@ RESULTS = ROOT / "benchmarks" / "results.json"
 def main(names: tuple[str, ...], scale: float, repeats: int, scratch: Path | None) -> None:
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    for package in PACKAGES:  # As pip did for the peers.
+        compileall.compile_dir(ROOT / package, quiet=1)
     for name in names or NAMES:
         print(name, file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="dataprep-bench-", dir=scratch) as folder:

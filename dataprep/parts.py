@@ -41,8 +41,8 @@ class PartWriter:
         self._raw_size = 0
 
     def write(self, record: bytes) -> None:
-        self._with_room_for(len(record) + _RECORD_OVERHEAD).write(record)
-        self._raw_size += len(record) + _RECORD_OVERHEAD
+        self._with_room_for(size := len(record) + _RECORD_OVERHEAD).write(record)
+        self._raw_size += size
 
     def write_batch(self, records: pa.Array) -> None:
         bounds = _bounds(records)

@@ -6,6 +6,7 @@ is why they can't change a shard's bytes, and why a job can resume on other mach
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
@@ -17,6 +18,7 @@ from readers.base import Task
 # one few enough that packing their parts is cheap. Each is a divisor, then the fewest and the most.
 _EARLY = (12, 2, 1536)
 _LATER = (64, 1536, 16384)
+_LAST_TASKS, _CUTS_OF_LAST_TASKS, _FEWEST_IN_A_CUT = 2, 6, 64
 # What framing and feature names add to a file.
 _OVERHEAD_BYTES = 100
 _TASKS_WANTED = 64
@@ -32,10 +34,26 @@ S = TypeVar("S", bound=_Sized)
 
 
 def cut_files(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
-    """Tasks of files, cut without looking ahead, so they can start while the source is listed.
+    """Tasks of files, cut without looking far ahead, so they can start while the source is listed.
 
-    Past the first shard's worth, a task of large files is one shard, which then needs no packing.
+    The last ones are cut finer, so that workers finish together, unless they are shards already.
     """
+    last: deque[list[S]] = deque()
+    for task in _growing_tasks(files, options):
+        last.append(task)
+        if len(last) > _LAST_TASKS:
+            yield last.popleft()
+    for task in last:
+        is_small = 2 * sum(file.size for file in task) < (options.shard_size or 0)
+        step = max(-(-len(task) // _CUTS_OF_LAST_TASKS), _FEWEST_IN_A_CUT)
+        if is_small and not options.records_per_file:
+            yield from (task[start : start + step] for start in range(0, len(task), step))
+        else:
+            yield task
+
+
+def _growing_tasks(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
+    """Past the first shard's worth, a task of large files is a shard that needs no packing."""
     most_bytes = (options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16
     ramp_bytes = min(most_bytes, DEFAULT_SHARD_SIZE)
     per_file = options.records_per_file

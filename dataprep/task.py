@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _RETURNS = "bytes, an Example, a dict of values, None, or a list or generator of those"
+_SINGLE = (dict, bytes)  # The usual results, which need no further look.
 
 
 def convert_piece(job: Job, piece: Piece) -> TaskResult:
@@ -191,9 +192,13 @@ class Conversion:
         try:
             self._enter_user_code(name)
             result = arguments[0] if hook is None else _call(hook, arguments, name)
-            records: Iterable[Any] = map(self._serialize, _outputs(result, name))
-            if self._policy.skips:  # An input that fails midway must leave nothing behind.
-                records = list(records)
+            records: Iterable[Any]
+            if type(result) in _SINGLE:
+                records = (self._serialize(result),)
+            else:
+                records = map(self._serialize, _outputs(result, name))
+                if self._policy.skips:  # An input that fails midway must leave nothing behind.
+                    records = list(records)
             for record, features in records:
                 if features is None:
                     self._result.opaque = True
@@ -211,7 +216,7 @@ class Conversion:
     def _serialize(self, output: Any) -> tuple[bytes, Any]:
         """A hook's output as a record, and its features where we can know them."""
         features: Any = None
-        if isinstance(output, dict | Mapping):
+        if type(output) is dict or isinstance(output, Mapping):
             record, features = self._encoder.encode(output)
         elif isinstance(output, bytes | bytearray | memoryview):
             record = bytes(output)

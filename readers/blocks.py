@@ -6,7 +6,7 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
@@ -46,6 +46,8 @@ def unpack_index(data: bytes) -> list[Block]:
 class BlockWriter(ABC):
     """Frames records, gathers them into blocks, and keeps the file's index and CRC-32."""
 
+    _frame_bytes: ClassVar[int]  # What `_frame` adds to a record.
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.records = 0
         self.blocks: list[Block] = []
@@ -74,12 +76,13 @@ class BlockWriter(ABC):
         return self._written + self._pending_bytes
 
     def write(self, record: bytes) -> None:
-        if not isinstance(record, bytes | bytearray):
-            raise TypeError(f"A record is bytes, got {type(record).__name__}.")
-        check_record_size(len(record))
-        pieces = self._frame(bytes(record))
-        self._pending += pieces
-        self._count_pending(sum(map(len, pieces)), 1)
+        if type(record) is not bytes:
+            if not isinstance(record, bytes | bytearray):
+                raise TypeError(f"A record is bytes, got {type(record).__name__}.")
+            record = bytes(record)
+        check_record_size(size := len(record))
+        self._pending += self._frame(record)
+        self._count_pending(size + self._frame_bytes, 1)
 
     def write_batch(self, records: pa.Array) -> None:
         """Write an Arrow binary array. The file comes out as if `write` had taken each value."""

@@ -21,6 +21,8 @@ class Writer(BlockWriter):
     """Writes a RecordIO file. `compression` is "auto" (Snappy where it gains), "none", "snappy"
     or "gzip", which pyrecordio can't read."""
 
+    _frame_bytes = chunks.LENGTH.size
+
     def __init__(self, path: str | os.PathLike[str], *, compression: str = "auto") -> None:
         if compression not in chunks.COMPRESSIONS:
             known = ", ".join(chunks.COMPRESSIONS)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from readers.allocator import keep_freed_memory
 from readers.base import Reader, Task
 from readers.blocks import data_of, offsets_of
 from readers.errors import DataprepError, require
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 else:
     tf = require("tensorflow", "train")
+_deprecation = require("tensorflow.python.util.deprecation", "train")
 
 __all__ = ["as_dataset"]
 
@@ -68,19 +70,23 @@ def from_batches(
         return {name: _flatten(name, column, fill_nulls) for name, column in _columns(batch)}
 
     def chunks() -> Iterator[Any]:
+        keep_freed_memory()
         return map(flatten, filter(len, make_batches()))
 
     empty = flatten(_empty_batch(reader))
     is_table = not any(isinstance(leaf, np.ndarray | bytes) for leaf in empty.values())
     leaves = tf.nest.flatten(empty)
     # The older output_types form passes numpy arrays straight through, with no eager ops.
-    dataset = tf.data.Dataset.from_generator(
-        lambda: (tuple(tf.nest.flatten(chunk)) for chunk in chunks()),
-        output_types=tuple(
-            tf.string if isinstance(x, bytes) else tf.as_dtype(x.dtype) for x in leaves
-        ),
-        output_shapes=tuple(() if isinstance(x, bytes) else (None, *x.shape[1:]) for x in leaves),
-    )
+    with _deprecation.silence():
+        dataset = tf.data.Dataset.from_generator(
+            lambda: (tuple(tf.nest.flatten(chunk)) for chunk in chunks()),
+            output_types=tuple(
+                tf.string if isinstance(x, bytes) else tf.as_dtype(x.dtype) for x in leaves
+            ),
+            output_shapes=tuple(
+                () if isinstance(x, bytes) else (None, *x.shape[1:]) for x in leaves
+            ),
+        )
 
     def assemble(*tensors: tf.Tensor) -> Any:
         chunk = tf.nest.pack_sequence_as(empty, tensors)

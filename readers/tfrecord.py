@@ -64,6 +64,8 @@ def starts_with_record(data: bytes) -> bool:
 class Writer(BlockWriter):
     """Writes a TFRecord file. `compression` is "none", "gzip" or "zlib"."""
 
+    _frame_bytes = _FRAME_BYTES
+
     def __init__(self, path: str | os.PathLike[str], *, compression: str = "none") -> None:
         if compression not in COMPRESSIONS:
             known = ", ".join(COMPRESSIONS)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import platform
 import random
 import re
 from abc import ABC, abstractmethod
@@ -15,13 +12,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from readers.allocator import keep_freed_memory
 from readers.base import Reader, Task, check_count
 from readers.errors import DataprepError
 from readers.tensorflow import from_batches
 from trainer.mode import Mode
 from trainer.modelfile import ModelFile
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Chunks = Callable[[], Iterator[Any]]  # Gives Arrow batches, as `Reader.read_batches` does.
 
@@ -48,7 +44,7 @@ class Batches:
         failures: list[Exception] = []
 
         def guarded() -> Iterator[Any]:
-            _keep_freed_memory()
+            keep_freed_memory()
             try:
                 yield from chunks()
             except Exception as error:
@@ -164,19 +160,6 @@ def _check_stages(examples: tf.data.Dataset, records: tf.data.Dataset, mode: Mod
             "dataset_fn sets deterministic=False. Resuming and predicting need the same order "
             "each time: remove that argument."
         )
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Undoes what TensorFlow does to glibc when a process first runs a Python generator.
-
-    It lowers the trim threshold to 128 kB, after which each step gets its tensors' pages from the
-    kernel anew, at twice the CPU time. These are the values that glibc itself would grow to.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _seed_everything(seed: int) -> None:

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dataprep.engines.breadcrumb import leave_breadcrumb, share_breadcrumb
+from readers.allocator import keep_freed_memory
 from readers.errors import DataprepError, UnexpectedError
 
 _busy = threading.Event()
@@ -21,6 +22,7 @@ def main(channel: int, breadcrumb: int) -> None:
     connection = Connection(channel)
     os.set_inheritable(channel, False)
     share_breadcrumb(breadcrumb)
+    keep_freed_memory()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # Loaded while the parent is still planning.
     import dataprep.packing

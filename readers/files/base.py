@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Item = Member | Sample
 
 _BYTES_PER_BATCH = 4 << 20
+_READ_AHEAD_BYTES = 128 << 10  # Small files share a system call.
 _LISTING_LOCK = threading.RLock()
 
 
@@ -37,6 +38,7 @@ class Loader:
     def __init__(self) -> None:
         self._path = ""
         self._file: BinaryIO | None = None
+        self._ahead, self._ahead_offset = b"", 0
 
     def load(self, member: Member) -> bytes:
         if member.size > MAX_RECORD_BYTES:
@@ -59,8 +61,15 @@ class Loader:
     def _read(self, member: Member) -> bytes:
         if self._file is None or member.path != self._path:
             self.close()
-            self._path, self._file = member.path, storage.open_read(member.path)
-        return storage.read_at(self._file, member.offset, member.size)
+            self._path, self._file, self._ahead = member.path, storage.open_read(member.path), b""
+        _, _, offset, size = member
+        if size > _READ_AHEAD_BYTES // 8:
+            return storage.read_at(self._file, offset, size)
+        at = offset - self._ahead_offset
+        if not 0 <= at <= len(self._ahead) - size:
+            self._ahead = storage.read_at(self._file, offset, _READ_AHEAD_BYTES)
+            self._ahead_offset, at = offset, 0
+        return self._ahead[at : at + size]
 
 
 def class_of(name: str) -> str | None:

@@ -22,13 +22,20 @@ options = st.builds(
 
 
 @given(st.lists(st.integers(0, 3000), max_size=300), options, st.integers(0, 300))
-def test_files_are_cut_once_each_and_without_looking_ahead(sizes, options, known):
+def test_files_are_cut_once_each_and_without_looking_far_ahead(sizes, options, known):
     files = [SimpleNamespace(number=i, size=size) for i, size in enumerate(sizes)]
     tasks = list(planning.cut_files(files, options))
     assert all(tasks)
     assert list(itertools.chain(*tasks)) == files
-    early = list(planning.cut_files(files[:known], options))[:-1]
+    early = list(planning.cut_files(files[:known], options))[:-2]
     assert early == tasks[: len(early)]
+
+
+def test_the_last_tasks_of_small_files_are_short():
+    files = [SimpleNamespace(number=i, size=8000) for i in range(60_000)]
+    tasks = list(planning.cut_files(files, ConvertOptions.parse()))
+    assert list(itertools.chain(*tasks)) == files
+    assert max(map(len, tasks)) == 1536 and max(map(len, tasks[-10:])) <= 256
 
 
 def test_a_small_job_has_many_tasks_and_a_large_one_has_shards():
