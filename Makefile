@@ -9,7 +9,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+# Tests start many processes, which would each compile the source where Python keeps no bytecode.
 test: java lint
+	$(BIN)/python -m compileall -q readers dataprep trainer jobs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
 
 test-quick: $(VENV)/.dev

@@ -97,10 +97,7 @@ def _large_files(bench: Bench) -> list[Row]:
         }
     )
     tar.unlink()
-    unsynced, synced = (
-        "2 GB tar of 100 kB files, `--no-sync`",
-        "the same, synced to disk (the default)",
-    )
+    unsynced, synced = (f"2 GB tar of 100 kB files, {how}" for how in ("`--no-sync`", "synced"))
     return [
         Row(unsynced, "read + CRC + write floor", times["ours"], times["floor"], target=1 / 1.5),
         Row(unsynced, "WebDataset `ShardWriter`", times["ours"], times["WebDataset"], target=3),
@@ -113,6 +110,8 @@ def _large_files(bench: Bench) -> list[Row]:
             target=1 / 1.5,
         ),
         Row(synced, "the floor, not synced", times["ours, synced"], times["floor"], target=1 / 1.5),
+        Row(synced, "WebDataset, not synced", times["ours, synced"], times["WebDataset"]),
+        Row(synced, "LitData, not synced", times["ours, synced"], times["LitData"]),
     ]
 
 
@@ -140,19 +139,23 @@ def _png(numbers: np.random.Generator) -> bytes:
     return file.getvalue()
 
 
-def _images(bench: Bench) -> Row:
+def _images(bench: Bench) -> list[Row]:
     tar, numbers = bench.scratch / "images.tar", np.random.default_rng(0)
     distinct = [_png(numbers) for _ in range(1000)]
     write_tar(tar, (distinct[i % 1000] for i in range(bench.scaled(60_000))))
     times = bench.medians(
         {
-            "ours": converting(bench, tar, 0, hook=PNG_HOOK),
+            "ours": converting(bench, tar, 0, "--no-sync", hook=PNG_HOOK),
+            "ours, synced": converting(bench, tar, 0, hook=PNG_HOOK),
             "hook": lambda: float(timed([sys.executable, PNG_HOOK, tar]).stdout) / 2,
         }
     )
-    work = "60,000 PNGs of 64 x 64, decoded and resized"
-    return Row(work, "the hook alone, divided by 2", *times.values(), target=1 / 1.25)
+    work, peer = "60,000 PNGs, decoded and resized", "the hook alone, divided by 2"
+    return [
+        Row(f"{work}, `--no-sync`", peer, times["ours"], times["hook"], target=1 / 1.25),
+        Row(f"{work}, synced", peer, times["ours, synced"], times["hook"], target=1 / 1.25),
+    ]
 
 
 def run(bench: Bench) -> list[Row]:
-    return [*_large_files(bench), _tiny_files(bench), _images(bench)]
+    return [*_large_files(bench), _tiny_files(bench), *_images(bench)]

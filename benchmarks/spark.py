@@ -30,10 +30,12 @@ def run(bench: Bench) -> list[Row]:
             "ours": lambda: measure(*ours, "--no-sync"),
             "ours, synced": lambda: measure(*ours),
             "plain": lambda: measure(CONTESTANTS / "plain_spark.py"),
+            "empty": lambda: timed([*submit, CONTESTANTS / "empty_spark.py"], environment).seconds,
         }
     )
     peer, plain = "a plain Spark job, not synced", times["plain"]
     return [
         Row("2 GB tar on Spark, `--no-sync`", peer, times["ours"], plain, target=2),
         Row("2 GB tar on Spark, synced", peer, times["ours, synced"], plain, target=2),
+        Row("2 GB tar on Spark, `--no-sync`", "an empty Spark job", times["ours"], times["empty"]),
     ]

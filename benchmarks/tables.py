@@ -81,11 +81,11 @@ def run(bench: Bench) -> list[Row]:
 
     return [
         rate("40-column table to Examples, per core", "tfx-bsl", "encoder", "tfx-bsl", 3),
-        rate("Parquet to shards, 1 worker", "protobuf row by row", "uncompressed", "protobuf", 8),
-        rate("The same with Snappy, the default", "protobuf row by row", "convert", "protobuf", 8),
+        rate("Parquet to shards, plain", "protobuf row by row", "uncompressed", "protobuf", 8),
+        rate("Parquet to shards, Snappy", "protobuf row by row", "convert", "protobuf", 8),
         Row(
-            "The same, ten times the rows",
-            "once the rows",
+            "Parquet to shards, 20 million rows: peak memory",
+            "2 million rows",
             tenfold_peak,
             max(peaks),
             "MB",

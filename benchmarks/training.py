@@ -48,7 +48,7 @@ def run(bench: Bench) -> list[Row]:
     digits = (ROOT / "examples" / "mnist.py").read_text()
     tabular = (ROOT / "examples" / "wide_and_deep.py").read_text()
     few, many, clicks = bench.scaled(20_000), bench.scaled(200_000), bench.scaled(400_000)
-    plain = "keras.Model.fit over TFRecordDataset"
+    plain = "`keras.Model.fit` over `TFRecordDataset`"
     return [
         Row(
             "training the example's convolutional network, batches of 64",
@@ -67,8 +67,8 @@ def run(bench: Bench) -> list[Row]:
             target=0.95,
         ),
         Row(
-            "tabular training with --label, 40 columns, batches of 512",
-            "keras.Model.fit with parse_single_example",
+            "tabular training with `--label`, 40 columns, batches of 512",
+            "`fit` with `parse_single_example`",
             *_rates(bench, tabular, _clicks(bench, clicks), clicks, 512, "--label=label"),
             unit="examples/s",
             better="higher",

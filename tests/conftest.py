@@ -35,9 +35,9 @@ def shared_data():
 
 @pytest.fixture(scope="module")
 def spark():
-    from dataprep.spark.session import spark_session
+    from pyspark.sql import SparkSession
 
-    with spark_session("local[2]") as session:
+    with SparkSession.builder.master("local[2]").getOrCreate() as session:
         yield session
 
 

@@ -55,6 +55,14 @@ def test_the_commands_run(page, named_files, tmp_path):
         assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
 
 
+@pytest.mark.slow
+def test_the_demo_learns_the_digits(tmp_path):
+    demo = [sys.executable, ROOT / "examples" / "demo.py"]
+    done = subprocess.run(demo, cwd=tmp_path, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", done.stdout)[1]) > 90
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -28,11 +28,11 @@ class Engine(Protocol):
 @contextlib.contextmanager
 def start_engine(name: str, workers: int | None, master: str | None) -> Iterator[Engine]:
     if name == "spark":
+        from dataprep.spark.context import spark_context
         from dataprep.spark.engine import SparkEngine
-        from dataprep.spark.session import spark_session
 
-        with spark_session(master, workers) as session:
-            yield SparkEngine(session, workers)
+        with spark_context(master, workers) as context:
+            yield SparkEngine(context, workers)
     else:
         with Pool(workers) as pool:
             yield pool

@@ -1,4 +1,4 @@
-"""All that needs pyspark: the session, the engine, DataFrames and the data sources."""
+"""All that needs pyspark: the context, the engine, DataFrames and the data sources."""
 
 from readers.errors import require
 

@@ -54,7 +54,7 @@ def convert_dataframe(
         try:
             progress(Progress("Converting", 0, None, "inputs"))
             results = _convert_partitions(frame, job)
-            engine = SparkEngine(frame.sparkSession, options.workers)
+            engine = SparkEngine(frame.sparkSession.sparkContext, options.workers)
             return commit_partitions(job, staging, engine, results, declared, progress)
         except BaseException:
             if not commit.is_pending(output):  # No later job could resume from these parts.

@@ -6,16 +6,13 @@ import pickle
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import Future, wait
+from typing import Any
 
-from pyspark import AccumulatorParam, inheritable_thread_target
+from pyspark import AccumulatorParam, InheritableThread, SparkContext
 
 from dataprep.engines.pool import AfterCrash, Worker, dumps, retry_twice
 from readers.errors import DataprepError, UnexpectedError
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 _PARTITIONS_PER_CORE = 4
 _MOST_ITEMS_PER_PARTITION = 8
@@ -34,8 +31,8 @@ class _Appending(AccumulatorParam[list[Any]]):
 
 
 class SparkEngine:
-    def __init__(self, session: SparkSession, workers: int | None) -> None:
-        self._session, self._workers = session, workers
+    def __init__(self, context: SparkContext, workers: int | None) -> None:
+        self._context, self._workers = context, workers
         self._id = uuid.uuid4().hex
 
     def run(
@@ -45,7 +42,7 @@ class SparkEngine:
         items: Iterable[Any],
         after_crash: AfterCrash = retry_twice,
     ) -> Iterator[tuple[int, Any]]:
-        broadcast = self._session.sparkContext.broadcast(dumps(shared))
+        broadcast = self._context.broadcast(dumps(shared))
         wave: list[tuple[int, bytes]] = []
         size = 0
         for number, item in enumerate(items):
@@ -59,7 +56,7 @@ class SparkEngine:
         broadcast.destroy()
 
     def _run_wave(self, shared: Any, wave: list[tuple[int, bytes]]) -> Iterator[tuple[int, Any]]:
-        context = self._session.sparkContext
+        context = self._context
         cores = max(self._workers or 0, context.defaultParallelism)
         count = max(
             min(len(wave), _PARTITIONS_PER_CORE * cores), len(wave) // _MOST_ITEMS_PER_PARTITION
@@ -81,26 +78,31 @@ class SparkEngine:
         rdd = context.parallelize(dealt, count).mapPartitions(run_partition)
         tag = f"dataprep-{uuid.uuid4().hex}"
 
-        def collect() -> list[Any]:
-            context.addJobTag(tag)
-            return rdd.collect()
+        job: Future[list[Any]] = Future()
+
+        def collect() -> None:
+            try:
+                context.addJobTag(tag)
+                context.setJobDescription(f"dataprep: {len(wave):,} tasks")
+                job.set_result(rdd.collect())
+            except BaseException as error:
+                job.set_exception(error)
 
         given: set[int] = set()
-        with ThreadPoolExecutor(1) as thread:
-            job = thread.submit(inheritable_thread_target(self._session)(collect))
-            try:
-                seen = 0
-                while not wait([job], 0.2).done:
-                    fresh = early.value[seen:]
-                    seen += len(fresh)
-                    yield from _first_of_each(fresh, given)
-                if (failure := job.exception()) is not None:
-                    raise spark_failure(failure) from failure
-                yield from _first_of_each(job.result(), given)
-            finally:
-                while not job.done():
-                    context.cancelJobsWithTag(tag)
-                    wait([job], 1)
+        InheritableThread(collect).start()
+        try:
+            seen = 0
+            while not wait([job], 0.2).done:
+                fresh = early.value[seen:]
+                seen += len(fresh)
+                yield from _first_of_each(fresh, given)
+            if (failure := job.exception()) is not None:
+                raise spark_failure(failure) from failure
+            yield from _first_of_each(job.result(), given)
+        finally:
+            while not job.done():
+                context.cancelJobsWithTag(tag)
+                wait([job], 1)
 
 
 def _first_of_each(outcomes: list[tuple[int, Any]], given: set[int]) -> Iterator[tuple[int, Any]]:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from dataprep.spark.session import spark_session
+from dataprep.spark.context import spark_context
 from readers.errors import DataprepError
 from trainer.cluster import Cluster
 from trainer.launch import faults
@@ -38,8 +38,7 @@ def run_on_spark(
     timeout: float,
 ) -> list[Any]:
     """With no number of `workers`, there is one for each task that can run at once."""
-    with spark_session(master, workers) as session:
-        context = session.sparkContext
+    with spark_context(master, workers) as context:
         count = wait_for_slots(context, workers)
         logging.getLogger("dataprep").info(
             "Starting %d workers on %s. They log to their executors' stderr.", count, context.master

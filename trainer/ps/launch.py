@@ -77,7 +77,7 @@ def _follow(
 
 def _train_on_spark(job: Job, members: list[Member]) -> Any:
     """The roles are dealt out to a barrier stage, with a worker and a server at most in a task."""
-    from dataprep.spark.session import spark_session
+    from dataprep.spark.context import spark_context
     from trainer.launch import spark
 
     options = job.options
@@ -96,8 +96,7 @@ def _train_on_spark(job: Job, members: list[Member]) -> Any:
             result = _Host(addresses, mine, options, job, spark.task_environment(task)).run(None)
         return [result] if CHIEF in mine else []
 
-    with spark_session(options.master, tasks) as session:
-        context = session.sparkContext
+    with spark_context(options.master, tasks) as context:
 
         def attempt() -> Any:
             spark.wait_for_slots(context, tasks)

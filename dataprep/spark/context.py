@@ -1,4 +1,4 @@
-"""Gets a Spark session: the caller's, spark-submit's, or one of our own."""
+"""Gets a Spark context: the caller's, spark-submit's, or one of our own."""
 
 from __future__ import annotations
 
@@ -9,22 +9,20 @@ import sys
 from collections.abc import Iterator
 
 from pyspark import SparkConf, SparkContext
-from pyspark.sql import SparkSession
 
 from readers.errors import DataprepError
 
 
 @contextlib.contextmanager
-def spark_session(master: str | None = None, workers: int | None = None) -> Iterator[SparkSession]:
-    """Use the running session, or start one and stop it at the end.
+def spark_context(master: str | None = None, workers: int | None = None) -> Iterator[SparkContext]:
+    """Use the running context, or start one, without Spark SQL's seconds of start-up, and stop it.
 
     With no `master`, and none from spark-submit or Spark's configuration, it is `local[workers]`.
     """
-
-    if (running := SparkSession.getActiveSession()) is not None:
-        if master and master != running.sparkContext.master:
+    if (running := SparkContext._active_spark_context) is not None:
+        if master and master != running.master:
             raise DataprepError(
-                f"A Spark session on {running.sparkContext.master} is running, so {master} "
+                f"A Spark session on {running.master} is running, so {master} "
                 "can't be used. Leave the master out, or stop that session."
             )
         yield running
@@ -42,11 +40,12 @@ def spark_session(master: str | None = None, workers: int | None = None) -> Iter
     conf.setIfMissing("spark.log.level", "WARN")
     # Keeps a `trainer.py` or `jobs/` in the working folder from hiding ours on the executors.
     conf.setExecutorEnv("PYTHONSAFEPATH", "1")
-    session = SparkSession.builder.appName("dataprep").config(conf=conf).getOrCreate()
+    conf.setIfMissing("spark.app.name", "dataprep")
+    context = SparkContext(conf=conf)
     try:
-        yield session
+        yield context
     finally:
-        session.stop()
+        context.stop()
 
 
 def _check_java() -> None:
