@@ -234,7 +234,7 @@ def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
     if found:
         field = {"name": "", "type": json.loads(found[0][0]), "nullable": True, "metadata": {}}
         kind = types.StructField.fromJson(field).dataType
-    column = functions.arrow_udf(outputs, kind)(features)
+    column = functions.arrow_udf(outputs, kind)(features)  # type: ignore[call-overload]
     is_vector = isinstance(getattr(kind, "elementType", None), types.FractionalType)
     return frame.withColumn(PREDICTION, array_to_vector(column) if is_vector else column)
 
