@@ -86,7 +86,7 @@ def _large_files(bench: Bench) -> list[Row]:
     checksum = random_tar(tar, bench.scaled(20_000), 100_000)
     webdataset = bench.peer_python("webdataset", "webdataset", "numpy")
     litdata = bench.peer_python("litdata", "litdata", "torch==2.13.0")
-    times = bench.medians(
+    times = bench.longer().medians(
         {
             "ours": converting(bench, tar, checksum, "--no-sync"),
             "floor": _peer(bench, sys.executable, "floor.py", tar, checksum),

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -56,6 +56,10 @@ class Bench:
 
     def scaled(self, count: int) -> int:
         return max(round(count * self.scale), 1)
+
+    def longer(self) -> Bench:
+        """More rounds, for runs of a few seconds, whose first ones are slowed by cold memory."""
+        return replace(self, repeats=2 * self.repeats + 1)
 
     def peer_python(self, name: str, *requirements: str) -> str:
         """The Python of a peer's own environment, which is made on first use and then kept."""

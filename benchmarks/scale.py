@@ -50,7 +50,7 @@ def run(bench: Bench) -> list[Row]:
     rows = _tenfold("20 GB tar of 200,000 files", _convert(bench, 20_000, 100_000), large)
     rows.append(
         Row(
-            "the same: largest process",
+            "20 GB tar of 200,000 files: largest process",
             "the budget",
             large.peak_mb,
             _MEMORY_BUDGET_MB,

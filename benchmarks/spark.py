@@ -25,7 +25,7 @@ def run(bench: Bench) -> list[Row]:
         return seconds
 
     ours = (ROOT / "jobs" / "convert.py", "--hook", DICT_HOOK)
-    times = bench.medians(
+    times = bench.longer().medians(
         {
             "ours": lambda: measure(*ours, "--no-sync"),
             "ours, synced": lambda: measure(*ours),

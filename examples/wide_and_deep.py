@@ -9,9 +9,14 @@ The label is 0 or 1, and the output a logit. For a numeric label, add
 `--loss squared_error --eval-metrics-fn regression_metrics`.
 """
 
+import warnings
+
 import keras
 import numpy as np
 from keras import layers, ops
+
+# Inputs go by their keys, not their names: a column may be called "a/b" or "dense", and they can't.
+warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
 
 
 def custom_model(schema, buckets=2048, width=8, hidden=(128, 64)):

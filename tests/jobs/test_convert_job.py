@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -92,3 +93,17 @@ def test_all_engines_write_the_same_bytes_though_an_executor_is_lost(work):
     assert json.loads(output.splitlines()[-1])["records"] == 300
     assert (work / "killed").exists()
     assert tree(work / "cluster") == tree(work / "local")
+
+
+@pytest.mark.slow
+def test_a_context_without_a_session_is_used_and_left_running(tmp_path):
+    write_tar(tmp_path / "in.tgz", sorted_files(30), "w:gz")
+    script = """
+import dataprep, pyspark
+with pyspark.SparkContext("local[2]") as context:
+    print(dataprep.convert("in.tgz", "out", engine="spark").records, context.range(5).sum())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=200
+    )
+    assert done.stdout == "30 10\n", done.stderr
