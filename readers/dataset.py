@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from readers import storage
 from readers.base import Metadata, Reader, Task, check_range, digest
 from readers.detect import record_format
-from readers.errors import DataprepError
+from readers.errors import CorruptDataError, DataprepError
 from readers.manifest import (
     Manifest,
     Shard,
@@ -193,8 +193,15 @@ class DatasetReader(Reader):
         """The `name` and `error` of each input that was rejected on the way in."""
         for root, manifest in self._manifests.items():
             if manifest.rejected:
-                lines = storage.read_bytes(storage.join(root, manifest.rejected)).splitlines()
-                yield from map(json.loads, lines)
+                path = storage.join(root, manifest.rejected)
+                try:
+                    for entry in map(json.loads, storage.read_bytes(path).splitlines()):
+                        yield {"name": str(entry["name"]), "error": str(entry["error"])}
+                except (*storage.NO_SUCH_FILE, ValueError, TypeError, KeyError, RecursionError):
+                    raise CorruptDataError(
+                        f"{path}, the list of rejected inputs, is missing or damaged. The records "
+                        "are not affected. Restore it from a copy, or make it an empty file."
+                    ) from None
 
     def fingerprint(self) -> str:
         return digest(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import json
 import re
 from dataclasses import dataclass, field
@@ -49,7 +48,7 @@ class Shard(NamedTuple):
         home = storage.join(root, self.index_path or NAME)
         try:
             packed = base64.b64decode(self.index) if self.index else storage.read_bytes(home)
-        except (FileNotFoundError, binascii.Error):
+        except (*storage.NO_SUCH_FILE, ValueError):
             packed = b""
         blocks = unpack_index(packed)
         ends = [block.offset + block.size for block in blocks]
@@ -136,8 +135,18 @@ class Manifest:
                 and (split in self.splits if self.splits else split is None)
             ):
                 raise ValueError(f"the entry of {path} is not valid")
+        if not (self.class_names is None or _is_list_of(str, self.class_names)):
+            raise ValueError("its class names are not a list of text")
+        if not _is_list_of(dict, self.conversions) or not all(
+            type(job["id"]) is str for job in self.conversions
+        ):
+            raise ValueError("its list of conversions is not valid")
         if self.records != records:
             raise ValueError(f"its shards hold {self.records} records instead of {records}")
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return type(value) is list and all(type(item) is kind for item in value)
 
 
 def is_inside(path: str) -> bool:

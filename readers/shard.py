@@ -131,7 +131,7 @@ class ShardFile:
         """The file, once it is seen to have the right size."""
         try:
             file = storage.open_read(self.path, buffered=self._stream is not None)
-        except FileNotFoundError:
+        except storage.NO_SUCH_FILE:
             raise CorruptDataError(
                 f"{self.path} is missing. Restore it from a copy, or open the dataset again "
                 "if it has been overwritten."

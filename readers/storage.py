@@ -12,6 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from readers.errors import DataprepError, require
 
+NO_SUCH_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import pickle
 import shutil
@@ -149,3 +150,30 @@ def test_version_1_datasets_open(name):
         ]
         assert 0 < len(val) < 20
         assert reader.splits == ["train", "val"]
+
+
+def places_in(value):
+    """Each container in a JSON value, with each of its keys."""
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    for key in list(keys):
+        yield value, key
+        yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("name", ["recordio", "tfrecord-gzip"])
+def test_any_value_anywhere_in_a_manifest_gives_the_records_or_a_refusal(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "set")
+    manifest, expected = manifest_of(folder), read_all(open_reader(folder))
+    shard = manifest["shards"][0]["path"]
+    paths = [shard.partition("/")[0], f"{shard}/x"]
+    for container, key in places_in(manifest):
+        right = container[key]
+        for container[key] in [None, True, -1, 2**70, 0.5, "", "é", *paths, [], [[1]], {"a": {}}]:
+            (folder / "manifest.json").write_text(json.dumps(manifest))
+            with contextlib.suppress(DataprepError):
+                reader = open_reader(folder)
+                assert read_all(reader) == expected
+                assert all(type(label) is str for label in reader.metadata.class_names or ())
+                assert all(type(job["id"]) is str for job in reader.manifest.conversions)
+                list(reader.rejected())
+        container[key] = right
