@@ -50,7 +50,9 @@ class Gradients:
             copies = _regularized(model)
         stand_ins = {id(variable): value for variable, value in copies}
         sources = [stand_ins.get(id(one), one) for one in model.trainable_variables]
-        scope = _scope(self._counters, self._seeds, order, copies)
+        sums = _sums(model)
+        scope = _scope(self._counters, self._seeds, order, [*copies, *sums])
+        starts = {id(variable): scope.get_current_value(variable) for variable, _ in sums}
         with tf.GradientTape() as tape, rows.recording(tape) as lookups, scope:
             tape.watch(list(stand_ins.values()))
             predictions = model(features, training=True)
@@ -61,7 +63,7 @@ class Gradients:
                 model._loss_tracker.update_state(loss, sample_weight=count)
                 model.compute_metrics(features, labels, predictions, weights)
         dense, sparse = rows.gradients(tape, scaled, sources, lookups)
-        state = [_new_state(scope, variable) for variable in model.non_trainable_weights]
+        state = [_new_state(scope, one, starts.get(id(one))) for one in model.non_trainable_weights]
         self._parking.park(order.key, Change(dense, sparse, state))
         return version, _counts(scope, self._counters)
 
@@ -82,6 +84,12 @@ def _regularized(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
     """In a stateless scope, Keras applies a regularizer only to a value that the scope holds."""
     weights = model.trainable_weights
     return [(one, tf.convert_to_tensor(one)) for one in weights if one.regularizer is not None]
+
+
+def _sums(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
+    """Each is read just once: another part's update between two reads would count as this one's."""
+    weights = model.non_trainable_weights
+    return [(one, tf.convert_to_tensor(one)) for one in weights if one.aggregation == "sum"]
 
 
 def _first_seeds(model: keras.Model) -> list[tuple[keras.Variable, int]]:
@@ -106,14 +114,14 @@ def _counts(scope: keras.StatelessScope, counters: Sequence[keras.Variable]) -> 
     return tf.concat([tf.reshape(value, [-1]) for value in values], 0)
 
 
-def _new_state(scope: keras.StatelessScope, variable: keras.Variable) -> tf.Tensor | None:
-    """What the forward pass made of a non-trainable weight; for a sum, what it added."""
+def _new_state(
+    scope: keras.StatelessScope, variable: keras.Variable, start: tf.Tensor | None
+) -> tf.Tensor | None:
+    """What the forward pass made of a non-trainable weight; for a sum, what it added to `start`."""
     value = scope.get_current_value(variable)
-    if value is None:
+    if value is start:
         return None
-    if variable.aggregation == "sum":
-        return value - variable.value
-    return value
+    return value if start is None else value - start
 
 
 def _local_copies(

@@ -160,6 +160,26 @@ def test_workers_keep_their_copy_of_the_model_for_get_model_steps(coordinator):
     assert 2 <= len(seen) <= 4
 
 
+def test_an_update_during_a_forward_pass_is_not_taken_for_its_own_change(coordinator):
+    class Overtaken(Sum):
+        def __init__(self):
+            super().__init__()
+            self.seen = self.add_weight((), "zeros", "int64", trainable=False, aggregation="sum")
+            self.on_server = self.seen.value
+
+        def call(self, ids, training=False):
+            if training:
+                self.seen.assign_add(1)
+                with tf.control_dependencies([tf.convert_to_tensor(self.seen)]):
+                    self.on_server.assign_add(1000)  # As another part's update would.
+            return super().call(ids)
+
+    learner = on_servers(coordinator, Overtaken, ones_by_one(6), grads_to_wait=1)
+    before = learner.model.seen.numpy()
+    run_epoch(learner)
+    assert learner.model.seen.numpy() - before == 6006
+
+
 def test_each_part_has_its_own_dropout_mask(coordinator):
     def build():
         ids = keras.Input((), dtype="int64")
