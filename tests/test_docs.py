@@ -26,9 +26,11 @@ def blocks(page):
 @pytest.fixture(scope="module")
 def named_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    runpy.run_path(ROOT / "examples" / "demo.py")["write_tar"](folder / "all.tar")
+    demo_tar = folder / "demo-output" / "digits.tar"
+    demo_tar.parent.mkdir()
+    runpy.run_path(ROOT / "examples" / "demo.py")["write_tar"](demo_tar)
     with (
-        tarfile.open(folder / "all.tar") as every,
+        tarfile.open(demo_tar) as every,
         tarfile.open(folder / "digits.tar.gz", "w:gz") as some,
     ):
         for member in every.getmembers()[::8]:
