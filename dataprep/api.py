@@ -7,19 +7,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dataprep.driver import Driver, result_of
-from dataprep.engines import start_engine
-from dataprep.hooks import HookSource, hook_source
-from dataprep.job import Job
+from dataprep.execute.hooks import HookSource, hook_source
 from dataprep.options import ConvertOptions
+from dataprep.plan.job import Job
+from dataprep.plan.sources import FileSource, RangeSource
 from dataprep.progress import OnProgress
-from dataprep.sources import FileSource, RangeSource
-from dataprep.staging import staged
+from dataprep.publish.driver import Driver, result_of
+from dataprep.publish.staging import staged
+from dataprep.runtime.engines import start_engine
 from dataprep.summary import ConvertResult
-from readers import manifest, storage
 from readers.base import Reader, digest
+from readers.datasets import manifest
 from readers.errors import DataprepError
 from readers.files.base import FileReader
+from readers.io import storage
 from readers.registry import open_reader
 from readers.schema import Schema
 

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from readers import chunks, tfrecord
+from readers import tfrecord
 from readers.errors import DataprepError
+from readers.formats import chunks
 
 DEFAULT_SHARD_SIZE = 128_000_000
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dataprep.engines import run_tasks
 from dataprep.progress import OnProgress, Progress
-from readers import storage
-from readers.dataset import DatasetReader
+from dataprep.runtime.engines import run_tasks
+from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
+from readers.io import storage
 
 
 @dataclass(frozen=True, kw_only=True)

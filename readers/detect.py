@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from readers import storage
-from readers.compressed import compression_of, inflate_head, open_inflated
+from readers.datasets.manifest import dataset_root
 from readers.errors import DataprepError
 from readers.files.tar_headers import is_header
-from readers.manifest import dataset_root
-from readers.shard import HEAD_BYTES, format_of
+from readers.formats.shard import HEAD_BYTES, format_of
+from readers.io import storage
+from readers.io.compressed import compression_of, inflate_head, open_inflated
 
 _FILES_SAMPLED = 16
 _RECORD_NAME = re.compile(r"\.(recordio|tfrecord)s?(-\d+-of-\d+)?(\.gz|\.zlib|\.zz)?$")

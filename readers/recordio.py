@@ -6,10 +6,11 @@ import os
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Self
 
-from readers import chunks, storage
-from readers.blocks import BlockWriter, Buffer, fixed_width, offsets_of
 from readers.errors import DataprepError
-from readers.shard import ShardFile
+from readers.formats import chunks
+from readers.formats.blocks import BlockWriter, Buffer, fixed_width, offsets_of
+from readers.formats.shard import ShardFile
+from readers.io import storage
 
 if TYPE_CHECKING:
     import pyarrow as pa

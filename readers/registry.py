@@ -10,18 +10,18 @@ import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from readers import storage
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
+from readers.io import storage
 
 ENTRY_POINT_GROUP = "dataprep.readers"
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Reader
 
 _factories: dict[str, str | Callable[..., Any]] = {
-    "dataset": "readers.dataset:DatasetReader",
-    "recordio": "readers.dataset:RecordIOReader",
-    "tfrecord": "readers.dataset:TFRecordReader",
+    "dataset": "readers.datasets.dataset:DatasetReader",
+    "recordio": "readers.datasets.dataset:RecordIOReader",
+    "tfrecord": "readers.datasets.dataset:TFRecordReader",
     "tar": "readers.files.tar:TarReader",
     "zip": "readers.files.zip:ZipReader",
     "folder": "readers.files.folder:FolderReader",

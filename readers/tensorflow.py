@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from readers.allocator import keep_freed_memory
 from readers.base import Reader, Task
-from readers.blocks import data_of, offsets_of
 from readers.errors import DataprepError, require
+from readers.formats.blocks import data_of, offsets_of
+from readers.io.allocator import keep_freed_memory
 from readers.tables.base import to_vectors
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 from fastcrc.crc32 import iscsi as crc32c
 from zlib_ng import zlib_ng
 
-from readers.blocks import (
+from readers.errors import DataprepError, corrupt
+from readers.formats.blocks import (
     BLOCK_BYTES,
     Block,
     BlockWriter,
@@ -27,8 +28,7 @@ from readers.blocks import (
     offsets_of,
     unframe,
 )
-from readers.errors import DataprepError, corrupt
-from readers.limits import MAX_RECORD_BYTES
+from readers.io.limits import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
     import pyarrow as pa

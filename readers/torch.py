@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from readers.access import RandomAccess
+from readers.adapters.access import RandomAccess
+from readers.adapters.positions import check_at_least, check_state, new_state, permutation
 from readers.errors import DataprepError, require
-from readers.positions import check_at_least, check_state, new_state, permutation
 from readers.registry import Source
 
 if TYPE_CHECKING:

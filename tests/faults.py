@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from readers import DataprepError, open_reader, storage
+from readers import DataprepError, open_reader
+from readers.io import storage
 from tests import commands
 from tests.archives import sorted_files, write_tar
 from tests.stored import read_all, tree
@@ -78,7 +79,7 @@ def workers_of(job):
     found = []
     for process in descendants(job):
         with contextlib.suppress(psutil.Error):
-            found += [process] * ("dataprep.engines.worker" in process.cmdline())
+            found += [process] * ("dataprep.runtime.worker" in process.cmdline())
     return found
 
 

@@ -20,8 +20,8 @@ with contextlib.ExitStack() as instrumenting:
 
         instrumenting.enter_context(atheris.instrument_imports(include=["readers"]))
     from readers import DataprepError, open_reader, recordio, tfrecord
+    from readers.datasets.manifest import Manifest
     from readers.examples import decode_batch, decode_numpy, decode_record, infer_schema
-    from readers.manifest import Manifest
 
 from tests.archives import write_tar
 from tests.readers.examples.protos import serialize

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress
-from dataprep.userfile import Bundle, load_user_file
+from dataprep.runtime.userfile import Bundle, load_user_file
 from readers.errors import DataprepError, require
 from readers.registry import Source
-from trainer.card import Card, check_classes, find_weights
-from trainer.cluster import Cluster
-from trainer.job import Job, open_data, open_for_scoring, open_for_training, token_in
-from trainer.launch import launch
-from trainer.launch.faults import WorkerLostError, is_lost_peer
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.launch import launch
+from trainer.distribute.launch.faults import WorkerLostError, is_lost_peer
+from trainer.model.card import Card, check_classes, find_weights
 from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
 from trainer.outputs import KeyColumns, open_destination
+from trainer.training.job import Job, open_data, open_for_scoring, open_for_training, token_in
 
 Scoring = TypeVar("Scoring", bound=EvaluateOptions)
 
@@ -72,7 +72,7 @@ def train(
 
     The options are those of `dataprep train`, with underscores: `epochs=3, batch_size=64`.
     """
-    from trainer import ps
+    from trainer.distribute import ps
 
     checked = TrainOptions(model=model, output=output, **options)
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
@@ -162,12 +162,12 @@ def _bundle(options: Options) -> Bundle | None:
 
 @dataclass(frozen=True)
 class _Run:
-    """A function of `trainer.runs`, by name, so that the launcher needn't import TensorFlow."""
+    """A function of `trainer.training.runs`, by name, so that the launcher needn't import TensorFlow."""
 
     name: str
 
     def __call__(self, *arguments: Any) -> Any:
-        return pkgutil.resolve_name(f"trainer.runs:{self.name}")(*arguments)
+        return pkgutil.resolve_name(f"trainer.training.runs:{self.name}")(*arguments)
 
 
 def _run(name: str, payload: Any, options: Options, progress: OnProgress | None) -> list[Any]:
@@ -193,7 +193,7 @@ def _run(name: str, payload: Any, options: Options, progress: OnProgress | None)
             progress=progress,
         )
     require("tensorflow", "train")
-    from trainer.group import Group
+    from trainer.distribute.group import Group
 
     try:
         return [_Run(name)(payload, Group.join(options.worker_timeout), progress)]

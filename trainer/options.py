@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
 
 Location = str | os.PathLike[str]
 

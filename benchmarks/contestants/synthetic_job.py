@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-from dataprep.driver import Driver
-from dataprep.job import Job, Part, TaskResult
 from dataprep.options import ConvertOptions
-from dataprep.sources import RangeSource
-from dataprep.staging import staged
+from dataprep.plan.job import Job, Part, TaskResult
+from dataprep.plan.sources import RangeSource
+from dataprep.publish.driver import Driver
+from dataprep.publish.staging import staged
 from readers import Feature, Reader
-from readers.manifest import Shard
+from readers.datasets.manifest import Shard
 
 RECORDS_PER_SHARD = 10_000
 out, shards = sys.argv[1], int(sys.argv[2])

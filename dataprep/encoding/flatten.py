@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from readers.errors import DataprepError
-from readers.examples.buffers import (
+from readers.arrow.buffers import (
     number_array,
     numbers_of,
     offsets_from,
@@ -19,6 +18,7 @@ from readers.examples.buffers import (
     spread,
     validity_of,
 )
+from readers.errors import DataprepError
 from readers.examples.errors import RowError
 from readers.schema import ARRAY, FIELD, LENGTHS, LIST, MAP, MASK, MAX_NESTING
 

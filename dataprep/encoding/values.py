@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dataprep.encoding.flatten import Leaf
+from readers.arrow.buffers import bytes_of, flags_of, numbers_of, validity_of
 from readers.errors import DataprepError
-from readers.examples.buffers import bytes_of, flags_of, numbers_of, validity_of
 
 _MILLISECONDS_PER_DAY = 86_400_000
 _BYTES_DTYPES = {

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataprep.encoding.values import Values
-from readers.examples.buffers import binary_array, bytes_of, gather, offsets_from, padded, windows
+from readers.arrow.buffers import binary_array, bytes_of, gather, offsets_from, padded, windows
 from readers.examples.errors import RowError
 from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
-from readers.casts import cast_exactly
+from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
 from readers.tables.base import check_columns
 

@@ -16,21 +16,21 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame, functions
 from pyspark.sql.types import StructField, StructType
 
-from dataprep import commit
-from dataprep.driver import Driver
 from dataprep.encoding.columns import schema_of
-from dataprep.engines import Engine
-from dataprep.hooks import HookFile, HookSource
-from dataprep.job import Job, Piece, TaskResult
+from dataprep.execute.hooks import HookFile, HookSource
+from dataprep.execute.task import Conversion
 from dataprep.options import ConvertOptions
+from dataprep.plan.job import Job, Piece, TaskResult
 from dataprep.progress import OnProgress, Progress
+from dataprep.publish import commit
+from dataprep.publish.driver import Driver
+from dataprep.publish.staging import Staging, staged
+from dataprep.runtime.engines import Engine
 from dataprep.spark.columns import arrow_schema
 from dataprep.spark.engine import SparkEngine, spark_failure
-from dataprep.staging import Staging, staged
 from dataprep.summary import ConvertResult
-from dataprep.task import Conversion
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
 from readers.options import parse_list
 from readers.schema import Schema
 from readers.tables.base import check_columns

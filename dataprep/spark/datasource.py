@@ -11,15 +11,17 @@ from pyspark.sql import SparkSession
 from pyspark.sql.datasource import DataSource, DataSourceReader, DataSourceWriter
 from pyspark.sql.types import BinaryType, StructType
 
-from dataprep.hooks import hook_source
+from dataprep.execute.hooks import hook_source
 from dataprep.options import ConvertOptions
 from dataprep.spark import scan
 from dataprep.spark.columns import spark_schema
 from dataprep.spark.sink import Sink
-from readers import manifest, open_reader, storage
+from readers import open_reader
 from readers.base import Reader
+from readers.datasets import manifest
 from readers.errors import DataprepError
 from readers.examples import decode_batch
+from readers.io import storage
 from readers.options import parse_count, parse_flag, parse_list
 from readers.schema import Schema
 from readers.tables.base import check_columns

@@ -11,7 +11,7 @@ from typing import Any
 
 from pyspark import AccumulatorParam, InheritableThread, SparkContext
 
-from dataprep.engines.pool import AfterCrash, Worker, dumps, retry_twice
+from dataprep.runtime.pool import AfterCrash, Worker, dumps, retry_twice
 from readers.errors import DataprepError, UnexpectedError
 
 _PARTITIONS_PER_CORE = 4

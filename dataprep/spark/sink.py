@@ -16,18 +16,18 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSourceArrowWriter, WriterCommitMessage
 from pyspark.sql.types import StructType
 
-from dataprep import commit
-from dataprep.engines import start_engine
-from dataprep.hooks import HookSource
-from dataprep.job import Job, TaskResult
-from dataprep.locking import locked
+from dataprep.execute.hooks import HookSource
 from dataprep.options import ConvertOptions
+from dataprep.plan.job import Job, TaskResult
+from dataprep.publish import commit
+from dataprep.publish.locking import locked
+from dataprep.publish.staging import begin, staged
+from dataprep.runtime.engines import start_engine
 from dataprep.spark import dataframe
-from dataprep.staging import begin, staged
-from readers import storage
 from readers.base import digest
+from readers.datasets.manifest import JOB_FILE
 from readers.errors import DataprepError
-from readers.manifest import JOB_FILE
+from readers.io import storage
 
 
 @dataclass

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dataprep.engines import run_tasks
 from dataprep.progress import OnProgress, Progress
+from dataprep.runtime.engines import run_tasks
 from dataprep.statistics import results
 from dataprep.statistics.results import ShardStats, Stats
 from dataprep.statistics.scan import Scan, Stretch, Tally, scan_stretches
 from readers.base import Reader, Task
-from readers.dataset import DatasetReader
+from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
 from readers.registry import open_reader
 

@@ -13,10 +13,10 @@ import pyarrow as pa
 from dataprep.encoding.columns import encode_batch
 from dataprep.statistics.sketches import Frequencies, Numbers
 from dataprep.statistics.thumbnails import Thumbnail, thumbnails_of
+from readers.arrow.buffers import bytes_of, number_array, numbers_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError
 from readers.examples.batches import MAX_FREE_CELLS, read_features
-from readers.examples.buffers import bytes_of, number_array, numbers_of
 from readers.examples.errors import MalformedExample, RowError
 from readers.examples.features import Examples, Stored
 from readers.examples.values import restore

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.examples.buffers import number_array, numbers_of
+from readers.arrow.buffers import number_array, numbers_of
 
 MAX_BINS = 48
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataprep.statistics.plain import plain_values
-from readers.examples.buffers import numbers_of, offsets_from
+from readers.arrow.buffers import numbers_of, offsets_from
 from readers.examples.features import Stored
 from readers.schema import Feature
 

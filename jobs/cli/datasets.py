@@ -31,7 +31,7 @@ _data = click.argument("data", nargs=-1, required=True)
 @reported
 def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
     """Show the size and the schema of a dataset or a source."""
-    from readers.dataset import DatasetReader
+    from readers.datasets.dataset import DatasetReader
 
     reader = readers.open_reader(list(data), **reader_options)
     counts = [count for _, count in reader.create_shards().values()]

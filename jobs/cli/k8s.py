@@ -261,7 +261,7 @@ def _objects(
     cluster_spec: str | None,
     **options: Any,
 ) -> list[Object]:
-    from dataprep.userfile import Bundle
+    from dataprep.runtime.userfile import Bundle
     from jobs.k8s.hooks import apply_cluster_spec
     from jobs.k8s.objects import UPLOAD_FOLDER, job_objects, outlives_pods
     from jobs.k8s.spec import JobSpec, parse_volumes, refuse_credentials
@@ -314,7 +314,7 @@ def _take_roles(options: dict[str, Any]) -> tuple[Role, ...]:
 def _parse_train(arguments: tuple[str, ...]) -> dict[str, Any]:
     """Find a mistake in the options of `dataprep train` now, not once the pods have started."""
     from jobs.cli.train import train
-    from readers.storage import is_remote
+    from readers.io.storage import is_remote
 
     try:
         context = train.make_context("dataprep train", list(arguments))

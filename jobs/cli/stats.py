@@ -10,8 +10,8 @@ import click
 
 from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
 
 if TYPE_CHECKING:
     from dataprep.statistics.results import Stats

@@ -198,7 +198,7 @@ def _resolve_model(options: dict[str, Any]) -> None:
 
 
 def _resolve_minibatch(options: dict[str, Any]) -> None:
-    from trainer.cluster import Cluster
+    from trainer.distribute.cluster import Cluster
 
     if (size := options.pop("minibatch_size", None)) is None:
         return

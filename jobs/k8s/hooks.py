@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from dataprep.userfile import load_user_file, user_error
+from dataprep.runtime.userfile import load_user_file, user_error
 from jobs.k8s.objects import Object
 from readers.errors import DataprepError, require
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from dataprep.userfile import Bundle
+from dataprep.runtime.userfile import Bundle
 from readers.errors import DataprepError, require
 
 # With "-tensorboard" after it, a name must still fit the 63 characters of a DNS label.

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from readers.arrow.buffers import flags_of, numbers_of, offsets_from
 from readers.errors import DataprepError
-from readers.examples.buffers import flags_of, numbers_of, offsets_from
 from readers.examples.errors import RowError
 from readers.examples.features import Examples, Records, Stored, as_array
 from readers.examples.nesting import check_counts, nest

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from readers.errors import DataprepError
-from readers.examples.buffers import (
+from readers.arrow.buffers import (
     binary_array,
     bytes_of,
     gather,
@@ -19,6 +18,7 @@ from readers.examples.buffers import (
     ranges,
     row_at,
 )
+from readers.errors import DataprepError
 from readers.examples.errors import MalformedExample, RowError, malformed, misfit
 from readers.examples.record import FIRST, LIST_TAGS, SECOND, THIRD, UNPACKED_TAGS, feature_name
 from readers.examples.wire import Batch, Fields, unpack_varints

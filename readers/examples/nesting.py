@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from readers.examples.buffers import number_array, numbers_of, offsets_from, spread
+from readers.arrow.buffers import number_array, numbers_of, offsets_from, spread
 from readers.examples.errors import misfit
 from readers.examples.features import Stored
 from readers.examples.values import MAX_OFFSET, compact, restore

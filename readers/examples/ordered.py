@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.examples.buffers import bytes_of, gather, number_array, padded, windows
+from readers.arrow.buffers import bytes_of, gather, number_array, padded, windows
 from readers.examples.errors import MalformedExample
 from readers.examples.features import Stored, unpack_numbers
 from readers.examples.record import FIRST, LIST_TAGS, SECOND

@@ -8,8 +8,8 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from readers.arrow.buffers import bytes_of, number_array, numbers_of, offsets_from, row_at
 from readers.errors import DataprepError
-from readers.examples.buffers import bytes_of, number_array, numbers_of, offsets_from, row_at
 from readers.examples.errors import misfit
 from readers.examples.features import Stored
 from readers.schema import DECIMAL, Feature

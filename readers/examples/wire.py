@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from readers.examples.buffers import offsets_from, padded, row_at, windows
+from readers.arrow.buffers import offsets_from, padded, row_at, windows
 from readers.examples.errors import MalformedExample, malformed
 from readers.examples.record import (
     FIRST,

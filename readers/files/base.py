@@ -13,12 +13,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
-from readers import storage
 from readers.base import Metadata, Reader, Task, check_range, digest
 from readers.errors import DataprepError, UnreadableFileError, corrupt
 from readers.files.listing import Listing, Member, encode_name, is_dot_file
 from readers.files.samples import Grouper, Sample
-from readers.limits import MAX_RECORD_BYTES
+from readers.io import storage
+from readers.io.limits import MAX_RECORD_BYTES
 from readers.options import parse_flag
 from readers.registry import expand_sources
 

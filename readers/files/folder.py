@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from readers import storage
 from readers.errors import UnreadableFileError
 from readers.files.base import FileReader, Loader
 from readers.files.listing import Listing, Member, encode_name
+from readers.io import storage
 
 
 class _FolderLoader(Loader):

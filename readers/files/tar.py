@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable
 from typing import BinaryIO
 
-from readers import storage
-from readers.compressed import compression_of, open_inflated
 from readers.files import tar_headers
 from readers.files.base import FileReader
 from readers.files.listing import Listing, encode_name
 from readers.files.tar_links import resolve_links
+from readers.io import storage
+from readers.io.compressed import compression_of, open_inflated
 
 _SPOOL_STEP_BYTES = 1 << 20
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from zlib import adler32
 
 from readers.errors import DataprepError, corrupt
-from readers.limits import MAX_TAR_HEADER_BYTES
+from readers.io.limits import MAX_TAR_HEADER_BYTES
 
 FILE, HARD_LINK, SYMLINK, FOLDER, SPECIAL = range(5)
 

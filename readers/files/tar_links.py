@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from readers.errors import corrupt
 from readers.files.listing import Member, decode_name
 from readers.files.tar_headers import HARD_LINK, Entry
-from readers.limits import MAX_LINK_DEPTH
+from readers.io.limits import MAX_LINK_DEPTH
 
 
 def _clean(name: str) -> str:

@@ -10,11 +10,11 @@ import zipfile
 import zlib
 from collections.abc import Callable
 
-from readers import storage
-from readers.compressed import check_inflation
 from readers.errors import DataprepError, UnreadableFileError, corrupt
 from readers.files.base import FileReader, Loader
 from readers.files.listing import Listing, Member, encode_name
+from readers.io import storage
+from readers.io.compressed import check_inflation
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
 

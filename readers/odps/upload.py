@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from readers.casts import cast_exactly
+from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
 from readers.odps.address import Partition, check_keys, spec_of
 from readers.odps.download import take_snapshot

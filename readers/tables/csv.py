@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from readers.errors import DataprepError
+from readers.io.storage import FileInfo
 from readers.options import parse_count, parse_flag, parse_list
-from readers.storage import FileInfo
 from readers.tables.base import check_columns, repeated
 from readers.tables.cells import parse_types
 from readers.tables.files import FileTableReader

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from readers.errors import DataprepError
-from readers.storage import FileInfo
+from readers.io.storage import FileInfo
 from readers.tables.base import check_columns
 from readers.tables.cells import parse_types
 from readers.tables.files import FileTableReader, wider_type

@@ -13,10 +13,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
+from readers.io.storage import FileInfo
 from readers.registry import expand_sources
-from readers.storage import FileInfo
 
 # These formats keep replaced files beside the live ones, and only their log tells which is which.
 _TABLE_LOGS = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")

@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from readers import storage
 from readers.errors import CorruptDataError
-from readers.storage import FileInfo
+from readers.io import storage
+from readers.io.storage import FileInfo
 from readers.tables.files import FileTableReader, TableFile, check_unchanged
 
 _PART_BYTES = 1 << 20

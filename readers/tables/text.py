@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from readers import storage
-from readers.compressed import compression_of, open_inflated
 from readers.errors import DataprepError
-from readers.storage import FileInfo
+from readers.io import storage
+from readers.io.compressed import compression_of, open_inflated
+from readers.io.storage import FileInfo
 from readers.tables.files import TableFile, check_unchanged
 from readers.tables.replay import Replay
 

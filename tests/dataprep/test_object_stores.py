@@ -4,8 +4,9 @@ import threading
 import pytest
 
 import dataprep
-from dataprep import locking
-from readers import DataprepError, open_reader, storage
+from dataprep.publish import locking
+from readers import DataprepError, open_reader
+from readers.io import storage
 from tests.archives import sorted_files, write_tar
 from tests.faults import stored_files
 from tests.stored import read_all, records_of, tree

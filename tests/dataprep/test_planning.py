@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataprep import planning, shuffling
-from dataprep.job import Part
+from dataprep.execute.splitting import Splitter
 from dataprep.options import ConvertOptions, parse_size
-from dataprep.splitting import Splitter
+from dataprep.plan import planning
+from dataprep.plan.job import Part
+from dataprep.write import shuffling
 from readers import DataprepError, Task
-from readers.manifest import Shard
+from readers.datasets.manifest import Shard
 
 options = st.builds(
     ConvertOptions.parse,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dataprep
-from readers.access import RandomAccess
+from readers.adapters.access import RandomAccess
 from tests.readers.numbered import Numbered
 
 

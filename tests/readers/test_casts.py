@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from readers.casts import cast_exactly
+from readers.arrow.casts import cast_exactly
 
 POINT = pa.struct({"x": pa.float32()})
 

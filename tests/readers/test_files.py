@@ -138,7 +138,7 @@ def test_bombs_and_sparse_files_are_refused(tmp_path, monkeypatch):
         )
         with pytest.raises(DataprepError, match="sparse"):
             files_of(tmp_path / "s.tar")
-    monkeypatch.setattr("readers.compressed.INFLATION_ALLOWANCE_BYTES", 1 << 20)
+    monkeypatch.setattr("readers.io.compressed.INFLATION_ALLOWANCE_BYTES", 1 << 20)
     with zipfile.ZipFile(tmp_path / "b.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write(tmp_path / "holes", "holes")
     for bomb in (

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from readers import DataprepError, task_queue
-from readers.task_queue import TaskQueue
+from readers import DataprepError
+from readers.adapters import task_queue
+from readers.adapters.task_queue import TaskQueue
 from tests.readers.numbered import Numbered
 
 

@@ -23,13 +23,13 @@ from tests.trainer.training import (
     variant,
     write_shards,
 )
-from trainer.checkpoints import CheckpointStore
-from trainer.cluster import Cluster
-from trainer.job import Job
-from trainer.launch import launch
-from trainer.launch.confine import listening_sockets
+from trainer.data.windows import EpochPlan, Layout
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.launch import launch
+from trainer.distribute.launch.confine import listening_sockets
 from trainer.options import TrainOptions
-from trainer.windows import EpochPlan, Layout
+from trainer.training.checkpoints import CheckpointStore
+from trainer.training.job import Job
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -78,7 +78,7 @@ OWN_STEP = """
 
 
 def run_all(jobs, group, progress):
-    from trainer.runs import run_training
+    from trainer.training.runs import run_training
 
     results = {}
     for name, job in jobs.items():

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from readers.errors import CorruptDataError, DataprepError
-from trainer import checkpoints
-from trainer.checkpoints import CheckpointStore
+from trainer.training import checkpoints
+from trainer.training.checkpoints import CheckpointStore
 
 
 def save(store, *steps):

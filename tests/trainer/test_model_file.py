@@ -124,7 +124,7 @@ def test_both_orders_and_both_metric_forms(tmp_path, data, trained, outputs, sou
     ],
 )
 def test_the_order_comes_from_the_names(names, expected):
-    from trainer.objective import labels_first
+    from trainer.model.objective import labels_first
 
     assert labels_first(eval(f"lambda {names}: 0")) is expected
 

@@ -9,7 +9,7 @@ from jobs.cli import main
 from readers.errors import DataprepError
 from tests.trainer.training import EXAMPLES, MODELS, REGRESSION
 from trainer import api
-from trainer.cluster import Cluster
+from trainer.distribute.cluster import Cluster
 from trainer.options import TrainOptions, parse_model_params
 
 
@@ -92,7 +92,7 @@ def test_a_mode_equals_its_string():
 
 def test_launching_and_the_examples_hook_need_no_tensorflow():
     code = (
-        "import runpy, sys, trainer, trainer.launch.local, trainer.launch.spark; trainer.train; "
+        "import runpy, sys, trainer, trainer.distribute.launch.local, trainer.distribute.launch.spark; trainer.train; "
         "runpy.run_path(sys.argv[1]); assert not {'tensorflow', 'keras'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, EXAMPLES / "mnist.py"], check=True, timeout=120)

@@ -24,9 +24,9 @@ from tests.trainer.training import (
     plan_faults,
     write_shards,
 )
-from trainer.checkpoints import CheckpointStore
-from trainer.cluster import Cluster
-from trainer.launch.process import free_addresses
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.launch.process import free_addresses
+from trainer.training.checkpoints import CheckpointStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

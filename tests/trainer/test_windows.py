@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.windows import EpochPlan, Layout, Position, share_in_order, share_of_batch
+from trainer.data.windows import EpochPlan, Layout, Position, share_in_order, share_of_batch
 
 shard_sets = (
     st.lists(st.tuples(st.integers(0, 5), st.integers(0, 60)), min_size=1, max_size=6)

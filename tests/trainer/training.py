@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dataprep.encoding.columns import encode_batch
 from readers.recordio import Writer
-from trainer.checkpoints import CheckpointStore
+from trainer.training.checkpoints import CheckpointStore
 
 MODELS = Path(__file__).parent / "models"
 EXAMPLES = Path(__file__).parents[2] / "examples"

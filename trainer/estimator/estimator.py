@@ -11,6 +11,8 @@ from typing import Any
 
 from readers.errors import DataprepError
 from readers.registry import open_reader
+from trainer.distribute.launch import launch
+from trainer.distribute.launch.faults import WorkerLostError
 from trainer.estimator import spark
 from trainer.estimator.columns import Columns, Names
 from trainer.estimator.plan import (
@@ -27,8 +29,6 @@ from trainer.estimator.plan import (
     work_here,
 )
 from trainer.estimator.state import State
-from trainer.launch import launch
-from trainer.launch.faults import WorkerLostError
 from trainer.mode import Mode
 
 _PREDICTION_BATCH_SIZE = 256

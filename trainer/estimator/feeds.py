@@ -15,19 +15,19 @@ import tensorflow as tf
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
+from trainer.data.feeds import Feed, PlainFeed, WindowFeed
+from trainer.data.pipeline import Batches, Chunks, Pipeline, UserPipeline
+from trainer.data.windows import share_of_batch
+from trainer.distribute.group import Group
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.creators import creator_feed
 from trainer.estimator.models import arrange, spec_of, tensors
 from trainer.estimator.plan import CreatorData, Plan, ReaderData, SparkData
-from trainer.feeds import Feed, PlainFeed, WindowFeed
-from trainer.group import Group
 from trainer.mode import Mode
-from trainer.modelfile import blame
-from trainer.objective import required_parameters
-from trainer.pipeline import Batches, Chunks, Pipeline, UserPipeline
-from trainer.windows import share_of_batch
+from trainer.model.modelfile import blame
+from trainer.model.objective import required_parameters
 
 _PROBED_RECORDS = 256
 

@@ -13,14 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer import variables
-from trainer.allreduce import AllReduceLearner
+from trainer.distribute.allreduce import AllReduceLearner
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.plan import Plan
 from trainer.estimator.state import State
 from trainer.layers.rows import RowTrainer
-from trainer.modelfile import blame, overrides
+from trainer.model import variables
+from trainer.model.modelfile import blame, overrides
 
 
 def new_model(plan: Plan) -> keras.Model:

@@ -10,16 +10,16 @@ import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.distribute.group import Group
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.feeds import one_pass, open_feed, reader_pipeline
 from trainer.estimator.models import arrange, build, restored_model, spec_of, tensors
 from trainer.estimator.plan import Plan, ReaderData, as_a_guest
-from trainer.group import Group
 from trainer.mode import Mode
-from trainer.modelfile import blame
-from trainer.scoring import compiled, count_examples
+from trainer.model.modelfile import blame
+from trainer.training.scoring import compiled, count_examples
 
 
 class Predictor:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from readers.errors import DataprepError
+from trainer.distribute.launch.spark import run_rank, wait_for_slots, with_restarts
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
@@ -30,7 +31,6 @@ from trainer.estimator.plan import (
     work,
 )
 from trainer.estimator.xshards import XShards
-from trainer.launch.spark import run_rank, wait_for_slots, with_restarts
 from trainer.mode import Mode
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
 
 FORMAT_VERSION = 1
 _HEADER = "estimator.json"

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
 from trainer.outputs.columns import PREDICTION, Predicted, batch_of, spread
 from trainer.outputs.destination import Destination, Written
 from trainer.outputs.parts import PartFolder, move

@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterable, Iterator
 
 import pyarrow as pa
 
-from readers import storage
 from readers.errors import DataprepError
+from readers.io import storage
 
 _MARK = "open"
 

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from dataprep.userfile import user_error
+from dataprep.runtime.userfile import user_error
 from readers.errors import DataprepError
 from trainer.outputs.columns import Predicted
 from trainer.outputs.destination import Destination, Written

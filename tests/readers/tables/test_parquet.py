@@ -13,7 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from readers import CorruptDataError, open_reader, storage
+from readers import CorruptDataError, open_reader
+from readers.io import storage
 from readers.tables import files, parquet, replay
 from tests.readers.tables.rows import refusal, rows, table
 

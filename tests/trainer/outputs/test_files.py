@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dataprep.userfile import load_user_file
+from dataprep.runtime.userfile import load_user_file
 from readers import DataprepError, open_reader
 from trainer.outputs import KeyColumns, Predicted, files, open_destination
 

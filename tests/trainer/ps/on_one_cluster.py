@@ -12,18 +12,18 @@ import pytest
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.allreduce import AllReduceLearner
-from trainer.cluster import Cluster
-from trainer.feeds import PlainFeed
-from trainer.group import Group
-from trainer.launch.confine import confined
-from trainer.launch.process import free_addresses
+from trainer.data.feeds import PlainFeed
+from trainer.distribute.allreduce import AllReduceLearner
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.group import Group
+from trainer.distribute.launch.confine import confined
+from trainer.distribute.launch.process import free_addresses
+from trainer.distribute.ps.learner import ServerLearner, make_evaluator
+from trainer.distribute.ps.placement import Placement
+from trainer.distribute.ps.pool import Pool
 from trainer.layers import Embedding
 from trainer.options import TrainOptions
-from trainer.ps.learner import ServerLearner, make_evaluator
-from trainer.ps.placement import Placement
-from trainer.ps.pool import Pool
-from trainer.scoring import Evaluator
+from trainer.training.scoring import Evaluator
 
 
 @pytest.fixture(scope="module")

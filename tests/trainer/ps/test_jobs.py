@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.commands import succeed
-from trainer.cluster import Cluster
-from trainer.launch.process import free_addresses
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.launch.process import free_addresses
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import trainer
 from readers.errors import DataprepError
-from trainer.cluster import Cluster
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.ps.pacing import Pacer, parts_per_batch
 from trainer.options import TrainOptions
-from trainer.ps.pacing import Pacer, parts_per_batch
 
 Part = collections.namedtuple("Part", "number records")
 

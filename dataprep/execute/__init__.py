@@ -1,0 +1,1 @@
+"""What a worker does with a task's inputs: calls the hook, rejects, and picks the split."""

@@ -1,0 +1,58 @@
+"""What becomes of an input that can't be converted, or that kills the process converting it."""
+
+from __future__ import annotations
+
+import errno
+import re
+
+from dataprep.encoding.rows import SchemaConflictError
+from dataprep.options import ConvertOptions
+from dataprep.plan.job import Piece
+from dataprep.runtime.pool import Crash
+from readers.errors import DataprepError
+
+# These say that the machine is in trouble, not the input.
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
+_MOST_ERROR_CHARACTERS = 2000
+# Where the hook lay differs between machines, and a dataset must not.
+_FRAME_FOLDER = re.compile(r'(?<=^  File ").*/(?=[^/]*", line )', re.MULTILINE)
+
+
+class ErrorPolicy:
+    """Raises by default. With `--on-error skip` it keeps each input's name and error instead."""
+
+    def __init__(self, options: ConvertOptions) -> None:
+        self.skips = options.on_error == "skip"
+        self.rejected: list[dict[str, str]] = []
+        self._options = options
+
+    def reject(self, name: str, error: DataprepError) -> None:
+        cause = error.__cause__
+        exhausted = isinstance(cause, MemoryError) or getattr(cause, "errno", None) in _EXHAUSTED
+        if not self.skips or exhausted or isinstance(error, SchemaConflictError):
+            raise error
+        text = _FRAME_FOLDER.sub("", str(error))
+        self.rejected.append({"name": name, "error": text[-_MOST_ERROR_CHARACTERS:]})
+        check_rejected(self.rejected, self._options)
+
+
+def check_rejected(rejected: list[dict[str, str]], options: ConvertOptions) -> None:
+    most = options.max_errors if options.on_error == "skip" else 0
+    if most is not None and len(rejected) > most:
+        raise DataprepError(
+            f"More than {most} inputs were rejected. Fix them, or allow more with --on-error skip "
+            f"--max-errors. The last was {rejected[-1]['name']}: {rejected[-1]['error']}"
+        )
+
+
+def after_crash(piece: Piece, crashes: list[Crash]) -> Piece | None:
+    """The piece to run once its worker has died, or None to give up.
+
+    One death may be the machine's doing. A second on the same input is that input's.
+    """
+    last = crashes[-1]
+    blamed = dict(piece.crashes)
+    again = sum(crash.place == last.place for crash in crashes) > 1
+    if again and last.place is not None and last.place not in blamed:
+        return piece._replace(crashes=(*piece.crashes, (last.place, last.how)))
+    return piece if sum(crash.place not in blamed for crash in crashes) < 4 else None

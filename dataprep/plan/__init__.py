@@ -1,0 +1,1 @@
+"""Decides what a conversion must do: lists the source, and cuts it into tasks."""

@@ -1,0 +1,137 @@
+"""Cuts inputs into tasks and parts into shards.
+
+All of it is a pure function of the data and the options, never of the workers or the engine. That
+is why they can't change a shard's bytes, and why a job can resume on other machines.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
+from dataprep.plan.job import Part, Slice
+from readers.base import Task
+
+# A task takes a share of the files before it, so a small job has tasks for all workers and a large
+# one few enough that packing their parts is cheap. Each is a divisor, then the fewest and the most.
+_EARLY = (12, 2, 1536)
+_LATER = (64, 1536, 16384)
+_LAST_TASKS, _CUTS_OF_LAST_TASKS, _FEWEST_IN_A_CUT = 2, 6, 64
+# What framing and feature names add to a file.
+_OVERHEAD_BYTES = 100
+_TASKS_WANTED = 64
+_MOST_RECORDS = 1 << 18
+
+
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+S = TypeVar("S", bound=_Sized)
+
+
+def cut_files(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
+    """Tasks of files, cut without looking far ahead, so they can start while the source is listed.
+
+    The last ones are cut finer, so that workers finish together, unless they are shards already.
+    """
+    last: deque[list[S]] = deque()
+    for task in _growing_tasks(files, options):
+        last.append(task)
+        if len(last) > _LAST_TASKS:
+            yield last.popleft()
+    for task in last:
+        is_small = 2 * sum(file.size for file in task) < (options.shard_size or 0)
+        step = max(-(-len(task) // _CUTS_OF_LAST_TASKS), _FEWEST_IN_A_CUT)
+        if is_small and not options.records_per_file:
+            yield from (task[start : start + step] for start in range(0, len(task), step))
+        else:
+            yield task
+
+
+def _growing_tasks(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
+    """Past the first shard's worth, a task of large files is a shard that needs no packing."""
+    most_bytes = (options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16
+    ramp_bytes = min(most_bytes, DEFAULT_SHARD_SIZE)
+    per_file = options.records_per_file
+    task: list[S] = []
+    size = total = 0
+    for count, file in enumerate(files, 1):
+        task.append(file)
+        size += file.size + _OVERHEAD_BYTES
+        early = total + size < ramp_bytes
+        share, fewest, most = _EARLY if early else _LATER
+        wanted = min(max(count // share, fewest), most)
+        at_shard_end = per_file is not None and count % per_file == 0
+        if early:
+            full = at_shard_end or len(task) >= wanted
+        elif per_file is not None and per_file <= most:
+            full = at_shard_end and (2 * len(task) >= wanted or 2 * size >= most_bytes)
+        else:
+            full = len(task) >= wanted or size >= most_bytes
+        if full:
+            yield task
+            task, total, size = [], total + size, 0
+    if task:
+        yield task
+
+
+def records_per_task(records: int, size: int | None, options: ConvertOptions) -> int:
+    """The task size for a source of that many records and, where known, bytes."""
+    step = min(-(-records // _TASKS_WANTED), _MOST_RECORDS)
+    if size:
+        per_shard = records * ((options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16) // size
+        step = per_shard if 4 * per_shard <= records else min(step, per_shard)
+    if options.records_per_file and step > options.records_per_file:
+        step -= step % options.records_per_file
+    return max(step, 1)
+
+
+def cut_ranges(ranges: Iterable[Task], step: int) -> Iterator[list[Task]]:
+    """The same records in groups of exactly `step`, but for the last."""
+    group: list[Task] = []
+    room = step
+    for task in ranges:
+        start = task.start
+        while start < task.end:
+            end = min(start + room, task.end)
+            group.append(Task(task.shard_name, start, end))
+            room, start = room - (end - start), end
+            if not room:
+                yield group
+                group, room = [], step
+    if group:
+        yield group
+
+
+def first_records(ranges: Iterable[Task], limit: int | None) -> list[Task]:
+    return list(ranges) if limit is None else next(cut_ranges(ranges, limit), [])
+
+
+def plan_shards(parts: Sequence[Part], options: ConvertOptions) -> Iterator[list[Slice]]:
+    """The slices that make up each shard, in order."""
+    if options.records_per_file:
+        ranges = (Task(str(i), 0, part.shard.records) for i, part in enumerate(parts))
+        for group in cut_ranges(ranges, options.records_per_file):
+            yield [Slice(parts[int(task.shard_name)], task.start, task.end) for task in group]
+        return
+    assert options.shard_size is not None
+    slices: list[Slice] = []
+    size = 0
+    for part in parts:
+        if slices and size + part.shard.size > options.shard_size:
+            yield slices
+            slices, size = [], 0
+        slices.append(Slice(part, 0, part.shard.records))
+        size += part.shard.size
+    if slices:
+        yield slices
+
+
+def is_shard_already(slices: Sequence[Slice], options: ConvertOptions) -> bool:
+    (part, start, end), *others = slices
+    fits = part.shard.size <= (options.shard_size or part.shard.size) or part.shard.records == 1
+    return not others and end - start == part.shard.records and fits

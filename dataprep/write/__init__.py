@@ -1,0 +1,1 @@
+"""Writes records into parts, then shuffles and packs the parts into shards."""

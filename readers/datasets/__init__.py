@@ -1,0 +1,1 @@
+"""A dataset on disk: its manifest, and the reader of its shards."""

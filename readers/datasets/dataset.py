@@ -1,0 +1,235 @@
+"""Reads datasets: ours, through their manifest, and bare files that other tools wrote."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from readers.base import Metadata, Reader, Task, check_range, digest
+from readers.datasets.manifest import (
+    Manifest,
+    Shard,
+    dataset_root,
+    is_being_written,
+    read_manifest,
+    unfinished,
+)
+from readers.detect import record_format
+from readers.errors import CorruptDataError, DataprepError
+from readers.formats.shard import ShardFile
+from readers.io import storage
+from readers.registry import expand_sources
+from readers.schema import merge_schemas
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_INDEXES_KEPT = 1024
+
+
+class ShardInfo(NamedTuple):
+    path: str
+    records: int
+    size: int
+    format: str
+    split: str | None = None
+
+
+class DatasetReader(Reader):
+    """Records as bytes, from datasets, their splits, shard files, globs, or bare folders."""
+
+    _format: str | None = None
+
+    def __init__(self, uri: Any) -> None:
+        self._manifests: dict[str, Manifest] = {}
+        # A shard's path -> its dataset's folder and its entry there, or just the file.
+        self._entries: dict[str, tuple[str, Shard] | storage.FileInfo] = {}
+        self._indexed: dict[str, ShardFile] = {}
+        self._scanned: dict[str, ShardFile] = {}
+        self._hidden = 0
+        self.splits: list[str] = []
+        roots = functools.cache(dataset_root)
+        by_path = functools.cache(lambda root: {s.path: s for s in self._manifest(root).shards})
+        paths = expand_sources(uri)
+        for path in paths:
+            if storage.is_folder(path):
+                self._add_folder(path, roots(path))
+                continue
+            root = roots(storage.parent(path))
+            if root and (shard := by_path(root).get(path.removeprefix(f"{root}/"))):
+                self._entries[path] = (root, shard)
+            elif root and is_being_written(root):
+                raise unfinished(root)
+            elif storage.is_hidden(storage.basename(path)) and len(paths) > 1:
+                self._hidden += 1
+            else:
+                self._entries[path] = storage.info(path)
+
+    def _manifest(self, root: str) -> Manifest:
+        if root not in self._manifests:
+            self._manifests[root] = read_manifest(root)
+        return self._manifests[root]
+
+    def _add_folder(self, folder: str, root: str | None) -> None:
+        if root is not None:
+            manifest = self._manifest(root)
+            name = None if root == folder else storage.basename(folder)
+            if name is None or name in (manifest.splits or ["data"]):
+                self.splits += [] if name else manifest.splits
+                for shard in manifest.shards:
+                    if name in (None, shard.split or "data"):
+                        self._entries[storage.join(root, shard.path)] = (root, shard)
+                return
+            del self._manifests[root]
+        for file in storage.walk(folder):
+            if storage.is_hidden(file.path[len(folder) + 1 :]):
+                self._hidden += 1
+            else:
+                self._entries[file.path] = file
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """The manifest, when all the shards come from one dataset."""
+        only_one = len(self._manifests) == 1 and not self._bare_files()
+        return next(iter(self._manifests.values())) if only_one else None
+
+    @functools.cached_property
+    def shards(self) -> list[ShardInfo]:
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(self.shard_file, [file.path for file in self._bare_files()]))
+        shards = []
+        for path, entry in self._entries.items():
+            if isinstance(entry, storage.FileInfo):
+                file = self._scanned[path]
+                shards.append(ShardInfo(path, file.records, file.size, file.format))
+            else:
+                root, s = entry
+                format = self._manifests[root].format
+                shards.append(ShardInfo(path, s.records, s.size, format, s.split))
+        return shards
+
+    def _bare_files(self) -> list[storage.FileInfo]:
+        return [entry for entry in self._entries.values() if isinstance(entry, storage.FileInfo)]
+
+    def shard_file(self, path: str) -> ShardFile:
+        """A shard with its index, which is loaded or built on first use."""
+        entry = self._entries[path]
+        if isinstance(entry, storage.FileInfo):
+            if path not in self._scanned:
+                self._scanned[path] = ShardFile.scan(entry, self._format or _format_of(entry))
+            return self._scanned[path]
+        if (file := self._indexed.get(path)) is None:
+            root, shard = entry
+            manifest = self._manifests[root]
+            if len(self._indexed) >= _INDEXES_KEPT:
+                self._indexed = {}
+            file = self._indexed[path] = shard.open(root, manifest.format, manifest.compression)
+        return file
+
+    def create_shards(self) -> dict[str, tuple[int, int]]:
+        return {shard.path: (0, shard.records) for shard in self.shards}
+
+    def read_batches(self, task: Task) -> Iterator[pa.Array]:
+        name = task.shard_name
+        check_range(
+            task, {name: (0, self.shard_file(name).records)} if name in self._entries else {}
+        )
+        return self.shard_file(name).read(task.start, task.end)
+
+    def read_records(self, task: Task) -> Iterator[bytes]:
+        for batch in self.read_batches(task):
+            yield from batch.to_pylist()
+
+    @functools.cached_property
+    def metadata(self) -> Metadata:
+        manifests = list(self._manifests.values())
+        manifests = [manifest for manifest in manifests if manifest.shards] or manifests
+        if not manifests or self._bare_files():
+            return Metadata()
+        class_names = manifests[0].class_names
+        if any(manifest.class_names != class_names for manifest in manifests):
+            raise DataprepError(
+                f"The datasets {', '.join(self._manifests)} number their classes differently. "
+                "Convert their sources together, or add one to the other with --append."
+            )
+        schemas = [manifest.schema for manifest in manifests if manifest.schema is not None]
+        if len(schemas) < len(manifests):
+            return Metadata(class_names=class_names)
+        schema = functools.reduce(merge_schemas, schemas)
+        dtypes = {name: f.dtype or f.kind or "null" for name, f in schema.items()}
+        return Metadata(list(schema), dtypes, schema=schema, class_names=class_names)
+
+    @property
+    def skipped(self) -> Mapping[str, int]:
+        return {"hidden files": self._hidden} if self._hidden else {}
+
+    def checksums(self) -> dict[str, int | None]:
+        """Each shard's path and, if a manifest lists it, its CRC-32. This reads no shard."""
+        entries = self._entries.items()
+        return {
+            path: None if isinstance(e, storage.FileInfo) else e[1].crc32 for path, e in entries
+        }
+
+    def strays(self) -> list[str]:
+        """Files in the datasets' shard folders that their manifests don't list."""
+        found = []
+        for root, manifest in self._manifests.items():
+            listed = set() if is_being_written(root) else set(manifest.files())
+            for folder in sorted(
+                {storage.parent(shard.path) for shard in manifest.shards if listed}
+            ):
+                names = (f"{folder}/{n}" for n in storage.names_in(storage.join(root, folder)))
+                found += [
+                    storage.join(root, n)
+                    for n in names
+                    if n not in listed and not storage.is_hidden(n)
+                ]
+        return found
+
+    def rejected(self) -> Iterator[dict[str, str]]:
+        """The `name` and `error` of each input that was rejected on the way in."""
+        for root, manifest in self._manifests.items():
+            if manifest.rejected:
+                path = storage.join(root, manifest.rejected)
+                try:
+                    for entry in map(json.loads, storage.read_bytes(path).splitlines()):
+                        yield {"name": str(entry["name"]), "error": str(entry["error"])}
+                except (*storage.NO_SUCH_FILE, ValueError, TypeError, KeyError, RecursionError):
+                    raise CorruptDataError(
+                        f"{path}, the list of rejected inputs, is missing or damaged. The records "
+                        "are not affected. Restore it from a copy, or make it an empty file."
+                    ) from None
+
+    def fingerprint(self) -> str:
+        return digest(
+            [
+                (storage.basename(e.path), e.size, e.stamp)
+                if isinstance(e, storage.FileInfo)
+                else (e[1].records, e[1].size, e[1].crc32)
+                for e in self._entries.values()
+            ]
+        )
+
+
+class RecordIOReader(DatasetReader):
+    """Takes every bare file for RecordIO."""
+
+    _format = "recordio"
+
+
+class TFRecordReader(DatasetReader):
+    """Takes every bare file for TFRecord."""
+
+    _format = "tfrecord"
+
+
+def _format_of(file: storage.FileInfo) -> str:
+    if (format := record_format(file.path)) is None:
+        raise DataprepError(
+            f"{file.path}: at offset 0: neither RecordIO nor TFRecord starts here. If the file is "
+            "not a shard, move it away or name the shards by a glob; otherwise it is damaged."
+        )
+    return format

@@ -1,0 +1,211 @@
+"""`manifest.json`: the commit of a dataset, and the list of all that belongs to it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from readers import tfrecord
+from readers.errors import CorruptDataError, DataprepError
+from readers.formats import chunks
+from readers.formats.blocks import Block, unpack_index
+from readers.formats.shard import ShardFile
+from readers.io import storage
+from readers.io.limits import MAX_MANIFEST_BYTES, MAX_RECORDS_PER_CHUNK
+from readers.schema import Schema, schema_from_json, schema_to_json
+
+VERSION = 1
+NAME = "manifest.json"
+STAGING = "_staging"
+# While this file exists, a conversion into the folder is unfinished.
+JOB_FILE = f"{STAGING}/job.json"
+COMMIT_FILE = f"{STAGING}/commit.json"
+SHARD_NAME = re.compile(r"data-[0-9]{5,}\.(recordio|tfrecord)(\.gz|\.zlib)?")
+
+_MARKER = "dataprep"
+_COMPRESSIONS = {"recordio": chunks.COMPRESSIONS, "tfrecord": tfrecord.COMPRESSIONS}
+_INSIDE = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*")
+
+
+class Shard(NamedTuple):
+    """A shard's entry. Its block index is `index` in base64, or, if long, the file `index_path`."""
+
+    path: str
+    records: int
+    size: int
+    crc32: int
+    index: str | None = None  # type: ignore[assignment]
+    index_path: str | None = None
+    split: str | None = None
+
+    def open(self, root: str, format: str, compression: str) -> ShardFile:
+        path = storage.join(root, self.path)
+        deflated = format == "tfrecord" and compression != "none"
+        return ShardFile(path, self.size, format, self._blocks(root), deflated=deflated)
+
+    def _blocks(self, root: str) -> list[Block]:
+        home = storage.join(root, self.index_path or NAME)
+        try:
+            packed = base64.b64decode(self.index) if self.index else storage.read_bytes(home)
+        except (*storage.NO_SUCH_FILE, ValueError):
+            packed = b""
+        blocks = unpack_index(packed)
+        ends = [block.offset + block.size for block in blocks]
+        if (
+            sum(block.records for block in blocks) != self.records
+            or not all(0 < block.records <= MAX_RECORDS_PER_CHUNK for block in blocks)
+            or [block.offset for block in blocks[1:]] != ends[:-1]
+            or max(ends, default=0) > self.size
+        ):
+            raise CorruptDataError(
+                f"{home}: the index of {self.path} is missing or damaged. Restore it from a copy, "
+                "or copy the shards to a folder of their own and convert that."
+            )
+        return blocks
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`conversions` has the counts of each job that wrote here; `rejected` names the file that
+    lists their rejected inputs."""
+
+    format: str
+    compression: str
+    shards: list[Shard]
+    schema: Schema | None = None
+    class_names: list[str] | None = None
+    splits: list[str] = field(default_factory=list)
+    rejected: str | None = None
+    conversions: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def records(self) -> int:
+        return sum(shard.records for shard in self.shards)
+
+    def files(self) -> list[str]:
+        """The relative path of every file that belongs to the dataset, but for the manifest."""
+        paths = [path for shard in self.shards for path in (shard.path, shard.index_path)]
+        return [path for path in (*paths, self.rejected) if path is not None]
+
+    def to_bytes(self) -> bytes:
+        head = {_MARKER: "dataset", "version": VERSION, "records": self.records, **vars(self)}
+        head["schema"] = schema_to_json(self.schema)
+        del head["shards"]
+        lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
+        shards = ({k: v for k, v in s._asdict().items() if v is not None} for s in self.shards)
+        listed = ",\n".join(f"  {json.dumps(shard)}" for shard in shards)
+        return "\n".join(["{", *lines, ' "shards": [', listed, " ]", "}", ""]).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, path: str) -> Manifest:
+        try:
+            stored = json.loads(data)
+            if stored["version"] > VERSION:
+                raise DataprepError(
+                    f"{path} has format version {stored['version']}, and this dataprep reads up "
+                    f"to {VERSION}. Upgrade dataprep."
+                )
+            fields = {name: stored[name] for name in cls.__dataclass_fields__}
+            fields["schema"] = schema_from_json(fields["schema"])
+            fields["shards"] = [Shard(**entry) for entry in fields["shards"]]
+            manifest = cls(**fields)
+            manifest._check(stored["records"])
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CorruptDataError(
+                f"{path} is damaged: {problem}. Restore it from a copy, or convert again."
+            ) from None
+        return manifest
+
+    def _check(self, records: int) -> None:
+        if self.compression not in _COMPRESSIONS.get(self.format, ()):
+            raise ValueError(f"{self.format!r} with compression {self.compression!r} is unknown")
+        files = self.files()
+        for path in files + self.splits:
+            if not is_inside(path):
+                raise ValueError(f"the path {path!r} is not inside the dataset")
+        if len(set(files)) < len(files):
+            raise ValueError("it lists a file twice")
+        for path, count, size, crc32, index, index_path, split in self.shards:
+            if not (
+                type(count) is type(size) is type(crc32) is int
+                and min(count, size) > 0
+                and type(path) is type(index or index_path) is str
+                and (split in self.splits if self.splits else split is None)
+            ):
+                raise ValueError(f"the entry of {path} is not valid")
+        if not (self.class_names is None or _is_list_of(str, self.class_names)):
+            raise ValueError("its class names are not a list of text")
+        if not _is_list_of(dict, self.conversions) or not all(
+            type(job["id"]) is str for job in self.conversions
+        ):
+            raise ValueError("its list of conversions is not valid")
+        if self.records != records:
+            raise ValueError(f"its shards hold {self.records} records instead of {records}")
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return type(value) is list and all(type(item) is kind for item in value)
+
+
+def is_inside(path: str) -> bool:
+    """Whether a relative path is one that can't leave the dataset's folder."""
+    return _INSIDE.fullmatch(path) is not None
+
+
+def has_manifest(folder: str) -> bool:
+    """Whether the folder has a manifest of ours: other tools use the name too."""
+    path = storage.join(folder, NAME)
+    if not storage.is_file(path):
+        return False
+    with storage.open_read(path, buffered=False) as file:
+        head = file.read(256)
+    return f'"{_MARKER}"'.encode() in head or any(
+        name.startswith("data-00000.") for name in storage.names_in(storage.join(folder, "data"))
+    )
+
+
+def read_manifest(folder: str) -> Manifest:
+    path = storage.join(folder, NAME)
+    if storage.info(path).size > MAX_MANIFEST_BYTES:
+        raise CorruptDataError(f"{path} is over the limit of {MAX_MANIFEST_BYTES:,} bytes.")
+    return Manifest.from_bytes(storage.read_bytes(path), path)
+
+
+def dataset_root(path: str) -> str | None:
+    """The dataset that `path` is, or is a shard or a shard folder of. An unfinished one raises."""
+    folder = path if storage.is_folder(path) else storage.parent(path)
+    for root in (folder, storage.parent(folder)):
+        if root.endswith(":/"):  # Above a bucket.
+            break
+        try:
+            if has_manifest(root):
+                return root
+        except PermissionError:
+            if root == folder:
+                raise
+            break  # A store may grant access to one prefix alone.
+        # Until it commits, a job leaves the flat shards that it will replace whole.
+        if is_being_written(root) and (
+            storage.is_file(storage.join(root, COMMIT_FILE)) or not flat_shards(root)
+        ):
+            raise unfinished(root)
+    return None
+
+
+def is_being_written(root: str) -> bool:
+    return storage.is_file(storage.join(root, JOB_FILE))
+
+
+def flat_shards(folder: str) -> list[str]:
+    """The names in a folder that are those we give to shards."""
+    return sorted(filter(SHARD_NAME.fullmatch, storage.names_in(folder)))
+
+
+def unfinished(root: str) -> DataprepError:
+    return DataprepError(
+        f"{root} is an unfinished conversion. Run the same convert command to finish it."
+    )

@@ -1,0 +1,207 @@
+"""Blocks: runs of whole records that are written, checked and found as one."""
+
+from __future__ import annotations
+
+import os
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from zlib_ng import zlib_ng
+
+from readers.errors import DataprepError
+from readers.io import storage
+from readers.io.limits import MAX_RECORD_BYTES
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# Small enough that fetching one record is quick, large enough that Python's share is small.
+BLOCK_BYTES = 256 << 10
+
+Buffer = bytes | bytearray | memoryview
+
+_INDEX_ENTRY = struct.Struct("<QIII")
+
+
+class Block(NamedTuple):
+    """Where a block lies in its file. `crc` covers its stored bytes; a foreign file has none."""
+
+    offset: int
+    size: int
+    records: int
+    crc: int | None = None
+
+
+def pack_index(blocks: Iterable[Block]) -> bytes:
+    return b"".join(_INDEX_ENTRY.pack(*block) for block in blocks)
+
+
+def unpack_index(data: bytes) -> list[Block]:
+    whole = len(data) - len(data) % _INDEX_ENTRY.size
+    return [Block(*entry) for entry in _INDEX_ENTRY.iter_unpack(data[:whole])]
+
+
+class BlockWriter(ABC):
+    """Frames records, gathers them into blocks, and keeps the file's index and CRC-32."""
+
+    _frame_bytes: ClassVar[int]  # What `_frame` adds to a record.
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.records = 0
+        self.blocks: list[Block] = []
+        self.crc32 = 0
+        self._file = storage.open_write(storage.normalize(path))
+        self._written = 0
+        self._pending: list[Buffer] = []
+        self._pending_bytes = 0
+        self._pending_records = 0
+
+    @abstractmethod
+    def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
+        """The pieces that store one record."""
+
+    @abstractmethod
+    def _frame_batch(self, records: pa.Array) -> tuple[pa.Array, ...]:
+        """The same for a batch, as one array per piece."""
+
+    @abstractmethod
+    def _write_block(self, framed: Buffer, records: int) -> None:
+        """Store framed records through `append_block`."""
+
+    @property
+    def size(self) -> int:
+        """The bytes so far, counting those still waiting as if they won't compress."""
+        return self._written + self._pending_bytes
+
+    def write(self, record: bytes) -> None:
+        if type(record) is not bytes:
+            if not isinstance(record, bytes | bytearray):
+                raise TypeError(f"A record is bytes, got {type(record).__name__}.")
+            record = bytes(record)
+        check_record_size(size := len(record))
+        self._pending += self._frame(record)
+        self._count_pending(size + self._frame_bytes, 1)
+
+    def write_batch(self, records: pa.Array) -> None:
+        """Write an Arrow binary array. The file comes out as if `write` had taken each value."""
+        import numpy as np
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        if records.null_count:
+            raise DataprepError("A record can't be null. Drop the nulls before writing.")
+        if not len(records):
+            return
+        records = records.cast(pa.large_binary())
+        check_record_size(int(np.diff(offsets_of(records)).max()))
+        nothing = fixed_width(np.empty((1, 0), np.uint8))[0]
+        framed = pc.binary_join_element_wise(*self._frame_batch(records), nothing)
+        offsets, data = offsets_of(framed), data_of(framed)
+        first = 0
+        while first < len(framed):
+            full = offsets[first] + BLOCK_BYTES - self._pending_bytes
+            last = min(int(offsets.searchsorted(full)), len(framed))
+            self._pending.append(data[offsets[first] : offsets[last]])
+            self._count_pending(len(self._pending[-1]), last - first)
+            first = last
+
+    def append_block(self, pieces: Sequence[Buffer], records: int, crc: int) -> None:
+        """Add a block as it is stored. `crc` is that of the pieces end to end."""
+        size = sum(map(len, pieces))
+        self.blocks.append(Block(self._written, size, records, crc))
+        self._append(pieces, crc)
+
+    def copy_block(self, stored: Buffer, block: Block) -> None:
+        """Add a checked block of a file that was written like this one, without decoding it."""
+        assert block.crc is not None
+        self._flush()
+        self.records += block.records
+        self.append_block([stored], block.records, block.crc)
+
+    def close(self) -> None:
+        if not self._file.closed:
+            with self._file:
+                self._flush()
+                self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _finish(self) -> None:  # noqa: B027
+        """Write what follows the last block."""
+
+    def _append(self, pieces: Sequence[Buffer], crc: int) -> None:
+        size = sum(self._file.write(piece) for piece in pieces)
+        self.crc32 = zlib_ng.crc32_combine(self.crc32, crc, size)
+        self._written += size
+
+    def _count_pending(self, size: int, records: int) -> None:
+        self.records += records
+        self._pending_records += records
+        self._pending_bytes += size
+        if self._pending_bytes >= BLOCK_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        pending, records = self._pending, self._pending_records
+        self._pending, self._pending_bytes, self._pending_records = [], 0, 0
+        if records:
+            self._write_block(pending[0] if len(pending) == 1 else b"".join(pending), records)
+
+
+def check_record_size(size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise DataprepError(
+            f"A record of {size:,} bytes is over the limit of {MAX_RECORD_BYTES:,}. "
+            "Cut it into several records."
+        )
+
+
+def offsets_of(records: pa.Array) -> Any:
+    """Where each value of a `large_binary` array starts in `data_of`, then where the last ends."""
+    import numpy as np
+
+    return np.frombuffer(records.buffers()[1], np.int64, len(records) + 1, 8 * records.offset)
+
+
+def data_of(records: pa.Array) -> memoryview:
+    return memoryview(records.buffers()[2] or b"").cast("B")
+
+
+def binary_array(data: Any, offsets: Any) -> pa.Array:
+    """A `large_binary` array over a buffer and its int64 offsets, with no copy."""
+    import pyarrow as pa
+
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def int64_array(values: Any) -> pa.Array:
+    """Like `pa.array`, which would import pandas and so double a worker's start-up."""
+    import pyarrow as pa
+
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
+
+
+def fixed_width(rows: Any) -> pa.Array:
+    """A `large_binary` array with the bytes of each row of a numpy array."""
+    import numpy as np
+
+    return binary_array(rows.tobytes(), np.arange(len(rows) + 1) * (rows.nbytes // len(rows)))
+
+
+def unframe(framed: Buffer, ends: Sequence[int], before: int, after: int) -> pa.Array:
+    """The records whose frames end at `ends`, less the bytes `before` and `after` each."""
+    import numpy as np
+
+    # Records and the gaps between them alternate, so one take() leaves the records.
+    bounds = np.zeros(2 * len(ends) + 1, np.int64)
+    bounds[2::2] = ends
+    bounds[1::2] = bounds[:-1:2] + before
+    bounds[2::2] -= after
+    return binary_array(framed, bounds).take(int64_array(np.arange(1, 2 * len(ends), 2)))

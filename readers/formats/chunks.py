@@ -1,0 +1,125 @@
+"""The RecordIO byte format: a file is a run of chunks, each a header and a payload."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from typing import TYPE_CHECKING, BinaryIO
+
+import cramjam
+from zlib_ng import zlib_ng
+
+from readers.errors import corrupt
+from readers.formats.blocks import Block, Buffer, unframe
+from readers.io.limits import MAX_INFLATED_CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORDS_PER_CHUNK
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MAGIC = b"\x04\x03\x02\x01"
+LENGTH = struct.Struct("<I")
+COMPRESSIONS = ("auto", "none", "snappy", "gzip")
+
+_HEADER = struct.Struct("<4sIIII")
+_NONE, _SNAPPY, _GZIP = range(3)
+_GZIP_WINDOW = 31
+_SNAPPY_BEST_RATIO = 22
+_PROBE_BYTES = 16 << 10
+_MAX_STORED_BYTES = MAX_RECORD_BYTES + MAX_INFLATED_CHUNK_BYTES
+
+
+def encode(framed: Buffer, records: int, compression: str) -> tuple[tuple[Buffer, Buffer], int]:
+    """A chunk's header and payload, and the CRC-32 of the two together."""
+    compressor, payload = _compress(framed, compression)
+    crc = zlib_ng.crc32(payload)
+    header = _HEADER.pack(MAGIC, crc, compressor, len(payload), records)
+    return (header, payload), zlib_ng.crc32_combine(zlib_ng.crc32(header), crc, len(payload))
+
+
+def _compress(framed: Buffer, compression: str) -> tuple[int, Buffer]:
+    if compression == "none" or len(framed) > MAX_INFLATED_CHUNK_BYTES:
+        return _NONE, framed
+    if compression == "gzip":
+        return _GZIP, zlib_ng.compress(framed, wbits=_GZIP_WINDOW)
+    if compression == "auto":
+        start = max(len(framed) - _PROBE_BYTES, 0) // 2
+        probe = memoryview(framed)[start : start + _PROBE_BYTES]
+        if len(cramjam.snappy.compress_raw(probe)) > 0.875 * len(probe):
+            return _NONE, framed
+    return _SNAPPY, memoryview(cramjam.snappy.compress(framed))
+
+
+def scan(file: BinaryIO, size: int, path: str) -> list[Block]:
+    """Find the chunks of a file of `size` bytes by stepping from header to header."""
+    blocks = []
+    offset = 0
+    while offset < size:
+        file.seek(offset)
+        _, _, stored, records = _header(file.read(_HEADER.size), size - offset, path, offset)
+        blocks.append(Block(offset, _HEADER.size + stored, records))
+        if not records:  # No read would come to it, and the count has no checksum.
+            file.seek(offset)
+            decode(file.read(blocks[-1].size), blocks[-1], path)
+        offset += blocks[-1].size
+    return blocks
+
+
+def _header(data: Buffer, available: int, path: str, offset: int) -> tuple[int, int, int, int]:
+    if len(data) < _HEADER.size:
+        raise corrupt(path, offset, "the file is cut inside a chunk's header")
+    magic, crc, compressor, stored, records = _HEADER.unpack_from(data)
+    if magic != MAGIC:
+        raise corrupt(path, offset, "a RecordIO chunk should start here, and none does")
+    if compressor > _GZIP:
+        raise corrupt(path, offset, f"the chunk names an unknown compressor, {compressor}")
+    if stored > available - _HEADER.size:
+        problem = f"the chunk claims {stored:,} bytes, and {available - _HEADER.size:,} are left"
+        raise corrupt(path, offset, f"{problem}: the file is cut or the length is wrong")
+    if stored > _MAX_STORED_BYTES or records > MAX_RECORDS_PER_CHUNK:
+        problem = f"the chunk claims {records:,} records in {stored:,} bytes, over the limits"
+        raise corrupt(path, offset, problem)
+    return crc, compressor, stored, records
+
+
+def decode(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> pa.Array:
+    """The records of a chunk. `checked` says that its bytes already passed a checksum."""
+    crc, compressor, _, records = _header(chunk, len(chunk), path, block.offset)
+    payload = memoryview(chunk)[_HEADER.size :]
+    if not checked and zlib_ng.crc32(payload) != crc:
+        raise corrupt(path, block.offset, "the chunk's checksum doesn't match its bytes")
+    try:
+        framed = _inflate(payload, compressor)
+    except (ValueError, zlib_ng.error, cramjam.DecompressionError) as error:
+        problem = f"the chunk doesn't inflate within {MAX_INFLATED_CHUNK_BYTES:,} bytes ({error})"
+        raise corrupt(path, block.offset, problem) from None
+    ends = _record_ends(framed, records)
+    if ends is None or records != block.records:
+        problem = f"the chunk doesn't hold the {block.records:,} records that it should"
+        raise corrupt(path, block.offset, problem)
+    return unframe(framed, ends, LENGTH.size, 0)
+
+
+def _inflate(payload: memoryview, compressor: int) -> Buffer:
+    if compressor == _NONE:
+        return payload
+    if compressor == _SNAPPY:
+        import pyarrow as pa
+
+        # Only the pages that get written to cost memory.
+        room = pa.allocate_buffer(min(_SNAPPY_BEST_RATIO * len(payload), MAX_INFLATED_CHUNK_BYTES))
+        view = memoryview(room).cast("B")
+        return view[: cramjam.snappy.decompress_into(payload, view)]
+    inflater = zlib_ng.decompressobj(_GZIP_WINDOW)
+    framed = inflater.decompress(payload, MAX_INFLATED_CHUNK_BYTES + 1)
+    if not inflater.eof or inflater.unused_data:
+        raise ValueError("its gzip stream doesn't end where it should")
+    return framed
+
+
+def _record_ends(framed: Buffer, records: int) -> array[int] | None:
+    length_at, at = LENGTH.unpack_from, 0
+    try:
+        ends = array("q", [at := at + 4 + length_at(framed, at)[0] for _ in range(records)])
+    except struct.error:
+        return None
+    return ends if at == len(framed) else None

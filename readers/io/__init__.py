@@ -1,0 +1,1 @@
+"""Bytes by path or URL: stores, compressed files, and the limits on what is read."""

@@ -1,0 +1,182 @@
+"""Whole files that are compressed: read from the start, or entered in the middle."""
+
+from __future__ import annotations
+
+import bisect
+import bz2
+import io
+import lzma
+import re
+import threading
+from typing import Any, BinaryIO, NamedTuple
+
+from zlib_ng import gzip_ng, zlib_ng
+
+from readers.errors import DataprepError, corrupt
+from readers.io import storage
+from readers.io.limits import INFLATION_ALLOWANCE_BYTES, MAX_INFLATION_RATIO
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)"
+)
+_GZIP_OR_ZLIB = 47
+_STEP_BYTES = 1 << 20
+_MARK_BYTES = 4 << 20
+
+
+def compression_of(head: bytes) -> str | None:
+    """ "gzip", "bz2" or "xz", from a file's first ten bytes."""
+    match = _MAGIC.match(head)
+    return match.lastgroup if match else None
+
+
+def inflate_head(head: bytes, size: int) -> bytes:
+    """The first `size` bytes of a gzip or zlib stream; nothing if it isn't one."""
+    try:
+        return zlib_ng.decompressobj(_GZIP_OR_ZLIB).decompress(head, size)
+    except zlib_ng.error:
+        return b""
+
+
+def check_inflation(path: str, stored: int, inflated: int) -> None:
+    if inflated > max(INFLATION_ALLOWANCE_BYTES, MAX_INFLATION_RATIO * stored):
+        raise DataprepError(
+            f"{path} inflates to over {MAX_INFLATION_RATIO} times its size, as a decompression "
+            "bomb does. If it is what you expect, decompress it yourself and give the result."
+        )
+
+
+def open_inflated(path: str) -> BinaryIO:
+    """A file's content from the start, inflated if it is gzip, bzip2 or xz."""
+    file = storage.open_read(path)
+    compression = compression_of(file.read(10))
+    file.seek(0)
+    return io.BufferedReader(_Inflating(file, path, compression)) if compression else file
+
+
+class _Inflating(io.RawIOBase):
+    def __init__(self, file: BinaryIO, path: str, compression: str) -> None:
+        self._file, self._path, self._position = file, path, 0
+        self._stream: Any
+        if compression == "gzip":
+            self._stream = gzip_ng.open(file)
+        else:
+            self._stream = _Streams(file, compression)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._stream.read(min(len(buffer), _STEP_BYTES))
+        except (EOFError, OSError, zlib_ng.error, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):
+                raise
+            problem = f"the compressed stream is cut or damaged by here ({error})"
+            raise corrupt(self._path, self._file.tell(), problem) from None
+        self._position += len(data)
+        check_inflation(self._path, self._file.tell(), self._position)
+        buffer[: len(data)] = data
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class _Streams:
+    """bzip2 or xz streams end to end. `bz2.open` and `lzma.open` would take a damaged later
+    stream for trailing garbage, and end there without an error."""
+
+    def __init__(self, file: BinaryIO, compression: str) -> None:
+        self._file = file
+        self._new: Any = bz2.BZ2Decompressor if compression == "bz2" else lzma.LZMADecompressor
+        self._inflater = self._new()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            stored = b""
+            if self._inflater.eof:
+                stored = self._inflater.unused_data.lstrip(b"\0")
+                while not stored:
+                    if not (stored := self._file.read(_STEP_BYTES)):
+                        return b""
+                    stored = stored.lstrip(b"\0")
+                self._inflater = self._new()
+            elif self._inflater.needs_input and not (stored := self._file.read(_STEP_BYTES)):
+                raise EOFError("it has no end marker")
+            if data := self._inflater.decompress(stored, size):
+                return data
+
+
+class _Mark(NamedTuple):
+    """An inflater, as it was after taking `stored` bytes and giving `inflated`."""
+
+    inflated: int
+    stored: int
+    inflater: Any
+
+
+class DeflatedFile:
+    """Reads a gzip or zlib file at any inflated offset.
+
+    It keeps copies of the inflater's state as it goes, so a read starts from a mark near it.
+    The marks don't pickle: another process makes its own on its first pass.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._marks = [_Mark(0, 0, zlib_ng.decompressobj(_GZIP_OR_ZLIB))]
+        self._latest = self._marks[0]
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeflatedFile, (self._path,)
+
+    def read_at(self, file: BinaryIO, offset: int, size: int) -> bytes:
+        """`size` inflated bytes from `offset`; fewer only at the end."""
+        with self._lock:
+            mark = self._marks[bisect.bisect(self._marks, offset, key=lambda m: m.inflated) - 1]
+            if mark.inflated < self._latest.inflated <= offset:
+                mark = self._latest
+            while mark.inflated < offset:
+                mark, data = self._advance(file, mark, offset - mark.inflated)
+                if not data:
+                    return b""
+            self._latest = mark
+            pieces = []
+            while size:
+                mark, data = self._advance(file, mark, size)
+                if not data:
+                    break
+                pieces.append(data)
+                size -= len(data)
+            return b"".join(pieces)
+
+    def _advance(self, file: BinaryIO, mark: _Mark, most: int) -> tuple[_Mark, bytes]:
+        position, inflater, data = mark.stored, mark.inflater.copy(), b""
+        while not data:
+            file.seek(position)
+            stored = file.read(_STEP_BYTES // 32)
+            if inflater.eof:
+                if not stored:
+                    break
+                inflater = zlib_ng.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                data = inflater.decompress(stored, min(most, _STEP_BYTES))
+            except zlib_ng.error as error:
+                problem = f"the compressed stream is damaged from here on ({error})"
+                raise corrupt(self._path, position, problem) from None
+            if not (stored or data or inflater.eof):
+                raise corrupt(self._path, position, "the compressed stream is cut here")
+            left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            position += len(stored) - len(left)
+        mark = _Mark(mark.inflated + len(data), position, inflater)
+        check_inflation(self._path, position, mark.inflated)
+        # Marks thin out as the file goes on, since each holds a 32 KiB window.
+        if mark.inflated - self._marks[-1].inflated >= max(_MARK_BYTES, mark.inflated // 16):
+            self._marks.append(mark)
+        return mark, data

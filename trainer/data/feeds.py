@@ -1,0 +1,165 @@
+"""Gives a learner one worker's batches, and knows how far the epoch has come."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from readers.base import Reader, Task
+from readers.datasets.dataset import DatasetReader
+from readers.errors import DataprepError
+from trainer.data.pipeline import Batches, Pipeline, read_tasks
+from trainer.data.windows import (
+    MAX_WINDOW_RECORDS,
+    Cursor,
+    EpochPlan,
+    Layout,
+    Position,
+    count_records,
+    share_of_batch,
+)
+from trainer.distribute.group import Group
+from trainer.options import TrainOptions
+from trainer.training.scoring import count_examples
+
+_CHUNK_BYTES = 1 << 20
+_PROBED_RECORDS = 32
+# Any range of a dataset is cheap to read. A table pays for each start, so it is cut coarsely.
+_TASKS_PER_WINDOW = {True: 256, False: 16}
+
+
+class Feed(ABC):
+    """Batches that `spec` describes, one step ahead. `sample` is any batch of that kind."""
+
+    def __init__(self, spec: Any, sample: Any) -> None:
+        self.spec, self.sample = spec, sample
+        self._batches: Iterator[Any] = iter(())
+        self._next: Any = None
+
+    def begin(self, epoch: int, position: Any) -> None:
+        """Starts an epoch, or goes on from a value of `position()`."""
+        self._batches = iter(self._epoch(epoch, position))
+        self._next = next(self._batches, None)
+
+    def peek(self) -> Any:
+        """The batch that `take` will give, or None at the end of this worker's data."""
+        return self._next
+
+    def take(self) -> Any:
+        batch, self._next = self._next, next(self._batches, None)
+        return batch
+
+    def position(self) -> Any:
+        """What all the workers have taken, as JSON."""
+        return None
+
+    @abstractmethod
+    def _epoch(self, epoch: int, position: Any) -> Iterable[Any]: ...
+
+
+class PlainFeed(Feed):
+    """Batches from a function of the epoch. It can't resume inside an epoch."""
+
+    def __init__(self, spec: Any, sample: Any, make_batches: Callable[[int], Iterable[Any]]):
+        super().__init__(spec, sample)
+        self._make_batches = make_batches
+
+    def _epoch(self, epoch: int, position: Any) -> Iterable[Any]:
+        return (batch for batch in self._make_batches(epoch) if count_examples(batch))
+
+
+class WindowFeed(Feed):
+    """A reader's records in the order that `trainer.data.windows` gives."""
+
+    def __init__(self, pipeline: Pipeline, group: Group, options: TrainOptions) -> None:
+        if options.batch_size < group.size:
+            raise DataprepError(
+                f"--batch-size is the global batch, and {options.batch_size} examples can't be "
+                f"shared by {group.size} workers. Raise it."
+            )
+        self._batch_size = share_of_batch(options.batch_size, group.rank, group.size)
+        super().__init__(*pipeline.sample(self._batch_size))
+        self._pipeline, self._group = pipeline, group
+        self._shards = pipeline.reader.create_shards()
+        self.records = count_records(self._shards)
+        capacity = int(options.window_mb * 2**20 / _record_bytes(pipeline.reader))
+        capacity = group.gather(min(max(capacity, options.batch_size), MAX_WINDOW_RECORDS))[0]
+        tasks = _TASKS_PER_WINDOW[isinstance(pipeline.source, DatasetReader)]
+        self._layout = Layout.choose(
+            self.records,
+            capacity=capacity,
+            task_records=options.records_per_task or max(capacity // tasks, 1),
+            workers=group.size,
+            batch_size=options.batch_size,
+            seed=options.seed,
+            shuffle=options.shuffle,
+        )
+        self._start = Position(self._layout)
+        self._pieces = 0
+        self._cursor: Cursor | None = None
+        self._all_records: Window | None = None
+
+    def position(self) -> dict[str, Any]:
+        return self._start.advanced(self._pieces, self._group.gather(self._cursor)).to_json()
+
+    def _epoch(self, epoch: int, position: Any) -> Iterator[Any]:
+        self._start = Position.from_json(position) if position else Position(self._layout)
+        plan = EpochPlan(self._shards, self._start.layout, epoch)
+        self._pieces = plan.pieces
+        lane = self._start.lane(plan.pieces, self._group.rank, self._group.size)
+        opened = ((cursor, self._open(plan, *cursor)) for cursor in lane)
+        current = next(opened, None)
+        while current is not None:
+            (piece, taken), batches = current
+            current = next(opened, None)  # It starts reading now, in TensorFlow's threads.
+            for batch in batches:
+                self._cursor = piece, taken
+                yield batch
+                taken += count_examples(batch)
+        self._cursor = None
+
+    def _open(self, plan: EpochPlan, piece: int, taken: int) -> Batches:
+        tasks = plan.tasks(piece)
+
+        def chunks() -> Iterator[Any]:
+            yield from self._read(tasks).chunks(plan.order(piece))
+
+        return self._pipeline.batches(chunks, self._batch_size, skip=taken, seed=plan.seed(piece))
+
+    def _read(self, tasks: list[Task]) -> Window:
+        if sum(task.end - task.start for task in tasks) < self.records:
+            return Window(read_tasks(self._pipeline.reader, tasks))
+        if self._all_records is None:
+            self._all_records = Window(read_tasks(self._pipeline.reader, tasks))
+        return self._all_records
+
+
+class Window:
+    """Records in memory, as one Arrow array of bytes or one batch of rows."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        parts = list(batches)
+        if isinstance(parts[0], pa.RecordBatch):
+            self._records = pa.concat_batches(parts)
+        else:
+            self._records = pa.concat_arrays(parts)
+
+    def chunks(self, order: np.ndarray) -> Iterator[Any]:
+        size = max(_CHUNK_BYTES * len(self._records) // max(self._records.nbytes, 1), 1)
+        for start in range(0, len(order), size):
+            yield self._records.take(order[start : start + size])
+
+
+def _record_bytes(reader: Reader) -> float:
+    """The size of a record in memory, judged by the start of a few shards."""
+    shards = [(name, span) for name, span in reader.create_shards().items() if span[1]]
+    tasks = [
+        Task(name, first, first + min(count, _PROBED_RECORDS))
+        for name, (first, count) in dict([shards[0], shards[len(shards) // 2], shards[-1]]).items()
+    ]
+    batches = list(read_tasks(reader, tasks))
+    return max(sum(batch.nbytes for batch in batches) / sum(map(len, batches)), 1)

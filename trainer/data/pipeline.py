@@ -1,0 +1,179 @@
+"""From a reader's records to batches, through the model file's `dataset_fn`."""
+
+from __future__ import annotations
+
+import random
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from readers.base import Reader, Task, check_count
+from readers.errors import DataprepError
+from readers.io.allocator import keep_freed_memory
+from readers.tensorflow import from_batches
+from trainer.mode import Mode
+from trainer.model.modelfile import ModelFile
+
+Chunks = Callable[[], Iterator[Any]]  # Gives Arrow batches, as `Reader.read_batches` does.
+
+
+def read_tasks(reader: Reader, tasks: Iterable[Task]) -> Iterator[Any]:
+    for task in tasks:
+        count = 0
+        for batch in reader.read_batches(task):
+            count += len(batch)
+            yield batch
+        check_count(task, count)
+
+
+class Batches:
+    """One pass over a pipeline. It starts to fill as soon as it is made."""
+
+    def __init__(
+        self,
+        chunks: Chunks,
+        build: Callable[[Chunks], tf.data.Dataset],
+        explain: Callable[[str], str],
+    ) -> None:
+        # TensorFlow would turn a reader's error into text, and `ignore_errors` would drop it.
+        failures: list[Exception] = []
+
+        def guarded() -> Iterator[Any]:
+            keep_freed_memory()
+            try:
+                yield from chunks()
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        dataset = build(guarded).prefetch(tf.data.AUTOTUNE)
+        self.spec = dataset.element_spec
+        self._iterator, self._failures, self._explain = iter(dataset), failures, explain
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._iterator
+        except tf.errors.OpError as error:
+            if not self._failures:
+                raise DataprepError(self._explain(_gist(error.message))) from error
+        if self._failures:
+            raise self._failures[0]
+
+
+class Pipeline(ABC):
+    """`source` is the reader that the user named; `reader` gives the records that are parsed."""
+
+    def __init__(self, source: Reader, reader: Reader, mode: Mode) -> None:
+        self.source, self.reader, self.mode = source, reader, mode
+
+    def batches(self, chunks: Chunks, size: int, *, skip: int = 0, seed: int = 0) -> Batches:
+        """The examples of these records, less the first `skip`. A seed fixes their order."""
+        _seed_everything(seed)
+        return Batches(chunks, lambda safe: self._dataset(safe, size, skip), self._explain)
+
+    def in_order(self, tasks: list[Task], size: int) -> Batches:
+        return self.batches(lambda: read_tasks(self.reader, tasks), size)
+
+    def parsable(self, batch: Any) -> Any:
+        """A batch of `source` as one of `reader`."""
+        return batch
+
+    def sample(self, size: int) -> tuple[Any, Any]:
+        """The description of all batches, and the first one."""
+        shards = self.reader.create_shards().items()
+        batches = self.in_order([Task(name, at, at + n) for name, (at, n) in shards if n], size)
+        for batch in batches:
+            return batches.spec, batch
+        raise DataprepError(
+            f"The {self.mode} data gives no examples: dataset_fn filters every record out, or "
+            "every label is null."
+        )
+
+    @abstractmethod
+    def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset: ...
+
+    @abstractmethod
+    def _explain(self, problem: str) -> str: ...
+
+
+class UserPipeline(Pipeline):
+    """`inputs` is how many tensors the model took in training, where that is known."""
+
+    def __init__(
+        self, reader: Reader, mode: Mode, file: ModelFile, *, fill_nulls: bool, inputs: int | None
+    ) -> None:
+        super().__init__(reader, reader, mode)
+        self._file, self._fill_nulls, self._inputs = file, fill_nulls, inputs
+
+    def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
+        records = from_batches(chunks, self.reader, fill_nulls=self._fill_nulls)
+        examples = self._file.prepare(records, self.mode, self.reader.metadata)
+        _check_stages(examples, records, self.mode)
+        spec = examples.element_spec
+        if self.mode == Mode.PREDICTION:
+            is_pair = isinstance(spec, tuple) and len(spec) > 1
+            if is_pair and len(tf.nest.flatten(spec[0])) == self._inputs:
+                examples = examples.map(lambda features, *_: features)
+        elif isinstance(spec, tuple) and len(spec) > 3:
+            raise DataprepError(
+                f"dataset_fn gives {len(spec)} values for each example. Give (features, labels) "
+                "or (features, labels, weights), with several features in a dict or a tuple."
+            )
+        return (examples.skip(skip) if skip else examples).batch(size)
+
+    def _explain(self, problem: str) -> str:
+        if "Cannot batch" in problem or "Cannot add tensor to the batch" in problem:
+            problem += " Pad the examples to one shape in dataset_fn, or make them ragged."
+        return f"dataset_fn failed on a record of the {self.mode} data: {problem}"
+
+
+def _check_stages(examples: tf.data.Dataset, records: tf.data.Dataset, mode: Mode) -> None:
+    """Refuses the stages that would lose, repeat or reorder records unnoticed."""
+    if examples.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise DataprepError("dataset_fn repeats without end. Remove repeat(), and use --epochs.")
+    unordered = examples.options().deterministic is False
+    waiting = [examples]
+    while waiting:
+        stage = waiting.pop()
+        if stage is records:
+            continue
+        waiting += stage._inputs()
+        kind = type(stage).__name__
+        unordered |= getattr(stage, "_deterministic", None) == "false"
+        if "Shuffle" in kind and mode == Mode.PREDICTION:
+            raise DataprepError(
+                "dataset_fn shuffles when predicting, so the predictions would not be in the "
+                'order of the input. Shuffle only `if mode == "training"`.'
+            )
+        if "Cache" in kind and stage._filename.numpy():
+            raise DataprepError(
+                "dataset_fn caches to a file, which would serve the same records in place of "
+                "every other window of the data. Remove cache()."
+            )
+    if unordered and mode != Mode.EVALUATION:
+        raise DataprepError(
+            "dataset_fn sets deterministic=False. Resuming and predicting need the same order "
+            "each time: remove that argument."
+        )
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    # This is `tf.random.set_seed` without its emptying of the kernel cache, after which the
+    # training step would be optimised again for every window.
+    eager = context.context()
+    eager._seed, eager._rng = seed, random.Random(seed)
+
+
+def _gist(message: str) -> str:
+    """TensorFlow's message without the names of its own functions and nodes."""
+    noise = (
+        r"\{\{function_node [^}]*\}\}|\[\[[^\n]*?\]\]|\[Op:\w+\]( name:)?|Error in user-[^\n]*?: "
+    )
+    return " ".join(re.sub(noise, "", message).split())

@@ -1,0 +1,1 @@
+"""Training on several processes: all-reduce, parameter servers, and launching them."""

@@ -1,0 +1,135 @@
+"""The workers of one job, and the sums that they share.
+
+Every worker holds an ordinary Keras model. `MultiWorkerMirroredStrategy` only carries tensors
+between them, so saving a model or reading a metric never waits for another worker.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer.distribute.cluster import Cluster
+from trainer.distribute.launch.confine import confined
+
+_BROADCAST_WORDS = 1 << 23
+
+
+class Group:
+    """Alone by default. In a larger group, all must call the same methods in the same order."""
+
+    def __init__(self, strategy: Any = None, rank: int = 0) -> None:
+        self._strategy = strategy
+        self.rank = rank
+        self.size = strategy.num_replicas_in_sync if strategy else 1
+        self.is_chief = rank == 0
+        self._sum_words = tf.function(
+            lambda words: self.all_reduce([words])[0],
+            input_signature=[tf.TensorSpec([None], tf.int64)],
+            autograph=False,
+        )
+
+    @classmethod
+    def join(cls, timeout: float = 600) -> Group:
+        """The group that TF_CONFIG describes. This must be the process's first use of TensorFlow.
+
+        A sum that takes longer than `timeout` seconds fails.
+        """
+        cluster = Cluster.from_environment()
+        if cluster is None:
+            return cls()
+        if others := set(cluster.addresses) - {"chief", "worker"}:
+            raise DataprepError(
+                f"TF_CONFIG has the role {others.pop()!r}, and all-reduce takes only chief and "
+                "worker. For parameter servers, add --strategy ps."
+            )
+        if len(cluster.members) == 1:
+            return cls()
+        _take_one_gpu(cluster)
+        options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
+        with confined(cluster):
+            try:
+                strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+            except RuntimeError as error:
+                raise DataprepError(
+                    f"The workers in TF_CONFIG can't be joined: {error}. "
+                    "Run each job in a new process that has not used TensorFlow yet."
+                ) from error
+        return cls(strategy, cluster.rank)
+
+    def all_reduce(self, values: Sequence[Any]) -> list[Any]:
+        """Each tensor's sum over the workers, inside a `tf.function`. None stays None, and
+        `IndexedSlices` are joined end to end."""
+        sums = list(values)
+        if self.size == 1:
+            return sums
+        packs: dict[Any, list[int]] = {}
+        for place, value in enumerate(values):
+            if value is not None:
+                packs.setdefault((isinstance(value, tf.IndexedSlices), value.dtype), []).append(
+                    place
+                )
+        for places in packs.values():
+            pack = self._strategy.run(_sum_replicas, args=([values[i] for i in places],))
+            for place, total in zip(places, pack, strict=True):
+                sums[place] = total
+        return sums
+
+    def sum(self, counts: Sequence[int]) -> list[int]:
+        if self.size == 1:
+            return list(counts)
+        return self._sum_words(np.array(counts, np.int64)).numpy().tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's small JSON value, by rank."""
+        if self.size == 1:
+            return [value]
+        mine = json.dumps(value).encode()
+        lengths = self.sum([len(mine) * (rank == self.rank) for rank in range(self.size)])
+        starts = np.cumsum([0, *lengths]).tolist()
+        everyone = bytearray(starts[-1])
+        everyone[starts[self.rank] : starts[self.rank + 1]] = mine
+        merged = self._merge(everyone)
+        return [json.loads(merged[at : at + n]) for at, n in zip(starts, lengths, strict=False)]
+
+    def broadcast(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The chief's arrays, bit for bit. The others pass arrays of the same shapes and types."""
+        if self.size == 1:
+            return list(arrays)
+        arrays = [np.asarray(array) for array in arrays]
+        if self.is_chief:
+            merged = self._merge(b"".join(array.tobytes() for array in arrays))
+        else:
+            merged = self._merge(bytes(sum(array.nbytes for array in arrays)))
+        starts = np.cumsum([0, *(array.nbytes for array in arrays)])
+        return [
+            np.frombuffer(merged, array.dtype, array.size, start).reshape(array.shape)
+            for array, start in zip(arrays, starts, strict=False)
+        ]
+
+    def _merge(self, data: bytes | bytearray) -> bytes:
+        """Overlays equally long buffers, of which at most one is not zero at any place."""
+        words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
+        steps = range(0, len(words), _BROADCAST_WORDS)
+        parts = (self._sum_words(words[at : at + _BROADCAST_WORDS]).numpy() for at in steps)
+        return b"".join(parts)
+
+
+def _sum_replicas(values: list[Any]) -> list[Any]:
+    # A sum needs its parts to name a device, which those made outside the strategy don't.
+    placed = tf.nest.map_structure(tf.identity, values, expand_composites=True)
+    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, placed)
+
+
+def _take_one_gpu(cluster: Cluster) -> None:
+    """Workers on one host take its GPUs in turn."""
+    if gpus := tf.config.list_physical_devices("GPU"):
+        hosts = [address.rpartition(":")[0] for address in cluster.members]
+        gpu = gpus[hosts[: cluster.rank].count(hosts[cluster.rank]) % len(gpus)]
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)

@@ -1,0 +1,80 @@
+"""Keeps the state that layers change in a forward pass the same on every worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.distribute.group import Group
+
+_SEED_STRIDE = 1_000_003
+
+
+def spread_seeds(model: keras.Model, rank: int) -> None:
+    """Moves a copy of the chief's random state, so that Dropout differs between workers."""
+    for variable in model.variables:
+        if rank and variable.name == "seed_generator_state":
+            seed, counter = variable.numpy().tolist()
+            variable.assign([(seed + rank * _SEED_STRIDE) % 2**31, counter])
+
+
+@contextlib.contextmanager
+def shared_state(model: keras.Model, group: Group, share: tf.Tensor) -> Iterator[None]:
+    """Wraps the tracing of a forward pass. `share` is this worker's part of the global batch.
+
+    BatchNormalization takes its moments from the global batch. Keras's `synchronized=True` can't
+    serve: it ignores masks, and would count the stand-in batch of a worker that has no data.
+    Changes to a non-trainable weight with `aggregation="sum"` or `"mean"` are combined.
+    """
+    active = tf.sign(share)
+    layers = [
+        layer
+        for layer in model._flatten_layers()
+        if isinstance(layer, keras.layers.BatchNormalization)
+    ]
+    combined = [one for one in model.non_trainable_weights if one.aggregation in ("sum", "mean")]
+    before = [tf.identity(variable.value) for variable in combined]
+    for layer in layers:
+        vars(layer)["_moments"] = functools.partial(_moments, layer.axis, group, active)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["_moments"]
+    changes = [
+        tf.cast(variable.value - old, tf.float64)
+        * tf.cast(active if variable.aggregation == "sum" else share, tf.float64)
+        for variable, old in zip(combined, before, strict=True)
+    ]
+    for variable, old, change in zip(combined, before, group.all_reduce(changes), strict=True):
+        variable.assign(old + tf.cast(change, old.dtype))
+
+
+def _moments(
+    axis: int, group: Group, active: tf.Tensor, inputs: tf.Tensor, mask: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    @tf.custom_gradient
+    def total(values: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        return group.all_reduce([values])[0], lambda gradient: group.all_reduce([gradient])[0]
+
+    rank = inputs.shape.rank
+    axes = [one for one in range(rank) if one != axis % rank]
+    if mask is None:
+        mine = tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes))
+        mean, variance = tf.nn.moments(inputs, axes)
+    else:
+        weights = tf.cast(mask, inputs.dtype)[..., None] * tf.ones_like(inputs)
+        mine = tf.reduce_sum(weights, axes)
+        mean, variance = tf.nn.weighted_moments(inputs, axes, weights)
+    # In float64, the mean of squares less the squared mean loses nothing that float32 has.
+    mine, mean, variance = (tf.cast(one, tf.float64) for one in (mine, mean, variance))
+    powers = tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
+    count, first, second = tf.unstack(total(powers * mine * tf.cast(active, tf.float64)), 3)
+    mean = tf.math.divide_no_nan(first, count)
+    variance = tf.maximum(tf.math.divide_no_nan(second, count) - tf.square(mean), 0)
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

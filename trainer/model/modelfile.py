@@ -1,0 +1,147 @@
+"""The model file's contract: finding its functions, calling them, and checking what they give."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dataprep.runtime.userfile import load_user_file, user_error
+from readers.base import Metadata
+from readers.errors import DataprepError
+from readers.schema import Schema
+from trainer.distribute.launch.faults import is_lost_peer
+from trainer.mode import Mode
+from trainer.model.objective import FileLoss, FileMetrics, required_parameters
+from trainer.options import Options, flag
+
+
+@contextlib.contextmanager
+def blame(what: str) -> Iterator[None]:
+    """Shows a failure as the user's, with their frames. `what` reads like "loss failed"."""
+    try:
+        yield
+    except DataprepError:
+        raise
+    except Exception as error:
+        if is_lost_peer(error):
+            raise
+        raise user_error(what, error) from error
+
+
+class ModelFile:
+    def __init__(self, path: str, options: Options) -> None:
+        self._path = options.model
+        self._options = options
+        self._module = load_user_file(path)
+        self.dataset_fn = self._find("dataset_fn", "feed")
+
+    def model(self, schema: Schema | None) -> keras.Model:
+        """`schema` has the columns other than the label, for a `custom_model` that asks for it."""
+        make = self._find("custom_model", "CustomModel")
+        if make is None:
+            raise self._missing("custom_model", "returns a Keras model")
+        params = dict(self._options.model_params or {})  # type: ignore[arg-type]
+        if "schema" in inspect.signature(make).parameters and schema is not None:
+            params.setdefault("schema", schema)
+        with blame(f"custom_model failed with --model-params {self._options.model_params or {}}"):
+            model = make(**params)
+        return self._expect("custom_model", model, keras.Model)
+
+    def compile(self, model: keras.Model, *, training: bool) -> None:
+        """Gives the model this file's optimizer, loss and metrics. What the file lacks may come
+        from a `compile` inside `custom_model`."""
+        optimizer = self._optimizer() if training else None
+        loss = self._loss()
+        own_loss = any(overrides(model, name) for name in ("compute_loss", "train_step"))
+        if loss is None and not (model.compiled or own_loss):
+            raise self._missing("loss", "takes (labels, predictions)")
+        if training and optimizer is None and getattr(model, "optimizer", None) is None:
+            raise self._missing("optimizer", "returns a Keras optimizer")
+        with blame("The model can't be compiled"):
+            if not model.compiled:
+                model.compile(optimizer=optimizer)
+            elif optimizer is not None:
+                model.optimizer = optimizer
+        # Keras's own compile would apply a loss to each output apart, and would name these
+        # functions in every saved model, which then loads only where this file is.
+        if loss is not None:
+            model._compile_loss = FileLoss(loss)
+        if (metrics := self._find("eval_metrics_fn")) is not None:
+            with blame("eval_metrics_fn failed"):
+                model._compile_metrics = FileMetrics(metrics)
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        made = self._made("callbacks") or []
+        return [
+            self._expect("callbacks", one, keras.callbacks.Callback)
+            for one in tf.nest.flatten(made)
+        ]
+
+    def prepare(self, records: tf.data.Dataset, mode: Mode, metadata: Metadata) -> tf.data.Dataset:
+        """Runs `dataset_fn`."""
+        parameters = inspect.signature(self.dataset_fn).parameters
+        wants_metadata = "metadata" in parameters or len(required_parameters(self.dataset_fn)) > 2
+        with blame(f"dataset_fn failed in {mode} mode"):
+            examples = self.dataset_fn(records, mode, *([metadata] if wants_metadata else []))
+        return self._expect("dataset_fn", examples, tf.data.Dataset)
+
+    def _optimizer(self) -> keras.Optimizer | None:
+        made = self._made("optimizer")
+        if made is None:
+            return None
+        if isinstance(made, str):
+            with blame("optimizer failed"):
+                made = keras.optimizers.get(made)
+        return self._expect("optimizer", made, keras.Optimizer)
+
+    def _loss(self) -> Callable[..., Any] | None:
+        loss = self._find("loss")
+        with blame("loss failed"):
+            if inspect.isclass(loss) or (
+                inspect.isfunction(loss) and not loss.__code__.co_argcount
+            ):
+                loss = loss()
+            if isinstance(loss, str):
+                loss = keras.losses.get(loss)
+        if loss is not None and not callable(loss):
+            raise DataprepError(
+                f"loss in {self._path} must be a function of (labels, predictions) or a Keras "
+                f"Loss; got a {type(loss).__name__}. With several outputs, add their losses up."
+            )
+        return loss
+
+    def _made(self, role: str) -> Any:
+        """What the function of that role returns. The file may hold the object itself instead."""
+        found = self._find(role)
+        with blame(f"{role} failed"):
+            return found() if callable(found) else found
+
+    def _find(self, role: str, *other_names: str) -> Any:
+        chosen = getattr(self._options, role, None)
+        if chosen and chosen != role:
+            if not hasattr(self._module, chosen):
+                raise DataprepError(f"{self._path} has no {chosen!r}. Check {flag(role)}.")
+            return getattr(self._module, chosen)
+        found = (getattr(self._module, name, None) for name in (role, *other_names))
+        # `from keras import callbacks` leaves a module of that name in the file.
+        return next((one for one in found if one is not None and not inspect.ismodule(one)), None)
+
+    def _missing(self, role: str, purpose: str) -> DataprepError:
+        return DataprepError(f"{self._path} has no `{role}`. Define that function: it {purpose}.")
+
+    def _expect(self, role: str, value: Any, kind: type) -> Any:
+        if not isinstance(value, kind):
+            raise DataprepError(
+                f"{role} in {self._path} must give a {kind.__name__.removesuffix('V2')}; "
+                f"it gave a {type(value).__name__}."
+            )
+        return value
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)

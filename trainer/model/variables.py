@@ -1,0 +1,99 @@
+"""A model's state as arrays: building it, reading it, setting it, and storing it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer.model.modelfile import blame, overrides
+
+MODEL_FILE = "model.npz"
+OPTIMIZER_FILE = "optimizer.npz"
+
+
+def build(model: keras.Model, sample: Any) -> None:
+    """Makes every variable of a compiled model, those of its metrics and optimizer too."""
+    features, labels, weights = keras.utils.unpack_x_y_sample_weight(sample)
+    if overrides(model, "train_step"):
+        # Such a model may have no `call`, or no use for labels: its own step shows what it needs.
+        if not model.built and overrides(model, "call"):
+            build_weights(model, features)
+    else:
+        predictions = build_weights(model, features)
+        with blame("The loss or a metric failed on the first batch"):
+            model._compute_loss(features, labels, predictions, weights, training=False)
+            model.compute_metrics(features, labels, predictions, weights)
+        model.reset_metrics()
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is not None and not optimizer.built:
+        optimizer.build(model.trainable_variables)
+
+
+def build_weights(model: keras.Model, features: Any) -> Any:
+    shapes = tf.nest.map_structure(lambda one: f"{one.dtype.name}{list(one.shape)}", features)
+    with blame(f"The model failed on a batch of {shapes}"):
+        return model(features, training=False)
+
+
+def optimizer_variables(model: keras.Model) -> list[keras.Variable]:
+    optimizer = getattr(model, "optimizer", None)
+    return [] if optimizer is None else list(optimizer.variables)
+
+
+def get_state(model: keras.Model) -> list[np.ndarray]:
+    """The weights, the random state of layers such as Dropout, and the optimizer's variables."""
+    return read([*model.variables, *optimizer_variables(model)])
+
+
+def set_state(model: keras.Model, arrays: Sequence[np.ndarray]) -> None:
+    assign([*model.variables, *optimizer_variables(model)], arrays)
+
+
+def save_state(model: keras.Model, folder: Path) -> None:
+    save_arrays(folder / MODEL_FILE, read(model.variables))
+    save_arrays(folder / OPTIMIZER_FILE, read(optimizer_variables(model)))
+
+
+def restore_state(model: keras.Model, folder: Path) -> None:
+    assign(model.variables, load_arrays(folder / MODEL_FILE))
+    assign(optimizer_variables(model), load_arrays(folder / OPTIMIZER_FILE))
+
+
+def read(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
+    return [np.asarray(variable.numpy()) for variable in variables]
+
+
+def assign(variables: Sequence[keras.Variable], arrays: Sequence[np.ndarray]) -> None:
+    if len(variables) != len(arrays):
+        raise DataprepError(
+            f"The model has {len(variables)} variables, and the stored state has {len(arrays)}. "
+            "Use the model and the options that it was trained with."
+        )
+    for variable, array in zip(variables, arrays, strict=True):
+        if tuple(variable.shape) != array.shape:
+            raise DataprepError(
+                f"{variable.path} has the shape {tuple(variable.shape)}, and the stored one "
+                f"{array.shape}. Use the model and the options that it was trained with."
+            )
+    for variable, array in zip(variables, arrays, strict=True):
+        # NumPy's files keep bfloat16 as plain bytes.
+        untyped = array.dtype.kind == "V"
+        variable.assign(
+            array.view(tf.as_dtype(variable.dtype).as_numpy_dtype) if untyped else array
+        )
+
+
+def save_arrays(path: str | os.PathLike[str], arrays: Sequence[np.ndarray]) -> None:
+    np.savez(path, *arrays, allow_pickle=False)
+
+
+def load_arrays(path: str | os.PathLike[str]) -> list[np.ndarray]:
+    with np.load(path, allow_pickle=False) as stored:
+        return [stored[f"arr_{number}"] for number in range(len(stored.files))]

@@ -1,0 +1,65 @@
+"""What a checkpoint was trained on and with, and whether a new run may go on from it."""
+
+from __future__ import annotations
+
+import ast
+import logging
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from readers.base import Reader, digest
+from readers.errors import DataprepError
+from trainer.model.card import as_literal
+from trainer.options import TrainOptions
+
+_MUST_MATCH = {
+    "data": "other data",
+    "label": "another --label",
+    "model_params": "other --model-params",
+    "architecture": "another model",
+    "optimizer": "another kind of optimizer",
+}
+
+
+def identify(model: keras.Model, path: str, data: Reader, options: TrainOptions) -> dict[str, Any]:
+    """`model` is built, and `path` is its file."""
+    layers = [(type(layer).__name__, _settings(layer)) for layer in model._flatten_layers()]
+    weights = [(tuple(one.shape), one.dtype, one.trainable) for one in model.weights]
+    return {
+        "data": digest([data.fingerprint(), list(data.create_shards().values())]),
+        "label": options.label,
+        "model_params": as_literal(options.model_params),
+        "architecture": digest([layers, weights]),
+        "optimizer": type(model.optimizer).__name__,
+        "code": digest(ast.unparse(ast.parse(Path(path).read_bytes()))),
+    }
+
+
+def check_same(stored: dict[str, Any], current: dict[str, Any], output: Path) -> None:
+    for key, difference in _MUST_MATCH.items():
+        if stored[key] != current[key]:
+            raise DataprepError(
+                f"{output} has checkpoints of a run with {difference}, which can't be resumed. "
+                f"Choose another --output; to start from these weights, add --init-from {output}."
+            )
+    if stored["code"] != current["code"]:
+        logging.getLogger("dataprep").warning(
+            "The model file has changed since the checkpoint. The optimizer's state and rate come "
+            "from the checkpoint. If dataset_fn now orders or filters records differently, the "
+            "epoch that was under way will repeat or miss some."
+        )
+
+
+def _settings(layer: keras.Layer) -> list[Any]:
+    """The settings of one of Keras's layers that change its function and not its weights' shapes.
+
+    They are named here, so that a setting which a later Keras adds doesn't refuse old checkpoints.
+    """
+    values = (getattr(layer, name, None) for name in ("activation", "strides", "padding", "axis"))
+    return [
+        value.__name__ if callable(value) and hasattr(value, "__name__") else value
+        for value in values
+        if isinstance(value, str | int | tuple) or hasattr(value, "__name__")
+    ]

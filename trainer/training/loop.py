@@ -1,0 +1,267 @@
+"""The training loop: epochs, callbacks, evaluation and checkpoints, for any way of stepping."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import keras
+
+from dataprep.progress import OnProgress, Progress
+from readers.errors import DataprepError
+from trainer.distribute.group import Group
+from trainer.layers.rows import RowTrainer
+from trainer.model.modelfile import blame
+from trainer.training.checkpoints import Checkpoint, CheckpointStore
+from trainer.training.history import describe
+from trainer.training.listeners import Listeners
+from trainer.training.scoring import Scores, plain
+
+_SECONDS_BETWEEN_UPDATES = 0.2
+log = logging.getLogger("dataprep")
+
+
+class Learner(Protocol):
+    """Takes the steps. Every worker calls each method, except `save`, which the chief calls."""
+
+    model: keras.Model
+
+    def begin_epoch(self, epoch: int, position: Any) -> None:
+        """Starts an epoch, or goes on from a value of `position()`."""
+
+    def has_step(self) -> bool:
+        """Whether any worker has data left in this epoch."""
+
+    def step(self) -> int:
+        """Makes one update, and gives the number of examples in it."""
+
+    def batch_logs(self) -> dict[str, Any]:
+        """What callbacks see after a step."""
+
+    def results(self) -> dict[str, Any]:
+        """The metrics of the epoch so far."""
+
+    def position(self) -> Any:
+        """As JSON, the data that the weights hold, with what else the epoch needs to go on."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def restore(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """What happens inside an epoch. Zero is never; each epoch's end has both in any case."""
+
+    checkpoint_steps: int = 0
+    evaluation_steps: int = 0
+    evaluation_start_delay_secs: float = 0
+    evaluation_throttle_secs: float = 0
+
+
+@dataclass
+class TrainState:
+    """All that a checkpoint holds beside the weights.
+
+    epoch: the number of finished epochs. records, epoch_records: the examples trained on.
+    history: one entry for each epoch. evaluations: one for each evaluation inside an epoch.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    records: int = 0
+    epoch_step: int = 0
+    epoch_records: int = 0
+    stopped: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+
+
+def fit(
+    learner: Learner,
+    group: Group,
+    *,
+    epochs: int,
+    initial_epoch: int = 0,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    evaluate: Callable[[], Scores] | None = None,
+    schedule: Schedule | None = None,
+    store: CheckpointStore | None = None,
+    resume: Checkpoint | None = None,
+    identity: Any = None,
+    on_scores: Callable[[TrainState], None] | None = None,
+    progress: OnProgress | None = None,
+    epoch_records: int | None = None,
+    epoch_steps: int | None = None,
+) -> TrainState:
+    """Trains until `epochs` epochs are finished, or a callback stops it.
+
+    identity: stored in each checkpoint, to say what is being trained.
+    on_scores: called on the chief after each new entry in the history or the evaluations.
+    epoch_records, epoch_steps: the expected size of an epoch, for progress and callbacks.
+    """
+    RowTrainer(learner.model, learner.model.optimizer).check_callbacks(callbacks)
+    with blame("A callback failed"):
+        listeners = Listeners(callbacks, learner.model, group, epochs=epochs, steps=epoch_steps)
+    run = _Run(
+        learner,
+        group,
+        listeners,
+        evaluate,
+        schedule or Schedule(),
+        store,
+        identity,
+        on_scores if group.is_chief else None,
+        progress if group.is_chief else None,
+        epochs,
+        epoch_records,
+        TrainState(epoch=initial_epoch),
+    )
+    run.train(resume)
+    return run.state
+
+
+@dataclass
+class _Run:
+    learner: Learner
+    group: Group
+    listeners: Listeners
+    evaluate: Callable[[], Scores] | None
+    schedule: Schedule
+    store: CheckpointStore | None
+    identity: Any
+    on_scores: Callable[[TrainState], None] | None
+    progress: OnProgress | None
+    epochs: int
+    epoch_records: int | None
+    state: TrainState
+    evaluation_time: float = math.inf
+    progress_time: float = 0
+
+    def train(self, resume: Checkpoint | None) -> None:
+        self.learner.model.stop_training = False
+        position = None
+        if resume is not None:
+            self.learner.restore(resume.folder)
+            self.state = TrainState(**resume.state["progress"])
+            position = resume.state["position"]
+            self.listeners.prepare_to_resume()
+        self._call("on_train_begin")
+        if resume is not None:
+            self.listeners.restore(resume.state["callbacks"], resume.folder)
+        if self.evaluate and self.schedule.evaluation_throttle_secs:
+            self.evaluation_time = time.monotonic() + self.schedule.evaluation_start_delay_secs
+        while self.state.epoch < self.epochs and not self.state.stopped:
+            self._begin_epoch(position)
+            while self.learner.has_step() and not self.state.stopped:
+                self._step()
+            self._end_epoch()
+            position = None
+        history = self.state.history
+        self._call("on_train_end", dict(history[-1]["metrics"]) if history else {})
+
+    def _begin_epoch(self, position: Any) -> None:
+        optimizer = self.learner.model.optimizer
+        rate = float(optimizer.learning_rate)
+        self._call("on_epoch_begin", self.state.epoch)
+        # A scheduler has already changed the rate for an epoch that is resumed.
+        if position is not None and float(optimizer.learning_rate) != rate:
+            optimizer.learning_rate = rate
+        self.learner.begin_epoch(self.state.epoch, position)
+        if position is None and not self.learner.has_step():
+            raise DataprepError(f"Epoch {self.state.epoch + 1} has no examples. Check the data.")
+
+    def _step(self) -> None:
+        state, schedule, watched = self.state, self.schedule, self.listeners.watch_batches
+        if watched:
+            self._call("on_train_batch_begin", state.epoch_step)
+        records = self.learner.step()
+        if watched:
+            self._call("on_train_batch_end", state.epoch_step, self.learner.batch_logs())
+        state.step += 1
+        state.epoch_step += 1
+        state.records += records
+        state.epoch_records += records
+        now = time.monotonic()
+        if self.progress and now >= self.progress_time:
+            self.progress_time = now + _SECONDS_BETWEEN_UPDATES
+            stage = f"Epoch {state.epoch + 1} of {self.epochs}"
+            self.progress(Progress(stage, state.epoch_records, self.epoch_records))
+        timed = False
+        if watched or self.evaluation_time < math.inf:
+            # Clocks and callbacks may differ between workers, and all must act alike.
+            wishes = [int(self.learner.model.stop_training), int(now >= self.evaluation_time)]
+            state.stopped, timed = (votes > 0 for votes in self.group.sum(wishes))
+        if state.stopped or not self.learner.has_step():
+            return  # The end of the epoch evaluates and saves.
+        if self.evaluate and (timed or _is_due(state.step, schedule.evaluation_steps)):
+            scores = self._evaluate()
+            state.evaluations.append({"step": state.step, "metrics": scores})
+            self._announce(f"Step {state.step}", scores)
+        if _is_due(state.step, schedule.checkpoint_steps):
+            self._checkpoint(self.learner.position())
+
+    def _end_epoch(self) -> None:
+        state = self.state
+        metrics = self.learner.results()
+        if self.evaluate:
+            metrics |= self._evaluate()
+        logs = dict(metrics)
+        self._call("on_epoch_end", state.epoch, logs)
+        state.stopped |= self.group.sum([int(self.learner.model.stop_training)])[0] > 0
+        state.epoch += 1
+        counts = {"epoch": state.epoch, "step": state.step, "records": state.epoch_records}
+        state.history.append({**counts, "metrics": plain(logs)})
+        state.epoch_step = state.epoch_records = 0
+        self._checkpoint(None)
+        trained = f"{counts['records']:,} examples"
+        if self.epoch_records not in (None, counts["records"]):
+            trained += f" from {self.epoch_records:,} records"
+        self._announce(f"Epoch {state.epoch} of {self.epochs}, {trained}", metrics)
+        if self.group.is_chief and not math.isfinite(metrics.get("loss", 0)):
+            log.warning("The loss is %s. Check the data and the learning rate.", metrics["loss"])
+
+    def _evaluate(self) -> dict[str, Any]:
+        assert self.evaluate is not None
+        self._call("on_test_begin")
+        metrics = self.evaluate().metrics
+        self._call("on_test_end", dict(metrics))
+        if self.evaluation_time < math.inf:
+            later = time.monotonic() + self.schedule.evaluation_throttle_secs
+            self.evaluation_time = max(self.evaluation_time, later)
+        return {f"val_{name}": value for name, value in metrics.items()}
+
+    def _announce(self, moment: str, metrics: dict[str, Any]) -> None:
+        if self.group.is_chief:
+            log.info("%s: %s", moment, describe(metrics))
+        if self.on_scores:
+            self.on_scores(self.state)
+
+    def _checkpoint(self, position: Any) -> None:
+        if self.store is None or not self.group.is_chief:
+            return
+
+        def write(folder: Path) -> None:
+            self.learner.save(folder)
+            self.listeners.save(folder)
+
+        state = {
+            "identity": self.identity,
+            "progress": vars(self.state),
+            "position": position,
+            "callbacks": self.listeners.to_json(),
+        }
+        self.store.save(self.state.step, state, write)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        with blame(f"A callback failed in {hook}"):
+            getattr(self.listeners.each, hook)(*arguments)
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,144 @@
+"""Metrics over all workers, evaluation, and prediction."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.distribute.group import Group
+from trainer.model import variables
+from trainer.model.modelfile import blame, overrides
+
+
+class Scores(NamedTuple):
+    records: int
+    metrics: dict[str, Any]
+
+
+def count_examples(batch: Any) -> int:
+    while isinstance(batch, tuple | list | dict):
+        batch = next(iter(batch.values() if isinstance(batch, dict) else batch))
+    return batch.shape[0]
+
+
+def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Tensors as Python numbers, or lists of them."""
+    return {name: np.asarray(value).tolist() for name, value in logs.items()}
+
+
+def compiled(model: keras.Model, function: Callable[..., Any], *specs: Any, xla: bool) -> Any:
+    """The function as a graph, traced once. `xla` allows XLA, which Keras picks on a GPU."""
+    if model.run_eagerly:
+        return function
+    graph = tf.function(function, autograph=True, jit_compile=xla and model.jit_compile)
+    with blame("The model can't be traced by tf.function"):
+        return graph.get_concrete_function(*specs)
+
+
+class Tally:
+    """The metrics of a built model. Each worker counts its own examples; results are sums."""
+
+    def __init__(self, model: keras.Model, group: Group) -> None:
+        self._model, self._group = model, group
+        self.loss = model._loss_tracker
+        metrics = {id(metric): metric for metric in (self.loss, *model.metrics)}
+        self._metrics = list(metrics.values())
+        found = {id(one): one for metric in self._metrics for one in metric.variables}
+        self.variables = list(found.values())
+
+    @functools.cached_property
+    def _totals(self) -> Any:
+        return tf.function(self._sum_variables, autograph=False).get_concrete_function()
+
+    @functools.cached_property
+    def _results(self) -> Any:
+        return tf.function(self._results_of_totals).get_concrete_function()
+
+    def reset(self) -> None:
+        for metric in self._metrics:
+            metric.reset_state()
+
+    def results(self) -> dict[str, Any]:
+        results = plain(self._results())
+        return {"loss": results.pop("loss"), **results}
+
+    def to_json(self) -> list[Any]:
+        return [total.numpy().tolist() for total in self._totals()]
+
+    def restore(self, stored: list[Any]) -> None:
+        """Goes on from `to_json`, on any number of workers. Metrics that changed start anew."""
+        self.reset()
+        arrays = [np.array(total) for total in stored]
+        shapes = [tuple(variable.shape) for variable in self.variables]
+        if self._group.is_chief and shapes == [array.shape for array in arrays]:
+            variables.assign(self.variables, arrays)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Counts from zero inside, and then goes on with the earlier counts."""
+        earlier = variables.read(self.variables)
+        self.reset()
+        yield
+        variables.assign(self.variables, earlier)
+
+    def _sum_variables(self) -> list[tf.Tensor]:
+        values = [tf.convert_to_tensor(variable) for variable in self.variables]
+        # Collectives have no kernels for most integer types.
+        totals = self._group.all_reduce([tf.cast(value, tf.float64) for value in values])
+        return [tf.cast(total, value.dtype) for total, value in zip(totals, values, strict=True)]
+
+    def _results_of_totals(self) -> dict[str, Any]:
+        if self._group.size == 1:
+            return {"loss": self.loss.result(), **self._model.get_metrics_result()}
+        own = [tf.identity(variable.value) for variable in self.variables]
+        for variable, total in zip(self.variables, self._sum_variables(), strict=True):
+            variable.assign(total)
+        results = {"loss": self.loss.result(), **self._model.get_metrics_result()}
+        results = {name: tf.identity(value) for name, value in results.items()}
+        for variable, value in zip(self.variables, own, strict=True):
+            variable.assign(value)
+        return results
+
+
+class Evaluator:
+    """Scores a compiled model. `spec` describes the batches, and `sample` is any one of them."""
+
+    def __init__(self, model: keras.Model, group: Group, spec: Any, sample: Any) -> None:
+        variables.build(model, sample)
+        self._group = group
+        self._own_step = overrides(model, "test_step")
+
+        def step(batch: Any) -> dict[str, Any]:
+            logs = model.test_step(batch)
+            return logs if self._own_step else {}
+
+        self._step = compiled(model, step, spec, xla=False)
+        self._tally = Tally(model, group)
+
+    def run(self, batches: Iterable[Any]) -> Scores:
+        """The scores of all the workers' batches together. A worker may have none."""
+        records, logs = 0, {}
+        with self._tally.apart():
+            for batch in batches:
+                with blame("Evaluation failed"):
+                    logs = self._step(batch)
+                records += count_examples(batch)
+            metrics = self._tally.results()
+        if self._own_step:
+            metrics = self._group.gather(plain(logs))[0] | metrics
+        return Scores(self._group.sum([records])[0], metrics)
+
+
+def predictions(model: keras.Model, spec: Any, batches: Iterable[Any]) -> Iterator[Any]:
+    """The model's outputs for batches of features, as NumPy arrays."""
+    step = compiled(model, lambda features: model.predict_step((features,)), spec, xla=False)
+    for batch in batches:
+        with blame("Prediction failed"):
+            outputs = step(batch)
+        yield tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
