@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-quick lint bench fuzz java
+.PHONY: demo test test-system test-quick lint bench fuzz java
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -12,10 +12,13 @@ demo: $(VENV)/.demo
 # Tests start many processes, which would each compile the source where Python keeps no bytecode.
 test: java lint
 	$(BIN)/python -m compileall -q readers dataprep trainer jobs
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15 -m "not system"
+
+test-system: java $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15 -m system
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not slow and not system"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -42,7 +42,7 @@ def named_files(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, named_files, tmp_path):
     folder = shutil.copytree(named_files, tmp_path / "work")
@@ -57,7 +57,7 @@ def test_the_commands_run(page, named_files, tmp_path):
         assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_the_demo_learns_the_digits(tmp_path):
     demo = [sys.executable, ROOT / "examples" / "demo.py"]
     done = subprocess.run(demo, cwd=tmp_path, capture_output=True, text=True, timeout=280)

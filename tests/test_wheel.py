@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = ("readers", "dataprep", "trainer", "jobs")
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.timeout(600)
 def test_the_base_install_converts_and_reads_with_no_tensorflow_spark_or_java(tmp_path):
     def run(*command, check=True):

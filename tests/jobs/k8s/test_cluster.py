@@ -11,7 +11,7 @@ from tests import commands
 from tests.jobs.k8s.control_plane import eventually, free_ports
 from tests.jobs.k8s.node import Node, container_status, expand
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 JOB = ("--name", "demo", "--image", "registry.example/train:1")
 TRAIN = ("--model", "/data/model.py", "--data", "/data/in", "--output", "/data/out")
