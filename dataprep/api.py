@@ -30,6 +30,9 @@ def convert(
     output: str | os.PathLike[str],
     *,
     hook: str | os.PathLike[str] | Callable[..., Any] | None = None,
+    hook_params: Mapping[str, Any] | str | None = None,
+    batch_size: int | None = None,
+    input_timeout: float | None = None,
     format: str | None = None,
     compression: str | None = None,
     records_per_file: int | None = None,
@@ -39,6 +42,8 @@ def convert(
     master: str | None = None,
     overwrite: bool = False,
     append: bool = False,
+    update: bool = False,
+    dry_run: bool = False,
     flat: bool = False,
     sync: bool = True,
     on_error: str = "fail",
@@ -48,9 +53,16 @@ def convert(
     shuffle_memory: int | str | None = None,
     split: str | Mapping[str, float] | None = None,
     split_key: str | None = None,
+    split_by: str | None = None,
+    dedup: str | None = None,
     exact: str | Sequence[str] = (),
+    raw_arrays: bool = False,
+    random_access: bool = False,
     limit: int | None = None,
     group_by_key: bool = False,
+    nested: bool = False,
+    annotations: str | os.PathLike[str] | None = None,
+    classes: str | os.PathLike[str] | Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     reader: str | None = None,
     reader_options: Mapping[str, Any] | None = None,
@@ -77,7 +89,13 @@ def convert(
     opening = dict(reader_options or {})
     opening |= {
         k: v
-        for k, v in {"reader": reader, "columns": columns, "group_by_key": group_by_key}.items()
+        for k, v in {
+            "reader": reader,
+            "columns": columns,
+            "group_by_key": group_by_key,
+            "nested": nested,
+            "annotations": annotations and os.fspath(annotations),
+        }.items()
         if v
     }
     report = progress or (lambda _: None)

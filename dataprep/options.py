@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from readers import tfrecord
 from readers.errors import DataprepError
-from readers.formats import chunks
+from readers.formats.table import DEFAULT_FORMAT, FORMATS
+from readers.options import check_integer, parse_list, parse_params, parse_size
 
 DEFAULT_SHARD_SIZE = 128_000_000
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_COMPRESSIONS = {"recordio": chunks.COMPRESSIONS, "tfrecord": ("auto", *tfrecord.COMPRESSIONS)}
+_AT_LEAST = {
+    **dict.fromkeys(("records_per_file", "shard_size", "workers", "shuffle_memory", "limit"), 1),
+    "batch_size": 1,
+    **dict.fromkeys(("max_errors", "seed"), 0),
+}
 # These decide how the work is done, not what it writes, so a resumed job may change them.
-_FREE = ("workers", "engine", "master", "overwrite", "on_error", "max_errors", "sync")
+_FREE = (
+    *("workers", "engine", "master", "overwrite", "update", "dry_run"),
+    *("on_error", "max_errors", "input_timeout", "sync"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
     """The options of `dataprep.convert`, which describes them. Build it with `parse`."""
 
-    format: str = "recordio"
+    format: str = DEFAULT_FORMAT
     compression: str = "auto"
     records_per_file: int | None = None
     shard_size: int | None = None
@@ -33,6 +40,8 @@ class ConvertOptions:
     master: str | None = None
     overwrite: bool = False
     append: bool = False
+    update: bool = False
+    dry_run: bool = False
     flat: bool = False
     sync: bool = True
     on_error: str = "fail"
@@ -44,6 +53,14 @@ class ConvertOptions:
     split_key: str | None = None
     exact: tuple[str, ...] = ()
     limit: int | None = None
+    hook_params: Mapping[str, Any] = field(default_factory=dict)
+    batch_size: int | None = None
+    input_timeout: float | None = None
+    split_by: str | None = None
+    dedup: str | None = None
+    raw_arrays: bool = False
+    random_access: bool = False
+    classes: str | tuple[str, ...] | None = None
 
     @classmethod
     def parse(cls, **given: Any) -> ConvertOptions:
@@ -57,23 +74,29 @@ class ConvertOptions:
                 values[name] = parse_size(name, values[name])
         if "records_per_file" not in values:
             values.setdefault("shard_size", DEFAULT_SHARD_SIZE)
-        if values.get("format") == "tfrecord" and values.get("compression", "auto") == "auto":
-            values["compression"] = "none"
+        row = FORMATS.get(values.get("format", DEFAULT_FORMAT))
+        if row and values.get("compression", "auto") == "auto":
+            values["compression"] = row.compressions[0]
         if "master" in values:
             values.setdefault("engine", "spark")
         values["split"] = parse_split(values.get("split", ()))
-        values["exact"] = _names(values.get("exact", ()))
+        values["exact"] = tuple(parse_list(values.get("exact", ())))
+        if isinstance(values.get("hook_params"), str):
+            values["hook_params"] = parse_params("--hook-params", values["hook_params"])
+        if (classes := values.get("classes")) is not None:
+            is_path = isinstance(classes, str | os.PathLike)
+            values["classes"] = os.fspath(classes) if is_path else tuple(classes)
         return cls(**values)
 
     def __post_init__(self) -> None:
-        _check_choice("format", self.format, tuple(_COMPRESSIONS))
-        _check_choice(f"{self.format}'s compression", self.compression, _COMPRESSIONS[self.format])
+        _check_choice("format", self.format, tuple(FORMATS))
+        compressions = tuple(dict.fromkeys(("auto", *FORMATS[self.format].compressions)))
+        _check_choice(f"{self.format}'s compression", self.compression, compressions)
         _check_choice("engine", self.engine, ("local", "spark"))
         _check_choice("on_error", self.on_error, ("fail", "skip"))
-        for name in ("records_per_file", "shard_size", "workers", "shuffle_memory", "limit"):
-            _check_whole(name, getattr(self, name), least=1)
-        for name in ("max_errors", "seed"):
-            _check_whole(name, getattr(self, name), least=0)
+        for name, least in _AT_LEAST.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check_integer(name, value, least=least))
         use_data = "Leave --flat out: OUT/data, or OUT/SPLIT, holds only shards too."
         for wrong, problem in (
             (self.overwrite and self.append, "Give --overwrite or --append, not both."),
@@ -94,8 +117,7 @@ class ConvertOptions:
 
     @property
     def suffix(self) -> str:
-        wrapped = {"gzip": ".gz", "zlib": ".zlib"} if self.format == "tfrecord" else {}
-        return f".{self.format}{wrapped.get(self.compression, '')}"
+        return FORMATS[self.format].suffix(self.compression)
 
     def identity(self) -> dict[str, Any]:
         """The options that decide the output's bytes."""
@@ -107,25 +129,6 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise DataprepError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
-def _check_whole(name: str, value: Any, least: int) -> None:
-    if value is not None and (type(value) is not int or value < least):
-        raise DataprepError(f"{name} must be a whole number, at least {least}; got {value!r}.")
-
-
-def _names(names: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(n.strip() for n in names.split(",")) if isinstance(names, str) else tuple(names)
-
-
-def parse_size(name: str, size: int | str) -> int:
-    """Bytes, from a number or from text such as 128MB (powers of 1000) or 64MiB (of 1024)."""
-    match = _SIZE.fullmatch(str(size).strip())
-    if not match:
-        raise DataprepError(f"{name} must be a size such as 128MB or 64MiB; got {size!r}.")
-    number, prefix, binary = match.groups()
-    power = " kmgt".index((prefix or " ").lower())
-    return round(float(number) * (1024 if binary else 1000) ** power)
-
-
 def parse_split(split: Any) -> tuple[tuple[str, float], ...]:
     """Names and shares, from a mapping or from text such as train=0.9,val=0.1."""
     if not split:
@@ -133,7 +136,9 @@ def parse_split(split: Any) -> tuple[tuple[str, float], ...]:
     rule = f"split must read like train=0.9,val=0.1; got {split!r}"
     try:
         pairs = (
-            split.items() if isinstance(split, Mapping) else (p.split("=") for p in _names(split))
+            split.items()
+            if isinstance(split, Mapping)
+            else (p.split("=") for p in parse_list(split))
         )
         shares = tuple((name.strip(), float(share)) for name, share in pairs)
     except (ValueError, AttributeError, TypeError):

@@ -29,6 +29,10 @@ _PUBLIC_MODULES = ("recordio", "tensorflow", "testing", "tfrecord", "torch")
 
 __getattr__ = lazy_exports(
     __name__,
-    {"Assignment": "task_queue", "RandomAccess": "access", "TaskQueue": "task_queue"}
+    {
+        "Assignment": "adapters.task_queue",
+        "RandomAccess": "adapters.access",
+        "TaskQueue": "adapters.task_queue",
+    }
     | {name: name for name in _PUBLIC_MODULES},
 )

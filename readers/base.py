@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from readers.errors import DataprepError
+from readers.options import check_integer
 from readers.schema import Schema
 
 if TYPE_CHECKING:
@@ -86,8 +87,8 @@ class Reader(ABC):
 
     def tasks(self, records_per_task: int | None = None) -> list[Task]:
         """Tasks that cover each record once, in order. By default, the cuts that read best."""
-        if records_per_task is not None and records_per_task < 1:
-            raise DataprepError(f"records_per_task must be at least 1, got {records_per_task}.")
+        if records_per_task is not None:
+            check_integer("records_per_task", records_per_task, least=1)
         tasks = []
         for name, (first, count) in self.create_shards().items():
             step, end = records_per_task or count or 1, first + count

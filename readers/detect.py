@@ -8,12 +8,13 @@ from collections import Counter
 from readers.datasets.manifest import dataset_root
 from readers.errors import DataprepError
 from readers.files.tar_headers import is_header
-from readers.formats.shard import HEAD_BYTES, format_of
+from readers.formats.shard import HEAD_BYTES
+from readers.formats.table import FORMATS, format_of
 from readers.io import storage
 from readers.io.compressed import compression_of, inflate_head, open_inflated
 
 _FILES_SAMPLED = 16
-_RECORD_NAME = re.compile(r"\.(recordio|tfrecord)s?(-\d+-of-\d+)?(\.gz|\.zlib|\.zz)?$")
+_RECORD_NAME = re.compile(rf"\.({'|'.join(FORMATS)})s?(-\d+-of-\d+)?(\.gz|\.zlib|\.zz)?$")
 _NAMES = {
     "tar": r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz)$",
     "zip": r"\.zip$",
@@ -46,10 +47,9 @@ def record_format(path: str) -> str | None:
     if named := _RECORD_NAME.search(path.lower()):
         return named[1]
     if len(head) < 32 and not inflate_head(head, 1):  # A writer that was given no records.
-        if not head:
-            return "recordio"
-        if compression_of(head) or head.startswith(b"\x78\x9c"):
-            return "tfrecord"
+        wrapped = bool(compression_of(head)) or head.startswith(b"\x78\x9c")
+        if wrapped or not head:
+            return next(name for name, row in FORMATS.items() if row.stream_suffixes or not wrapped)
     return None
 
 

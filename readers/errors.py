@@ -29,6 +29,15 @@ def corrupt(path: str, offset: int, problem: str) -> CorruptDataError:
     )
 
 
+def check_version(what: object, version: int, newest: int) -> None:
+    """Refuse something that a later release stored. `what` names it, usually by its path."""
+    if version > newest:
+        raise DataprepError(
+            f"{what} has format version {version}, from a newer dataprep; this one reads up to "
+            f"{newest}. Upgrade dataprep."
+        )
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra installs it."""
     try:

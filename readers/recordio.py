@@ -4,43 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from readers.errors import DataprepError
-from readers.formats import chunks
-from readers.formats.blocks import BlockWriter, Buffer, fixed_width, offsets_of
+from readers.formats.recordio import Writer
 from readers.formats.shard import ShardFile
 from readers.io import storage
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 __all__ = ["Index", "Scanner", "Writer"]
-
-
-class Writer(BlockWriter):
-    """Writes a RecordIO file. `compression` is "auto" (Snappy where it gains), "none", "snappy"
-    or "gzip", which pyrecordio can't read."""
-
-    _frame_bytes = chunks.LENGTH.size
-
-    def __init__(self, path: str | os.PathLike[str], *, compression: str = "auto") -> None:
-        if compression not in chunks.COMPRESSIONS:
-            known = ", ".join(chunks.COMPRESSIONS)
-            raise DataprepError(f"RecordIO's compression is one of {known}; got {compression!r}.")
-        super().__init__(path)
-        self._compression = compression
-
-    def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
-        return chunks.LENGTH.pack(len(record)), record
-
-    def _frame_batch(self, records: pa.Array) -> tuple[pa.Array, ...]:
-        offsets = offsets_of(records)
-        return fixed_width((offsets[1:] - offsets[:-1]).astype("<u4")), records
-
-    def _write_block(self, framed: Buffer, records: int) -> None:
-        pieces, crc = chunks.encode(framed, records, self._compression)
-        self.append_block(pieces, records, crc)
 
 
 class Index:

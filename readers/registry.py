@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import inspect
-import itertools
 import os
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +10,7 @@ from typing import Any
 
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
-from readers.io import storage
+from readers.io.sources import expand_sources, source_list
 
 ENTRY_POINT_GROUP = "dataprep.readers"
 
@@ -20,8 +18,6 @@ Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Reader
 
 _factories: dict[str, str | Callable[..., Any]] = {
     "dataset": "readers.datasets.dataset:DatasetReader",
-    "recordio": "readers.datasets.dataset:RecordIOReader",
-    "tfrecord": "readers.datasets.dataset:TFRecordReader",
     "tar": "readers.files.tar:TarReader",
     "zip": "readers.files.zip:ZipReader",
     "folder": "readers.files.folder:FolderReader",
@@ -54,25 +50,6 @@ def open_reader(uri: Source, *, reader: str | None = None, **options: Any) -> Re
     return _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
 
 
-def source_list(uri: Any) -> list[str]:
-    """A reader's first argument, which is one source or several, as a list."""
-    uris = [uri] if isinstance(uri, str | os.PathLike) else uri
-    if not isinstance(uris, Sequence) or not uris:
-        raise DataprepError(f"A source is a path, a URL, a list of those or a reader; got {uri!r}.")
-    return [os.fspath(one) for one in uris]
-
-
-def expand_sources(uri: Any) -> list[str]:
-    """The files and folders that a reader's first argument names. None may be in another."""
-    paths = [path for one in source_list(uri) for path in storage.expand(storage.normalize(one))]
-    named = collections.Counter(paths)
-    for path in paths:
-        above = itertools.accumulate(path.split("/"), "{}/{}".format)
-        if sum(named[place] for place in above) > 1:
-            raise DataprepError(f"{path} is named twice, which would repeat its records.")
-    return paths
-
-
 def _plugins() -> dict[str, Any]:
     from importlib.metadata import entry_points
 
@@ -89,12 +66,18 @@ def _reader_name(uris: list[str]) -> str:
 
 
 def _factory(name: str) -> Callable[..., Any]:
+    from readers.formats.table import FORMATS
+
     if name in _factories:
         factory = _factories[name]
         return pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
+    if name in FORMATS:
+        from readers.datasets.dataset import format_reader
+
+        return format_reader(name)
     plugins = _plugins()
     if name not in plugins:
-        known = ", ".join(sorted({*_factories, *plugins}))
+        known = ", ".join(sorted({*_factories, *FORMATS, *plugins}))
         raise DataprepError(f"There is no reader named {name!r}. The readers are: {known}.")
     try:
         return plugins[name].load()

@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from readers.arrow.buffers import data_of, offsets_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError, require
-from readers.formats.blocks import data_of, offsets_of
 from readers.io.allocator import keep_freed_memory
+from readers.options import check_integer
 from readers.tables.base import to_vectors
 
 if TYPE_CHECKING:
@@ -59,8 +60,8 @@ def from_batches(
     fill_nulls: bool = False,
 ) -> tf.data.Dataset:
     """`as_dataset` for batches of the reader's records that the caller has put in order."""
-    if batch_size is not None and batch_size < 1:
-        raise DataprepError(f"batch_size must be at least 1, got {batch_size}.")
+    if batch_size is not None:
+        check_integer("batch_size", batch_size, least=1)
 
     def flatten(batch: Batch) -> Any:
         if isinstance(batch, pa.Array):

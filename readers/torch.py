@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from readers.adapters.access import RandomAccess
-from readers.adapters.positions import check_at_least, check_state, new_state, permutation
+from readers.adapters.positions import check_state, new_state, permutation
 from readers.errors import DataprepError, require
+from readers.options import check_integer
 from readers.registry import Source
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ class TaskDataset(torch.utils.data.IterableDataset):
         world_size: int | None = None,
         **options: Any,
     ) -> None:
-        check_at_least(1, records_per_task=records_per_task, shuffle_window=shuffle_window)
+        check_integer("records_per_task", records_per_task, least=1)
+        check_integer("shuffle_window", shuffle_window, least=1)
         if uneven not in ("pad", "drop", "keep"):
             raise DataprepError(f"uneven must be 'pad', 'drop' or 'keep', got {uneven!r}.")
         self._rank, self._world_size = _place(rank, world_size)
@@ -81,7 +83,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. A restored position in that same epoch is kept."""
-        check_at_least(0, epoch=epoch)
+        check_integer("epoch", epoch)
         if epoch != self.epoch:
             self._shared[_EPOCH], self._shared[_WORKER_PASSES] = epoch, 0
             self._tracked_pass = 0

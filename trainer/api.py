@@ -162,7 +162,7 @@ def _bundle(options: Options) -> Bundle | None:
 
 @dataclass(frozen=True)
 class _Run:
-    """A function of `trainer.training.runs`, by name, so that the launcher needn't import TensorFlow."""
+    """A function of `training.runs`, by name, so that the launcher needn't import TensorFlow."""
 
     name: str
 

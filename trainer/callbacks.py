@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from readers.errors import DataprepError, require
+from readers.options import check_integer
 
 require("tensorflow", "train")
 
@@ -19,8 +20,7 @@ class LearningRateWarmup(keras.callbacks.Callback):
 
     def __init__(self, rate: float, *, steps: int, start: float = 0.0) -> None:
         super().__init__()
-        if steps < 1:
-            raise DataprepError(f"LearningRateWarmup needs at least 1 step; got {steps}.")
+        check_integer("LearningRateWarmup's steps", steps, least=1)
         self._rate, self._steps, self._start = rate, steps, start
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

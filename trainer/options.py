@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from readers.errors import DataprepError
 from readers.io import storage
+from readers.options import check_integer, parse_params
 
 Location = str | os.PathLike[str]
 
@@ -65,11 +64,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, least in _AT_LEAST.items():
-            value = getattr(self, name, None)
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise DataprepError(
-                    f"{flag(name)} must be a whole number, {least} or more; got {value!r}."
-                )
+            if (value := getattr(self, name, None)) is not None:
+                object.__setattr__(self, name, check_integer(flag(name), value, least=least))
         self._check_choice("engine", "local", "spark")
         self._check_positive("worker_timeout")
         if self.master and self.engine != "spark":
@@ -78,7 +74,7 @@ class Options:
         if not os.path.isfile(self.model):
             raise DataprepError(f"{self.model}: no such Python file. Check --model.")
         if isinstance(self.model_params, str):
-            self._set("model_params", parse_model_params(self.model_params))
+            self._set("model_params", parse_params("--model-params", self.model_params))
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -165,23 +161,3 @@ class PredictOptions(EvaluateOptions):
         super().__post_init__()
         if isinstance(self.key_columns, str):
             self._set("key_columns", [name.strip() for name in self.key_columns.split(",")])
-
-
-def parse_model_params(text: str) -> dict[str, Any]:
-    """`a=1;b=[2, 3];c=relu` as a dict. A value is a Python literal, or else text."""
-    params = {}
-    # ElasticDL has separated the pairs with commas and with semicolons.
-    for pair in re.split(r"[;,](?=\s*\w+\s*=)", text.strip().rstrip(";,")):
-        if not pair:
-            continue
-        name, equals, value = (part.strip() for part in pair.partition("="))
-        if not equals or not name.isidentifier() or name in params:
-            raise DataprepError(
-                f"--model-params takes NAME=VALUE pairs, each name once, such as "
-                f'"units=64;activation=relu"; got {pair!r}.'
-            )
-        try:
-            params[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
-            params[name] = {"true": True, "false": False}.get(value, value)
-    return params

@@ -15,11 +15,12 @@ from dataprep.plan.job import Job, Piece, TaskResult
 from dataprep.runtime.breadcrumb import leave_breadcrumb
 from dataprep.runtime.userfile import UserCodeError, user_error
 from dataprep.write.parts import PartWriter, ShufflingWriter, Writer
+from readers.arrow.buffers import number_array
 from readers.base import Task, check_count
 from readers.errors import DataprepError, UnreadableFileError
 from readers.files.base import Item, Loader, file_row
 from readers.files.samples import Sample
-from readers.formats.blocks import check_record_size, int64_array
+from readers.formats.blocks import check_record_size
 from readers.io import storage
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class Conversion:
         sides = self._splitter.of_batch(batch) if self._splitter else None
         for side, writer in enumerate(self._writers):
             chosen = rows if sides is None else rows[sides == side]
-            mine = batch if sides is None else batch.take(int64_array(chosen))
+            mine = batch if sides is None else batch.take(number_array(chosen))
             if len(mine):
                 self._add_rows(mine, source, chosen + first, writer)
 

@@ -25,6 +25,7 @@ from readers.datasets.manifest import (
     read_manifest,
 )
 from readers.errors import DataprepError
+from readers.formats.table import DEFAULT_FORMAT
 from readers.io import storage
 from readers.schema import Schema
 
@@ -78,7 +79,7 @@ class Staging:
         if shard.path not in files or files[shard.path].size != shard.size:
             return False
         try:
-            file = shard.open(self.folder, "recordio", "none")
+            file = shard.open(self.folder, DEFAULT_FORMAT, "none")  # Only its bytes are read.
         except DataprepError:
             return False
         # Local parts aren't synced as they are written, so a power cut may have left holes.

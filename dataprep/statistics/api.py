@@ -17,6 +17,8 @@ from dataprep.statistics.scan import Scan, Stretch, Tally, scan_stretches
 from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
+from readers.formats.table import FORMATS
+from readers.options import check_integer
 from readers.registry import open_reader
 
 _BYTES_PER_JOB = 32 << 20
@@ -38,10 +40,9 @@ def stats(
     one. `thumbnails` is the number of records, spread over the data, to look for images in.
     The result doesn't depend on the number of workers.
     """
-    if thumbnails < 0 or (workers is not None and workers < 1):
-        raise DataprepError(
-            f"thumbnails must be at least 0 and workers at least 1, got {thumbnails} and {workers}."
-        )
+    check_integer("thumbnails", thumbnails)
+    if workers is not None:
+        check_integer("workers", workers, least=1)
     reader = open_reader(data, **(reader_options or {}))
     shards = _shards(reader)
     jobs = _plan(reader, shards, thumbnails)
@@ -119,8 +120,9 @@ def _tasks(reader: Reader) -> Iterator[tuple[Task, float]]:
         return
     indexed = reader.manifest is not None
     for shard in reader.shards:
-        # Another tool's TFRecord file may be one compressed stream, which can't be entered.
-        cuts = -(-shard.size // _BYTES_PER_JOB) if indexed or shard.format == "recordio" else 1
+        # Another tool's file may be one compressed stream, which can't be entered.
+        splittable = indexed or not FORMATS[shard.format].stream_suffixes
+        cuts = -(-shard.size // _BYTES_PER_JOB) if splittable else 1
         bounds = sorted({shard.records * cut // cuts for cut in range(cuts + 1)} if cuts else ())
         for start, end in itertools.pairwise(bounds):
             yield Task(shard.path, start, end), shard.size / cuts

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dataprep.plan.job import Job, Slice, TaskResult
 from dataprep.write.parts import PartWriter, ShufflingWriter, Writer, write_slice
 from readers.base import digest
+from readers.formats.table import FORMATS
 
 
 class Gather(NamedTuple):
@@ -52,5 +53,5 @@ def _blocks_can_be_copied(job: Job, slices: list[Slice]) -> bool:
         all(end - start == part.shard.records for part, start, end in slices)
         and size <= (options.shard_size or size)
         # A gzip or zlib file ends in a checksum of all its inflated bytes.
-        and (options.format == "recordio" or options.compression == "none")
+        and options.compression not in FORMATS[options.format].stream_suffixes
     )

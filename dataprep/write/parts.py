@@ -12,17 +12,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dataprep.plan.job import Job, Part, Slice
-from readers import recordio, tfrecord
+from readers.arrow.buffers import binary_array, data_of, number_array, offsets_of
 from readers.datasets.manifest import Shard
-from readers.formats.blocks import (
-    BlockWriter,
-    binary_array,
-    data_of,
-    int64_array,
-    offsets_of,
-    pack_index,
-)
+from readers.formats.blocks import BlockWriter, pack_index
 from readers.formats.shard import ShardFile
+from readers.formats.table import FORMATS
 from readers.io import storage
 
 if TYPE_CHECKING:
@@ -108,9 +102,8 @@ class PartWriter:
             self.end_part()
         options = self._job.options
         self._made.append(next(self._names))
-        writer_type = recordio.Writer if options.format == "recordio" else tfrecord.Writer
         path = storage.join(self._job.folder, self._made[-1])
-        self._writer = writer_type(path, compression=options.compression)
+        self._writer = FORMATS[options.format].writer(path, compression=options.compression)
         return self._writer
 
 
@@ -158,7 +151,7 @@ class ShufflingWriter:
         step = max(len(records) * _BYTES_PER_GATHER // (len(self._data) + 1), 1)
         order = self._random.permutation(len(records))
         for start in range(0, len(order), step):
-            self._parts.write_batch(records.take(int64_array(order[start : start + step])))
+            self._parts.write_batch(records.take(number_array(order[start : start + step])))
         self._parts.end_part()
         self._data, self._offsets = bytearray(), array("q", [0])
 

@@ -8,7 +8,9 @@ import click
 
 import dataprep
 from jobs.cli.command import Result, reported, with_reader_options
-from jobs.display import byte_size, show_progress
+from jobs.display import show_progress
+from readers.formats.table import DEFAULT_FORMAT, FORMATS
+from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from dataprep.summary import ConvertResult
@@ -21,10 +23,18 @@ def _choice(*names: str) -> click.Choice[str]:
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="SOURCE... OUT")
 @click.option("--hook", metavar="FILE", help="A Python file with prepare_data or prepare_batch.")
-@click.option("--format", type=_choice("recordio", "tfrecord"), help="[default: recordio]")
+@click.option("--hook-params", metavar="K=V;...", help="Keyword arguments for the hook.")
+@click.option("--batch-size", type=int, metavar="N", help="Inputs in each call of prepare_batch.")
+@click.option(
+    "--input-timeout",
+    type=float,
+    metavar="SECONDS",
+    help="The longest that a hook may take on one input.",
+)
+@click.option("--format", type=_choice(*FORMATS), help=f"[default: {DEFAULT_FORMAT}]")
 @click.option(
     "--compression",
-    type=_choice("auto", "none", "snappy", "gzip", "zlib"),
+    type=_choice(*dict.fromkeys(one for row in FORMATS.values() for one in row.compressions)),
     help="auto, the default, is Snappy where it gains for RecordIO, and none for TFRecord.",
 )
 @click.option("--records-per-file", type=int, metavar="N", help="Records in each shard.")
@@ -34,6 +44,8 @@ def _choice(*names: str) -> click.Choice[str]:
 @click.option("--master", metavar="URL", help="The Spark master.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset in OUT.")
 @click.option("--append", is_flag=True, help="Add to the dataset in OUT.")
+@click.option("--update", is_flag=True, help="Bring OUT up to date, redoing only what changed.")
+@click.option("--dry-run", is_flag=True, help="Print what would be done, and change nothing.")
 @click.option("--flat", is_flag=True, help="Write only shards, straight into OUT.")
 @click.option("--sync/--no-sync", default=True, help="Wait until the disk has it.  [default: sync]")
 @click.option("--on-error", type=_choice("fail", "skip"), default="fail", show_default=True)
@@ -43,8 +55,15 @@ def _choice(*names: str) -> click.Choice[str]:
 @click.option("--shuffle-memory", metavar="SIZE", help="For each worker.  [default: 128MB]")
 @click.option("--split", metavar="NAME=SHARE,...", help="Such as train=0.9,val=0.1.")
 @click.option("--split-key", metavar="COLUMN", help="What decides the split of a table's row.")
+@click.option("--split-by", metavar="COLUMN", help="The column that names each record's split.")
+@click.option("--dedup", metavar="FEATURE", help="Keep only the first record of each value.")
+@click.option("--raw-arrays", is_flag=True, help="Store numeric arrays as their bytes.")
+@click.option("--random-access", is_flag=True, help="Index every record, for fast lookups.")
 @click.option("--exact", metavar="A,B", help="Store these float64 or uint64 features as bytes.")
 @click.option("--group-by-key", is_flag=True, help="Take x.jpg and x.cls as one sample.")
+@click.option("--nested", is_flag=True, help="Read archives inside archives as folders.")
+@click.option("--annotations", metavar="FILE", help="A table or COCO file to join to the files.")
+@click.option("--classes", metavar="FROM", help="Class numbers: a dataset, a text file or A,B.")
 @click.option("--limit", type=int, metavar="N", help="Convert only the first N inputs.")
 @with_reader_options
 @reported
@@ -62,12 +81,13 @@ def convert(paths: tuple[str, ...], **options: Any) -> Result:
 
 def _describe(result: ConvertResult) -> str:
     size = byte_size(result.bytes)
-    shards = f"{result.shards:,} shard{'s' * (result.shards != 1)}"
+    shards = counted(result.shards, "shard")
     lines = [
-        f"Wrote {result.records:,} records in {shards} ({size}) to {result.output}",
-        *(f"  {name}: {records:,} records" for name, records in result.splits.items()),
-        f"{result.inputs:,} inputs = {result.converted:,} converted + {result.dropped:,} dropped "
-        f"by the hook + {result.rejected:,} rejected + {result.skipped:,} skipped",
+        f"Wrote {counted(result.records, 'record')} in {shards} ({size}) to {result.output}",
+        *(f"  {name}: {counted(records, 'record')}" for name, records in result.splits.items()),
+        f"{counted(result.inputs, 'input')} = {result.converted:,} converted + "
+        f"{result.dropped:,} dropped by the hook + {result.rejected:,} rejected + "
+        f"{result.skipped:,} skipped",
         *(f"  skipped: {count:,} {reason}" for reason, count in result.skipped_reasons.items()),
     ]
     if result.rejected:

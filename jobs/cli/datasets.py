@@ -13,8 +13,9 @@ import click
 import dataprep
 import readers
 from jobs.cli.command import Result, reported, with_reader_options
-from jobs.display import byte_size, show_progress
+from jobs.display import show_progress
 from readers.schema import schema_to_json
+from readers.wording import byte_size
 
 if TYPE_CHECKING:
     from readers.schema import Feature

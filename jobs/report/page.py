@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-from jobs.display import byte_size, printable
+from jobs.display import printable
 from jobs.report.charts import Bar, bars, columns, histogram, legend
 from jobs.report.markup import Markup, tag
 from jobs.report.wording import (
-    counted,
     facts,
     one_line,
     repeated_values,
@@ -20,6 +19,7 @@ from jobs.report.wording import (
     span_and_mean,
     value_text,
 )
+from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from dataprep.statistics.results import FeatureStats, Stats

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jobs.display import byte_size
 from jobs.report.wording import (
-    counted,
     facts,
     one_line,
     repeated_values,
@@ -15,6 +13,7 @@ from jobs.report.wording import (
     span_and_mean,
     value_text,
 )
+from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from dataprep.statistics.results import FeatureStats, Stats

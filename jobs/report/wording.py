@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobs.display import byte_size, printable
+from jobs.display import printable
+from readers.wording import byte_size
 
 if TYPE_CHECKING:
     from dataprep.statistics.results import Distribution, FeatureStats, ShardStats
@@ -37,10 +38,6 @@ def share(count: int, total: int) -> str:
         return "100%" if count else "0%"
     percent = 100 * count / total
     return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def span(values: Distribution, word: Any = figure) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from readers.errors import DataprepError
+from readers.errors import DataprepError, check_version
 
 STATE_VERSION = 1
 
@@ -19,12 +19,6 @@ def permutation(count: int, *seeds: int) -> np.ndarray:
     return np.random.RandomState(words).permutation(count)
 
 
-def check_at_least(least: int, **options: int) -> None:
-    for name, value in options.items():
-        if not isinstance(value, int | np.integer) or value < least:
-            raise DataprepError(f"{name} must be a whole number, {least} or more, got {value!r}.")
-
-
 def new_state(kind: str, settings: Mapping[str, Any], **position: Any) -> dict[str, Any]:
     return {"kind": kind, "version": STATE_VERSION, "settings": dict(settings), **position}
 
@@ -33,11 +27,7 @@ def check_state(state: Mapping[str, Any], kind: str, settings: Mapping[str, Any]
     """Refuse state that would put a position in another order of records."""
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise DataprepError(f"This isn't the state of a {kind}. Pass what its state_dict() gave.")
-    if state["version"] > STATE_VERSION:
-        raise DataprepError(
-            f"This {kind} state has version {state['version']}, and this release reads up to "
-            f"{STATE_VERSION}. Upgrade dataprep."
-        )
+    check_version(f"This {kind} state", state["version"], STATE_VERSION)
     for name, value in settings.items():
         if (saved := state["settings"].get(name)) != value:
             raise DataprepError(

@@ -9,9 +9,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from readers.adapters.positions import check_at_least, check_state, new_state, permutation
+from readers.adapters.positions import check_state, new_state, permutation
 from readers.base import Task, digest
 from readers.errors import DataprepError
+from readers.options import check_integer
 from readers.registry import Source, open_reader
 
 
@@ -53,8 +54,8 @@ class TaskQueue:
         timeout: float | None = None,
         **options: Any,
     ) -> None:
-        check_at_least(1, epochs=epochs)
-        check_at_least(0, max_retries=max_retries)
+        check_integer("epochs", epochs, least=1)
+        check_integer("max_retries", max_retries)
         if timeout is not None and not timeout > 0:
             raise DataprepError(f"timeout must be above 0 seconds, got {timeout!r}.")
         self.reader = open_reader(source, **options)

@@ -5,10 +5,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pyarrow as pa
+from readers.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+else:  # `--help`, `inspect` and a conversion of files need neither.
+    np, pa = LazyModule("numpy"), LazyModule("pyarrow")
 
 
 def numbers_of(array: pa.Array, dtype: Any) -> np.ndarray:
@@ -39,12 +44,22 @@ def bytes_of(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of a text or binary array, and the offsets of its values in them, from 0."""
     if not len(array):
         return np.empty(0, np.uint8), np.zeros(1, np.int64)
-    _, offsets, data = array.buffers()
+    offsets = offsets_of(array)
+    data = np.frombuffer(data_of(array), np.uint8)[offsets[0] : offsets[-1]]
+    return data, np.subtract(offsets, offsets[0], dtype=np.int64)
+
+
+def offsets_of(array: pa.Array) -> np.ndarray:
+    """Where each value of a text or binary array starts in `data_of`, then where the last ends."""
     large = pa.types.is_large_binary(array.type) or pa.types.is_large_string(array.type)
-    offsets = np.frombuffer(offsets, np.int64 if large else np.int32, array.offset + len(array) + 1)
-    first, last = int(offsets[array.offset]), int(offsets[-1])
-    data = np.frombuffer(data or b"", np.uint8)[first:last]
-    return data, np.subtract(offsets[array.offset :], first, dtype=np.int64)
+    offsets = np.frombuffer(
+        array.buffers()[1], np.int64 if large else np.int32, array.offset + len(array) + 1
+    )
+    return offsets[array.offset :]
+
+
+def data_of(array: pa.Array) -> memoryview:
+    return memoryview(array.buffers()[2] or b"").cast("B")
 
 
 def bitmap(flags: np.ndarray) -> pa.Buffer:
@@ -60,19 +75,25 @@ def number_array(
     return pa.Array.from_buffers(arrow_type, len(numbers), buffers)
 
 
-def binary_array(data: np.ndarray, offsets: np.ndarray) -> pa.Array:
+def binary_array(data: Any, offsets: Any) -> pa.Array:
+    """A `large_binary` array over a buffer and its offsets."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def ranges(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+def fixed_width(rows: np.ndarray) -> pa.Array:
+    """A `large_binary` array with the bytes of each row of a numpy array."""
+    return binary_array(rows.tobytes(), np.arange(len(rows) + 1) * (rows.nbytes // len(rows)))
+
+
+def ranges(data: Any, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
     """Ascending ranges of `data` as the even values of an array. The gaps are the odd ones."""
     bounds = np.zeros(max(2 * len(starts), 1), np.int64)
     bounds[: 2 * len(starts) : 2], bounds[1::2] = starts, ends
     return binary_array(data, bounds)
 
 
-def gather(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+def gather(data: Any, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
     """Copy ascending ranges of `data` into one binary array."""
     return ranges(data, starts, ends).take(number_array(np.arange(0, 2 * len(starts), 2)))
 

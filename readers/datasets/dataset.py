@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,7 @@ from readers.detect import record_format
 from readers.errors import CorruptDataError, DataprepError
 from readers.formats.shard import ShardFile
 from readers.io import storage
-from readers.registry import expand_sources
+from readers.io.sources import expand_sources
 from readers.schema import merge_schemas
 
 if TYPE_CHECKING:
@@ -214,16 +214,15 @@ class DatasetReader(Reader):
         )
 
 
-class RecordIOReader(DatasetReader):
-    """Takes every bare file for RecordIO."""
+def format_reader(format: str) -> Callable[[Any], DatasetReader]:
+    """A factory of readers that take every bare file for `format`."""
 
-    _format = "recordio"
+    def open_as(uri: Any) -> DatasetReader:
+        reader = DatasetReader(uri)
+        reader._format = format
+        return reader
 
-
-class TFRecordReader(DatasetReader):
-    """Takes every bare file for TFRecord."""
-
-    _format = "tfrecord"
+    return open_as
 
 
 def _format_of(file: storage.FileInfo) -> str:

@@ -8,11 +8,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from readers import tfrecord
-from readers.errors import CorruptDataError, DataprepError
-from readers.formats import chunks
+from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.formats.blocks import Block, unpack_index
 from readers.formats.shard import ShardFile
+from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.limits import MAX_MANIFEST_BYTES, MAX_RECORDS_PER_CHUNK
 from readers.schema import Schema, schema_from_json, schema_to_json
@@ -23,10 +22,10 @@ STAGING = "_staging"
 # While this file exists, a conversion into the folder is unfinished.
 JOB_FILE = f"{STAGING}/job.json"
 COMMIT_FILE = f"{STAGING}/commit.json"
-SHARD_NAME = re.compile(r"data-[0-9]{5,}\.(recordio|tfrecord)(\.gz|\.zlib)?")
+_SUFFIXES = {row.suffix(one) for row in FORMATS.values() for one in row.compressions}
+SHARD_NAME = re.compile(rf"data-[0-9]{{5,}}({'|'.join(map(re.escape, sorted(_SUFFIXES)))})")
 
 _MARKER = "dataprep"
-_COMPRESSIONS = {"recordio": chunks.COMPRESSIONS, "tfrecord": tfrecord.COMPRESSIONS}
 _INSIDE = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*")
 
 
@@ -43,8 +42,7 @@ class Shard(NamedTuple):
 
     def open(self, root: str, format: str, compression: str) -> ShardFile:
         path = storage.join(root, self.path)
-        deflated = format == "tfrecord" and compression != "none"
-        return ShardFile(path, self.size, format, self._blocks(root), deflated=deflated)
+        return ShardFile(path, self.size, format, self._blocks(root), compression=compression)
 
     def _blocks(self, root: str) -> list[Block]:
         home = storage.join(root, self.index_path or NAME)
@@ -103,11 +101,7 @@ class Manifest:
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
         try:
             stored = json.loads(data)
-            if stored["version"] > VERSION:
-                raise DataprepError(
-                    f"{path} has format version {stored['version']}, and this dataprep reads up "
-                    f"to {VERSION}. Upgrade dataprep."
-                )
+            check_version(path, stored["version"], VERSION)
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
             fields["schema"] = schema_from_json(fields["schema"])
             fields["shards"] = [Shard(**entry) for entry in fields["shards"]]
@@ -121,7 +115,7 @@ class Manifest:
         return manifest
 
     def _check(self, records: int) -> None:
-        if self.compression not in _COMPRESSIONS.get(self.format, ()):
+        if self.format not in FORMATS or self.compression not in FORMATS[self.format].compressions:
             raise ValueError(f"{self.format!r} with compression {self.compression!r} is unknown")
         files = self.files()
         for path in files + self.splits:

@@ -19,8 +19,8 @@ from readers.files.listing import Listing, Member, encode_name, is_dot_file
 from readers.files.samples import Grouper, Sample
 from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
+from readers.io.sources import expand_sources
 from readers.options import parse_flag
-from readers.registry import expand_sources
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -6,10 +6,11 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
+from readers.arrow import buffers
 from readers.errors import DataprepError
 from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
@@ -95,10 +96,10 @@ class BlockWriter(ABC):
         if not len(records):
             return
         records = records.cast(pa.large_binary())
-        check_record_size(int(np.diff(offsets_of(records)).max()))
-        nothing = fixed_width(np.empty((1, 0), np.uint8))[0]
+        check_record_size(int(np.diff(buffers.offsets_of(records)).max()))
+        nothing = buffers.fixed_width(np.empty((1, 0), np.uint8))[0]
         framed = pc.binary_join_element_wise(*self._frame_batch(records), nothing)
-        offsets, data = offsets_of(framed), data_of(framed)
+        offsets, data = buffers.offsets_of(framed), buffers.data_of(framed)
         first = 0
         while first < len(framed):
             full = offsets[first] + BLOCK_BYTES - self._pending_bytes
@@ -162,46 +163,9 @@ def check_record_size(size: int) -> None:
         )
 
 
-def offsets_of(records: pa.Array) -> Any:
-    """Where each value of a `large_binary` array starts in `data_of`, then where the last ends."""
-    import numpy as np
-
-    return np.frombuffer(records.buffers()[1], np.int64, len(records) + 1, 8 * records.offset)
-
-
-def data_of(records: pa.Array) -> memoryview:
-    return memoryview(records.buffers()[2] or b"").cast("B")
-
-
-def binary_array(data: Any, offsets: Any) -> pa.Array:
-    """A `large_binary` array over a buffer and its int64 offsets, with no copy."""
-    import pyarrow as pa
-
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
-
-
-def int64_array(values: Any) -> pa.Array:
-    """Like `pa.array`, which would import pandas and so double a worker's start-up."""
-    import pyarrow as pa
-
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
-
-
-def fixed_width(rows: Any) -> pa.Array:
-    """A `large_binary` array with the bytes of each row of a numpy array."""
-    import numpy as np
-
-    return binary_array(rows.tobytes(), np.arange(len(rows) + 1) * (rows.nbytes // len(rows)))
-
-
 def unframe(framed: Buffer, ends: Sequence[int], before: int, after: int) -> pa.Array:
     """The records whose frames end at `ends`, less the bytes `before` and `after` each."""
     import numpy as np
 
-    # Records and the gaps between them alternate, so one take() leaves the records.
-    bounds = np.zeros(2 * len(ends) + 1, np.int64)
-    bounds[2::2] = ends
-    bounds[1::2] = bounds[:-1:2] + before
-    bounds[2::2] -= after
-    return binary_array(framed, bounds).take(int64_array(np.arange(1, 2 * len(ends), 2)))
+    stops = np.asarray(ends, np.int64)
+    return buffers.gather(framed, np.concatenate([[0], stops])[:-1] + before, stops - after)

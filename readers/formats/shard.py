@@ -3,41 +3,34 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 from zlib_ng import zlib_ng
 
-from readers import tfrecord
 from readers.errors import CorruptDataError, corrupt
-from readers.formats import chunks
 from readers.formats.blocks import Block
+from readers.formats.table import FORMATS
 from readers.io import storage
-from readers.io.compressed import DeflatedFile, inflate_head
+from readers.io.compressed import DeflatedFile
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMATS = ("recordio", "tfrecord")
 HEAD_BYTES = 4096
 
 _BYTES_PER_READ = 2 << 20
 _BYTES_PER_REQUEST = 16 << 20
 
 
-def format_of(head: bytes) -> str | None:
-    """The format of a file that begins with `head`, if it holds records."""
-    if tfrecord.starts_with_record(head) or tfrecord.starts_with_record(inflate_head(head, 64)):
-        return "tfrecord"
-    return "recordio" if head.startswith(chunks.MAGIC) else None
-
-
 class ShardFile:
-    """A file's blocks, and how to decode them. `deflated` is for TFRecord files that we compressed;
-    `stream` for those that another tool did, whose blocks lie in the inflated bytes."""
+    """A file's blocks, and how to decode them.
+
+    compression: what we wrote the file with.
+    stream: for a file that another tool compressed whole, whose blocks lie in the inflated bytes.
+    """
 
     def __init__(
         self,
@@ -46,16 +39,13 @@ class ShardFile:
         format: str,
         blocks: Sequence[Block],
         *,
-        deflated: bool = False,
+        compression: str = "none",
         stream: DeflatedFile | None = None,
     ) -> None:
         self.path, self.size, self.format, self.blocks = path, size, format, blocks
         self._stream = stream
-        self._decode: Callable[..., pa.Array] = (
-            chunks.decode if format == "recordio" else tfrecord.decode
-        )
-        if deflated:
-            self._decode = tfrecord.decode_deflated
+        row = FORMATS[format]
+        self._decode = (compression in row.stream_suffixes and row.decode_deflated) or row.decode
         self._firsts = [0, *itertools.accumulate(block.records for block in blocks)]
         self.records = self._firsts[-1]
 
@@ -64,15 +54,8 @@ class ShardFile:
         """Index a file that came without a manifest."""
         path, size, _ = file_info
         with storage.open_read(path) as file:
-            if format == "recordio":
-                return cls(path, size, format, chunks.scan(file, size, path))
-            head = file.read(HEAD_BYTES)
-            if tfrecord.starts_with_record(head) or not _looks_deflated(head):
-                blocks = tfrecord.scan(functools.partial(storage.read_at, file), path)
-                return cls(path, size, format, blocks)
-            stream = DeflatedFile(path)
-            blocks = tfrecord.scan(functools.partial(stream.read_at, file), path)
-            return cls(path, size, format, blocks, stream=stream)
+            blocks, stream = FORMATS[format].scan(file, size, path)
+        return cls(path, size, format, blocks, stream=stream)
 
     def read(self, start: int, end: int) -> Iterator[pa.Array]:
         """Records `start` up to `end`, in batches of a few megabytes."""
@@ -143,7 +126,3 @@ class ShardFile:
             problem = f"the file has {size:,} bytes instead of {self.size:,}: it is cut or replaced"
             raise corrupt(self.path, min(size, self.size), problem)
         return file
-
-
-def _looks_deflated(head: bytes) -> bool:
-    return head.startswith(b"\x1f\x8b") or (head[:1] == b"x" and int.from_bytes(head[:2]) % 31 == 0)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from readers.base import Task, check_range, digest
 from readers.errors import DataprepError
+from readers.io.sources import source_list
 from readers.io.storage import natural_key
 from readers.odps.address import check_keys, parse_partition, parse_url, selects, spec_of
 from readers.odps.download import Download, Snapshot, take_snapshot
@@ -19,7 +20,6 @@ from readers.odps.login import Login
 from readers.odps.service import DEFAULT_RETRIES, Service, changed
 from readers.odps.types import arrow_type
 from readers.options import parse_count, parse_flag, parse_list
-from readers.registry import source_list
 from readers.tables.base import TableReader, check_columns
 
 _TASK_BYTES = 48 << 20

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from readers.arrow.buffers import binary_array, bytes_of
 from readers.errors import DataprepError
-from readers.formats.blocks import binary_array
 
 LOOKS_DATED = (
     r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{4}[-/.]\d\d?[-/.]\d|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}"
@@ -64,7 +64,7 @@ class Reading:
             return self._parse_dates(texts, self.date_format)
         if self.grouped:
             texts = self._ungroup(texts)
-        if pa.types.is_integer(self.type) and ord("+") in _bytes_of(texts)[1]:
+        if pa.types.is_integer(self.type) and ord("+") in bytes_of(texts)[0]:
             texts = pc.replace_substring_regex(texts, r"^\+(\d)", r"\1")
         values = texts.cast(self.type)
         if pa.types.is_floating(self.type):
@@ -175,7 +175,7 @@ def _fits(reading: Reading, texts: pa.Array, stated: bool) -> bool:
 
 def _has_codes(texts: pa.Array) -> bool:
     """Whether some text would lose its identity as a number: 007, 0x1F, +15551234567."""
-    offsets, data = _bytes_of(texts)
+    data, offsets = bytes_of(texts)
     starts, lengths = offsets[:-1], np.diff(offsets)
     first, second = (data.take(starts + n, mode="clip") for n in (0, 1))
     zero_led = (first == ord("0")) & (lengths > 1) & (second != ord("."))
@@ -187,20 +187,13 @@ def _has_codes(texts: pa.Array) -> bool:
 
 def _has_wide_integers(texts: pa.Array) -> bool:
     """Whether some text is an integer that float64 would round."""
-    if np.diff(_bytes_of(texts)[0]).max() < 16:
+    if np.diff(bytes_of(texts)[1]).max() < 16:
         return False
     long = texts.filter(pc.match_substring_regex(texts, r"^[-+]?(\d{16,}|\d+([.,]\d{3}){5,})$"))
     return any(
         len(digits) > 16 or int(digits) > 2**53
         for digits in (re.sub(r"\D", "", text.as_py()) for text in long)
     )
-
-
-def _bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets of a string array's values, and the bytes that they point into."""
-    _, offsets, data = texts.buffers()
-    edges = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
-    return edges - edges[0], np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
 
 
 def _any_match(texts: pa.Array, pattern: str) -> bool:

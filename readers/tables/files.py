@@ -16,9 +16,9 @@ import pyarrow as pa
 from readers.base import Task, check_count, check_range, digest
 from readers.errors import DataprepError
 from readers.io import storage
+from readers.io.sources import source_list
 from readers.io.storage import FileInfo
 from readers.options import parse_flag
-from readers.registry import source_list
 from readers.tables.base import TableReader, check_columns, repeated
 from readers.tables.listing import list_files, partition_values
 from readers.tables.replay import Replay

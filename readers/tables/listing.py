@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from readers.errors import DataprepError
 from readers.io import storage
+from readers.io.sources import expand_sources
 from readers.io.storage import FileInfo
-from readers.registry import expand_sources
 
 # These formats keep replaced files beside the live ones, and only their log tells which is which.
 _TABLE_LOGS = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")

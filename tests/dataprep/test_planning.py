@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataprep.execute.splitting import Splitter
-from dataprep.options import ConvertOptions, parse_size
+from dataprep.options import ConvertOptions
 from dataprep.plan import planning
 from dataprep.plan.job import Part
 from dataprep.write import shuffling
 from readers import DataprepError, Task
 from readers.datasets.manifest import Shard
+from readers.options import parse_size
 
 options = st.builds(
     ConvertOptions.parse,
@@ -111,7 +112,7 @@ def test_sizes_as_people_write_them():
     ("given", "message"),
     [
         ({"format": "tfrecord", "compression": "snappy"}, "one of auto, none, gzip, zlib"),
-        ({"records_per_file": 0}, "at least 1; got 0"),
+        ({"records_per_file": 0}, "1 or more; got 0"),
         ({"shard_size": "1,5GB"}, "such as 128MB"),
         ({"split": "train=0.9,val=0.2"}, "add up to 1"),
         ({"split": "train=0.5,Train=0.5"}, "twice"),

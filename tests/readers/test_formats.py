@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from readers import CorruptDataError, DataprepError, Task, open_reader, recordio, tfrecord
+from readers import CorruptDataError, DataprepError, Task, open_reader, recordio
+from readers.formats import tfrecord
 from readers.io import storage
 from tests.stored import file_records, read_all
 
@@ -141,7 +142,7 @@ def test_a_lying_length_allocates_nothing(tmp_path, name, content):
 
 @pytest.mark.parametrize("compressor", [1, 2])
 def test_a_chunk_that_is_a_bomb_is_refused(tmp_path, monkeypatch, compressor):
-    monkeypatch.setattr("readers.formats.chunks.MAX_INFLATED_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr("readers.formats.recordio.MAX_INFLATED_CHUNK_BYTES", 1 << 20)
     framed = struct.pack("<I", 2 << 20) + bytes(2 << 20)
     payload = bytes(cramjam.snappy.compress(framed)) if compressor == 1 else gzip.compress(framed)
     (tmp_path / "x").write_bytes(chunk(payload, 1, compressor))

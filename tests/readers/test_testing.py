@@ -10,6 +10,7 @@ import pytest
 
 import dataprep
 from readers import Metadata, Task, open_reader, registry
+from readers.formats.table import FORMATS
 from readers.testing import check_reader
 from tests.readers.numbered import Numbered
 
@@ -65,7 +66,7 @@ def test_built_in_readers_conform(samples, name, path):
 def test_no_built_in_reader_is_left_out():
     built_in = {k for k, home in registry._factories.items() if str(home).startswith("readers.")}
     # The ODPS tests run the kit, since they have the server.
-    assert built_in == {name for name, _ in SOURCES} | {"odps"}
+    assert built_in | FORMATS.keys() == {name for name, _ in SOURCES} | {"odps"}
 
 
 def test_vectors_and_readers_with_only_two_methods_conform(samples):

@@ -7,10 +7,11 @@ from click.testing import CliRunner
 import trainer
 from jobs.cli import main
 from readers.errors import DataprepError
+from readers.options import parse_params
 from tests.trainer.training import EXAMPLES, MODELS, REGRESSION
 from trainer import api
 from trainer.distribute.cluster import Cluster
-from trainer.options import TrainOptions, parse_model_params
+from trainer.options import TrainOptions
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_bad_options_are_refused_by_their_flag(options, message):
 def test_model_params_are_literals_or_text(separator):
     text = separator.join(["a=1", "b=(2, 3)", "c=relu", "d='007'", "e=false", "f=open('x')"])
     expected = {"a": 1, "b": (2, 3), "c": "relu", "d": "007", "e": False, "f": "open('x')"}
-    assert parse_model_params(text) == expected
+    assert parse_params("--model-params", text) == expected
 
 
 def test_elasticdls_flags_mean_ours(monkeypatch):
@@ -92,7 +93,8 @@ def test_a_mode_equals_its_string():
 
 def test_launching_and_the_examples_hook_need_no_tensorflow():
     code = (
-        "import runpy, sys, trainer, trainer.distribute.launch.local, trainer.distribute.launch.spark; trainer.train; "
+        "import runpy, sys, trainer, trainer.distribute.launch.local, "
+        "trainer.distribute.launch.spark; trainer.train; "
         "runpy.run_path(sys.argv[1]); assert not {'tensorflow', 'keras'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, EXAMPLES / "mnist.py"], check=True, timeout=120)

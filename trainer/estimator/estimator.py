@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from readers.errors import DataprepError
+from readers.options import check_integer
 from readers.registry import open_reader
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.faults import WorkerLostError
@@ -66,7 +66,7 @@ class Estimator:
                 "model_creator must be a function that takes the config and makes a Keras model, "
                 f"since each worker makes its own; got a {type(model_creator).__name__}."
             )
-        self._workers_per_node = _count("workers_per_node", workers_per_node)
+        self._workers_per_node = check_integer("workers_per_node", workers_per_node, least=1)
         config = dict(config or {})
         seed = config.get("seed")
         self._plan = Plan(
@@ -74,7 +74,7 @@ class Estimator:
             compile_args_creator=compile_args_creator,
             config=config,
             state=None,
-            seed=random.getrandbits(31) if seed is None else _count("seed", seed, 0) % 2**31,
+            seed=random.getrandbits(31) if seed is None else check_integer("seed", seed) % 2**31,
             verbose=verbose,
         )
 
@@ -106,7 +106,7 @@ class Estimator:
         columns = Columns.of(feature_cols, label_cols)
         plan = replace(
             self._plan_for(sources, batch_size, data_config, columns, dataset_fn, verbose),
-            epochs=_count("epochs", epochs),
+            epochs=check_integer("epochs", epochs, least=1),
             shuffle=shuffle,
             callbacks=callbacks or (),
             steps={
@@ -270,11 +270,5 @@ def _data(
     return ReaderData(reader, columns, dataset_fn)
 
 
-def _count(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise DataprepError(f"{name} must be a whole number, {least} or more; got {value!r}.")
-    return int(value)
-
-
 def _limit(name: str, value: Any) -> int | None:
-    return None if value is None else _count(name, value)
+    return None if value is None else check_integer(name, value, least=1)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from readers.errors import DataprepError
+from readers.errors import DataprepError, check_version
 from readers.io import storage
 
 FORMAT_VERSION = 1
@@ -61,11 +61,7 @@ class State:
         try:
             with zipfile.ZipFile(io.BytesIO(storage.read_bytes(source))) as archive:
                 header = json.loads(archive.read(_HEADER))
-                if header["version"] > FORMAT_VERSION:
-                    raise DataprepError(
-                        f"{source} has format version {header['version']}, and this release "
-                        f"reads up to {FORMAT_VERSION}. Upgrade dataprep."
-                    )
+                check_version(source, header["version"], FORMAT_VERSION)
                 names = [name for name in archive.namelist() if name != _HEADER]
                 if strange := [name for name in names if not re.fullmatch(r"\w[\w.-]*", name)]:
                     raise ValueError(f"it holds {strange[0]!r}")

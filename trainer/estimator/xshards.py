@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from readers.errors import DataprepError, require
+from readers.options import check_integer
 from trainer.estimator.chunks import row_count, take
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ class XShards:
                 "XShards live in Spark, and no session is running. Start one first: "
                 "pyspark.sql.SparkSession.builder.getOrCreate()"
             )
-        if num_shards is not None and num_shards < 1:
-            raise DataprepError(f"num_shards must be at least 1, got {num_shards}.")
+        if num_shards is not None:
+            check_integer("num_shards", num_shards, least=1)
         rows = row_count(data)
         count = num_shards or min(context.defaultParallelism, max(rows, 1))
         bounds = pairwise(rows * number // count for number in range(count + 1))

@@ -12,7 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from readers.errors import DataprepError
+from readers.errors import DataprepError, check_version
+from readers.options import check_integer
 from trainer.layers.initial import distribution, uniform_rows
 from trainer.layers.table import Table, shard_devices
 
@@ -63,10 +64,7 @@ class Embedding(keras.Layer):
         input_length: int | None = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(output_dim, int | np.integer) or output_dim < 1:
-            raise DataprepError(
-                f"Embedding's output_dim must be a positive integer, not {output_dim!r}."
-            )
+        check_integer("Embedding's output_dim", output_dim, least=1)
         if combiner not in (None, *COMBINERS):
             raise DataprepError(
                 f"Embedding's combiner must be None or one of {', '.join(COMBINERS)}, "
@@ -218,11 +216,7 @@ class Embedding(keras.Layer):
         store["row_seed"] = self.row_seed
 
     def load_own_variables(self, store: Any) -> None:
-        if int(store["version"]) > FORMAT_VERSION:
-            raise DataprepError(
-                f"Embedding {self.name!r} was saved in format {int(store['version'])} by a newer "
-                f"dataprep, and this one reads up to {FORMAT_VERSION}. Upgrade dataprep."
-            )
+        check_version(f"Embedding {self.name!r}", int(store["version"]), FORMAT_VERSION)
         self.row_seed.assign(store["row_seed"])
         self.table.clear()
         for number in range(1, int(store["chunks"]) + 1):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from readers.errors import CorruptDataError, DataprepError
+from readers.errors import CorruptDataError, DataprepError, check_version
 from trainer.layers.table import Table
 
 VERSION = 1
@@ -41,12 +41,7 @@ def read(path: Path, table: Table, layer: str) -> None:
 
 
 def _check(path: Path, schema: pa.Schema, table: Table, layer: str) -> None:
-    version = int(schema.metadata[b"version"])
-    if version > VERSION:
-        raise DataprepError(
-            f"{path} has format {version}, from a newer dataprep; this one reads up to {VERSION}. "
-            "Upgrade dataprep."
-        )
+    check_version(path, int(schema.metadata[b"version"]), VERSION)
     width = schema.field("values").type.list_size
     if width != table.width:
         raise DataprepError(

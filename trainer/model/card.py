@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from readers.base import Reader
-from readers.errors import CorruptDataError, DataprepError
+from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from readers.schema import Schema, schema_from_json, schema_to_json
 from trainer.training import checkpoints
@@ -49,7 +49,7 @@ class Card:
             return cls()
         try:
             stored = json.loads(path.read_bytes())
-            checkpoints.check_version(stored.pop("version"), path)
+            check_version(path, stored.pop("version"), checkpoints.VERSION)
             stored["model_params"] = ast.literal_eval(stored["model_params"] or "None")
             stored["columns"] = schema_from_json(stored["columns"])
             return cls(**stored)

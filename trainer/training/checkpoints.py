@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from readers.base import digest
-from readers.errors import CorruptDataError, DataprepError
+from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 
 VERSION = 1
@@ -118,7 +118,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
     try:
         index = json.loads((folder / INDEX).read_bytes())
-        check_version(index["version"], folder)
+        check_version(folder, index["version"], VERSION)
         content = {"files": index["files"], "state": index["state"]}
         if digest(content) != index["digest"]:
             raise damaged(f"{INDEX} has changed")
@@ -130,14 +130,6 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise damaged(f"{INDEX} can't be read") from None
     return Checkpoint(folder, content["state"])
-
-
-def check_version(version: int, path: Path) -> None:
-    if version > VERSION:
-        raise DataprepError(
-            f"{path} has format version {version}, and this dataprep reads up to {VERSION}. "
-            "Upgrade dataprep."
-        )
 
 
 def _checksum(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from array import array
 from typing import TYPE_CHECKING, BinaryIO
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, BinaryIO
 import cramjam
 from zlib_ng import zlib_ng
 
-from readers.errors import corrupt
-from readers.formats.blocks import Block, Buffer, unframe
+from readers.arrow.buffers import fixed_width, offsets_of
+from readers.errors import DataprepError, corrupt
+from readers.formats.blocks import Block, BlockWriter, Buffer, unframe
 from readers.io.limits import MAX_INFLATED_CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORDS_PER_CHUNK
 
 if TYPE_CHECKING:
@@ -26,6 +28,35 @@ _GZIP_WINDOW = 31
 _SNAPPY_BEST_RATIO = 22
 _PROBE_BYTES = 16 << 10
 _MAX_STORED_BYTES = MAX_RECORD_BYTES + MAX_INFLATED_CHUNK_BYTES
+
+
+def recognizes(head: bytes) -> bool:
+    return head.startswith(MAGIC)
+
+
+class Writer(BlockWriter):
+    """Writes a RecordIO file. `compression` is "auto" (Snappy where it gains), "none", "snappy"
+    or "gzip", which pyrecordio can't read."""
+
+    _frame_bytes = LENGTH.size
+
+    def __init__(self, path: str | os.PathLike[str], *, compression: str = "auto") -> None:
+        if compression not in COMPRESSIONS:
+            known = ", ".join(COMPRESSIONS)
+            raise DataprepError(f"RecordIO's compression is one of {known}; got {compression!r}.")
+        super().__init__(path)
+        self._compression = compression
+
+    def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
+        return LENGTH.pack(len(record)), record
+
+    def _frame_batch(self, records: pa.Array) -> tuple[pa.Array, ...]:
+        offsets = offsets_of(records)
+        return fixed_width((offsets[1:] - offsets[:-1]).astype("<u4")), records
+
+    def _write_block(self, framed: Buffer, records: int) -> None:
+        pieces, crc = encode(framed, records, self._compression)
+        self.append_block(pieces, records, crc)
 
 
 def encode(framed: Buffer, records: int, compression: str) -> tuple[tuple[Buffer, Buffer], int]:
@@ -49,7 +80,7 @@ def _compress(framed: Buffer, compression: str) -> tuple[int, Buffer]:
     return _SNAPPY, memoryview(cramjam.snappy.compress(framed))
 
 
-def scan(file: BinaryIO, size: int, path: str) -> list[Block]:
+def scan(file: BinaryIO, size: int, path: str) -> tuple[list[Block], None]:
     """Find the chunks of a file of `size` bytes by stepping from header to header."""
     blocks = []
     offset = 0
@@ -61,7 +92,7 @@ def scan(file: BinaryIO, size: int, path: str) -> list[Block]:
             file.seek(offset)
             decode(file.read(blocks[-1].size), blocks[-1], path)
         offset += blocks[-1].size
-    return blocks
+    return blocks, None
 
 
 def _header(data: Buffer, available: int, path: str, offset: int) -> tuple[int, int, int, int]:

@@ -1,0 +1,71 @@
+"""The table of shard formats. A new format is one module beside this one, and one row here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, BinaryIO
+
+from readers.formats import recordio, tfrecord
+from readers.formats.blocks import Block, BlockWriter
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from readers.io.compressed import DeflatedFile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """All that the rest of the code knows about a format.
+
+    compressions: those that it can be written with. The first is what "auto" stands for.
+    stream_suffixes: the compressions that wrap the whole file, each with its file name suffix.
+    recognizes: whether a file that begins with these bytes is of this format.
+    scan: the blocks of a file that has no index, and its inflated stream if it is wrapped in one.
+    decode: the records of a stored block. `decode_deflated` is for a block of a wrapped file.
+    """
+
+    name: str
+    compressions: tuple[str, ...]
+    stream_suffixes: Mapping[str, str] = field(default_factory=dict)
+    writer: Callable[..., BlockWriter]
+    recognizes: Callable[[bytes], bool]
+    scan: Callable[[BinaryIO, int, str], tuple[list[Block], DeflatedFile | None]]
+    decode: Callable[..., pa.Array]
+    decode_deflated: Callable[..., pa.Array] | None = None
+
+    def suffix(self, compression: str) -> str:
+        return f".{self.name}{self.stream_suffixes.get(compression, '')}"
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format(
+            name="recordio",
+            compressions=recordio.COMPRESSIONS,
+            writer=recordio.Writer,
+            recognizes=recordio.recognizes,
+            scan=recordio.scan,
+            decode=recordio.decode,
+        ),
+        Format(
+            name="tfrecord",
+            compressions=tfrecord.COMPRESSIONS,
+            stream_suffixes={"gzip": ".gz", "zlib": ".zlib"},
+            writer=tfrecord.Writer,
+            recognizes=tfrecord.recognizes,
+            scan=tfrecord.scan,
+            decode=tfrecord.decode,
+            decode_deflated=tfrecord.decode_deflated,
+        ),
+    )
+}
+DEFAULT_FORMAT = next(iter(FORMATS))
+
+
+def format_of(head: bytes) -> str | None:
+    """The format of a file that begins with `head`, if it holds records."""
+    # A TFRecord's first length may spell RecordIO's magic number, so the later rows go first.
+    return next((name for name in reversed(FORMATS) if FORMATS[name].recognizes(head)), None)
