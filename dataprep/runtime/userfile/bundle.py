@@ -1,0 +1,147 @@
+"""A user's file with what it needs from its folder, packed for other machines."""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import hashlib
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dataprep.runtime.userfile.errors import OUR_PACKAGES
+from dataprep.runtime.userfile.loading import existing_file
+
+MAX_SHIPPED_FILE_BYTES = 64 << 20
+# A corpus may well mention a password, and files that hold credentials are small.
+_MAX_CREDENTIAL_BYTES = 64 << 10
+_CREDENTIAL_NAME = re.compile(
+    r"(?i)(?<![a-z])(credentials?|creds|secrets?|passw(or)?ds?|service[-_]?account|kubeconfig"
+    r"|(api|access|private)[-_]?keys?|id_(rsa|dsa|ecdsa|ed25519))(?![a-z])|(^|/)token(\.\w+)?$"
+    r"|\.(pem|key|p12|pfx|jks|keytab|env)$"
+)
+_KEY_OR_LOGIN = rb"-----BEGIN [A-Z ]*PRIVATE KEY|\w://[\w.%-]+:[^\s/@{$]+@|"
+_SETTING = (
+    rb"(?im:(secret|passw(or)?d|(api|access|account|private|secret)[-_]?key(_secret)?"
+    rb"|(access|auth|api|refresh|session|hf)[-_]?token|(^|[\s\"'])token)[\"']?[ \t]*[:=][ \t]*"
+)
+# A vocabulary maps the word "password" to a number, and code may read one from a variable.
+_IN_DATA = re.compile(_KEY_OR_LOGIN + _SETTING + rb"[\"']?(?![\d.]+\b)[^\s\"',<\[{$]{6})")
+_IN_CODE = re.compile(_KEY_OR_LOGIN + _SETTING + rb"[\"'][^\s\"'<\[{$]{6})")
+
+log = logging.getLogger("dataprep")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """files: the main file and the siblings that it imports or names in a string, by relative path.
+    withheld: the named files that look like credentials, and so are not among `files`.
+    path, working_folder: where the main file and the user were when this was packed.
+    """
+
+    main: str
+    files: dict[str, bytes]
+    withheld: tuple[str, ...] = ()
+    path: str = ""
+    working_folder: str = ""
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> Bundle:
+        main = existing_file(path)
+        files: dict[str, bytes] = {}
+        withheld = set()
+        waiting = [main]
+        while waiting:
+            file = waiting.pop()
+            name = file.relative_to(main.parent).as_posix()
+            if name in files:
+                continue
+            content = file.read_bytes()
+            if file == main or file.suffix == ".py":
+                waiting += _mentioned(content, {main.parent, file.parent})
+            elif _is_credential(name, content):
+                withheld.add(name)
+                continue
+            files[name] = content
+        return cls(main.name, files, tuple(sorted(withheld)), str(main), os.getcwd())
+
+    @property
+    def code(self) -> dict[str, bytes]:
+        names = sorted(self.files)
+        return {n: self.files[n] for n in names if n == self.main or n.endswith(".py")}
+
+    def code_digest(self) -> str:
+        """A hash of the code alone: a hook may well write to a log file that it names."""
+        return hashlib.sha256(b"\0".join(self.code.values())).hexdigest()[:32]
+
+    def code_with_credentials(self) -> list[str]:
+        """The Python files that spell out a credential. The code can't run without them."""
+        return [name for name, source in self.code.items() if _IN_CODE.search(source)]
+
+    def announce(self, destination: str) -> None:
+        """Log what travels and what doesn't. `destination` reads like "the executors"."""
+        log.info("Sending to %s: %s.", destination, ", ".join(sorted(self.files)))
+        for name in self.withheld:
+            log.warning(
+                "%s looks like a credential, so it is not sent to %s. If the code needs it there, "
+                "provide it as your cluster provides secrets.",
+                *(name, destination),
+            )
+
+    def locate(self) -> Path:
+        """The main file for a worker to load, whose working folder this changes to suit.
+
+        That is the file itself, or a copy where it is out of reach or was edited during the job.
+        """
+        if os.path.isfile(self.path) and Bundle.of(self.path).code == self.code:
+            if os.path.isdir(self.working_folder):
+                os.chdir(self.working_folder)
+            return Path(self.path)
+        # Spark cleans its own folder even when this process is killed.
+        scratch = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
+        folder = tempfile.mkdtemp(prefix="dataprep-code-", dir=scratch)
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        main = self.unpack(folder)
+        os.chdir(main.parent)
+        return main
+
+    def unpack(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the files under `folder`, and give the main one's path."""
+        for name, content in self.files.items():
+            target = Path(folder, name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
+        return Path(folder, self.main)
+
+
+def _is_credential(name: str, content: bytes) -> bool:
+    is_small = len(content) <= _MAX_CREDENTIAL_BYTES
+    return is_small and bool(_CREDENTIAL_NAME.search(name) or _IN_DATA.search(content))
+
+
+def _mentioned(source: bytes, folders: set[Path]) -> Iterator[Path]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:  # Loading the file reports it, with the line.
+        return
+    texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+    imports = {n.name for n in nodes if isinstance(n, ast.alias)}
+    imports |= {n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module}
+    for folder in folders:
+        for text in texts | imports:
+            top = text.partition(".")[0]
+            if top.isidentifier() and top not in OUR_PACKAGES:
+                if os.path.isfile(folder / f"{top}.py"):
+                    yield folder / f"{top}.py"
+                elif text in imports or os.path.isfile(folder / top / "__init__.py"):
+                    yield from (folder / top).rglob("*.py")
+        for text in texts:
+            file = folder / text
+            inside = not os.path.isabs(text) and not any(p[0] == "." for p in Path(text).parts)
+            if inside and os.path.isfile(file) and file.stat().st_size <= MAX_SHIPPED_FILE_BYTES:
+                yield file

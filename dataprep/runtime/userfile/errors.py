@@ -1,0 +1,31 @@
+"""Tells the user's code from ours and from libraries, and shows its failures."""
+
+import os
+import sysconfig
+import traceback
+from pathlib import Path
+
+from readers.errors import DataprepError
+
+OUR_PACKAGES = ("readers", "dataprep", "trainer", "jobs")
+_NOT_THE_USERS = (
+    "<frozen",
+    *(f"{Path(__file__).resolve().parents[3] / package}{os.sep}" for package in OUR_PACKAGES),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
+
+
+class UserCodeError(DataprepError):
+    """The user's own code raised. The message holds their frames and none of ours."""
+
+
+def is_users_code(filename: str) -> bool:
+    return not filename.startswith(_NOT_THE_USERS)
+
+
+def user_error(what: str, error: BaseException) -> UserCodeError:
+    """The error to raise when user code failed. `what` reads like "prepare_data failed on x"."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if is_users_code(frame.filename)]
+    lines = traceback.format_list(theirs) + traceback.format_exception_only(error)
+    return UserCodeError(f"{what}:\n{''.join(lines).rstrip()}")

@@ -1,0 +1,93 @@
+"""Loading users' files, and packing them for other machines."""
+
+import importlib
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from dataprep.runtime.userfile import Bundle, load_user_file
+from readers.errors import DataprepError
+
+MAIN = "import helper\nfrom kit.inner import NAME\n\nSEEN = helper.NAME, NAME\n"
+
+
+def project(folder, **files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder / next(iter(files))
+
+
+def named(folder, name):
+    siblings = dict.fromkeys(("helper.py", "kit/inner.py"), f"NAME = {name!r}")
+    return project(folder, **{"main.py": MAIN, **siblings})
+
+
+def test_each_file_gets_its_own_siblings_as_they_are_now(tmp_path):
+    for folder, name in ("a1", "b2", "a3", "a4"):
+        assert (name, name) == load_user_file(named(tmp_path / folder, name)).SEEN
+    with pytest.raises(DataprepError, match="No module named 'helper'"):
+        load_user_file(project(tmp_path / "c", **{"main.py": MAIN}))
+
+
+def test_a_module_of_the_caller_neither_hides_a_sibling_nor_is_lost(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(named(tmp_path / "caller", "caller").parent)
+    own = importlib.import_module("helper")
+    try:
+        assert load_user_file(named(tmp_path / "a", "a")).SEEN == ("a", "a")
+        assert load_user_file(tmp_path / "caller" / "main.py").helper is own
+    finally:
+        load_user_file(project(tmp_path, **{"empty.py": ""}))
+        assert sys.modules.pop("helper") is own
+
+
+KEPT_BACK = {
+    "service-account.json": "{}",
+    "gcp.json": json.dumps({"private_key": "-----BEGIN PRIVATE KEY-----\nabc"}),
+    "odps.ini": "project_name=p\naccess_id=abc\naccess_key = Zm9vYmFy\n",
+    "settings.yaml": "db:\n  password: correct-horse\n",
+    "database.txt": "postgres://app:correct-horse@db/shop",
+    "conf/token": "abc",
+    "prod.env": "",
+}
+SENT = {
+    "labels.txt": "password\nsecret\ntoken\n",
+    "vocab.json": json.dumps({"password": 1234567, "token": 7, "secret": 0.123456}),
+    "tokenizer.json": json.dumps({"unk_token": "<|endoftext|>", "token": "<|padding|>"}),
+    "tokens.txt": "a\n",
+    "secretary.csv": "a\n",
+}
+
+
+def test_credentials_stay_behind_and_all_that_travels_is_listed(tmp_path, caplog):
+    source = f"FILES = {[*KEPT_BACK, *SENT]}"
+    bundle = Bundle.of(project(tmp_path, **{"main.py": source}, **KEPT_BACK, **SENT))
+    assert set(bundle.files) == {"main.py", *SENT}
+    assert set(bundle.withheld) == set(KEPT_BACK)
+    with caplog.at_level("INFO", "dataprep"):
+        bundle.announce("the executors")
+    listed, *warnings = caplog.messages
+    assert listed == f"Sending to the executors: {', '.join(sorted(bundle.files))}."
+    assert [warning.split()[0] for warning in warnings] == sorted(KEPT_BACK)
+
+
+def test_code_that_spells_out_a_credential_is_found(tmp_path):
+    files = {
+        "main.py": "import os, config\npassword = os.environ['PASSWORD']\ntoken = '[MASK]'",
+        "config.py": "ACCESS_KEY = 'Zm9vYmFy'",
+    }
+    assert Bundle.of(project(tmp_path, **files)).code_with_credentials() == ["config.py"]
+
+
+def test_a_copy_stands_in_for_a_file_that_is_edited_or_out_of_reach(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main = named(tmp_path / "a", "first")
+    bundle = Bundle.of(main)
+    assert bundle.locate() == main
+    for change in (lambda: named(main.parent, "edited"), lambda: shutil.rmtree(main.parent)):
+        change()
+        assert load_user_file(copy := bundle.locate()).SEEN == ("first", "first")
+        assert os.getcwd() == str(copy.parent)
