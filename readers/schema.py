@@ -18,6 +18,16 @@ FIELD, LIST, MAP, ARRAY = ".", "list", "map", "array"
 LENGTHS, MASK = "row_lengths", "mask"
 MAX_NESTING = 64
 
+# The types that a raw array can have, each with numpy's code for its stored bytes.
+RAW_DTYPES = {
+    "bool": "|b1",
+    **{f"int{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+    "halffloat": "<f2",
+    "float": "<f4",
+    "double": "<f8",
+}
+
 DECIMAL = re.compile(r"decimal(32|64|128|256)\((\d+), (-?\d+)\)")
 _TICKS = re.compile(r"(date|time|timestamp|duration)\d*\[\w+(, tz=)?")
 _MAX_DIMENSIONS = 32
@@ -33,6 +43,8 @@ class Feature:
     shape: () for one value, (None,) for a list of any length, (28, 28) for an array.
     nullable: whether some record lacks the feature.
     path: for a part of a nested column, the column's name and the steps that lead to the part.
+    raw: whether a record holds all its numbers as one bytes value: little-endian, in row-major
+        order. Then `kind` is "bytes", `dtype` is in `RAW_DTYPES`, and `shape` is the array's.
     """
 
     kind: str | None
@@ -40,6 +52,7 @@ class Feature:
     shape: tuple[int | None, ...] = ()
     nullable: bool = False
     path: tuple[str, ...] = ()
+    raw: bool = False
 
     @property
     def fixed(self) -> bool:
@@ -54,7 +67,7 @@ class Feature:
 
     def to_json(self) -> dict[str, Any]:
         stored = {**vars(self), "shape": list(self.shape), "path": list(self.path)}
-        return {key: value for key, value in stored.items() if key != "path" or value}
+        return {key: value for key, value in stored.items() if value or key not in ("path", "raw")}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Feature:
@@ -69,6 +82,8 @@ class Feature:
             and math.prod(size or 1 for size in shape) < 2**31
             and len(path) <= MAX_NESTING + 2
             and all(isinstance(step, str) for step in path)
+            and isinstance(feature.raw, bool)
+            and (not feature.raw or (feature.kind == "bytes" and feature.dtype in RAW_DTYPES))
         ):
             raise ValueError(f"{stored!r:.200} describes no feature")
         return feature
@@ -99,6 +114,12 @@ def merge_schemas(earlier: Schema, later: Schema) -> Schema:
 def _merge_features(name: str, a: Feature, b: Feature) -> Feature:
     if a == b:
         return a
+    if a.kind and b.kind and (a.raw or b.raw) and (a.raw, a.dtype) != (b.raw, b.dtype):
+        before, here = (f"a raw array of {f.dtype}" if f.raw else f.dtype or f.kind for f in (a, b))
+        raise DataprepError(
+            f"Feature {name!r} is {before} in earlier records and {here} here. Give it one type "
+            "in the hook, and convert all of a dataset with --raw-arrays or all of it without."
+        )
     if a.kind and b.kind and a.kind != b.kind:
         raise DataprepError(
             f"Feature {name!r} is {a.kind} in earlier records and {b.kind} here. "
@@ -114,7 +135,8 @@ def _merge_features(name: str, a: Feature, b: Feature) -> Feature:
     else:
         typed = max(a, b, key=lambda feature: (bool(feature.kind), len(feature.path)))
         dtype, path = typed.dtype, typed.path
-    return Feature(a.kind or b.kind, dtype, _merge_shapes(a, b), a.nullable or b.nullable, path)
+    shape, nullable = _merge_shapes(a, b), a.nullable or b.nullable
+    return Feature(a.kind or b.kind, dtype, shape, nullable, path, a.raw or b.raw)
 
 
 def _merge_shapes(a: Feature, b: Feature) -> tuple[int | None, ...]:

@@ -12,7 +12,7 @@ from readers.arrow.buffers import bytes_of, number_array, numbers_of, offsets_fr
 from readers.errors import DataprepError
 from readers.examples.errors import misfit
 from readers.examples.features import Stored
-from readers.schema import DECIMAL, Feature
+from readers.schema import DECIMAL, RAW_DTYPES, Feature
 
 _STORED_TYPES = {"int64": pa.int64(), "float": pa.float32(), "bytes": pa.binary(), None: pa.null()}
 _LARGE_TYPES = {pa.binary(): pa.large_binary(), pa.string(): pa.large_string()}
@@ -36,6 +36,17 @@ def value_type(kind: str | None, dtype: str | None) -> pa.DataType:
         raise DataprepError(
             f"The schema names the type {dtype!r}, which is unknown. Write it as pyarrow prints it."
         ) from None
+
+
+def unpack_raw(name: str, feature: Feature, stored: Stored) -> Stored:
+    """A raw array's bytes as the numbers that they stand for."""
+    dtype = np.dtype(RAW_DTYPES[feature.dtype or ""])
+    data, offsets = bytes_of(stored.values)
+    counts, rest = np.divmod(np.diff(offsets[offsets_from(stored.counts)]), dtype.itemsize)
+    if (wrong := (rest != 0) | (stored.counts > 1)).any():
+        raise misfit(name, f"its bytes are not one array of {feature.dtype}", wrong.argmax())
+    numbers = data != 0 if dtype.kind == "b" else np.require(data.view(dtype), requirements="A")
+    return Stored(stored.present, counts, number_array(numbers))
 
 
 def restore(name: str, feature: Feature, stored: Stored) -> pa.Array:
