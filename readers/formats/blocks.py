@@ -12,6 +12,7 @@ from zlib_ng import zlib_ng
 
 from readers.arrow import buffers
 from readers.errors import DataprepError
+from readers.formats import record_index
 from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
 
@@ -48,6 +49,7 @@ class BlockWriter(ABC):
     """Frames records, gathers them into blocks, and keeps the file's index and CRC-32."""
 
     _frame_bytes: ClassVar[int]  # What `_frame` adds to a record.
+    _compression: str
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.records = 0
@@ -58,6 +60,7 @@ class BlockWriter(ABC):
         self._pending: list[Buffer] = []
         self._pending_bytes = 0
         self._pending_records = 0
+        self._record_entries: bytearray | None = None
 
     @abstractmethod
     def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
@@ -70,6 +73,23 @@ class BlockWriter(ABC):
     @abstractmethod
     def _write_block(self, framed: Buffer, records: int) -> None:
         """Store framed records through `append_block`."""
+
+    @abstractmethod
+    def _locate(self, stored: Buffer, records: int) -> tuple[Sequence[int], Sequence[int]]:
+        """Where each record starts and ends in an uncompressed block."""
+
+    def index_records(self) -> None:
+        """Index each record, and not only each block. Call it before the first write."""
+        if self._compression != "none":
+            raise DataprepError("Records can be indexed only in a file with compression 'none'.")
+        self._record_entries = bytearray()
+
+    def index(self) -> bytes:
+        """The closed file's index, as it is stored."""
+        blocks = pack_index(self.blocks)
+        if self._record_entries is None:
+            return blocks
+        return record_index.pack(self._record_entries, self.crc32, blocks)
 
     @property
     def size(self) -> int:
@@ -112,6 +132,10 @@ class BlockWriter(ABC):
         """Add a block as it is stored. `crc` is that of the pieces end to end."""
         size = sum(map(len, pieces))
         self.blocks.append(Block(self._written, size, records, crc))
+        if self._record_entries is not None:
+            stored = b"".join(pieces)
+            starts, ends = self._locate(stored, records)
+            self._record_entries += record_index.entries(stored, self._written, starts, ends)
         self._append(pieces, crc)
 
     def copy_block(self, stored: Buffer, block: Block) -> None:

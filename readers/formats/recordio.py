@@ -58,6 +58,11 @@ class Writer(BlockWriter):
         pieces, crc = encode(framed, records, self._compression)
         self.append_block(pieces, records, crc)
 
+    def _locate(self, stored: Buffer, records: int) -> tuple[list[int], list[int]]:
+        ends = _record_ends(memoryview(stored)[_HEADER.size :], records) or ()
+        bounds = [_HEADER.size + end for end in (0, *ends)]
+        return [bound + LENGTH.size for bound in bounds[:-1]], bounds[1:]
+
 
 def encode(framed: Buffer, records: int, compression: str) -> tuple[tuple[Buffer, Buffer], int]:
     """A chunk's header and payload, and the CRC-32 of the two together."""

@@ -12,6 +12,7 @@ from zlib_ng import zlib_ng
 
 from readers.errors import CorruptDataError, corrupt
 from readers.formats.blocks import Block
+from readers.formats.record_index import RecordIndex
 from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.compressed import DeflatedFile
@@ -30,6 +31,8 @@ class ShardFile:
 
     compression: what we wrote the file with.
     stream: for a file that another tool compressed whole, whose blocks lie in the inflated bytes.
+    checksum: the CRC-32 of the whole file, if a manifest lists it.
+    record_index: for a shard that was written with `--random-access`.
     """
 
     def __init__(
@@ -41,8 +44,11 @@ class ShardFile:
         *,
         compression: str = "none",
         stream: DeflatedFile | None = None,
+        checksum: int | None = None,
+        record_index: RecordIndex | None = None,
     ) -> None:
         self.path, self.size, self.format, self.blocks = path, size, format, blocks
+        self.checksum, self.record_index = checksum, record_index
         self._stream = stream
         row = FORMATS[format]
         self._decode = (compression in row.stream_suffixes and row.decode_deflated) or row.decode

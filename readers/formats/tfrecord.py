@@ -93,6 +93,11 @@ class Writer(BlockWriter):
             framed = deflater.compress(framed) + deflater.flush(zlib_ng.Z_FULL_FLUSH)
         self.append_block([framed], records, zlib_ng.crc32(framed))
 
+    def _locate(self, stored: Buffer, records: int) -> tuple[list[int], list[int]]:
+        at = 0
+        ends = [at := at + 16 + _LENGTH.unpack_from(stored, at)[0] for _ in range(records)]
+        return [end + HEADER_BYTES for end in (0, *ends[:-1])], [end - _CRC.size for end in ends]
+
     def _finish(self) -> None:
         if self._compression == "gzip":
             trailer = struct.pack("<II", self._inflated_sum, self._inflated_bytes & 0xFFFFFFFF)
