@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from odps.types import OdpsSchema
 
 from readers.odps.address import Partition, spec_of
+from readers.odps.private import keep_columns
 from readers.odps.service import BadStream, Service, ServiceError, changed
 
 _SESSION_TIMEOUT_SECONDS = 600
@@ -109,8 +109,7 @@ class Download:
             session = _open_session(self._service, self._snapshot.partition, session_id)
             if session.status == session.Status.Expired:
                 raise ServiceError(f"{self._place}: the session expired.", _EXPIRED_CODES[0])
-            # pyodps wants an Arrow type for every column of the session, read or not.
-            session.schema = OdpsSchema([session.schema[name] for name in self._names])
+            keep_columns(session, self._names)
             self._session = session
         return session
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,24 +13,37 @@ from urllib.parse import urlsplit
 from odps import accounts
 
 from readers.errors import DataprepError
+from readers.odps.private import spark_is_running
 from readers.options import parse_flag
 
 _SEND = "DATAPREP_SEND_CREDENTIALS"
 _STS_FILE = "ODPS_STS_ACCOUNT_FILE"
 
-# pyodps logs STS tokens at INFO, and signed headers at DEBUG.
-logging.getLogger("odps.accounts").addFilter(lambda record: record.levelno > logging.INFO)
+
+@contextlib.contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """Drop pyodps's log lines that hold STS tokens (INFO) and signed headers (DEBUG)."""
+
+    def is_safe(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    logger = logging.getLogger("odps.accounts")
+    logger.addFilter(is_safe)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_safe)
 
 
 @dataclass(frozen=True)
-class _Keys:
+class _Credentials:
     access_id: str = field(repr=False)
     secret: str = field(repr=False)
     token: str | None = field(repr=False)
 
 
 class Login:
-    """Where the service is, and who asks.
+    """The service's endpoints and the user's credentials, from the environment.
 
     Local workers inherit the environment, so a pickle leaves the keys out. Spark's executors
     inherit nothing, and `spark.executorEnv` would show keys in the UI and in launch commands,
@@ -46,12 +60,12 @@ class Login:
         self.endpoint = endpoint
         self.tunnel_endpoint = _endpoint("ODPS_TUNNEL_ENDPOINT", "MAXCOMPUTE_TUNNEL_ENDPOINT")
         self.project = _setting("ODPS_PROJECT_NAME", "MAXCOMPUTE_PROJECT")
-        self._keys: _Keys | None = _keys_in_environment()
+        self._keys: _Credentials | None = _keys_in_environment()
         self._send = parse_flag(_SEND, os.environ.get(_SEND) or True)
         self._received = False
 
     def __getstate__(self) -> dict[str, Any]:
-        send = self._send and (self._received or _spark_is_running())
+        send = self._send and (self._received or spark_is_running())
         return vars(self) | {"_keys": self._keys if send else None, "_received": send}
 
     def account(self) -> Any:
@@ -67,11 +81,6 @@ class Login:
         for secret in filter(None, vars(self._keys).values() if self._keys else ()):
             text = text.replace(secret, "***")
         return text
-
-
-def _spark_is_running() -> bool:
-    context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
-    return getattr(context, "_active_spark_context", None) is not None
 
 
 def _setting(*names: str) -> str | None:
@@ -95,7 +104,8 @@ def _endpoint(*names: str) -> str | None:
 def _account_in_file() -> Any:
     """An account that reads its file again when the token expires."""
     try:
-        account = accounts.StsAccount.from_environments()
+        with hiding_secrets():
+            account = accounts.StsAccount.from_environments()
     except (OSError, ValueError, KeyError, TypeError):
         account = None
     if account is None or not account.sts_token:
@@ -106,10 +116,10 @@ def _account_in_file() -> Any:
     return account
 
 
-def _keys_in_environment() -> _Keys:
+def _keys_in_environment() -> _Credentials:
     if _setting(_STS_FILE):
         account = _account_in_file()
-        return _Keys(account.access_id, account.secret_access_key, account.sts_token)
+        return _Credentials(account.access_id, account.secret_access_key, account.sts_token)
     token = _setting("ODPS_STS_TOKEN")
     if token and _setting("ODPS_STS_ACCESS_KEY_ID"):
         names = [("ODPS_STS_ACCESS_KEY_ID",), ("ODPS_STS_ACCESS_KEY_SECRET",)]
@@ -123,4 +133,4 @@ def _keys_in_environment() -> _Keys:
             "MAXCOMPUTE_AK and MAXCOMPUTE_SK, or ODPS_STS_ACCESS_KEY_ID, "
             "ODPS_STS_ACCESS_KEY_SECRET and ODPS_STS_TOKEN."
         )
-    return _Keys(access_id, secret, token)
+    return _Credentials(access_id, secret, token)

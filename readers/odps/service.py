@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import logging
 import random
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import urllib3
-from odps import ODPS, config, errors
-from odps.rest import RestClient
+from odps import ODPS, errors
 from odps.tunnel import TableTunnel
-from odps.tunnel.pb.errors import DecodeError
 
 from readers.errors import DataprepError
 from readers.odps.address import Address
-from readers.odps.login import Login
+from readers.odps.login import Login, hiding_secrets
+from readers.odps.private import DecodeError, NotRetried, own_options, without_retries
+from readers.wording import counted
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ _REMEDIES = {
 
 
 class BadStream(Exception):
-    """A stream that was well formed, and yet wrong."""
+    """A transfer ended early or held too many rows, and pyodps didn't report it."""
 
 
 class ServiceError(DataprepError):
@@ -71,7 +70,7 @@ def changed(place: str) -> DataprepError:
 
 
 class Service:
-    """It pickles, and connects on first use."""
+    """Makes the requests about one table. It can be pickled, and connects on first use."""
 
     def __init__(self, address: Address, login: Login, retries: int = DEFAULT_RETRIES) -> None:
         project = address.project or login.project
@@ -100,7 +99,7 @@ class Service:
 
     @functools.cached_property
     def tunnel(self) -> Any:
-        return _Tunnel(self.client, endpoint=self._login.tunnel_endpoint)
+        return without_retries(TableTunnel)(self.client, endpoint=self._login.tunnel_endpoint)
 
     def table(self) -> Any:
         """pyodps's handle on the table, which may hold remembered metadata."""
@@ -133,10 +132,10 @@ class Service:
         failures = 0
         while True:
             try:
-                with own_options():
+                with own_options(), hiding_secrets():
                     return request()
             except _FAILURES as raised:
-                error = raised.original if isinstance(raised, _NotForPyodps) else raised
+                error = raised.original if isinstance(raised, NotRetried) else raised
             code, status = getattr(error, "code", None), getattr(error, "status_code", None)
             if code in _CHANGED_CODES:
                 raise changed(place)
@@ -147,8 +146,8 @@ class Service:
                 raise ServiceError(f"{place}: ODPS refused: {cause} {remedy}".strip(), code)
             if failures >= retries:
                 raise ServiceError(
-                    f"{place}: gave up after {failures + 1} tries: {cause} Check the endpoint "
-                    f"({self._login.endpoint}), the network and the project's tunnel quota.",
+                    f"{place}: gave up after {counted(failures + 1, 'try', 'tries')}: {cause} "
+                    f"Check the endpoint ({self._login.endpoint}), the network and the quota.",
                     code,
                 )
             wait = min(FIRST_WAIT_SECONDS * 2**failures, _LONGEST_WAIT_SECONDS)
@@ -157,55 +156,3 @@ class Service:
             if stop.wait(wait * random.uniform(1, 1.25)):
                 raise ServiceError(f"{place}: {cause}", code)
             failures += 1
-
-
-@functools.cache
-def _options() -> Any:
-    ours = {
-        "local_timezone": False,  # Otherwise a DATETIME shifts with the machine's zone.
-        "table_read_limit": None,
-        "retry_times": 0,
-        "retry_delay": 0,
-        "use_legacy_logview": True,  # Saves a request.
-    }
-    with config.option_context(ours) as options:
-        return options
-
-
-@contextlib.contextmanager
-def own_options() -> Iterator[None]:
-    """Our settings, for this thread and block only: the user's code may use pyodps too."""
-    theirs = config.get_global_options()
-    config.set_global_options(_options())
-    try:
-        yield
-    finally:
-        config.set_global_options(theirs)
-
-
-class _NotForPyodps(errors.ODPSError):
-    """Carries an error past pyodps's own retries, which on a 429 never end."""
-
-    def __init__(self, original: Exception) -> None:
-        super().__init__("", status_code=400)
-        self.original = original
-
-
-class _TunnelClient(RestClient):
-    def is_ok(self, resp: Any) -> bool:
-        return resp.status_code < 300  # A 308 means "ask again", and has no data.
-
-    def request(self, *arguments: Any, **options: Any) -> Any:
-        try:
-            return super().request(*arguments, **options)
-        except errors.BaseODPSError as error:
-            raise _NotForPyodps(error) from None
-
-
-class _Tunnel(TableTunnel):
-    @functools.cached_property
-    def tunnel_rest(self) -> Any:
-        theirs = super().tunnel_rest
-        ours = _TunnelClient(theirs.account, theirs.endpoint)
-        ours.__dict__.update(vars(theirs))
-        return ours

@@ -7,16 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 from odps import types
-from odps.tunnel.io.types import odps_type_to_arrow_type
 
 from readers.errors import DataprepError
+from readers.odps.private import arrow_type_of
 
 _WIDEST_DECIMAL = 38
 
 
 @functools.cache
 def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
-    """What the tunnel's bytes mean, or None if it can't send the type as Arrow.
+    """The Arrow type that we serve a column as, or None if the tunnel can't send it as Arrow.
 
     The layout is that of `wire_type`, so `Array.view` turns either into the other.
     """
@@ -32,7 +32,7 @@ def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
             return pa.map_(meant(kind.key_type), meant(kind.value_type))
         if isinstance(kind, types.Struct):
             return pa.struct({name: meant(inner) for name, inner in kind.field_types.items()})
-        wire = odps_type_to_arrow_type(kind)
+        wire = arrow_type_of(kind)
         if isinstance(kind, types.Decimal) and kind.precision and not kind.scale:
             return pa.decimal128(kind.precision, 0)  # pyodps takes a scale of 0 for "none given".
         if pa.types.is_timestamp(wire) and kind != types.timestamp_ntz:
@@ -45,7 +45,7 @@ def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
 @functools.cache
 def wire_type(sql: str) -> pa.DataType:
     """The type that pyodps gives and takes."""
-    return odps_type_to_arrow_type(types.validate_data_type(sql))
+    return arrow_type_of(types.validate_data_type(sql))
 
 
 def sql_type(name: str, kind: pa.DataType) -> str:

@@ -1,0 +1,109 @@
+"""All that we use of pyodps beyond its documented API, and the one private name of pyspark's.
+
+A missing name is an error on import: an override that pyodps no longer calls would otherwise do
+nothing, unnoticed. `tests/readers/odps/test_private.py` holds what each is expected to do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pkgutil
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import odps
+
+from readers.errors import DataprepError
+
+
+def internal(name: str) -> Any:
+    """The object at `module:attribute` in pyodps."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise DataprepError(
+            f"pyodps {odps.__version__} has no {name.replace(':', '.')}, which dataprep needs. "
+            "Install the version of pyodps in dataprep's constraints.txt, or upgrade dataprep."
+        ) from None
+
+
+DecodeError = internal("odps.tunnel.pb.errors:DecodeError")
+arrow_type_of = internal("odps.tunnel.io.types:odps_type_to_arrow_type")
+_get_options = internal("odps.config:get_global_options")
+_set_options = internal("odps.config:set_global_options")
+_RestClient = internal("odps.rest:RestClient")
+internal("odps.rest:RestClient.is_ok")
+internal("odps.rest:RestClient.request")
+_tunnel_rest = internal("odps.tunnel.base:BaseTunnel.tunnel_rest")
+
+
+@functools.cache
+def _our_options() -> Any:
+    ours = {
+        "local_timezone": False,  # Otherwise a DATETIME shifts with the machine's zone.
+        "table_read_limit": None,
+        "retry_times": 0,
+        "retry_delay": 0,
+        "use_legacy_logview": True,  # Saves a request.
+    }
+    with odps.config.option_context(ours) as options:
+        return options
+
+
+@contextlib.contextmanager
+def own_options() -> Iterator[None]:
+    """Our settings, for this thread and block only: the user's code may use pyodps too.
+
+    `option_context` does the same, but copies every option each time, and this runs for each batch.
+    """
+    theirs = _get_options()
+    _set_options(_our_options())
+    try:
+        yield
+    finally:
+        _set_options(theirs)
+
+
+class NotRetried(odps.errors.ODPSError):
+    """Carries an error past pyodps's own retries, which on a 429 never end."""
+
+    def __init__(self, original: Exception) -> None:
+        super().__init__("", status_code=400)
+        self.original = original
+
+
+class _TunnelClient(_RestClient):  # type: ignore[misc, valid-type]
+    def is_ok(self, resp: Any) -> bool:
+        return resp.status_code < 300  # A 308 means "ask again", and has no data.
+
+    def request(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().request(*arguments, **options)
+        except odps.errors.BaseODPSError as error:
+            raise NotRetried(error) from None
+
+
+def without_retries(tunnel_class: type) -> type:
+    """A tunnel class whose requests are made once, and fail with `NotRetried`."""
+
+    def client(tunnel: Any) -> Any:
+        theirs = _tunnel_rest.fget(tunnel)
+        ours = _TunnelClient(theirs.account, theirs.endpoint)
+        vars(ours).update(vars(theirs))
+        return ours
+
+    members = {"tunnel_rest": functools.cached_property(client)}
+    return type(tunnel_class.__name__, (tunnel_class,), members)
+
+
+def keep_columns(session: Any, names: Sequence[str]) -> None:
+    """Hide a session's other columns: pyodps wants an Arrow type for each, read or not."""
+    session.schema = odps.types.OdpsSchema([session.schema[name] for name in names])
+
+
+def spark_is_running() -> bool:
+    """pyspark has no public way to ask, and `dataprep.spark` lies above this package."""
+    pyspark = sys.modules.get("pyspark")
+    return pyspark is not None and pyspark.SparkContext._active_spark_context is not None
