@@ -14,7 +14,7 @@ from readers.io import storage
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyResult:
-    """The `records` in the sound ones of `shards` shards, and what is wrong with each other one."""
+    """`records` counts those of undamaged shards. `problems` says what is wrong, by file."""
 
     records: int
     shards: int

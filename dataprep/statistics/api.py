@@ -13,7 +13,7 @@ from dataprep.progress import OnProgress, Progress
 from dataprep.runtime.engines import run_tasks
 from dataprep.statistics import results
 from dataprep.statistics.results import ShardStats, Stats
-from dataprep.statistics.scan import Scan, Stretch, Tally, scan_stretches
+from dataprep.statistics.scan import ScanPlan, Stretch, Totals, scan_stretches
 from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
@@ -48,16 +48,16 @@ def stats(
     jobs = _plan(reader, shards, thumbnails)
     metadata = reader.metadata
     _check_label(label, metadata.schema)
-    scan = Scan(reader, metadata.schema, "label" if label is None else label)
-    total, tally = sum(shard.records for shard in shards), Tally()
+    scan = ScanPlan(reader, metadata.schema, "label" if label is None else label)
+    total, totals = sum(shard.records for shard in shards), Totals()
     for part in _in_order(scan, jobs, workers):
-        tally.add(part)
+        totals.add(part)
         if progress:
-            progress(Progress("Reading", tally.records, total))
-    schema, names = tally.schema or {}, metadata.class_names or []
-    _check_label(label, tally.schema)
+            progress(Progress("Reading", totals.records, total))
+    schema, names = totals.schema or {}, metadata.class_names or []
+    _check_label(label, totals.schema)
     names = names if scan.label == "label" else []
-    classes = results.class_stats(tally, names)
+    classes = results.class_stats(totals, names)
     rejected = reader.rejected() if isinstance(reader, DatasetReader) else iter(())
     kept = list(itertools.islice(rejected, _REJECTED_INPUTS_KEPT))
     splits = dict.fromkeys(getattr(reader, "splits", ()), 0)
@@ -65,20 +65,20 @@ def stats(
         if shard.split is not None:
             splits[shard.split] = splits.get(shard.split, 0) + shard.records
     return Stats(
-        records=tally.records,
-        features={n: results.feature_stats(schema[n], f) for n, f in tally.features.items()},
+        records=totals.records,
+        features={n: results.feature_stats(schema[n], f) for n, f in totals.features.items()},
         label=scan.label if classes else None,
         classes=classes,
-        record_sizes=results.distribution(tally.sizes),
+        record_sizes=results.distribution(totals.sizes),
         shards=shards,
         splits=splits,
         rejected=len(kept) + sum(1 for _ in rejected),
         rejected_inputs=kept,
-        notes=results.notes_on(tally)
-        + [f"Not read: {count:,} {reason}." for reason, count in reader.skipped.items()],
+        notes=results.notes_on(totals)
+        + [f"Not read ({reason}): {count:,}." for reason, count in reader.skipped.items()],
         thumbnails=[
             t if t.label is None else replace(t, label=results.class_name(t.label, names))
-            for t in tally.thumbnails
+            for t in totals.thumbnails
         ],
     )
 
@@ -134,15 +134,15 @@ def _spread(total: int, count: int) -> list[int]:
     return [chance.randrange(total * i // count, total * (i + 1) // count) for i in range(count)]
 
 
-def _in_order(scan: Scan, jobs: list[list[Stretch]], workers: int | None) -> Iterator[Tally]:
-    """Rounding and the rarest counts depend on the order in which tallies are added."""
+def _in_order(scan: ScanPlan, jobs: list[list[Stretch]], workers: int | None) -> Iterator[Totals]:
+    """Rounding and the rarest counts depend on the order in which totals are added."""
     if len(jobs) <= 1 or workers == 1:
         yield from (scan_stretches(scan, job) for job in jobs)
         return
-    early: dict[int, Tally] = {}
+    early: dict[int, Totals] = {}
     turn = 0
-    for index, tally in run_tasks(scan_stretches, scan, jobs, workers=workers):
-        early[index] = tally
+    for index, totals in run_tasks(scan_stretches, scan, jobs, workers=workers):
+        early[index] = totals
         while turn in early:
             yield early.pop(turn)
             turn += 1

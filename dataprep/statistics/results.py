@@ -1,4 +1,4 @@
-"""What `dataprep.stats` returns, made from the scan's tallies."""
+"""What `dataprep.stats` returns, made from the scan's totals."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ from typing import Any
 import pyarrow as pa
 
 from dataprep.statistics.plain import plain_values, time_text
-from dataprep.statistics.scan import DISTINCT_CLASSES, MAX_COUNTED_BYTES, FeatureTally, Tally
+from dataprep.statistics.scan import DISTINCT_CLASSES, MAX_COUNTED_BYTES, FeatureTotals, Totals
 from dataprep.statistics.sketches import Numbers
 from dataprep.statistics.thumbnails import Thumbnail
 from readers.examples.values import value_type
 from readers.schema import Feature
+from readers.wording import counted
 
 _TOP_VALUES = 10
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """Of finite values. Bin `i` counts those from `edges[i]` up to, not including, `edges[i + 1]`.
+    """A summary of the finite values.
 
+    Bin `i` counts those from `edges[i]` up to, not including, `edges[i + 1]`.
     For times, `min`, `max` and `mean` are text, and `std` and `edges` are in the type's ticks.
     """
 
@@ -108,25 +110,25 @@ def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribut
     return Distribution(numbers.count, low, high, mean, std, edges, bins)
 
 
-def feature_stats(feature: Feature, tally: FeatureTally) -> FeatureStats:
+def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
     top: list[tuple[Any, int]] = []
     distinct, error = None, 0
-    if counted := tally.frequencies:
-        values, counts = counted.commonest(_TOP_VALUES)
-        error = counted.error
+    if frequencies := totals.frequencies:
+        values, counts = frequencies.commonest(_TOP_VALUES)
+        error = frequencies.error
         # A count within the error says nothing: any value may be as common.
         top = [pair for pair in zip(plain_values(values), counts, strict=True) if pair[1] > error]
-        distinct = None if error or tally.long_values else len(counted.counts)
+        distinct = None if error or totals.long_values else len(frequencies.counts)
     sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
     return FeatureStats(
         type=(feature.dtype or feature.kind or "null") + (f"[{sizes}]" if sizes else ""),
-        present=tally.lengths.count,
-        lengths=distribution(tally.lengths) if feature.shape else None,
-        values=distribution(tally.numbers, value_type(feature.kind, feature.dtype)),
-        sizes=distribution(tally.sizes),
-        null_items=tally.null_items,
-        nan=tally.numbers.nan,
-        infinite=tally.numbers.infinite,
+        present=totals.lengths.count,
+        lengths=distribution(totals.lengths) if feature.shape else None,
+        values=distribution(totals.numbers, value_type(feature.kind, feature.dtype)),
+        sizes=distribution(totals.sizes),
+        null_items=totals.null_items,
+        nan=totals.numbers.nan,
+        infinite=totals.numbers.infinite,
         distinct=distinct,
         top=top,
         top_error=error,
@@ -137,13 +139,13 @@ def class_name(value: Any, names: list[str]) -> str:
     return names[value] if type(value) is int and 0 <= value < len(names) else str(value)
 
 
-def class_stats(tally: Tally, names: list[str]) -> list[ClassStats]:
+def class_stats(totals: Totals, names: list[str]) -> list[ClassStats]:
     """In the order of their values. A named class that no record has is listed too."""
-    if not tally.labels or any(counted.error for counted in tally.labels.values()):
+    if not totals.labels or any(one.error for one in totals.labels.values()):
         return []
     by_split = {
         split: Counter(dict(zip(plain_values(c.values), c.counts.tolist(), strict=True)))
-        for split, c in tally.labels.items()
+        for split, c in totals.labels.items()
     }
     values = {value for counts in by_split.values() for value in counts}
     if all(type(value) is int for value in values):
@@ -159,21 +161,21 @@ def class_stats(tally: Tally, names: list[str]) -> list[ClassStats]:
     ]
 
 
-def notes_on(tally: Tally) -> list[str]:
+def notes_on(totals: Totals) -> list[str]:
     notes = []
-    if tally.opaque == tally.records > 0:
+    if totals.opaque == totals.records > 0:
         notes.append("These records are not all tf.train.Examples, so only their sizes are given.")
-    elif tally.opaque:
+    elif totals.opaque:
         notes.append(
-            f"The features leave out {tally.opaque:,} records, which were read together with some "
-            "that are not tf.train.Examples."
+            f"The features leave out {counted(totals.opaque, 'record')}, read together with "
+            "some that are not tf.train.Examples."
         )
-    if tally.sequences:
+    if totals.sequences:
         notes.append(
-            f"{tally.sequences:,} records are SequenceExamples. Only their context is described."
+            f"Of {counted(totals.sequences, 'SequenceExample')}, only the context is described."
         )
-    if any(counted.error for counted in tally.labels.values()):
+    if any(one.error for one in totals.labels.values()):
         notes.append(f"The label has over {DISTINCT_CLASSES:,} values, too many for classes.")
-    if any(f.long_values and f.long_values < f.sizes.count for f in tally.features.values()):
+    if any(f.long_values and f.long_values < f.sizes.count for f in totals.features.values()):
         notes.append(f"Top values leave out those longer than {MAX_COUNTED_BYTES} bytes.")
     return notes

@@ -1,4 +1,4 @@
-"""The worker's side: reads tasks and sums up what their records hold."""
+"""What each worker does: it reads tasks, and sums up what their records hold."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanPlan:
     """What all workers share. `schema` is None where the records must tell it."""
 
     reader: Reader
@@ -48,7 +48,7 @@ class Stretch:
 
 
 @dataclass
-class FeatureTally:
+class FeatureTotals:
     """`lengths` has the number of values in each record that has the feature."""
 
     lengths: Numbers
@@ -58,7 +58,7 @@ class FeatureTally:
     sizes: Numbers = field(default_factory=Numbers)
     frequencies: Frequencies | None = None
 
-    def add(self, other: FeatureTally) -> None:
+    def add(self, other: FeatureTotals) -> None:
         self.lengths.add(other.lengths)
         self.null_items += other.null_items
         self.long_values += other.long_values
@@ -70,7 +70,7 @@ class FeatureTally:
 
 
 @dataclass
-class Tally:
+class Totals:
     """`opaque` counts the records of batches that didn't parse as Examples."""
 
     records: int = 0
@@ -78,11 +78,11 @@ class Tally:
     sequences: int = 0
     sizes: Numbers = field(default_factory=Numbers)
     schema: Schema | None = None
-    features: dict[str, FeatureTally] = field(default_factory=dict)
+    features: dict[str, FeatureTotals] = field(default_factory=dict)
     labels: dict[str | None, Frequencies] = field(default_factory=dict)
     thumbnails: list[Thumbnail] = field(default_factory=list)
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: Totals) -> None:
         self.records += other.records
         self.opaque += other.opaque
         self.sequences += other.sequences
@@ -96,23 +96,23 @@ class Tally:
         _add_each(self.labels, other.labels)
 
 
-def scan_stretches(scan: Scan, stretches: list[Stretch]) -> Tally:
-    tally = Tally()
+def scan_stretches(scan: ScanPlan, stretches: list[Stretch]) -> Totals:
+    totals = Totals()
     for stretch in stretches:
         done = 0
         for batch in _batches(scan, stretch.task):
             first, end = (bisect.bisect_left(stretch.samples, n) for n in (done, done + len(batch)))
             samples = [number - done for number in stretch.samples[first:end]]
             try:
-                tally.add(_tally_batch(scan, batch, stretch.split, samples))
+                totals.add(_sum_batch(scan, batch, stretch.split, samples))
             except RowError as error:
                 place = f"{stretch.task.shard_name}, record {stretch.task.start + done + error.row}"
                 raise DataprepError(f"{place}: {error}") from None
             done += len(batch)
-    return tally
+    return totals
 
 
-def _batches(scan: Scan, task: Task) -> Iterator[pa.Array | pa.RecordBatch]:
+def _batches(scan: ScanPlan, task: Task) -> Iterator[pa.Array | pa.RecordBatch]:
     """Batches of about one size: small ones cost time, and large ones memory."""
     most = MAX_FREE_CELLS // 8 // max(len(scan.schema or ()), 32)
     for batch in _joined(scan.reader.read_batches(task)):
@@ -136,25 +136,25 @@ def _joined(batches: Iterable[Any]) -> Iterator[Any]:
         yield pa.concat_arrays(waiting)
 
 
-def _tally_batch(scan: Scan, batch: Any, split: str | None, samples: list[int]) -> Tally:
-    tally, schema, records = Tally(len(batch)), scan.schema, batch
+def _sum_batch(scan: ScanPlan, batch: Any, split: str | None, samples: list[int]) -> Totals:
+    totals, schema, records = Totals(len(batch)), scan.schema, batch
     if isinstance(batch, pa.RecordBatch):
         # Through the encoder, a source's columns get the names that they will have in a dataset.
         records, schema, _ = encode_batch(batch, exact=batch.schema.names)
     else:
-        tally.sizes = Numbers.of(np.diff(bytes_of(records)[1]))
+        totals.sizes = Numbers.of(np.diff(bytes_of(records)[1]))
     if schema is None:
         try:
             examples = Examples(records)
-            schema, tally.sequences = examples.infer(), examples.sequences
+            schema, totals.sequences = examples.infer(), examples.sequences
         except MalformedExample:
-            tally.opaque = len(records)
+            totals.opaque = len(records)
             ones = np.ones(len(records), np.int64)
             whole = {"": Stored(ones > 0, ones, records)}
-            tally.thumbnails = thumbnails_of(samples, {"": Feature("bytes")}, whole, scan.label)
-            return tally
+            totals.thumbnails = thumbnails_of(samples, {"": Feature("bytes")}, whole, scan.label)
+            return totals
     _check_width(schema)
-    tally.schema = schema
+    totals.schema = schema
     step = MAX_FREE_CELLS // max(len(schema), 1)
     masks = _masks(schema)
     for start in range(0, len(records), step):
@@ -163,12 +163,12 @@ def _tally_batch(scan: Scan, batch: Any, split: str | None, samples: list[int]) 
             if feature.path[-1:] == (MASK,):
                 continue
             values = _without_fillers(stored[name], stored[masks[name]] if name in masks else None)
-            _add_each(tally.features, {name: _tally_feature(stored[name], values)})
+            _add_each(totals.features, {name: _sum_feature(stored[name], values)})
             if name == scan.label and feature.kind and not pa.types.is_floating(values.type):
-                _add_each(tally.labels, {split: Frequencies(_countable(values), DISTINCT_CLASSES)})
+                _add_each(totals.labels, {split: Frequencies(_countable(values), DISTINCT_CLASSES)})
         rows = [row - start for row in samples if start <= row < start + step]
-        tally.thumbnails += thumbnails_of(rows, schema, stored, scan.label)
-    return tally
+        totals.thumbnails += thumbnails_of(rows, schema, stored, scan.label)
+    return totals
 
 
 def _restored(schema: Schema, records: pa.Array, start: int, count: int) -> dict[str, Stored]:
@@ -180,17 +180,17 @@ def _restored(schema: Schema, records: pa.Array, start: int, count: int) -> dict
         raise
 
 
-def _tally_feature(part: Stored, values: pa.Array) -> FeatureTally:
-    tally = FeatureTally(Numbers.of(part.counts[part.present]), len(part.values) - len(values))
+def _sum_feature(part: Stored, values: pa.Array) -> FeatureTotals:
+    totals = FeatureTotals(Numbers.of(part.counts[part.present]), len(part.values) - len(values))
     if values.type in (pa.large_binary(), pa.large_string()):
-        tally.sizes = Numbers.of(np.diff(bytes_of(values)[1]))
+        totals.sizes = Numbers.of(np.diff(bytes_of(values)[1]))
     elif (numbers := _numbers(values)) is not None:
-        tally.numbers = Numbers.of(numbers)
+        totals.numbers = Numbers.of(numbers)
     if values.type != pa.null():
         countable = _countable(values)
-        tally.long_values = len(values) - len(countable)
-        tally.frequencies = Frequencies(countable, DISTINCT_VALUES)
-    return tally
+        totals.long_values = len(values) - len(countable)
+        totals.frequencies = Frequencies(countable, DISTINCT_VALUES)
+    return totals
 
 
 def _masks(schema: Schema) -> dict[str, str]:

@@ -15,7 +15,7 @@ import readers
 from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
 from readers.schema import schema_to_json
-from readers.wording import byte_size
+from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from readers.schema import Feature
@@ -169,6 +169,8 @@ def verify(data: tuple[str, ...], workers: int | None) -> Result:
         result = dataprep.verify(list(data), workers=workers, progress=progress)
     for problem in result.problems.values():
         logging.getLogger("dataprep").error("%s", problem)
-    verdict = "All is sound" if result.ok else f"{len(result.problems):,} files have problems"
-    text = f"{verdict}: {result.records:,} records read from {result.shards:,} shards."
-    return Result({**vars(result), "ok": result.ok}, text, failed=not result.ok)
+    verdict = (
+        "All is sound" if result.ok else f"Problems in {counted(len(result.problems), 'file')}"
+    )
+    read = f"{counted(result.records, 'record')} read from {counted(result.shards, 'shard')}"
+    return Result({**vars(result), "ok": result.ok}, f"{verdict}: {read}.", failed=not result.ok)

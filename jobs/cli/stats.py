@@ -12,6 +12,7 @@ from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
 from readers.errors import DataprepError
 from readers.io import storage
+from readers.wording import counted
 
 if TYPE_CHECKING:
     from dataprep.statistics.results import Stats
@@ -77,4 +78,4 @@ def report(data: tuple[str, ...], output: str, **options: Any) -> Result:
     title = ", ".join(storage.basename(storage.normalize(source)) for source in data)
     storage.write_atomically(path, render(title, found).encode(), durable=False)
     fields = {"report": path, "records": found.records, "rejected": found.rejected}
-    return Result(fields, f"Wrote {output}: {found.records:,} records described.")
+    return Result(fields, f"Wrote {output}: {counted(found.records, 'record')} described.")

@@ -36,7 +36,8 @@ def _overview(stats: Stats) -> Iterator[str]:
         yield f"splits:       {', '.join(splits)}"
     if stats.shards:
         records = [shard.records for shard in stats.shards]
-        text = f"{min(records):,} to " * (min(records) < max(records)) + f"{max(records):,} records"
+        text = f"{min(records):,} to " * (min(records) < max(records))
+        text += counted(max(records), "record")
         if sizes := [shard.size for shard in stats.shards if shard.size is not None]:
             text += ", " + f"{byte_size(min(sizes))} to " * (min(sizes) < max(sizes))
             text += f"{byte_size(max(sizes))} ({byte_size(sum(sizes))} in all)"

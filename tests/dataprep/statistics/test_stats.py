@@ -124,7 +124,7 @@ def test_what_is_not_described_is_said(tmp_path):
     assert (found.features, found.record_sizes.min, found.record_sizes.max) == ({}, 4, 10)
     assert "only their sizes" in found.notes[0]
     found = dataprep.stats(foreign(tmp_path / "b.tfrecord", [serialize(id=[1]) + b"\x12\x00"]))
-    assert "1 records are SequenceExamples" in found.notes[0]
+    assert "Of 1 SequenceExample," in found.notes[0]
     assert dataprep.stats(foreign(tmp_path / "c.tfrecord", [])).records == 0
 
 
