@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from readers.adapters.tensorflow_private import without_deprecation_warnings
 from readers.arrow.buffers import data_of, offsets_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError, require
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     import tensorflow as tf
 else:
     tf = require("tensorflow", "train")
-_deprecation = require("tensorflow.python.util.deprecation", "train")
 
 __all__ = ["as_dataset"]
 
@@ -78,7 +78,7 @@ def from_batches(
     is_table = not any(isinstance(leaf, np.ndarray | bytes) for leaf in empty.values())
     leaves = tf.nest.flatten(empty)
     # The older output_types form passes numpy arrays straight through, with no eager ops.
-    with _deprecation.silence():
+    with without_deprecation_warnings():
         dataset = tf.data.Dataset.from_generator(
             lambda: (tuple(tf.nest.flatten(chunk)) for chunk in chunks()),
             output_types=tuple(

@@ -149,11 +149,11 @@ class Examples:
             order = order[counts > 0]
         else:
             order = (order - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
-        pieces = self._ranges.take(number_array(2 * order))
+        packed = self._ranges.take(number_array(2 * order))
         if kind not in ("int64", "float"):
-            return pieces, offsets
+            return packed, offsets
         try:
-            numbers, bounds = unpack_numbers(kind, pieces)
+            numbers, bounds = unpack_numbers(kind, packed)
         except MalformedExample as error:
             error.row = row_at(self._batch.offsets, items.start[order[error.row]])
             raise

@@ -64,11 +64,11 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
-        """The pieces that store one record."""
+        """The buffers that, end to end, store one record."""
 
     @abstractmethod
     def _frame_batch(self, records: pa.Array) -> tuple[pa.Array, ...]:
-        """The same for a batch, as one array per piece."""
+        """The same for a batch, as one array for each of those buffers."""
 
     @abstractmethod
     def _write_block(self, framed: Buffer, records: int) -> None:
@@ -128,15 +128,15 @@ class BlockWriter(ABC):
             self._count_pending(len(self._pending[-1]), last - first)
             first = last
 
-    def append_block(self, pieces: Sequence[Buffer], records: int, crc: int) -> None:
-        """Add a block as it is stored. `crc` is that of the pieces end to end."""
-        size = sum(map(len, pieces))
+    def append_block(self, stored: Sequence[Buffer], records: int, crc: int) -> None:
+        """Add a block as it is stored. `crc` is that of its buffers end to end."""
+        size = sum(map(len, stored))
         self.blocks.append(Block(self._written, size, records, crc))
         if self._record_entries is not None:
-            stored = b"".join(pieces)
-            starts, ends = self._locate(stored, records)
-            self._record_entries += record_index.entries(stored, self._written, starts, ends)
-        self._append(pieces, crc)
+            whole = b"".join(stored)
+            starts, ends = self._locate(whole, records)
+            self._record_entries += record_index.entries(whole, self._written, starts, ends)
+        self._append(stored, crc)
 
     def copy_block(self, stored: Buffer, block: Block) -> None:
         """Add a checked block of a file that was written like this one, without decoding it."""
@@ -160,8 +160,8 @@ class BlockWriter(ABC):
     def _finish(self) -> None:  # noqa: B027
         """Write what follows the last block."""
 
-    def _append(self, pieces: Sequence[Buffer], crc: int) -> None:
-        size = sum(self._file.write(piece) for piece in pieces)
+    def _append(self, stored: Sequence[Buffer], crc: int) -> None:
+        size = sum(self._file.write(data) for data in stored)
         self.crc32 = zlib_ng.crc32_combine(self.crc32, crc, size)
         self._written += size
 

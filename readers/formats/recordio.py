@@ -55,8 +55,8 @@ class Writer(BlockWriter):
         return fixed_width((offsets[1:] - offsets[:-1]).astype("<u4")), records
 
     def _write_block(self, framed: Buffer, records: int) -> None:
-        pieces, crc = encode(framed, records, self._compression)
-        self.append_block(pieces, records, crc)
+        stored, crc = encode(framed, records, self._compression)
+        self.append_block(stored, records, crc)
 
     def _locate(self, stored: Buffer, records: int) -> tuple[list[int], list[int]]:
         ends = _record_ends(memoryview(stored)[_HEADER.size :], records) or ()

@@ -116,3 +116,19 @@ def test_rows_become_typed_columns(tf, tmp_path):
     vectors = open_reader(tmp_path / "t.parquet", columns=["small", "holes"], as_vector=True)
     found = list(readers.tensorflow.as_dataset(vectors).as_numpy_iterator())
     np.testing.assert_equal(found, np.float32([[1, 1], [-2, np.nan], [3, 3]]))
+
+
+def test_the_private_api_still_silences_deprecations(caplog, monkeypatch):
+    from tensorflow.python.util import deprecation
+
+    from readers.adapters.tensorflow_private import without_deprecation_warnings
+
+    old = deprecation.deprecated(None, "Use another.", warn_once=False)(lambda: None)
+    with without_deprecation_warnings():
+        old()
+    assert "Use another" not in caplog.text
+    old()
+    assert "Use another" in caplog.text
+    monkeypatch.delattr(deprecation, "silence")
+    with pytest.raises(DataprepError, match="constraints"):
+        without_deprecation_warnings()
