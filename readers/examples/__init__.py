@@ -15,6 +15,6 @@ __getattr__ = lazy_exports(
         "decode_batch": "batches",
         "decode_numpy": "batches",
         "decode_record": "record",
-        "infer_schema": "features",
+        "infer_schema": "sequences",
     },
 )

@@ -15,6 +15,7 @@ from readers.examples.errors import RowError
 from readers.examples.features import Examples, Records, Stored, as_array
 from readers.examples.nesting import check_counts, nest
 from readers.examples.ordered import read_in_order
+from readers.examples.sequences import read_feature_lists
 from readers.examples.values import restore, unpack_raw
 from readers.schema import Feature
 
@@ -55,6 +56,7 @@ def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str,
     _check_room(records, len(schema) * len(records))
     stored = read_in_order(records, schema) if len(records) >= _MIN_RECORDS_IN_ORDER else None
     stored = _read_any(records, schema) if stored is None else stored
+    stored |= read_feature_lists(records, schema)
     stored |= {name: unpack_raw(name, f, stored[name]) for name, f in schema.items() if f.raw}
     # A null array takes as much room as a full one.
     arrays = {name: math.prod(f.block) for name, f in schema.items() if f.shape and f.fixed}

@@ -18,7 +18,6 @@ from readers.arrow.buffers import (
     ranges,
     row_at,
 )
-from readers.errors import DataprepError
 from readers.examples.errors import MalformedExample, RowError, malformed, misfit
 from readers.examples.record import FIRST, LIST_TAGS, SECOND, THIRD, UNPACKED_TAGS, feature_name
 from readers.examples.wire import Batch, Fields, unpack_varints
@@ -187,17 +186,6 @@ class Examples:
             )
             schema[self.names[name_of[start]]] = feature
         return schema
-
-
-def infer_schema(records: Records) -> Schema:
-    """The schema of Examples that came without one. Combine batches with `merge_schemas`."""
-    examples = Examples(records)
-    if examples.sequences:
-        raise DataprepError(
-            "These records are SequenceExamples, whose feature lists have no columns. "
-            "Read them as bytes, and parse them with tf.io.parse_sequence_example."
-        )
-    return examples.infer()
 
 
 def as_array(records: Records) -> pa.Array:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from readers.arrow.buffers import number_array, numbers_of, offsets_from, spread
 from readers.examples.errors import misfit
 from readers.examples.features import Stored
+from readers.examples.sequences import is_feature_list
 from readers.examples.values import MAX_OFFSET, compact, restore
 from readers.schema import ARRAY, FIELD, LENGTHS, LIST, MAP, MASK, Feature
 
@@ -29,6 +30,8 @@ def nest(schema: Mapping[str, Feature], stored: Mapping[str, Stored]) -> dict[st
     root = _Node("")
     for name, feature in schema.items():
         path = feature.path or (name,)
+        if is_feature_list(feature):
+            path = (path[0], LIST, *path[2:])
         if not feature.fixed and LIST not in path and MAP not in path and path[-1] != MASK:
             path += (LIST,)
         node = root

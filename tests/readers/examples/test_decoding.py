@@ -283,5 +283,3 @@ def test_sequence_examples_are_shown_whole_and_never_cut_down_to_their_context()
 
     record = serialize(id=[7]) + sized(2, feature_list(b"x", [1, 2], []) + feature_list(b"id", [3]))
     assert decode_record(record) == {"id": [7], "x": [[1, 2], []], "feature_lists.id": [[3]]}
-    with pytest.raises(DataprepError, match="SequenceExamples"):
-        infer_schema([record])
