@@ -6,7 +6,6 @@ import codecs
 import itertools
 import logging
 import re
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -110,26 +109,23 @@ def _sniff_delimiter(lines: list[bytes]) -> str:
     likely = common or [mark for mark in _DELIMITERS if mark in lines[0]] or [b","]
     if len(likely) == 1 or not lines:
         return likely[0].decode()
-    import duckdb
+    fits = {mark: _fit(mark, lines) for mark in likely}
+    best = [mark for mark in likely if fits[mark] == max(fits.values())]
+    if {b",", b";"} <= set(best):
+        raise BadText(0, "the delimiter could be ',' or ';'. Pass the reader option `delimiter`.")
+    return best[0].decode()
 
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with tempfile.NamedTemporaryFile() as file, duckdb.connect(config={**offline}) as database:
-        split = (line for line in lines if any(mark in line for mark in likely))
-        file.write(b"\n".join(split).replace(b'"', b"_"))
-        file.flush()
-        # Left to itself, DuckDB drops the header if that lets decimal commas split the rest.
-        query = (
-            "SELECT Delimiter FROM sniff_csv(?, skip=0, ignore_errors=true, all_varchar=true, "
-            "quote='', escape='', comment='')"
-        )
-        try:
-            ((found,),) = database.execute(query, [file.name]).fetchall()
-        except duckdb.Error:
-            found = ""
-    if found.encode() not in likely:
-        marks = " or ".join(repr(mark.decode()) for mark in likely)
-        raise BadText(0, f"the delimiter could be {marks}. Pass the reader option `delimiter`.")
-    return found
+
+def _fit(mark: bytes, lines: list[bytes]) -> tuple[int, bool, int]:
+    """How well a delimiter fits, to compare with another's.
+
+    First comes how many lines it cuts into the same number of fields. Then whether it is seldom
+    text, as tabs are, and semicolons are among decimal commas. Last comes the number of fields.
+    """
+    counts = Counter(line.count(mark) for line in lines if mark in line)
+    marks, agreeing = max(counts.items(), key=lambda item: item[::-1])
+    only_decimal_commas = not any(re.search(rb"(?<!\d),|,(?!\d)", line) for line in lines[1:])
+    return agreeing, mark == b"\t" or (mark == b";" and only_decimal_commas), marks
 
 
 def _first_rows(dialect: Dialect, text: bytes) -> tuple[list[_Row], list[int]]:
