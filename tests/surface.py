@@ -29,9 +29,9 @@ PUBLIC_MODULES = (
 # Classes that users meet without importing them: results, and the keywords behind `**options`.
 _REACHED = {
     "dataprep.verify()": "dataprep.verification:VerifyResult",
-    "trainer.train()": "trainer.api:TrainResult",
-    "trainer.evaluate()": "trainer.api:EvaluateResult",
-    "trainer.predict()": "trainer.api:PredictResult",
+    "trainer.train()": "trainer.results:TrainResult",
+    "trainer.evaluate()": "trainer.results:EvaluateResult",
+    "trainer.predict()": "trainer.results:PredictResult",
     "trainer.train(**)": "trainer.options:TrainOptions",
     "trainer.evaluate(**)": "trainer.options:EvaluateOptions",
     "trainer.predict(**)": "trainer.options:PredictOptions",

@@ -1,16 +1,18 @@
-"""One job at a time in an output: a file lock on local disks, a lease on object stores."""
+"""One job at a time in an output: a file lock on local disks, a lease everywhere else."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import logging
 import os
+import re
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from readers.datasets.manifest import STAGING
 from readers.errors import DataprepError
@@ -18,6 +20,11 @@ from readers.io import storage
 
 _SECONDS_PER_BEAT = 3
 _SECONDS_TO_EXPIRE = 20
+_LEASE = re.compile(r"lease-([0-9]+)(-[0-9a-f]+)?")
+# What mounts that have no locks answer.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+
+_log = logging.getLogger("dataprep")
 
 
 def _busy(output: str) -> DataprepError:
@@ -45,13 +52,19 @@ def _file_lock(folder: str, output: str) -> Iterator[Callable[[], None]]:
             ):
                 raise _busy(output)
 
+        held: contextlib.AbstractContextManager[Callable[[], None]] = contextlib.nullcontext(check)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _busy(output) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            held = _lease(folder, output)
         check()
         try:
-            yield check
+            with held as check_held:
+                yield check_held
         finally:
             with contextlib.suppress(OSError, DataprepError):  # Folders go only if they are empty.
                 check()
@@ -63,34 +76,44 @@ def _file_lock(folder: str, output: str) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _lease(folder: str, output: str) -> Iterator[Callable[[], None]]:
-    """Leases are numbered, and creating the next one, which only one job can, takes over."""
-    fs, inner = storage.filesystem(folder)
-    numbers = [
-        int(n[6:]) for n in storage.names_in(folder) if n[:6] == "lease-" and n[6:].isdigit()
-    ]
-    if numbers and _is_held(f"{folder}/lease-{max(numbers)}"):
+    """A file that its job keeps rewriting. It needs no exclusive create, which some stores lack.
+
+    Each job writes its own lease and then looks for others. Of two that start together, at least
+    one sees the other, and gives up. A job that takes over from a silent one has a higher number.
+    """
+
+    def leases() -> dict[str, int]:
+        matches = map(_LEASE.fullmatch, storage.names_in(folder))
+        return {storage.join(folder, match[0]): int(match[1]) for match in matches if match}
+
+    earlier = leases()
+    if _any_is_held(earlier):
         raise _busy(output)
-    mine = max(numbers, default=0) + 1
-    path, job = f"{folder}/lease-{mine}", os.urandom(8).hex()
+    number = max(earlier.values(), default=0) + 1
+    path = storage.join(folder, f"lease-{number}-{os.urandom(8).hex()}")
 
-    def content() -> bytes:
-        holder = {"job": job, "machine": _machine(), "pid": os.getpid(), "time": time.time()}
-        return json.dumps(holder).encode()
+    def renew() -> None:
+        holder = {"machine": _machine(), "pid": os.getpid(), "time": time.time()}
+        storage.write_bytes(path, json.dumps(holder).encode())
 
-    try:
-        fs.pipe_file(f"{inner}/lease-{mine}", content(), mode="create")
-    except FileExistsError:
-        raise _busy(output) from None
+    storage.make_folder(folder)
+    renew()
+    if leases().keys() - {path, *earlier}:
+        storage.remove(path)
+        raise _busy(output)
+    for silent in earlier:
+        storage.remove(silent)
 
     def check() -> None:
-        if storage.is_file(f"{folder}/lease-{mine + 1}") or _holder(path).get("job") != job:
+        now = leases()
+        if path not in now or max(now.values()) > number:
             raise _busy(output)
 
     def beat() -> None:
         while not ended.wait(_SECONDS_PER_BEAT):
             with contextlib.suppress(OSError, DataprepError):
                 check()
-                storage.write_atomically(path, content())
+                renew()
 
     ended = threading.Event()
     heart = threading.Thread(target=beat, daemon=True)
@@ -100,17 +123,15 @@ def _lease(folder: str, output: str) -> Iterator[Callable[[], None]]:
     finally:
         ended.set()
         heart.join()
-        with contextlib.suppress(OSError, DataprepError):
-            check()
-            for number in (*sorted(numbers), mine):
-                storage.remove(f"{folder}/lease-{number}")
+        with contextlib.suppress(OSError):
+            storage.remove(path)
 
 
-def _holder(path: str) -> dict[str, object]:
+def _content(path: str) -> bytes | None:
     try:
-        return json.loads(storage.read_bytes(path))
-    except (FileNotFoundError, ValueError):
-        return {}
+        return storage.read_bytes(path)
+    except FileNotFoundError:
+        return None
 
 
 def _machine() -> str:
@@ -119,18 +140,28 @@ def _machine() -> str:
     return f"{socket.gethostname()} {space}"
 
 
-def _is_held(path: str) -> bool:
-    holder = _holder(path)
-    if holder.get("machine") == _machine() and isinstance(pid := holder["pid"], int):
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass
-    logging.getLogger("dataprep").info("Waiting to see whether the output's last job still runs.")
+def _has_ended(content: bytes) -> bool:
+    """Whether a lease is that of a process of this machine that is gone."""
+    try:
+        holder = json.loads(content)
+        if holder["machine"] == _machine():
+            os.kill(holder["pid"], 0)
+    except ProcessLookupError:
+        return True
+    except (ValueError, PermissionError):  # It is being written, or is another user's.
+        pass
+    return False
+
+
+def _any_is_held(leases: Iterable[str]) -> bool:
+    """Watch the leases until one is renewed, or all have been silent for too long."""
+    seen = {path: _content(path) for path in leases}
+    seen = {path: text for path, text in seen.items() if text is not None and not _has_ended(text)}
+    if seen:
+        _log.info("Waiting to see whether the output's last job still runs.")
     for _ in range(_SECONDS_TO_EXPIRE):
-        if (now := _holder(path)) != holder or not now:
+        now = {path: text for path in seen if (text := _content(path)) is not None}
+        if not now or not now.items() <= seen.items():
             return bool(now)
         time.sleep(1)
     return False

@@ -1,0 +1,120 @@
+"""The local disk and mounts, through the OS alone."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import io
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from readers.errors import DataprepError
+from readers.io import urls
+from readers.io.stores.base import FileInfo, Store, naming
+
+
+class _NamedFile(io.FileIO):
+    """A file whose failed writes say which file it is."""
+
+    def write(self, data: Any) -> int:
+        with naming(self.name):
+            return super().write(data)
+
+    def close(self) -> None:
+        with naming(self.name):  # NFS reports a full disk only now.
+            super().close()
+
+
+class LocalStore(Store):
+    def kind(self, path: str) -> str | None:
+        try:
+            mode = os.stat(path).st_mode
+        except (OSError, ValueError):
+            return None
+        return "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
+
+    def info(self, path: str) -> FileInfo:
+        status = os.stat(path)
+        return FileInfo(path, status.st_size, str(status.st_mtime_ns))
+
+    def names_in(self, folder: str) -> list[str]:
+        return os.listdir(folder)
+
+    def walk(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[FileInfo]:
+        real = os.path.realpath(folder)
+        if real in above:
+            raise DataprepError(f"{folder} links to a folder that holds it. Remove the link.")
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    yield from self.walk(entry.path, (*above, real))
+                elif entry.is_file():
+                    yield self.info(entry.path)
+                else:
+                    raise DataprepError(f"{entry.path} is a broken link or a device. Remove it.")
+
+    def glob(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, recursive=True)
+
+    def read_bytes(self, path: str) -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
+    def read_range(self, path: str, offset: int, size: int) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def open_read(self, path: str, buffered: bool, size: int | None) -> BinaryIO:
+        return open(path, "rb")
+
+    def open_write(self, path: str) -> BinaryIO:
+        return io.BufferedWriter(_NamedFile(path, "wb"))
+
+    def write_bytes(self, path: str, data: bytes) -> None:
+        with self.open_write(path) as file:
+            file.write(data)
+
+    def write_atomically(self, path: str, data: bytes, durable: bool, drafts: str | None) -> None:
+        name = f".{urls.basename(path)}.{os.urandom(8).hex()}.tmp"
+        draft = urls.join(drafts or urls.parent(path), name)
+        try:
+            self.write_bytes(draft, data)
+            if durable:
+                self.sync(draft)
+            os.replace(draft, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+        if durable:
+            self.sync(urls.parent(path))
+
+    def sync(self, path: str) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            with naming(path):
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def duplicate(self, source: str, target: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(target)
+        try:
+            os.link(source, target)
+        except OSError:  # FAT and many FUSE mounts have no hard links.
+            with naming(target):
+                shutil.copyfile(source, target)
+            self.sync(target)
+
+    def remove(self, path: str) -> None:
+        os.unlink(path)
+
+    def remove_tree(self, folder: str) -> None:
+        shutil.rmtree(folder)
