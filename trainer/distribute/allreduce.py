@@ -16,7 +16,8 @@ from trainer.distribute.replicas import shared_state, spread_seeds
 from trainer.layers.rows import RowGradient, RowTrainer
 from trainer.model import variables
 from trainer.model.modelfile import blame, overrides
-from trainer.training.scoring import Tally, compiled, count_examples, plain
+from trainer.private.keras import compiled_loss, compute_loss
+from trainer.training.scoring import Tally, compiled, count_examples, plain, update_metrics
 
 
 class AllReduceLearner:
@@ -111,7 +112,7 @@ class AllReduceLearner:
         sharing = contextlib.nullcontext() if alone else shared_state(model, self._group, share)
         with tf.GradientTape() as tape, rows.recording(tape) as lookups, sharing:
             predictions = model(features, training=True)
-            loss = model._compute_loss(features, labels, predictions, weights, training=True)
+            loss = compute_loss(model, features, labels, predictions, weights, training=True)
             mine = loss if alone else loss * tf.cast(share, loss.dtype)
             scaled = model.optimizer.scale_loss(mine)
         trainable = model.trainable_variables
@@ -124,9 +125,7 @@ class AllReduceLearner:
         model.optimizer.apply(rows.apply(sums[: len(dense)], sparse), trainable)
 
         def score() -> None:
-            count = tf.shape(tf.nest.flatten(features)[0])[0]
-            model._loss_tracker.update_state(loss, sample_weight=count)
-            model.compute_metrics(features, labels, predictions, weights)
+            update_metrics(model, batch, predictions, loss)
 
         if share is None:
             score()
@@ -142,7 +141,7 @@ def check_distributable(model: keras.Model) -> None:
             "workers: its gradients would not be summed. Use one worker, or move what is special "
             "into compute_loss."
         )
-    losses = [getattr(model, "loss", None), getattr(model, "_compile_loss", None)]
+    losses = [getattr(model, "loss", None), compiled_loss(model)]
     if any(getattr(loss, "reduction", None) == "sum" for loss in tf.nest.flatten(losses)):
         raise DataprepError(
             'A loss with reduction="sum" would train differently on several workers. '

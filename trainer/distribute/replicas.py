@@ -11,41 +11,36 @@ import keras
 import tensorflow as tf
 
 from trainer.distribute.group import Group
+from trainer.model.variables import seed_states
+from trainer.private.keras import layers_of, replacing_moments
 
-_SEED_STRIDE = 1_000_003
+SEED_STRIDE = 1_000_003
 
 
 def spread_seeds(model: keras.Model, rank: int) -> None:
     """Moves a copy of the chief's random state, so that Dropout differs between workers."""
-    for variable in model.variables:
-        if rank and variable.name == "seed_generator_state":
-            seed, counter = variable.numpy().tolist()
-            variable.assign([(seed + rank * _SEED_STRIDE) % 2**31, counter])
+    for variable in seed_states(model) if rank else ():
+        seed, counter = variable.numpy().tolist()
+        variable.assign([(seed + rank * SEED_STRIDE) % 2**31, counter])
 
 
 @contextlib.contextmanager
 def shared_state(model: keras.Model, group: Group, share: tf.Tensor) -> Iterator[None]:
-    """Wraps the tracing of a forward pass. `share` is this worker's part of the global batch.
+    """Wraps the tracing of a forward pass. `share` is this worker's fraction of the global batch.
 
     BatchNormalization takes its moments from the global batch. Keras's `synchronized=True` can't
     serve: it ignores masks, and would count the stand-in batch of a worker that has no data.
     Changes to a non-trainable weight with `aggregation="sum"` or `"mean"` are combined.
     """
     active = tf.sign(share)
-    layers = [
-        layer
-        for layer in model._flatten_layers()
-        if isinstance(layer, keras.layers.BatchNormalization)
-    ]
     combined = [one for one in model.non_trainable_weights if one.aggregation in ("sum", "mean")]
     before = [tf.identity(variable.value) for variable in combined]
-    for layer in layers:
-        vars(layer)["_moments"] = functools.partial(_moments, layer.axis, group, active)
-    try:
+    with contextlib.ExitStack() as stack:
+        for layer in layers_of(model):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                moments = functools.partial(_moments, layer.axis, group, active)
+                stack.enter_context(replacing_moments(layer, moments))
         yield
-    finally:
-        for layer in layers:
-            del vars(layer)["_moments"]
     changes = [
         tf.cast(variable.value - old, tf.float64)
         * tf.cast(active if variable.aggregation == "sum" else share, tf.float64)

@@ -16,6 +16,7 @@ from readers.errors import DataprepError, check_version
 from readers.options import check_integer
 from trainer.layers.initial import distribution, uniform_rows
 from trainer.layers.table import Table, shard_devices
+from trainer.private.keras import pass_inputs_unconverted
 
 FORMAT_VERSION = 1
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -78,8 +79,7 @@ class Embedding(keras.Layer):
         self.seed = seed
         self.supports_masking = True
         # Keras would take a plain list of IDs apart, and round NumPy's float64 ones.
-        self._convert_input_args = False
-        self._allow_non_tensor_positional_args = True
+        pass_inputs_unconverted(self)
         self._draw = distribution(self.embeddings_initializer, self.output_dim)
         self.table = Table([_UNWRITTEN] * self.output_dim, shard_devices())
         # As attributes of the layer, the shards are part of a SavedModel.

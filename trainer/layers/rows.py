@@ -20,6 +20,7 @@ from trainer.layers import rowfile
 from trainer.layers.embedding import Embedding, Lookups, current_lookups
 from trainer.layers.rules import rule_for
 from trainer.layers.table import Table, placed_on
+from trainer.private.keras import layers_of, uses_weight_decay
 
 
 class RowGradient(NamedTuple):
@@ -53,7 +54,7 @@ class RowTrainer:
     ) -> None:
         """With `all_reduce`, each worker holds all rows and applies every worker's gradients."""
         self._all_reduce = all_reduce
-        self.layers = [layer for layer in model._flatten_layers() if isinstance(layer, Embedding)]
+        self.layers = [layer for layer in layers_of(model) if isinstance(layer, Embedding)]
         self._optimizer: Any = optimizer
         trained = [layer for layer in self.layers if layer.trainable and optimizer is not None]
         self.shards = [(layer, i) for layer in trained for i in range(len(layer.table.shards))]
@@ -117,8 +118,8 @@ class RowTrainer:
         if not self.shards:
             return dense
         if self._all_reduce:
-            pieces = [tf.IndexedSlices(values, ids) for ids, values in sparse]
-            sparse = [_sum_by_id(one.indices, one.values) for one in self._all_reduce(pieces)]
+            slices = [tf.IndexedSlices(values, ids) for ids, values in sparse]
+            sparse = [_sum_by_id(one.indices, one.values) for one in self._all_reduce(slices)]
         dense, sparse = self._clip(dense, sparse)
         self._update(sparse, rate_factor)
         return dense
@@ -164,7 +165,7 @@ class RowTrainer:
             slots = self._state.get(layer)
             with placed_on(layer.table.devices[index]):
                 rows = layer.fill_unwritten(ids, layer.table.read_shard(index, ids), seed)
-                if optimizer.weight_decay and optimizer._use_weight_decay(layer.anchor):
+                if optimizer.weight_decay and uses_weight_decay(optimizer, layer.anchor):
                     rows -= rows * optimizer.weight_decay * rate
                 state = []
                 if slots:

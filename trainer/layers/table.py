@@ -90,7 +90,7 @@ class Table:
                 _empty(shard.resource_handle, self.width)
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """All IDs and their rows, a bounded piece at a time and in no particular order."""
+        """All IDs and their rows, a bounded chunk at a time and in no particular order."""
         step = max(1, _CHUNK_BYTES // (8 + 4 * self.width))
         for shard, device, size in zip(self.shards, self.devices, self.sizes(), strict=True):
             with placed_on(device):

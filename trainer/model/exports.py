@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +13,22 @@ from readers.io import storage
 from trainer.layers.rows import RowTrainer
 from trainer.model import card, variables
 from trainer.model.modelfile import blame
+from trainer.private.keras import without_training_state
 
 SAVED_MODEL = "saved_model"
 
 
 def check_saveable(model: keras.Model) -> None:
     """Finds before the training what would otherwise fail after it."""
-    with blame("The model can't be saved as model.keras"), _without_training_state(model):
+    with blame("The model can't be saved as model.keras"), without_training_state(model):
         keras.saving.serialize_keras_object(model)
 
 
 def save_keras(model: keras.Model, output: Path) -> None:
+    """The optimizer's state is in the checkpoints. Left out here, it can't triple the file's size,
+    nor make it need the user's classes to load."""
     draft = output / f".partial-{card.MODEL}"
-    with blame("The model can't be saved as model.keras"), _without_training_state(model):
+    with blame("The model can't be saved as model.keras"), without_training_state(model):
         model.save(draft)
     storage.sync(str(draft))
     draft.replace(output / card.MODEL)
@@ -39,7 +40,7 @@ def save_for_serving(model: keras.Model, features_spec: Any, output: Path) -> bo
     draft = output / f".partial-{SAVED_MODEL}"
     storage.remove_tree(str(draft))
     try:
-        with blame("The model can't be exported as a SavedModel"), _without_training_state(model):
+        with blame("The model can't be exported as a SavedModel"), without_training_state(model):
             model.export(str(draft), input_signature=[features_spec], verbose=False)
     except DataprepError as error:
         storage.remove_tree(str(draft))
@@ -60,7 +61,7 @@ def load_weights(model: keras.Model, path: Path) -> None:
         RowTrainer(model).restore(path, with_optimizer=False)
         return
     try:
-        with _without_training_state(model):
+        with without_training_state(model):
             model.load_weights(path)
     except Exception as error:
         problem = " ".join(str(error).split())[:400]
@@ -68,16 +69,3 @@ def load_weights(model: keras.Model, path: Path) -> None:
             f"The weights in {path} don't load into this model: {problem} "
             "Use the model file and --model-params that it was trained with."
         ) from error
-
-
-@contextlib.contextmanager
-def _without_training_state(model: keras.Model) -> Iterator[None]:
-    """The optimizer's state is in the checkpoints. Left out, it can't triple an export's size,
-    nor make it need the user's classes to load."""
-    held = {name: vars(model)[name] for name in ("optimizer", "compiled") if name in vars(model)}
-    vars(model).update(optimizer=None, compiled=False)
-    try:
-        yield
-    finally:
-        del vars(model)["optimizer"]
-        vars(model).update(held)

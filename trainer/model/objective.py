@@ -10,12 +10,32 @@ import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.private.keras import set_compiled_loss, set_compiled_metrics
 
 _LABEL_WORDS = {"label", "true", "truth", "target", "gt", "actual", "expected"}
 _PREDICTION_WORDS = {
     *("prediction", "predicted", "predict", "pred", "output", "out", "logit", "score"),
     *("prob", "probability", "probabilitie", "hat", "yhat", "ypred"),
 }
+
+
+def compile_model(
+    model: keras.Model,
+    optimizer: keras.Optimizer | None,
+    loss: Callable[..., Any] | None,
+    eval_metrics_fn: Callable[..., Any] | None,
+) -> None:
+    """Gives the model those of the three that aren't None, and leaves it the rest of its own."""
+    if not model.compiled:
+        model.compile(optimizer=optimizer)
+    elif optimizer is not None:
+        model.optimizer = optimizer
+    # Keras's own compile would apply a loss to each output apart, and would name these
+    # functions in every saved model, which then loads only where the model file is.
+    if loss is not None:
+        set_compiled_loss(model, FileLoss(loss))
+    if eval_metrics_fn is not None:
+        set_compiled_metrics(model, FileMetrics(eval_metrics_fn))
 
 
 def required_parameters(function: Callable[..., Any]) -> list[str]:
@@ -26,7 +46,7 @@ def required_parameters(function: Callable[..., Any]) -> list[str]:
     ]
 
 
-def _leaning(name: str) -> int:
+def _meaning(name: str) -> int:
     """1 for a name that means labels, -1 for predictions, 0 if it doesn't tell."""
     words = {word.removesuffix("s") for word in name.lower().split("_")}
     if words & _PREDICTION_WORDS:
@@ -40,12 +60,12 @@ def labels_first(function: Callable[..., Any]) -> bool | None:
     names = list(inspect.signature(function).parameters)[:2]
     if len(names) < 2:
         return None
-    lean = _leaning(names[0]) - _leaning(names[1])
-    return None if lean == 0 else lean > 0
+    first, second = map(_meaning, names)
+    return None if first == second else first > second
 
 
 def _in_order(role: str, function: Callable[..., Any], default: bool | None = None) -> Any:
-    """The function as one of (labels, predictions)."""
+    """The function, wrapped if need be to take (labels, predictions) in that order."""
     first = labels_first(function)
     first = default if first is None else first
     if first is None:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.model.modelfile import blame, overrides
+from trainer.private.keras import compute_loss
 
 MODEL_FILE = "model.npz"
 OPTIMIZER_FILE = "optimizer.npz"
@@ -28,7 +29,7 @@ def build(model: keras.Model, sample: Any) -> None:
     else:
         predictions = build_weights(model, features)
         with blame("The loss or a metric failed on the first batch"):
-            model._compute_loss(features, labels, predictions, weights, training=False)
+            compute_loss(model, features, labels, predictions, weights, training=False)
             model.compute_metrics(features, labels, predictions, weights)
         model.reset_metrics()
     optimizer = getattr(model, "optimizer", None)
@@ -40,6 +41,12 @@ def build_weights(model: keras.Model, features: Any) -> Any:
     shapes = tf.nest.map_structure(lambda one: f"{one.dtype.name}{list(one.shape)}", features)
     with blame(f"The model failed on a batch of {shapes}"):
         return model(features, training=False)
+
+
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """The (seed, counter) of each layer that draws random numbers, such as Dropout."""
+    weights = {id(weight) for weight in model.weights}
+    return [variable for variable in model.variables if id(variable) not in weights]
 
 
 def optimizer_variables(model: keras.Model) -> list[keras.Variable]:

@@ -1,21 +1,37 @@
-"""The record of a run for people: `history.json`, its plot, and TensorBoard's events."""
+"""How far a run has come, and its record: `history.json`, a plot, and TensorBoard's events."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from readers.errors import require
 from readers.io import storage
 
-if TYPE_CHECKING:
-    from trainer.training.loop import TrainState
-
 VERSION = 1
 _MAX_PLOTS = 12
+
+
+@dataclass
+class TrainState:
+    """The run's counters and scores, as a checkpoint stores them.
+
+    epoch: the number of finished epochs. records, epoch_records: the examples trained on.
+    history: one entry for each epoch. evaluations: one for each evaluation inside an epoch.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    records: int = 0
+    epoch_step: int = 0
+    epoch_records: int = 0
+    stopped: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
 
 
 def describe(metrics: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from trainer.distribute.group import Group
 from trainer.layers.rows import RowTrainer
 from trainer.model.modelfile import blame
 from trainer.training.checkpoints import Checkpoint, CheckpointStore
-from trainer.training.history import describe
+from trainer.training.history import TrainState, describe
 from trainer.training.listeners import Listeners
 from trainer.training.scoring import Scores, plain
 
@@ -47,7 +47,7 @@ class Learner(Protocol):
         """The metrics of the epoch so far."""
 
     def position(self) -> Any:
-        """As JSON, the data that the weights hold, with what else the epoch needs to go on."""
+        """The position in the epoch and the running metrics, as JSON."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -56,30 +56,12 @@ class Learner(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """What happens inside an epoch. Zero is never; each epoch's end has both in any case."""
+    """When to save and evaluate inside an epoch; 0 is never. Each epoch's end does both anyway."""
 
     checkpoint_steps: int = 0
     evaluation_steps: int = 0
     evaluation_start_delay_secs: float = 0
     evaluation_throttle_secs: float = 0
-
-
-@dataclass
-class TrainState:
-    """All that a checkpoint holds beside the weights.
-
-    epoch: the number of finished epochs. records, epoch_records: the examples trained on.
-    history: one entry for each epoch. evaluations: one for each evaluation inside an epoch.
-    """
-
-    epoch: int = 0
-    step: int = 0
-    records: int = 0
-    epoch_step: int = 0
-    epoch_records: int = 0
-    stopped: bool = False
-    history: list[dict[str, Any]] = field(default_factory=list)
-    evaluations: list[dict[str, Any]] = field(default_factory=list)
 
 
 def fit(

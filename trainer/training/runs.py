@@ -1,81 +1,44 @@
-"""The workers' side of `train`, `evaluate` and `predict`."""
+"""What each worker of `train` and `evaluate` runs."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
-import pyarrow as pa
 import tensorflow as tf
 
-from dataprep.progress import OnProgress, Progress
-from readers.base import Reader, Task
+from dataprep.progress import OnProgress
 from readers.errors import DataprepError
 from readers.io import storage
-from readers.schema import Schema
-from trainer.api import TrainResult
-from trainer.data.columns import LabelPipeline, feature_columns
 from trainer.data.feeds import WindowFeed
-from trainer.data.pipeline import Pipeline, UserPipeline, read_tasks
-from trainer.data.windows import count_records, share_in_order, share_of_batch
+from trainer.data.pipeline import Pipeline
+from trainer.data.windows import count_records, share_in_order
 from trainer.distribute.allreduce import AllReduceLearner
 from trainer.distribute.group import Group
 from trainer.mode import Mode
-from trainer.model import exports, variables
+from trainer.model import exports
+from trainer.model.assembly import Assembly
 from trainer.model.card import MODEL, Card, find_weights
-from trainer.model.modelfile import ModelFile, overrides
 from trainer.options import Options
-from trainer.outputs import Destination, KeyColumns, Predicted
+from trainer.results import TrainResult
 from trainer.training.checkpoints import Checkpoint, CheckpointStore
 from trainer.training.history import History
 from trainer.training.identity import check_same, identify
 from trainer.training.job import Job
 from trainer.training.loop import Schedule, fit
-from trainer.training.scoring import Evaluator, Scores, count_examples, predictions
+from trainer.training.prediction import run_prediction  # noqa: F401
+from trainer.training.scoring import (
+    Evaluator,
+    Scores,
+    with_progress,
+    worker_batch_size,
+)
 
 log = logging.getLogger("dataprep")
-
-
-class _Assembly:
-    """A model and its input pipelines, from the user's file."""
-
-    def __init__(self, path: str, options: Options, data: Reader, card: Card) -> None:
-        if keras.backend.backend() != "tensorflow":
-            raise DataprepError("Keras must run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
-        self.file = ModelFile(path, options)
-        self._options, self._inputs = options, card.inputs
-        if self.file.dataset_fn is None and not options.label:
-            raise DataprepError(
-                f"{options.model} has no dataset_fn. Define one, or name the column to learn "
-                "with --label."
-            )
-        if self.file.dataset_fn is not None and options.label:
-            raise DataprepError(
-                f"{options.model} has a dataset_fn, which chooses the labels. Leave out --label."
-            )
-        self.columns: Schema | None = card.columns
-        if options.label and self.columns is None:
-            self.columns = feature_columns(data, options.label)
-        self.model = self.file.model(self.columns)
-
-    def pipeline(self, reader: Reader, mode: Mode) -> Pipeline:
-        label, fill_nulls = self._options.label, self._options.fill_nulls
-        if label and self.columns is not None:
-            return LabelPipeline(
-                reader, mode, self.model, self.columns, label=label, fill_nulls=fill_nulls
-            )
-        return UserPipeline(reader, mode, self.file, fill_nulls=fill_nulls, inputs=self._inputs)
-
-    def load(self, weights: Path, features: Any) -> None:
-        if not self.model.built or overrides(self.model, "call"):
-            variables.build_weights(self.model, features)
-        exports.load_weights(self.model, weights)
 
 
 def run_training(
@@ -99,21 +62,21 @@ def run_training(
         resume = _last_checkpoint(store, group)
         keras.utils.set_random_seed(options.seed)
         with scope():
-            parts = _Assembly(path, options, job.data, Card())
-            model = parts.model
-            parts.file.compile(model, training=True)
-        feed = WindowFeed(parts.pipeline(job.data, Mode.TRAINING), group, options)
+            assembly = Assembly(path, options, job.data, Card())
+            model = assembly.model
+            assembly.file.compile(model, training=True)
+        feed = WindowFeed(assembly.pipeline(job.data, Mode.TRAINING), group, options)
         # Layers that are built by the first batch must not start from the pipeline's seed.
         keras.utils.set_random_seed(options.seed)
         with scope():
             if options.init_from and resume is None:
-                parts.load(find_weights(Path(options.init_from)), _features(feed.sample))
+                assembly.load(find_weights(Path(options.init_from)), _features(feed.sample))
             learner = make_learner(model, group, feed)
         identity = identify(model, path, job.data, options)
         _check_same_job(identity, group)
         evaluate = None
         if job.eval_data is not None:
-            pipeline = parts.pipeline(job.eval_data, Mode.EVALUATION)
+            pipeline = assembly.pipeline(job.eval_data, Mode.EVALUATION)
             evaluate = _evaluation(pipeline, model, group, options, None, make_evaluator)
         first_step = resume.state["progress"]["step"] if resume else 0
         history = None
@@ -124,13 +87,13 @@ def run_training(
             if resume is not None:
                 check_same(resume.state["identity"], identity, output)
                 log.info("Resuming from step %d.", first_step)
-            _card(job, parts, feed.spec).write(output)
+            assembly.card(job.data, _features(feed.spec)).write(output)
             history = History(output, options.tensorboard_log_dir, first_step)
         state = fit(
             learner,
             group,
             epochs=options.epochs,
-            callbacks=parts.file.callbacks(),
+            callbacks=assembly.file.callbacks(),
             evaluate=evaluate,
             schedule=Schedule(**{name: getattr(options, name) for name in vars(Schedule())}),
             store=store,
@@ -147,9 +110,9 @@ def run_training(
             exports.save_keras(model, output)
             if options.saved_model:
                 if scope is not contextlib.nullcontext:  # Its graph must name no other machine.
-                    parts.model = parts.file.model(parts.columns)
-                    parts.load(output / MODEL, _features(feed.sample))
-                served = exports.save_for_serving(parts.model, _features(feed.spec), output)
+                    assembly.model = assembly.file.model(assembly.columns)
+                    assembly.load(output / MODEL, _features(feed.sample))
+                served = exports.save_for_serving(assembly.model, _features(feed.spec), output)
             history.record(state)
             history.plot(state)
         served = group.gather(served)[0]  # No worker ends before the model is safe.
@@ -169,89 +132,21 @@ def run_training(
 def run_evaluation(order: tuple[Job, Card], group: Group, progress: OnProgress | None) -> Any:
     job, card = order
     with job.model_path() as path:
-        parts = _Assembly(path, job.options, job.data, card)
-        parts.file.compile(parts.model, training=False)
-        pipeline = parts.pipeline(job.data, Mode.EVALUATION)
+        assembly = Assembly(path, job.options, job.data, card)
+        assembly.file.compile(assembly.model, training=False)
+        pipeline = assembly.pipeline(job.data, Mode.EVALUATION)
 
         def make_evaluator(model: keras.Model, group: Group, spec: Any, sample: Any) -> Evaluator:
-            parts.load(Path(job.options.checkpoint), _features(sample))
+            assembly.load(Path(job.options.checkpoint), _features(sample))
             return Evaluator(model, group, spec, sample)
 
-        scores = _evaluation(pipeline, parts.model, group, job.options, progress, make_evaluator)()
+        scores = _evaluation(
+            pipeline, assembly.model, group, job.options, progress, make_evaluator
+        )()
     total = count_records(job.data.create_shards())
     if group.is_chief and scores.records != total:
         log.info("%s records gave %s examples.", f"{total:,}", f"{scores.records:,}")
     return tuple(scores)
-
-
-def run_prediction(
-    order: tuple[Job, Card, KeyColumns, Destination], group: Group, progress: OnProgress | None
-) -> int:
-    """Writes this worker's stretch of the records as the part with its rank's number."""
-    job, card, keys, destination = order
-    with job.model_path() as path:
-        parts = _Assembly(path, job.options, job.data, card)
-        pipeline = parts.pipeline(job.data, Mode.PREDICTION)
-        size = _batch_size(job.options, group)
-        spec, sample = pipeline.sample(size)
-        parts.load(Path(job.options.checkpoint), sample)
-        tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
-        waiting = _KeyQueue()
-
-        def chunks() -> Iterator[Any]:
-            for batch in read_tasks(job.data, tasks):
-                waiting.add(keys.of(batch))
-                yield pipeline.parsable(batch)
-
-        batches = _shown(pipeline.batches(chunks, size), "Predicting", tasks, group, progress)
-
-        def predicted() -> Iterator[Predicted]:
-            for values in predictions(parts.model, spec, batches):
-                yield Predicted(values, waiting.take(count_examples(values)))
-            waiting.check_empty()
-
-        rows = destination.write_part(group.rank, predicted(), worker_id=group.rank)
-    if rows != (records := sum(task.end - task.start for task in tasks)):
-        log.warning("dataset_fn turned %d records into %d examples.", records, rows)
-    return rows
-
-
-class _KeyQueue:
-    """The keys of the records that are on their way through `tf.data` and the model."""
-
-    def __init__(self) -> None:
-        self._batches: collections.deque[pa.RecordBatch] = collections.deque()
-        self._used = False
-
-    def add(self, keys: pa.RecordBatch | None) -> None:
-        if keys is not None and len(keys):
-            self._used = True
-            self._batches.append(keys)
-
-    def take(self, count: int) -> pa.RecordBatch | None:
-        if not self._used:
-            return None
-        parts = []
-        while count:
-            if not self._batches:
-                raise _unaligned()
-            first = self._batches.popleft()
-            parts.append(first.slice(0, count))
-            if len(first) > count:
-                self._batches.appendleft(first.slice(count))
-            count -= len(parts[-1])
-        return pa.concat_batches(parts)
-
-    def check_empty(self) -> None:
-        if self._batches:
-            raise _unaligned()
-
-
-def _unaligned() -> DataprepError:
-    return DataprepError(
-        "The predictions can't be matched with their keys: when predicting, dataset_fn must give "
-        'one example for each record. Filter only `if mode != "prediction"`.'
-    )
 
 
 def _evaluation(
@@ -262,29 +157,12 @@ def _evaluation(
     progress: OnProgress | None,
     make_evaluator: Callable[..., Any],
 ) -> Callable[[], Scores]:
-    size = _batch_size(options, group)
+    size = worker_batch_size(options.batch_size, group)
     evaluator = make_evaluator(model, group, *pipeline.sample(size))
     tasks = share_in_order(pipeline.reader.create_shards(), group.rank, group.size)
     return lambda: evaluator.run(
-        _shown(pipeline.in_order(tasks, size), "Evaluating", tasks, group, progress)
+        with_progress(pipeline.in_order(tasks, size), "Evaluating", tasks, group, progress)
     )
-
-
-def _shown(
-    batches: Iterable[Any], stage: str, tasks: list[Task], group: Group, progress: OnProgress | None
-) -> Iterator[Any]:
-    """Reports the chief's progress, which stands for the others' too, as the shares are equal."""
-    total, done, due = sum(task.end - task.start for task in tasks), 0, 0.0
-    for batch in batches:
-        yield batch
-        done += count_examples(batch)
-        if progress and group.is_chief and time.monotonic() >= due:
-            due = time.monotonic() + 0.2
-            progress(Progress(stage, done * group.size, total * group.size))
-
-
-def _batch_size(options: Options, group: Group) -> int:
-    return max(share_of_batch(options.batch_size, group.rank, group.size), 1)
 
 
 def _features(batch: Any) -> Any:
@@ -310,15 +188,3 @@ def _check_same_job(identity: dict[str, Any], group: Group) -> None:
                 f"Workers {group.rank} and {rank} differ in their {' and '.join(different)}. "
                 "Give every worker the same command, model file and data."
             )
-
-
-def _card(job: Job, parts: _Assembly, spec: Any) -> Card:
-    return Card(
-        custom_model=job.options.custom_model,
-        model_params=job.options.model_params,
-        label=job.options.label,
-        fill_nulls=job.options.fill_nulls,
-        columns=parts.columns,
-        class_names=job.data.metadata.class_names,
-        inputs=len(tf.nest.flatten(_features(spec))),
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,9 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dataprep.progress import OnProgress, Progress
+from readers.base import Task
+from trainer.data.windows import share_of_batch
 from trainer.distribute.group import Group
 from trainer.model import variables
 from trainer.model.modelfile import blame, overrides
+from trainer.private.keras import loss_tracker
 
 
 class Scores(NamedTuple):
@@ -41,12 +46,19 @@ def compiled(model: keras.Model, function: Callable[..., Any], *specs: Any, xla:
         return graph.get_concrete_function(*specs)
 
 
+def update_metrics(model: keras.Model, batch: Any, predictions: Any, loss: tf.Tensor) -> None:
+    features, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    count = tf.shape(tf.nest.flatten(features)[0])[0]
+    loss_tracker(model).update_state(loss, sample_weight=count)
+    model.compute_metrics(features, labels, predictions, weights)
+
+
 class Tally:
     """The metrics of a built model. Each worker counts its own examples; results are sums."""
 
     def __init__(self, model: keras.Model, group: Group) -> None:
         self._model, self._group = model, group
-        self.loss = model._loss_tracker
+        self.loss = loss_tracker(model)
         metrics = {id(metric): metric for metric in (self.loss, *model.metrics)}
         self._metrics = list(metrics.values())
         found = {id(one): one for metric in self._metrics for one in metric.variables}
@@ -133,6 +145,24 @@ class Evaluator:
         if self._own_step:
             metrics = self._group.gather(plain(logs))[0] | metrics
         return Scores(self._group.sum([records])[0], metrics)
+
+
+def with_progress(
+    batches: Iterable[Any], stage: str, tasks: list[Task], group: Group, progress: OnProgress | None
+) -> Iterator[Any]:
+    """Reports the chief's progress, which stands for the others' too, as the shares are equal."""
+    total, done, due = sum(task.end - task.start for task in tasks), 0, 0.0
+    for batch in batches:
+        yield batch
+        done += count_examples(batch)
+        if progress and group.is_chief and time.monotonic() >= due:
+            due = time.monotonic() + 0.2
+            progress(Progress(stage, done * group.size, total * group.size))
+
+
+def worker_batch_size(batch_size: int, group: Group) -> int:
+    """This worker's share of a batch to evaluate or predict."""
+    return max(share_of_batch(batch_size, group.rank, group.size), 1)
 
 
 def predictions(model: keras.Model, spec: Any, batches: Iterable[Any]) -> Iterator[Any]:

@@ -18,9 +18,9 @@ from trainer.distribute.cluster import Cluster
 from trainer.distribute.group import Group
 from trainer.distribute.launch.confine import confined
 from trainer.distribute.launch.process import free_addresses
+from trainer.distribute.ps.dispatch import Dispatcher
 from trainer.distribute.ps.learner import ServerLearner, make_evaluator
 from trainer.distribute.ps.placement import Placement
-from trainer.distribute.ps.pool import Pool
 from trainer.layers import Embedding
 from trainer.options import TrainOptions
 from trainer.training.scoring import Evaluator
@@ -77,7 +77,7 @@ def test_a_model_with_a_bit_of_everything_equals_one_process(coordinator, grads_
         rows = [shared(inputs["ragged"]), shared(inputs["sparse"])]
         hidden = keras.ops.concatenate([*rows, keras.layers.Embedding(3, 2)(word)], axis=1)
         hidden = keras.layers.Dense(8, kernel_regularizer="l2")(hidden)
-        if grads_to_wait == 1:  # Each part has its own statistics.
+        if grads_to_wait == 1:  # Each microbatch has its own statistics.
             hidden = keras.layers.BatchNormalization(momentum=0.5)(hidden)
         model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
         rate = keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
@@ -144,7 +144,7 @@ def test_the_rate_is_divided_by_the_staleness(coordinator):
     learner = on_servers(coordinator, Sum, ones_by_one(24), **settings)
     reports = watch_reports(learner)
     run_epoch(learner)
-    ages = {report.part.number: step - report.version for step, report in enumerate(reports)}
+    ages = {report.microbatch.number: step - report.version for step, report in enumerate(reports)}
     moves = np.array([-0.1 / max(ages[number], 1) for number in range(24)])
     assert max(ages.values()) >= 3
     np.testing.assert_allclose(learner.model.rows(np.arange(24))[:, 0], moves, atol=1e-6)
@@ -171,7 +171,7 @@ def test_an_update_during_a_forward_pass_is_not_taken_for_its_own_change(coordin
             if training:
                 self.seen.assign_add(1)
                 with tf.control_dependencies([tf.convert_to_tensor(self.seen)]):
-                    self.on_server.assign_add(1000)  # As another part's update would.
+                    self.on_server.assign_add(1000)  # As another microbatch's update would.
             return super().call(ids)
 
     learner = on_servers(coordinator, Overtaken, ones_by_one(6), grads_to_wait=1)
@@ -180,7 +180,7 @@ def test_an_update_during_a_forward_pass_is_not_taken_for_its_own_change(coordin
     assert learner.model.seen.numpy() - before == 6006
 
 
-def test_each_part_has_its_own_dropout_mask(coordinator):
+def test_each_microbatch_has_its_own_dropout_mask(coordinator):
     def build():
         ids = keras.Input((), dtype="int64")
         rows = Embedding(32, embeddings_initializer="zeros", name="rows")(ids)
@@ -207,13 +207,15 @@ def test_the_work_of_a_frozen_worker_is_handed_out_again_and_reported_once(coord
     def work(order):
         return order.version, tf.numpy_function(freeze_once, [order.batch], tf.float64)
 
-    pool = Pool(coordinator, work, tf.TensorSpec([None], tf.int32), parts=1, timeout=4)
-    pool.send(pool.cut(tf.constant([7]), 0)[0], 0)
-    assert pool.receive().counts.tolist() == [7] and len(calls) >= 2
+    dispatcher = Dispatcher(
+        coordinator, work, tf.TensorSpec([None], tf.int32), microbatches=1, timeout=4
+    )
+    dispatcher.send(dispatcher.cut(tf.constant([7]), 0)[0], 0)
+    assert dispatcher.receive().counts.tolist() == [7] and len(calls) >= 2
     thaw.set()
     coordinator.join()
-    pool.send(pool.cut(tf.constant([8]), 1)[0], 1)
-    assert pool.receive().counts.tolist() == [8] and len(pool) == 0
+    dispatcher.send(dispatcher.cut(tf.constant([8]), 1)[0], 1)
+    assert dispatcher.receive().counts.tolist() == [8] and len(dispatcher) == 0
 
 
 def test_a_failure_on_a_worker_reaches_the_user(coordinator):

@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 import trainer
 from readers.errors import DataprepError
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.ps.pacing import Pacer, parts_per_batch
+from trainer.distribute.ps.pacing import Pacer, microbatches_per_batch
 from trainer.options import TrainOptions
 
-Part = collections.namedtuple("Part", "number records")
+Microbatch = collections.namedtuple("Microbatch", "number records")
 
 
 class Workers:
-    """A pool and a feed in one. `choose(n)` says which of n parts is finished next."""
+    """A dispatcher and a feed in one. `choose(n)` says which of n microbatches is finished next."""
 
-    def __init__(self, sizes, parts, choose):
+    def __init__(self, sizes, microbatches, choose):
         self.batches = collections.deque([(i, j) for j in range(n)] for i, n in enumerate(sizes))
-        self.taken, self.sent, self.parts, self.choose = [], [], parts, choose
+        self.taken, self.sent, self.microbatches, self.choose = [], [], microbatches, choose
 
     def peek(self):
         return self.batches[0] if self.batches else None
@@ -31,11 +31,11 @@ class Workers:
         return self.batches.popleft()
 
     def cut(self, batch, number):
-        count = min(self.parts, len(batch))
-        return [Part(number * self.parts + i, batch[i::count]) for i in range(count)]
+        count = min(self.microbatches, len(batch))
+        return [Microbatch(number * self.microbatches + i, batch[i::count]) for i in range(count)]
 
-    def send(self, part, version):
-        self.sent.append(SimpleNamespace(part=part, version=version))
+    def send(self, microbatch, version):
+        self.sent.append(SimpleNamespace(microbatch=microbatch, version=version))
 
     def receive(self):
         return self.sent.pop(self.choose(len(self.sent)))
@@ -46,8 +46,8 @@ class Workers:
 
 def start(sizes, workers, choose, **settings):
     options = TrainOptions(model=__file__, output="unused", strategy="ps", **settings)
-    pool, dropped = Workers(sizes, parts_per_batch(options, workers), choose), []
-    return Pacer(pool, pool, options, workers, dropped.append), pool, dropped
+    dispatcher, dropped = Workers(sizes, microbatches_per_batch(options, workers), choose), []
+    return Pacer(dispatcher, dispatcher, options, workers, dropped.append), dispatcher, dropped
 
 
 MODES = st.just({"use_async": True}) | st.fixed_dictionaries(
@@ -65,30 +65,30 @@ MODES = st.just({"use_async": True}) | st.fixed_dictionaries(
 def test_each_record_is_in_one_update_and_checkpoints_see_no_open_batch(
     sizes, workers, every, mode, random
 ):
-    pacer, pool, _ = start(sizes, workers, random.randrange, checkpoint_steps=every, **mode)
+    pacer, dispatcher, _ = start(sizes, workers, random.randrange, checkpoint_steps=every, **mode)
     applied = []
     for step in range(len(sizes)):
         reports = pacer.gather()
-        records = [record for report in reports for record in report.part.records]
+        records = [record for report in reports for record in report.microbatch.records]
         applied += records
         tolerance = mode.get("sync_version_tolerance", len(sizes))
         assert all(step - report.version <= tolerance for report in reports)
         if tolerance == 0:
             assert {batch for batch, _ in records} == {step}
         if every and (step + 1) % every == 0:
-            assert pacer.idle and sorted(applied) == pool.taken
-    assert pacer.idle and not pool.batches and not pool.sent
-    assert sorted(applied) == pool.taken
+            assert pacer.idle and sorted(applied) == dispatcher.taken
+    assert pacer.idle and not dispatcher.batches and not dispatcher.sent
+    assert sorted(applied) == dispatcher.taken
 
 
-def test_a_slow_worker_holds_nobody_up_and_its_part_is_recomputed():
+def test_a_slow_worker_holds_nobody_up_and_its_microbatch_is_recomputed():
     answers = iter([1, 1, 1, 1, 0])
     pacer, _, dropped = start(
         [2] * 6, 2, lambda _: next(answers, 0), grads_to_wait=2, sync_version_tolerance=1
     )
-    updates = [[report.part.number for report in pacer.gather()] for _ in range(6)]
+    updates = [[report.microbatch.number for report in pacer.gather()] for _ in range(6)]
     assert updates[:3] == [[1, 2], [3, 4], [0, 5]]
-    assert [(report.part.number, report.version) for report in dropped] == [(0, 0)]
+    assert [(report.microbatch.number, report.version) for report in dropped] == [(0, 0)]
 
 
 @pytest.mark.parametrize(

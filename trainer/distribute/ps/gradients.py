@@ -13,17 +13,18 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.random.seed_generator import global_seed_generator
 
-from trainer.distribute.ps.pool import Order
+from trainer.distribute.ps.dispatch import Order
 from trainer.distribute.ps.updates import Change, Parking
+from trainer.distribute.replicas import SEED_STRIDE
 from trainer.layers.rows import RowTrainer
-
-_SEED_STRIDE = 1_000_003
+from trainer.model.variables import seed_states
+from trainer.private.keras import compute_loss, global_seed_generator
+from trainer.training.scoring import update_metrics
 
 
 class Gradients:
-    """Computes a part's gradient and parks it. `counters` are the variables of the metrics."""
+    """Computes a microbatch's gradient and parks it. `counters` are the metrics' variables."""
 
     def __init__(
         self,
@@ -56,12 +57,10 @@ class Gradients:
         with tf.GradientTape() as tape, rows.recording(tape) as lookups, scope:
             tape.watch(list(stand_ins.values()))
             predictions = model(features, training=True)
-            loss = model._compute_loss(features, labels, predictions, weights, training=True)
+            loss = compute_loss(model, features, labels, predictions, weights, training=True)
             scaled = model.optimizer.scale_loss(loss)
             with tape.stop_recording():
-                count = tf.shape(tf.nest.flatten(features)[0])[0]
-                model._loss_tracker.update_state(loss, sample_weight=count)
-                model.compute_metrics(features, labels, predictions, weights)
+                update_metrics(model, order.batch, predictions, loss)
         dense, sparse = rows.gradients(tape, scaled, sources, lookups)
         state = [_new_state(scope, one, starts.get(id(one))) for one in model.non_trainable_weights]
         self._parking.park(order.key, Change(dense, sparse, state))
@@ -69,7 +68,7 @@ class Gradients:
 
 
 class Scoring:
-    """Evaluates a part."""
+    """Evaluates a microbatch."""
 
     def __init__(self, model: keras.Model, counters: Sequence[keras.Variable]) -> None:
         self._model, self._counters, self._seeds = model, counters, _first_seeds(model)
@@ -87,23 +86,24 @@ def _regularized(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
 
 
 def _sums(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
-    """Each is read just once: another part's update between two reads would count as this one's."""
+    """The weights with `aggregation="sum"`, each with its value. They are read just once, since
+    another worker's update between two reads would be taken for a change made here."""
     weights = model.non_trainable_weights
     return [(one, tf.convert_to_tensor(one)) for one in weights if one.aggregation == "sum"]
 
 
 def _first_seeds(model: keras.Model) -> list[tuple[keras.Variable, int]]:
-    states = [one for one in model.variables if one.name == "seed_generator_state"]
-    return [(one, int(one.numpy()[0])) for one in (*states, global_seed_generator().state)]
+    states = [*seed_states(model), global_seed_generator().state]
+    return [(one, int(one.numpy()[0])) for one in states]
 
 
 def _scope(
     counters: Sequence[keras.Variable], seeds: list, order: Order, copies: list
 ) -> keras.StatelessScope:
-    """Metrics start from zero, and each part has random numbers of its own, on any worker."""
+    """Metrics start from zero, and each microbatch has random numbers of its own, on any worker."""
     zeros = [(one, tf.zeros(one.shape, one.dtype)) for one in counters]
     states = [
-        (one, tf.cast([(seed + order.number * _SEED_STRIDE) % 2**31, 0], one.dtype))
+        (one, tf.cast([(seed + order.number * SEED_STRIDE) % 2**31, 0], one.dtype))
         for one, seed in seeds
     ]
     return keras.StatelessScope([*zeros, *states, *copies], collect_losses=True)

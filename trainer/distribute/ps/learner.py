@@ -16,15 +16,16 @@ from readers.errors import DataprepError
 from trainer.data.feeds import Feed
 from trainer.distribute.allreduce import check_distributable
 from trainer.distribute.group import Group
+from trainer.distribute.ps.dispatch import Dispatcher
 from trainer.distribute.ps.gradients import Gradients, Scoring
-from trainer.distribute.ps.pacing import Pacer, parts_per_batch
-from trainer.distribute.ps.pool import Pool
+from trainer.distribute.ps.pacing import Pacer, microbatches_per_batch
 from trainer.distribute.ps.updates import Parking, Updates
 from trainer.layers.rows import RowTrainer
 from trainer.layers.table import count_tasks
 from trainer.model import variables
 from trainer.model.modelfile import blame, overrides
 from trainer.options import TrainOptions
+from trainer.private.keras import applied_gradients
 from trainer.training.scoring import Evaluator, Scores, Tally, count_examples
 
 Coordinator: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
@@ -54,11 +55,17 @@ class ServerLearner:
             model, self._rows, self._tally.variables, self._parking, options.get_model_steps
         )
         workers = count_tasks("worker")
-        parts = parts_per_batch(options, workers)
+        microbatches = microbatches_per_batch(options, workers)
         with blame("The model can't be traced by tf.function"):
-            pool = Pool(coordinator, work, feed.spec, parts=parts, timeout=options.worker_timeout)
-        self._pacer = Pacer(pool, feed, options, workers, self._updates.drop)
-        self._count_at_step_zero = int(model.optimizer._iterations)
+            dispatcher = Dispatcher(
+                coordinator,
+                work,
+                feed.spec,
+                microbatches=microbatches,
+                timeout=options.worker_timeout,
+            )
+        self._pacer = Pacer(dispatcher, feed, options, workers, self._updates.drop)
+        self._count_at_step_zero = int(applied_gradients(model.optimizer))
         self._ages: list[int] = [0, 0]  # The sum of the gradients' ages, and their number.
 
     def begin_epoch(self, epoch: int, position: dict[str, Any] | None) -> None:
@@ -82,7 +89,7 @@ class ServerLearner:
         self._ages = [self._ages[0] + sum(ages), self._ages[1] + len(ages)]
         if not self.has_step():
             self._report_staleness()
-        return sum(report.part.examples for report in reports)
+        return sum(report.microbatch.examples for report in reports)
 
     def results(self) -> dict[str, Any]:
         _set_counts(self._tally, self._counts)
@@ -103,7 +110,9 @@ class ServerLearner:
     def restore(self, folder: Path) -> None:
         variables.restore_state(self.model, folder)
         self._rows.restore(folder)
-        self._pacer.version = int(self.model.optimizer._iterations) - self._count_at_step_zero
+        self._pacer.version = (
+            int(applied_gradients(self.model.optimizer)) - self._count_at_step_zero
+        )
 
     def _report_staleness(self) -> None:
         total, count = self._ages
@@ -123,20 +132,20 @@ class _WorkerEvaluator:
         self._tally = Tally(model, group)
         work = Scoring(model, self._tally.variables)
         with blame("The model can't be traced by tf.function"):
-            self._pool = Pool(coordinator, work, spec, parts=1, timeout=timeout)
+            self._dispatcher = Dispatcher(coordinator, work, spec, microbatches=1, timeout=timeout)
         self._ahead = 2 * count_tasks("worker")
 
     def run(self, batches: Iterable[Any]) -> Scores:
-        pool, records, counts = self._pool, 0, _no_counts(self._tally)
+        dispatcher, records, counts = self._dispatcher, 0, _no_counts(self._tally)
 
         def collect(leaving: int) -> None:
             with blame("Evaluation failed"):
-                while len(pool) > leaving:
-                    np.add(counts, pool.receive().counts, out=counts)
+                while len(dispatcher) > leaving:
+                    np.add(counts, dispatcher.receive().counts, out=counts)
 
         for number, batch in enumerate(batches):
             collect(self._ahead - 1)
-            pool.send(pool.cut(batch, number)[0], 0)
+            dispatcher.send(dispatcher.cut(batch, number)[0], 0)
             records += count_examples(batch)
         collect(0)
         with self._tally.apart():

@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.distribute.ps.pool import Report
+from trainer.distribute.ps.dispatch import Report
 from trainer.layers.rows import RowGradient, RowTrainer, add_up
+from trainer.private.keras import (
+    applied_gradients,
+    assuming_applied_gradients,
+    replacing_update_step,
+)
 
 
 class Change(NamedTuple):
-    """What one part asks for. An entry is None where it leaves a variable alone."""
+    """What one microbatch asks for. An entry is None where it leaves a variable alone."""
 
     dense: list
     """The gradient of each trainable variable."""
@@ -90,8 +95,8 @@ class Updates:
         self._drop = tf.function(lambda keys: parking.take(keys) and None, autograph=False)
 
     def apply(self, reports: Sequence[Report], rate_factor: float) -> None:
-        """Makes one update from the mean gradient of all these parts' examples."""
-        examples = np.array([report.part.examples for report in reports])
+        """Makes one update from the mean gradient of all these microbatches' examples."""
+        examples = np.array([report.microbatch.examples for report in reports])
         self._apply(
             np.array([report.key for report in reports], np.int64),
             np.array(examples / examples.sum(), np.float32),
@@ -115,26 +120,26 @@ class Updates:
             with tf.device(homes.state[index]):
                 _adopt(variable, [change.state[index] for change in changes], shares)
         dense = self._rows.apply(dense, sparse, rate_factor)
-        with _stepping(model.optimizer, rate_factor):
+        with _scaling_rate(model.optimizer, rate_factor):
             model.optimizer.apply(dense, model.trainable_variables)
 
 
-def _mean(parts: list, shares: tf.Tensor) -> Any:
-    first = parts[0]
-    if first is None or len(parts) == 1:
+def _mean(gradients: list, shares: tf.Tensor) -> Any:
+    first = gradients[0]
+    if first is None or len(gradients) == 1:
         return first
 
     def weigh(values: list[tf.Tensor]) -> list[tf.Tensor]:
         return [one * tf.cast(shares[i], one.dtype) for i, one in enumerate(values)]
 
     if isinstance(first, RowGradient):
-        values = weigh([part.values for part in parts])
-        return add_up([(part.ids, one) for part, one in zip(parts, values, strict=True)])
+        values = weigh([each.values for each in gradients])
+        return add_up([(each.ids, one) for each, one in zip(gradients, values, strict=True)])
     if isinstance(first, tf.IndexedSlices):
-        values = tf.concat(weigh([part.values for part in parts]), 0)
-        indices = tf.concat([part.indices for part in parts], 0)
+        values = tf.concat(weigh([each.values for each in gradients]), 0)
+        indices = tf.concat([each.indices for each in gradients], 0)
         return tf.IndexedSlices(values, indices, first.dense_shape)
-    return tf.add_n(weigh(parts))
+    return tf.add_n(weigh(gradients))
 
 
 def _adopt(variable: keras.Variable, values: list, shares: tf.Tensor) -> None:
@@ -146,24 +151,18 @@ def _adopt(variable: keras.Variable, values: list, shares: tf.Tensor) -> None:
         variable.assign(_mean(values, shares) if values[0].dtype.is_floating else values[0])
 
 
-@contextlib.contextmanager
-def _stepping(optimizer: keras.Optimizer, rate_factor: tf.Tensor) -> Iterator[None]:
+def _scaling_rate(
+    optimizer: keras.Optimizer, rate_factor: tf.Tensor
+) -> contextlib.AbstractContextManager[None]:
     """Scales the rate of the update traced inside. It also reads the rate and the step count just
     once, where Keras would fetch both from the chief for every variable."""
-    fields, update_step = vars(optimizer), optimizer.update_step
-    counter = fields["_iterations"]
-    count = tf.convert_to_tensor(counter)
+    update_step = optimizer.update_step
+    count = tf.convert_to_tensor(applied_gradients(optimizer))
     rate = tf.convert_to_tensor(optimizer.learning_rate)
     rate *= tf.cast(rate_factor, rate.dtype)
 
     def step(gradient: Any, variable: tf.Variable, _: Any) -> None:
-        fields["_iterations"] = count
-        update_step(gradient, variable, rate)
-        fields["_iterations"] = counter
+        with assuming_applied_gradients(optimizer, count):
+            update_step(gradient, variable, rate)
 
-    fields["update_step"] = step
-    try:
-        yield
-    finally:
-        del fields["update_step"]
-        fields["_iterations"] = counter
+    return replacing_update_step(optimizer, step)

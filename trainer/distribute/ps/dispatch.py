@@ -1,6 +1,6 @@
-"""Hands parts of batches to whichever workers are alive, and collects what they report.
+"""Hands microbatches of batches to whichever workers are alive, and collects what they report.
 
-Each tensor that crosses between processes costs a call, so a part travels as one tensor of
+Each tensor that crosses between processes costs a call, so a microbatch travels as one tensor of
 strings, and a report as one of numbers.
 """
 
@@ -25,7 +25,7 @@ _ATTEMPTS = 3
 _CLOCK_BITS = 20
 
 
-class Part(NamedTuple):
+class Microbatch(NamedTuple):
     """Some examples of a batch. `number` seeds whatever is random in their forward pass."""
 
     number: int
@@ -34,8 +34,8 @@ class Part(NamedTuple):
 
 
 class Order(NamedTuple):
-    """What a worker's graph is told. `key` is different for every attempt at a part, and
-    `version` counts the updates that the weights had seen when the part was handed out."""
+    """What a worker's graph is told. `key` is different for every attempt at a microbatch, and
+    `version` counts the updates that the weights had seen when the microbatch was handed out."""
 
     batch: Any
     number: tf.Tensor
@@ -44,23 +44,23 @@ class Order(NamedTuple):
 
 
 class Report(NamedTuple):
-    """`counts` is what the part adds to the variables of the metrics, laid end to end."""
+    """`counts` is what the microbatch adds to the variables of the metrics, laid end to end."""
 
-    part: Part
+    microbatch: Microbatch
     key: int
     version: int
     counts: np.ndarray
 
 
 class _Sent(NamedTuple):
-    part: Part
+    microbatch: Microbatch
     version: int
     attempt: int
     deadline: float
 
 
-class Pool:
-    """Runs `work(order) -> (version, counts)` on the workers, for batches cut in `parts`.
+class Dispatcher:
+    """Runs `work(order) -> (version, counts)` on the workers, for batches cut in `microbatches`.
 
     `ClusterCoordinator` moves the work of a dead worker to another. That of a frozen one is handed
     out again here, after `timeout` seconds, and only the later attempt is reported.
@@ -72,7 +72,7 @@ class Pool:
         work: Callable[[Order], tuple[tf.Tensor, tf.Tensor]],
         spec: Any,
         *,
-        parts: int,
+        microbatches: int,
         timeout: float,
     ) -> None:
         self._coordinator, self._timeout = coordinator, timeout
@@ -85,36 +85,38 @@ class Pool:
             version, counts = work(order)
             return tf.concat([tf.cast([order.key, version], tf.float64), counts], 0)
 
-        cut = tf.function(lambda batch: _pack(batch, parts), autograph=False)
+        cut = tf.function(lambda batch: _pack(batch, microbatches), autograph=False)
         self._cut = cut.get_concrete_function(spec)
         with coordinator.strategy.scope():
             graph = tf.function(run, autograph=False)
             self._run = graph.get_concrete_function(tf.TensorSpec([None], tf.string))
 
     def __len__(self) -> int:
-        """The number of parts that were sent and are not yet received."""
+        """The number of microbatches that were sent and are not yet received."""
         return len(self._sent)
 
-    def cut(self, batch: Any, number: int) -> list[Part]:
-        """The parts of the batch with this number, less any that are empty."""
+    def cut(self, batch: Any, number: int) -> list[Microbatch]:
+        """The microbatches of the batch with this number, less any that are empty."""
         rows = self._cut(batch).numpy()
         bounds = _bounds(count_examples(batch), len(rows))
         return [
-            Part(number * len(rows) + index, stop - start, list(rows[index]))
+            Microbatch(number * len(rows) + index, stop - start, list(rows[index]))
             for index, (start, stop) in enumerate(bounds)
             if stop > start
         ]
 
-    def send(self, part: Part, version: int, attempt: int = 1) -> None:
+    def send(self, microbatch: Microbatch, version: int, attempt: int = 1) -> None:
         ticket = next(self._tickets)
-        self._sent[ticket] = _Sent(part, version, attempt, time.monotonic() + self._timeout)
-        message = tf.constant([*part.tensors, struct.pack("<3q", part.number, ticket, version)])
+        self._sent[ticket] = _Sent(microbatch, version, attempt, time.monotonic() + self._timeout)
+        message = tf.constant(
+            [*microbatch.tensors, struct.pack("<3q", microbatch.number, ticket, version)]
+        )
         answer = self._coordinator.schedule(self._run, args=(message,))
         # The coordinator can wait for one given result or for all, but not for the next.
         threading.Thread(target=self._await, args=(ticket, answer), daemon=True).start()
 
     def receive(self) -> Report:
-        """The next report to arrive. Each part that was sent has exactly one."""
+        """The next report to arrive. Each microbatch that was sent has exactly one."""
         while True:
             oldest = next(iter(self._sent))
             try:
@@ -126,8 +128,8 @@ class Pool:
             if isinstance(answer, Exception):
                 raise answer
             if ticket in self._sent:
-                part = self._sent.pop(ticket).part
-                return Report(part, int(answer[0]), int(answer[1]), answer[2:])
+                microbatch = self._sent.pop(ticket).microbatch
+                return Report(microbatch, int(answer[0]), int(answer[1]), answer[2:])
 
     def _await(self, ticket: int, answer: Any) -> None:
         try:
@@ -144,22 +146,24 @@ class Pool:
         logging.getLogger("dataprep").warning(
             "A batch has had no answer for %g seconds, and is handed out again.", self._timeout
         )
-        self.send(sent.part, sent.version, sent.attempt + 1)
+        self.send(sent.microbatch, sent.version, sent.attempt + 1)
 
 
-def _bounds(examples: Any, parts: int) -> list[tuple[Any, Any]]:
-    return list(itertools.pairwise(examples * index // parts for index in range(parts + 1)))
+def _bounds(examples: Any, microbatches: int) -> list[tuple[Any, Any]]:
+    return list(
+        itertools.pairwise(examples * index // microbatches for index in range(microbatches + 1))
+    )
 
 
-def _pack(batch: Any, parts: int) -> tf.Tensor:
+def _pack(batch: Any, microbatches: int) -> tf.Tensor:
     values = tf.nest.flatten(batch)
     first = values[0]
     ragged = isinstance(first, tf.RaggedTensor)
     examples = first.nrows(tf.int64) if ragged else tf.shape(first, tf.int64)[0]
     rows = []
-    for start, stop in _bounds(examples, parts):
-        pieces = tf.nest.flatten([_rows(one, start, stop) for one in values], True)
-        rows.append(tf.stack([tf.io.serialize_tensor(piece) for piece in pieces]))
+    for start, stop in _bounds(examples, microbatches):
+        tensors = tf.nest.flatten([_rows(one, start, stop) for one in values], True)
+        rows.append(tf.stack([tf.io.serialize_tensor(tensor) for tensor in tensors]))
     return tf.stack(rows)
 
 

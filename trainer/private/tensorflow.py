@@ -1,0 +1,90 @@
+"""TensorFlow's private names: the stages of a dataset, and the state behind its global seed."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.private import member
+
+_member = functools.partial(member, "tensorflow")
+
+
+def stages(dataset: Any, source: Any = None) -> Iterator[Any]:
+    """The dataset and all those that it is made from, short of `source`."""
+    waiting = [dataset]
+    while waiting:
+        if (stage := waiting.pop()) is not source:
+            waiting += _member(stage, "_inputs")()
+            yield stage
+
+
+def stage_kind(stage: Any) -> str:
+    """The name of a stage's class, such as `_ShuffleDataset`."""
+    return type(stage).__name__
+
+
+def is_unordered(stage: Any) -> bool:
+    """Whether the stage was made with `deterministic=False`."""
+    if "ParallelInterleave" not in stage_kind(stage):
+        return "Parallel" in stage_kind(stage) and _member(stage, "_deterministic") == "false"
+    import tensorflow as tf
+
+    # This stage keeps the setting in its graph alone. Policy 1 ignores state outside the graph.
+    variant = tf.data.experimental.to_variant(stage)
+    graph = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+    nodes = tf.compat.v1.GraphDef.FromString(graph.numpy()).node
+    return any(node.attr["deterministic"].s == b"false" for node in nodes)
+
+
+def cache_file(stage: Any) -> bytes:
+    """The file of a `cache` stage. Empty for a cache in memory, and for any other stage."""
+    return _member(stage, "_filename").numpy() if "Cache" in stage_kind(stage) else b""
+
+
+def stage_graphs(stage: Any) -> list[Any]:
+    """The `GraphDef` of each function that the stage calls."""
+    wrappers = _member(stage, "_functions")()
+    return [_member(wrapper, "function").graph.as_graph_def() for wrapper in wrappers]
+
+
+def flat_structure(dataset: Any) -> dict[str, Any]:
+    """The `output_shapes` and `output_types` that the raw dataset operations take."""
+    return _member(dataset, "_flat_structure")
+
+
+def any_batch_size(spec: Any) -> Any:
+    """The spec of a dense, ragged or sparse batch, with its first dimension left open."""
+    return _member(_member(spec, "_unbatch")(), "_batch")(None)
+
+
+def get_seed_state() -> tuple[int | None, random.Random | None]:
+    """The global seed, and a copy of the generator that gives each operation its own seed."""
+    context = _eager_context()
+    seed = _member(context, "_seed")
+    return seed, None if seed is None else copy.copy(_member(context, "_rng"))
+
+
+def set_seed_state(seed: int | None, generator: random.Random | None) -> None:
+    get_seed_state()  # Fails if a name is gone.
+    context = _eager_context()
+    context._seed, context._rng = seed, generator
+
+
+def set_eager_seed(seed: int) -> None:
+    """`tf.random.set_seed` without its emptying of the kernel cache, after which every
+    `tf.function` would be optimized again."""
+    set_seed_state(seed, random.Random(seed))
+
+
+def skip_keras_import() -> None:
+    """Halves the time of a later `import tensorflow`, in a process that will never use Keras."""
+    sys.modules.setdefault("keras.src.optimizers", None)  # type: ignore[arg-type]
+
+
+def _eager_context() -> Any:
+    return _member("tensorflow.python.eager.context", "context")()
