@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UsageError
 from readers.formats.table import DEFAULT_FORMAT, FORMATS
 from readers.options import check_integer, parse_list, parse_params, parse_size
 
@@ -50,6 +50,7 @@ class ConvertOptions:
     seed: int = 0
     shuffle_memory: int = DEFAULT_SHARD_SIZE
     split: tuple[tuple[str, float], ...] = ()
+    split_folders: bool = False
     split_key: str | None = None
     exact: tuple[str, ...] = ()
     limit: int | None = None
@@ -65,7 +66,13 @@ class ConvertOptions:
     @classmethod
     def parse(cls, **given: Any) -> ConvertOptions:
         """Takes sizes, splits and lists as users write them. None stands for the default."""
-        values = {name: value for name, value in given.items() if value is not None}
+        try:
+            return cls._parse({name: value for name, value in given.items() if value is not None})
+        except DataprepError as error:
+            raise UsageError(*error.args) from None
+
+    @classmethod
+    def _parse(cls, values: dict[str, Any]) -> ConvertOptions:
         for name in ("format", "compression", "engine", "on_error"):
             if name in values:
                 values[name] = str(values[name]).lower()
@@ -76,9 +83,11 @@ class ConvertOptions:
             values.setdefault("shard_size", DEFAULT_SHARD_SIZE)
         row = FORMATS.get(values.get("format", DEFAULT_FORMAT))
         if row and values.get("compression", "auto") == "auto":
-            values["compression"] = row.compressions[0]
+            values["compression"] = "none" if values.get("random_access") else row.compressions[0]
         if "master" in values:
             values.setdefault("engine", "spark")
+        if isinstance(values.get("split"), str) and values["split"].strip().lower() == "folders":
+            values |= {"split": (), "split_folders": True}
         values["split"] = parse_split(values.get("split", ()))
         values["exact"] = tuple(parse_list(values.get("exact", ())))
         if isinstance(values.get("hook_params"), str):
@@ -97,18 +106,44 @@ class ConvertOptions:
         for name, least in _AT_LEAST.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, least=least))
+        if (timeout := self.input_timeout) is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < math.inf
+        ):
+            raise DataprepError(f"input_timeout must be seconds above 0; got {timeout!r}.")
         use_data = "Leave --flat out: OUT/data, or OUT/SPLIT, holds only shards too."
         for wrong, problem in (
             (self.overwrite and self.append, "Give --overwrite or --append, not both."),
+            (self.update and self.append, "Give --update or --append, not both."),
+            (self.update and self.overwrite, "Give --update or --overwrite, not both."),
             (self.master and self.engine != "spark", "--master needs --engine spark."),
             (self.max_errors and self.on_error == "fail", "--max-errors needs --on-error skip."),
-            (self.split_key and not self.split, "--split-key needs --split."),
+            (self.split_key and not self.split, "--split-key needs --split with shares."),
+            (
+                self.split_by and (self.split or self.split_folders),
+                "Give --split or --split-by, not both.",
+            ),
+            (
+                self.random_access and self.compression != "none",
+                "--random-access needs uncompressed shards. Leave --compression out.",
+            ),
+            (self.flat and self.random_access, f"--random-access needs an index. {use_data}"),
+            (self.flat and self.raw_arrays, f"--raw-arrays needs a schema. {use_data}"),
+            (self.flat and self.update, f"--update needs a manifest. {use_data}"),
             (self.flat and self.append, f"--append needs a manifest. {use_data}"),
-            (self.flat and self.split, f"--split needs a folder for each split. {use_data}"),
+            (self.flat and self.is_split, f"--split needs a folder for each split. {use_data}"),
             (self.flat and self.on_error == "skip", f"Rejected inputs need a file. {use_data}"),
         ):
             if wrong:
                 raise DataprepError(problem)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.split or self.split_folders or self.split_by)
+
+    @property
+    def moves_records(self) -> bool:
+        """Whether the records won't all lie in the order in which they were made."""
+        return self.shuffle or self.dedup is not None
 
     @property
     def sides(self) -> list[str | None]:

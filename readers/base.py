@@ -8,7 +8,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from readers.errors import DataprepError
 from readers.options import check_integer
@@ -49,6 +49,13 @@ class Metadata:
     def of_table(cls, schema: pa.Schema, class_names: list[str] | None = None) -> Metadata:
         dtypes = {field.name: str(field.type) for field in schema}
         return cls(schema.names, dtypes, schema, class_names=class_names)
+
+
+class Unit(NamedTuple):
+    """A shard, with a stamp that changes whenever its records do. An empty stamp says nothing."""
+
+    name: str
+    stamp: str = ""
 
 
 class Reader(ABC):
@@ -98,6 +105,12 @@ class Reader(ABC):
     def fingerprint(self) -> str:
         """Text that changes when the records do. A job resumes only on the same fingerprint."""
         return digest(self.create_shards())
+
+    def source_units(self) -> list[Unit]:
+        """Each shard with its stamp, by which `--update` and `--append` leave it unread."""
+        known = type(self).fingerprint is not Reader.fingerprint
+        stamp = self.fingerprint() if known else ""
+        return [Unit(name, stamp) for name in self.create_shards()]
 
     def _to_arrow(self, records: list[Any]) -> pa.Array | pa.RecordBatch:
         import pyarrow as pa

@@ -7,19 +7,52 @@ from types import ModuleType
 
 
 class DataprepError(Exception):
-    """A failure that the user can act on. The CLI prints its message without a traceback."""
+    """A failure that the user can act on. The CLI prints its message without a traceback.
+
+    `kind` is a name for programs, which stays the same in later releases.
+    """
+
+    kind = "refused"
+
+
+class UsageError(DataprepError):
+    """An option or an argument is wrong, whatever the data."""
+
+    kind = "usage"
+
+
+class OutputExistsError(DataprepError):
+    """The output holds something that this command may not replace."""
+
+    kind = "exists"
+
+
+class ChangedError(DataprepError):
+    """Something that work so far depends on is no longer what it was."""
+
+    kind = "changed"
 
 
 class CorruptDataError(DataprepError):
     """Stored bytes break their format, or differ from what the manifest recorded."""
 
+    kind = "corrupt"
+
+
+class DatasetChangedError(ChangedError, CorruptDataError):
+    """A dataset was updated or overwritten after it was opened."""
+
 
 class UnreadableFileError(DataprepError):
     """One file of a source can't be read, though the others can."""
 
+    kind = "input"
+
 
 class UnexpectedError(DataprepError):
     """A worker failed in a way that we can't explain, so another try may succeed."""
+
+    kind = "unexpected"
 
 
 def corrupt(path: str, offset: int, problem: str) -> CorruptDataError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,8 @@ from dataprep.execute.hooks import Hook, HookSource
 from dataprep.options import ConvertOptions
 from readers.base import Reader, Task
 from readers.datasets.manifest import Shard
-from readers.io import storage
+from readers.files.samples import Sample
+from readers.io import access, storage
 from readers.schema import Schema, schema_from_json, schema_to_json
 
 if TYPE_CHECKING:
@@ -22,8 +24,12 @@ class Job:
     """All that a conversion's tasks share. Each worker gets one copy.
 
     folder: where tasks write, inside the output's staging folder.
-    reader, loader: where inputs come from: ranges of a reader, or the files in a piece.
-    labels: with no hook, each class folder's number.
+    reader, loader: where inputs come from: ranges of a reader, or the files in a task.
+    labels: each class folder's number, where the records or the hook's batches have a label.
+    renumber: gives a shard's batch the job's class numbers, where its own differ.
+    shard_splits: the split of each of the reader's shards, where the source says it.
+    named_folders: the source folders whose own names begin their files' names.
+    stores: the settings of the stores in use, which apply wherever they are unpickled.
     """
 
     options: ConvertOptions
@@ -31,8 +37,29 @@ class Job:
     hook: HookSource | None = None
     reader: Reader | None = None
     loader: type[Loader] | None = None
-    labels: dict[str, int] = field(default_factory=dict)
+    labels: Any = field(default_factory=dict)
+    renumber: Callable[[str, Any], Any] | None = None
+    shard_splits: dict[str, str] = field(default_factory=dict)
+    named_folders: frozenset[str] = frozenset()
+    stores: list[access.Access] = field(default_factory=access.live)
     _loaded: dict[str, Hook] = field(default_factory=dict)
+
+    @property
+    def splits(self) -> list[str | None]:
+        """The splits that are known before any input is read, or None for an unsplit dataset."""
+        names = [name for name, _ in self.options.split] or self.shard_splits.values()
+        return list(dict.fromkeys(names)) or [None]
+
+    def split_name(self, item: Item) -> str:
+        """The name whose hash decides a file's split: its name inside its archive or folder.
+
+        A name gains its folder's once a second folder is given, and that must move no file.
+        """
+        if not self.named_folders:
+            return item.name
+        member = next(iter(item.members.values())) if isinstance(item, Sample) else item
+        folder, _, inside = item.name.partition("/")
+        return inside if storage.join(member.path, folder) in self.named_folders else item.name
 
     def hook_for(self, inputs: str) -> Hook | None:
         if self.hook is not None and inputs not in self._loaded:
@@ -40,30 +67,39 @@ class Job:
         return self._loaded.get(inputs)
 
 
-class Piece(NamedTuple):
+class ConvertTask(NamedTuple):
     """The inputs of one task: files, or ranges of the job's reader.
 
-    crashes: the places in the piece where a worker died, each with how it died.
+    crashes: the places in the task where a worker died, each with how it died.
+    continues: whether it is the rest of the task before, which was cut to share out a slow hook.
+    units: for files, how many in turn come from each unit of the source, by the unit's name.
     """
 
     number: int
     inputs: int
     content: list[Item] | list[Task]
     crashes: tuple[tuple[int, str], ...] = ()
+    continues: bool = False
+    units: tuple[tuple[str, int], ...] = ()
 
     @property
     def name(self) -> str:
         return f"task-{self.number:06}-{self.inputs}"
 
 
+Piece = ConvertTask
+
+
 class Part(NamedTuple):
     """A finished file in the job's folder. It becomes a shard, or is packed or shuffled into some.
 
     raw_size: about the memory that its records take.
+    continues: whether it is the first part of a task that continues the one before.
     """
 
     shard: Shard
     raw_size: int
+    continues: bool = False
 
 
 class Slice(NamedTuple):
@@ -79,6 +115,11 @@ class TaskResult:
     """What one attempt at a task wrote and counted.
 
     schema: None with no records, and when `opaque`: some records were bytes that we didn't encode.
+    class_names: the hook's own, or the source's if its labels passed through.
+    narrowed, plain_floats: the features whose float64 values, or Python floats, became float32.
+    duplicates, cuts: the records that `--dedup` removed, and where its sorted runs are cut.
+    usage: the digest of each file, module and variable that the hook used.
+    pages: the files in the job's folder that hold its pages of the ledger.
     """
 
     name: str
@@ -89,13 +130,23 @@ class TaskResult:
     schema: Schema | None = None
     opaque: bool = False
     narrowed: list[str] = field(default_factory=list)
+    class_names: list[str] | None = None
+    plain_floats: list[str] = field(default_factory=list)
+    duplicates: int = 0
+    cuts: list[list[int]] = field(default_factory=list)
+    usage: dict[str, str] = field(default_factory=dict)
+    pages: list[str] = field(default_factory=list)
 
     @property
     def inputs(self) -> int:
         return self.converted + self.dropped + len(self.rejected)
 
-    def share_schema(self, known: dict[Any, Schema]) -> TaskResult:
-        """Use the equal schema in `known`, so that a driver holds one copy, not one per task."""
+    def share_schema(self, known: dict[Any, Any]) -> TaskResult:
+        """Use the equal values in `known`, so that a driver holds one copy, not one per task."""
+        if self.class_names:
+            self.class_names = known.setdefault(tuple(self.class_names), self.class_names)
+        if self.usage:
+            self.usage = known.setdefault(tuple(self.usage.items()), self.usage)
         if self.schema is not None:
             self.schema = known.setdefault(tuple(self.schema.items()), self.schema)
         return self
@@ -108,5 +159,5 @@ class TaskResult:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> TaskResult:
-        parts = [Part(Shard(*shard), raw_size) for shard, raw_size in stored["parts"]]
+        parts = [Part(Shard(*shard), *rest) for shard, *rest in stored["parts"]]
         return cls(**{**stored, "parts": parts, "schema": schema_from_json(stored["schema"])})

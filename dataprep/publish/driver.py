@@ -101,7 +101,7 @@ class Driver:
         """Flush likely shards while the rest is converted, so that the commit waits less."""
         options = self._options
         if options.sync and not options.shuffle:
-            for shard, _ in parts:
+            for shard, *_ in parts:
                 if shard.records == options.records_per_file or (
                     not options.records_per_file and 2 * shard.size > (options.shard_size or 0)
                 ):

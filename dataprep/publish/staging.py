@@ -30,7 +30,7 @@ from readers.io import storage
 from readers.schema import Schema
 
 # Goes up whenever the same job would be cut into other tasks, or staged in another form.
-VERSION = 1
+VERSION = 2
 
 _log = logging.getLogger("dataprep")
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
+import itertools
 import json
 import logging
 import math
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -33,11 +36,13 @@ def reported(run: Callable[..., Result]) -> Callable[..., None]:
     @functools.wraps(run)
     def command(as_json: bool, debug: bool, **options: Any) -> None:
         _log_to_stderr()
+        started = time.monotonic()
         try:
             # What the user's code prints must not get between the result and its reader.
             with contextlib.redirect_stdout(sys.stderr):
                 result = run(**options)
-        except click.ClickException:
+        except click.ClickException as error:
+            _report_usage(error, as_json)
             raise
         except (Exception, KeyboardInterrupt) as error:
             if debug:
@@ -45,19 +50,52 @@ def reported(run: Callable[..., Result]) -> Callable[..., None]:
             message = _explain(error)
             click.echo(f"Error: {printable(message)}", err=True)
             if as_json:
-                click.echo(json.dumps({"error": message}))
+                click.echo(json.dumps({"error": message, "kind": _kind(error)}))
             sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
-        click.echo(json.dumps(_finite(result.fields)) if as_json else printable(result.text))
+        fields = {**result.fields, "duration_seconds": round(time.monotonic() - started, 3)}
+        if result.failed:
+            fields.setdefault("kind", "check_failed")
+        click.echo(json.dumps(_finite(fields)) if as_json else printable(result.text))
         if result.failed:
             sys.exit(1)
 
     return command
 
 
+class Group(click.Group):
+    """A group whose commands answer `--json` even when their arguments can't be parsed."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in itertools.takewhile("--".__ne__, ctx.args)
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            _report_usage(error, as_json)
+            raise
+
+
+def _report_usage(error: click.ClickException, as_json: bool) -> None:
+    """Print the object once, however many groups the error passes through."""
+    if as_json and not hasattr(error, "reported"):
+        error.reported = True  # type: ignore[attr-defined]
+        click.echo(json.dumps({"error": error.format_message(), "kind": "usage"}))
+
+
+def _kind(error: BaseException) -> str:
+    """docs/converting.md lists the kinds. Schedulers branch on them, so they never change."""
+    if isinstance(error, DataprepError):
+        return error.kind
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "io" if isinstance(error, OSError) else "unexpected"
+
+
 def _explain(error: BaseException) -> str:
     notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
     if isinstance(error, KeyboardInterrupt):
         return f"Interrupted.{notes}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error}. Make room there, or write to another disk.{notes}"
     if isinstance(error, DataprepError | OSError):
         return f"{error}{notes}"
     return f"{type(error).__name__}: {error}{notes}\nRun with --debug to see where."

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from readers.base import Metadata, Reader, Task, check_range, digest
+from readers.base import Metadata, Reader, Task, Unit, check_range, digest
 from readers.datasets.manifest import (
     Manifest,
     Shard,
@@ -18,11 +20,12 @@ from readers.datasets.manifest import (
     unfinished,
 )
 from readers.detect import record_format
-from readers.errors import CorruptDataError, DataprepError
+from readers.errors import CorruptDataError, DataprepError, DatasetChangedError
 from readers.formats.shard import ShardFile
 from readers.io import storage
 from readers.io.sources import expand_sources
-from readers.schema import merge_schemas
+from readers.options import parse_list
+from readers.schema import Schema, merge_schemas
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -39,11 +42,20 @@ class ShardInfo(NamedTuple):
 
 
 class DatasetReader(Reader):
-    """Records as bytes, from datasets, their splits, shard files, globs, or bare folders."""
+    """Records as bytes, from datasets, their splits, shard files, globs, or bare folders.
+
+    split: serve only this split.
+    columns: the features that a conversion keeps, and that `metadata` describes.
+    """
 
     _format: str | None = None
+    # Set by a conversion that renumbers the labels, before it asks for `metadata`.
+    class_names: list[str] | None = None
 
-    def __init__(self, uri: Any) -> None:
+    def __init__(
+        self, uri: Any, *, split: str | None = None, columns: str | Sequence[str] | None = None
+    ) -> None:
+        self.columns = None if columns is None else parse_list(columns)
         self._manifests: dict[str, Manifest] = {}
         # A shard's path -> its dataset's folder and its entry there, or just the file.
         self._entries: dict[str, tuple[str, Shard] | storage.FileInfo] = {}
@@ -67,6 +79,24 @@ class DatasetReader(Reader):
                 self._hidden += 1
             else:
                 self._entries[path] = storage.info(path)
+        if split is not None:
+            self._keep_split(split)
+
+    def _keep_split(self, split: str) -> None:
+        if bare := self._bare_files():
+            raise DataprepError(f"{bare[0].path} has no manifest, so no splits. Leave `split` out.")
+        for root, manifest in self._manifests.items():
+            if split not in manifest.splits:
+                known = f"Its splits are: {', '.join(manifest.splits)}."
+                raise DataprepError(
+                    f"{root} has no split {split!r}. "
+                    f"{known if manifest.splits else 'It was converted without --split.'}"
+                )
+        listed = self.shard_splits()
+        if listed and not self.splits and split not in listed.values():
+            raise DataprepError(f"{min(listed)} is not in the split {split!r}. Name its dataset.")
+        self._entries = {path: e for path, e in self._entries.items() if listed[path] == split}
+        self.splits = []
 
     def _manifest(self, root: str) -> Manifest:
         if root not in self._manifests:
@@ -95,6 +125,25 @@ class DatasetReader(Reader):
         """The manifest, when all the shards come from one dataset."""
         only_one = len(self._manifests) == 1 and not self._bare_files()
         return next(iter(self._manifests.values())) if only_one else None
+
+    @property
+    def manifests(self) -> Mapping[str, Manifest]:
+        """Each dataset's manifest, by its folder."""
+        return self._manifests
+
+    def _listed(self) -> Iterator[tuple[str, Manifest, Shard]]:
+        for path, entry in self._entries.items():
+            if not isinstance(entry, storage.FileInfo):
+                yield path, self._manifests[entry[0]], entry[1]
+
+    def shard_splits(self) -> dict[str, str]:
+        """The split of each shard that is in one."""
+        return {path: shard.split for path, _, shard in self._listed() if shard.split}
+
+    def shard_classes(self) -> dict[str, list[str] | None]:
+        """The class names behind each shard's labels."""
+        listed = {path: manifest.class_names for path, manifest, _ in self._listed()}
+        return {path: listed.get(path) for path in self._entries}
 
     @functools.cached_property
     def shards(self) -> list[ShardInfo]:
@@ -126,8 +175,24 @@ class DatasetReader(Reader):
             manifest = self._manifests[root]
             if len(self._indexed) >= _INDEXES_KEPT:
                 self._indexed = {}
-            file = self._indexed[path] = shard.open(root, manifest.format, manifest.compression)
+            with self.noticing_changes(path):
+                file = shard.open(root, manifest.format, manifest.compression)
+            self._indexed[path] = file
         return file
+
+    @contextlib.contextmanager
+    def noticing_changes(self, path: str) -> Iterator[None]:
+        """Where a shard seems damaged only because its dataset was replaced, say that instead."""
+        try:
+            yield
+        except (CorruptDataError, FileNotFoundError):
+            entry = self._entries[path]
+            if isinstance(entry, storage.FileInfo) or _still_lists(*entry):
+                raise
+            raise DatasetChangedError(
+                f"{entry[0]} changed after it was opened: it was updated or overwritten, and "
+                f"{entry[1].path} is no longer the same. Open the dataset again."
+            ) from None
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
         return {shard.path: (0, shard.records) for shard in self.shards}
@@ -137,7 +202,11 @@ class DatasetReader(Reader):
         check_range(
             task, {name: (0, self.shard_file(name).records)} if name in self._entries else {}
         )
-        return self.shard_file(name).read(task.start, task.end)
+        return self._read(task)
+
+    def _read(self, task: Task) -> Iterator[pa.Array]:
+        with self.noticing_changes(task.shard_name):
+            yield from self.shard_file(task.shard_name).read(task.start, task.end)
 
     def read_records(self, task: Task) -> Iterator[bytes]:
         for batch in self.read_batches(task):
@@ -149,16 +218,21 @@ class DatasetReader(Reader):
         manifests = [manifest for manifest in manifests if manifest.shards] or manifests
         if not manifests or self._bare_files():
             return Metadata()
-        class_names = manifests[0].class_names
-        if any(manifest.class_names != class_names for manifest in manifests):
+        class_names = self.class_names or manifests[0].class_names
+        if not self.class_names and any(
+            manifest.class_names != class_names for manifest in manifests
+        ):
             raise DataprepError(
                 f"The datasets {', '.join(self._manifests)} number their classes differently. "
-                "Convert their sources together, or add one to the other with --append."
+                "Merge them with `dataprep convert A B OUT`, which renumbers the labels, or "
+                "convert each with --classes A."
             )
         schemas = [manifest.schema for manifest in manifests if manifest.schema is not None]
         if len(schemas) < len(manifests):
             return Metadata(class_names=class_names)
         schema = functools.reduce(merge_schemas, schemas)
+        if self.columns is not None:
+            schema = _with_columns(schema, self.columns)
         dtypes = {name: f.dtype or f.kind or "null" for name, f in schema.items()}
         return Metadata(list(schema), dtypes, schema=schema, class_names=class_names)
 
@@ -203,6 +277,11 @@ class DatasetReader(Reader):
                         "are not affected. Restore it from a copy, or make it an empty file."
                     ) from None
 
+    def source_units(self) -> list[Unit]:
+        """A listed shard is stamped by its checksum. Other files are left to the caller."""
+        stamps = {path: digest([s.records, s.size, s.crc32]) for path, _, s in self._listed()}
+        return [Unit(path, stamps.get(path, "")) for path in self._entries]
+
     def fingerprint(self) -> str:
         return digest(
             [
@@ -212,6 +291,32 @@ class DatasetReader(Reader):
                 for e in self._entries.values()
             ]
         )
+
+
+def warn_if_all_splits(reader: Reader, what: str) -> None:
+    """Warn that `what`, which feeds training, was given a split dataset's root."""
+    if isinstance(reader, DatasetReader) and len(splits := list(dict.fromkeys(reader.splits))) > 1:
+        logging.getLogger("dataprep").warning(
+            "%s serves all of this dataset's splits (%s) together. Give split=%r for just one.",
+            *(what, ", ".join(splits), "train" if "train" in splits else splits[0]),
+        )
+
+
+def _still_lists(root: str, shard: Shard) -> bool:
+    try:
+        return shard in read_manifest(root).shards
+    except (DataprepError, OSError):
+        return True
+
+
+def _with_columns(schema: Schema, columns: list[str]) -> Schema:
+    from readers.tables.base import check_columns
+
+    def names_of(name: str) -> set[str]:
+        return {name, *schema[name].path[:1], name.partition(".")[0]}
+
+    check_columns(columns, sorted({one for name in schema for one in names_of(name)}))
+    return {name: f for name, f in schema.items() if not names_of(name).isdisjoint(columns)}
 
 
 def format_reader(format: str) -> Callable[[Any], DatasetReader]:

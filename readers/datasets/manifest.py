@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.formats.blocks import Block, unpack_index
+from readers.formats.record_index import RecordIndex
 from readers.formats.shard import ShardFile
 from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.limits import MAX_MANIFEST_BYTES, MAX_RECORDS_PER_CHUNK
 from readers.schema import Schema, schema_from_json, schema_to_json
 
-VERSION = 1
+# Version 2 has raw arrays or record indexes. All other datasets are still written as version 1.
+VERSION = 2
 NAME = "manifest.json"
 STAGING = "_staging"
+LEDGERS = "_ledger"
 # While this file exists, a conversion into the folder is unfinished.
 JOB_FILE = f"{STAGING}/job.json"
 COMMIT_FILE = f"{STAGING}/commit.json"
@@ -30,7 +35,10 @@ _INSIDE = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*")
 
 
 class Shard(NamedTuple):
-    """A shard's entry. Its block index is `index` in base64, or, if long, the file `index_path`."""
+    """A shard's entry. Its block index is `index` in base64, or, if long, the file `index_path`.
+
+    random_access: whether that file also indexes each record.
+    """
 
     path: str
     records: int
@@ -39,15 +47,29 @@ class Shard(NamedTuple):
     index: str | None = None  # type: ignore[assignment]
     index_path: str | None = None
     split: str | None = None
+    random_access: bool | None = None
 
     def open(self, root: str, format: str, compression: str) -> ShardFile:
-        path = storage.join(root, self.path)
-        return ShardFile(path, self.size, format, self._blocks(root), compression=compression)
-
-    def _blocks(self, root: str) -> list[Block]:
         home = storage.join(root, self.index_path or NAME)
+        lookups = RecordIndex(home, self.records, self.crc32) if self.random_access else None
+        return ShardFile(
+            *(storage.join(root, self.path), self.size, format, self._blocks(home, lookups)),
+            compression=compression,
+            checksum=self.crc32,
+            record_index=lookups,
+        )
+
+    def under(self, folder: str) -> Shard:
+        """The same entry, with `folder` in front of its paths."""
+        index_path = self.index_path and f"{folder}/{self.index_path}"
+        return self._replace(path=f"{folder}/{self.path}", index_path=index_path)
+
+    def _blocks(self, home: str, lookups: RecordIndex | None) -> list[Block]:
         try:
-            packed = base64.b64decode(self.index) if self.index else storage.read_bytes(home)
+            if self.index:
+                packed = base64.b64decode(self.index)
+            else:
+                packed = lookups.block_index() if lookups else storage.read_bytes(home)
         except (*storage.NO_SUCH_FILE, ValueError):
             packed = b""
         blocks = unpack_index(packed)
@@ -67,8 +89,8 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """`conversions` has the counts of each job that wrote here; `rejected` names the file that
-    lists their rejected inputs."""
+    """`conversions` has the counts, the origin and the ledger's path of each job that wrote here.
+    `rejected` names the file that lists their rejected inputs."""
 
     format: str
     compression: str
@@ -86,10 +108,21 @@ class Manifest:
     def files(self) -> list[str]:
         """The relative path of every file that belongs to the dataset, but for the manifest."""
         paths = [path for shard in self.shards for path in (shard.path, shard.index_path)]
-        return [path for path in (*paths, self.rejected) if path is not None]
+        ledgers = [entry.get("ledger") for entry in self.conversions]
+        return [path for path in (*paths, self.rejected, *ledgers) if path is not None]
+
+    def fingerprint(self) -> str:
+        return digest([(shard.records, shard.size, shard.crc32) for shard in self.shards])
+
+    def shards_by_conversion(self) -> list[list[Shard]]:
+        """Each conversion's shards follow those of the one before."""
+        shards = iter(self.shards)
+        return [list(itertools.islice(shards, one.get("shards", 0))) for one in self.conversions]
 
     def to_bytes(self) -> bytes:
-        head = {_MARKER: "dataset", "version": VERSION, "records": self.records, **vars(self)}
+        indexed = any(shard.random_access for shard in self.shards)
+        version = 2 if indexed or any(f.raw for f in (self.schema or {}).values()) else 1
+        head = {_MARKER: "dataset", "version": version, "records": self.records, **vars(self)}
         head["schema"] = schema_to_json(self.schema)
         del head["shards"]
         lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
@@ -117,13 +150,17 @@ class Manifest:
     def _check(self, records: int) -> None:
         if self.format not in FORMATS or self.compression not in FORMATS[self.format].compressions:
             raise ValueError(f"{self.format!r} with compression {self.compression!r} is unknown")
+        if not _is_list_of(dict, self.conversions) or not all(
+            type(job["id"]) is str for job in self.conversions
+        ):
+            raise ValueError("its list of conversions is not valid")
         files = self.files()
         for path in files + self.splits:
             if not is_inside(path):
                 raise ValueError(f"the path {path!r} is not inside the dataset")
         if len(set(files)) < len(files):
             raise ValueError("it lists a file twice")
-        for path, count, size, crc32, index, index_path, split in self.shards:
+        for path, count, size, crc32, index, index_path, split, _ in self.shards:
             if not (
                 type(count) is type(size) is type(crc32) is int
                 and min(count, size) > 0
@@ -133,10 +170,6 @@ class Manifest:
                 raise ValueError(f"the entry of {path} is not valid")
         if not (self.class_names is None or _is_list_of(str, self.class_names)):
             raise ValueError("its class names are not a list of text")
-        if not _is_list_of(dict, self.conversions) or not all(
-            type(job["id"]) is str for job in self.conversions
-        ):
-            raise ValueError("its list of conversions is not valid")
         if self.records != records:
             raise ValueError(f"its shards hold {self.records} records instead of {records}")
 
@@ -173,8 +206,6 @@ def dataset_root(path: str) -> str | None:
     """The dataset that `path` is, or is a shard or a shard folder of. An unfinished one raises."""
     folder = path if storage.is_folder(path) else storage.parent(path)
     for root in (folder, storage.parent(folder)):
-        if root.endswith(":/"):  # Above a bucket.
-            break
         try:
             if has_manifest(root):
                 return root

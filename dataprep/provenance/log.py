@@ -1,0 +1,78 @@
+"""What a task notes as it goes: each input's digest, and the input behind each record."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+
+def content_digest(data: bytes | Mapping[str, Any]) -> int:
+    """The digest of a file's bytes, or of a sample's files."""
+    if not isinstance(data, Mapping):
+        return xxh3_64_intdigest(data)
+    files = sorted((k, xxh3_64_intdigest(v)) for k, v in data.items() if isinstance(v, bytes))
+    return xxh3_64_intdigest(ascii(files).encode())
+
+
+def record_hashes(records: Any) -> Iterable[int]:
+    """The hash of each record in a list or an Arrow array."""
+    return map(xxh3_64_intdigest, records if isinstance(records, list) else records.to_pylist())
+
+
+def _numbers() -> array[int]:
+    return array("I")
+
+
+class InputLog:
+    """Inputs are numbered from 0 in their task. Calls follow the order of each split's records.
+
+    hashed: keep each record's hash too, for a job that will move records out of that order.
+    first: for each split, the first input behind each of its records.
+    groups: for each split, (first record, records, last input) of records made of several inputs.
+    streamed: whether the records depend on where the task begins and ends.
+    """
+
+    def __init__(self, *, hashed: bool = False) -> None:
+        self.hashed = hashed
+        self.streamed = False
+        self.digests: dict[int, int] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the records, for a task that begins again."""
+        self.first: dict[str | None, array[int]] = defaultdict(_numbers)
+        self.groups: dict[str | None, list[tuple[int, int, int]]] = defaultdict(list)
+        self.hashes: dict[str | None, array[int]] = defaultdict(lambda: array("Q"))
+        self.rejections: list[int] = []
+
+    def loaded(self, number: int, data: bytes | Mapping[str, Any]) -> None:
+        self.digests[number] = (
+            xxh3_64_intdigest(data) if type(data) is bytes else content_digest(data)
+        )
+
+    def wrote(self, number: int, split: str | None, record: bytes) -> None:
+        self.first[split].append(number)
+        if self.hashed:
+            self.hashes[split].append(xxh3_64_intdigest(record))
+
+    def wrote_rows(self, numbers: Any, split: str | None, records: Any) -> None:
+        """One record for each of the inputs in the numpy array `numbers`."""
+        self.first[split].frombytes(numbers.astype("I").tobytes())
+        if self.hashed:
+            self.hashes[split].extend(record_hashes(records))
+
+    def wrote_group(self, first: int, last: int, split: str | None, records: Any) -> None:
+        """Records that may come from any of the inputs `first` to `last`."""
+        first, last, count = int(first), int(last), len(records)
+        if last > first and count:
+            self.groups[split].append((len(self.first[split]), count, last))
+        self.first[split].extend(array("I", [first]) * count)
+        if self.hashed:
+            self.hashes[split].extend(record_hashes(records))
+
+    def rejected(self, number: int) -> None:
+        self.rejections.append(int(number))
