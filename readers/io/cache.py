@@ -1,0 +1,254 @@
+"""A folder that keeps ranges of remote files, for all the processes of a machine.
+
+    DIR/v1/GROUP/URL-VERSION/OFFSET-SIZE     a range's bytes, then their CRC-32
+    DIR/v1/usage                             the bytes held; its lock orders all changes
+
+The names are hashes. A file that is overwritten has a new version, so old ranges are never served
+for it. A range that fails its checksum is fetched again, so a kill or a power cut does no harm.
+
+Training reads all its data in a cycle. If that is larger than the cache, evicting the least
+recently used range always evicts the one that is needed soonest. So a full cache gives up only
+data that no one has used since this reader was opened, and otherwise keeps what it has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import io
+import itertools
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from zlib_ng import zlib_ng
+
+from readers.errors import DataprepError
+from readers.io import storage
+from readers.options import parse_size
+
+log = logging.getLogger("dataprep")
+
+Range = tuple[int, int]  # An offset and a size.
+Fetch = Callable[[int, int], bytes]
+
+_LAYOUT = "v1"
+_CRC_BYTES = 4
+_PAGE_BYTES = 1 << 20
+_SECONDS_BETWEEN_SWEEPS = 60
+
+
+class Key(NamedTuple):
+    """One version of a remote file. Files of one `group` are read together, so are kept so."""
+
+    url: str
+    version: str
+    group: str
+
+
+class Cache:
+    """`size` is the most that it holds: by default, half of the room that the disk has for it."""
+
+    def __init__(self, directory: str | os.PathLike[str], size: int | str | None = None) -> None:
+        if "://" in os.fspath(directory):
+            raise DataprepError(f"cache_dir must be a folder on this machine; got {directory!r}.")
+        self._root = Path(directory).expanduser().absolute() / _LAYOUT
+        self._size = None if size is None else parse_size("cache_size", size)
+        self._opened = time.time_ns()
+        self._next_sweep = 0.0
+        self._checked = self._warned = False
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DataprepError(
+                f"cache_dir {os.fspath(directory)} can't be made ({error.strerror}). "
+                "Name a folder that you may write to."
+            ) from None
+
+    def read(self, key: Key, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | memoryview]:
+        """The bytes of adjacent ranges. Each run of those not held is one call of `fetch`."""
+        folder = self._root / _hash(key.group) / f"{_hash(key.url)}-{_hash(key.version)}"
+        paths = [folder / f"{offset}-{size}" for offset, size in ranges]
+        held = [_load(path, size) for path, (_, size) in zip(paths, ranges, strict=True)]
+        found: list[bytes | memoryview] = []
+        new = {}
+        for is_missing, group in itertools.groupby(range(len(held)), lambda n: held[n] is None):
+            run = list(group)
+            if not is_missing:
+                found += [data for n in run if (data := held[n]) is not None]
+                continue
+            start = ranges[run[0]][0]
+            fetched = memoryview(fetch(start, sum(ranges[run[-1]]) - start))
+            for n in run:
+                found.append(fetched[ranges[n][0] - start :][: ranges[n][1]])
+                new[paths[n]] = found[-1]
+        try:
+            self._keep(folder, new)
+        except OSError as error:
+            if not self._warned:
+                log.warning("The cache in %s takes no more data: %s", self._root.parent, error)
+            self._warned = True
+        return found
+
+    def open(self, path: str, *, buffered: bool) -> BinaryIO | None:
+        """A remote file, read through the cache. None if its store can't tell versions apart."""
+        info = storage.info(path)
+        if not info.stamp:
+            return None
+        file: Any = storage.RangeFile(_Pages(self, info).read, info.size)
+        return io.BufferedReader(file, 4 * _PAGE_BYTES) if buffered else file
+
+    def _keep(self, folder: Path, new: dict[Path, bytes | memoryview]) -> None:
+        """Mark a file as used, and add the ranges that there is room for."""
+        if not new and self._checked:
+            with contextlib.suppress(FileNotFoundError):
+                _touch(folder)
+            return
+        with self._usage() as usage:
+            folder.mkdir(parents=True, exist_ok=True)
+            _touch(folder)
+            if self._size is None:
+                self._size = (shutil.disk_usage(self._root).free + usage.bytes) // 2
+            if usage.bytes > self._size:  # It was filled under a higher limit.
+                self._evict(usage, self._files(), self._size)
+                folder.mkdir(parents=True, exist_ok=True)
+            self._checked = True
+            for path, data in new.items():
+                room = self._size - len(data) - _CRC_BYTES
+                if usage.bytes > room and time.monotonic() >= self._next_sweep:
+                    self._sweep(usage, room)
+                if usage.bytes <= room:
+                    self._store(usage, path, data)
+
+    def _store(self, usage: _Usage, path: Path, data: bytes | memoryview) -> None:
+        # Counted first, so that a kill leaves the count too high, which the next sweep corrects.
+        if not path.exists():
+            usage.set(usage.bytes + len(data) + _CRC_BYTES)
+        with open(draft := self._root / "draft", "wb") as file:
+            file.write(data)
+            file.write(_checksum(path, data))
+        os.replace(draft, path)
+
+    def _sweep(self, usage: _Usage, room: int) -> None:
+        """Evict files that are out of use, until at most `room` bytes are held."""
+        files = self._files()
+        if not self._next_sweep:
+            usage.set(sum(map(_bytes_in, files)))
+        in_use = {file for file in files if file.stat().st_mtime_ns >= self._opened}
+        urls = {file.name.partition("-")[0] for file in in_use}
+        idle = [file for file in files if file not in in_use]
+        overwritten = {file.parent for file in idle if file.name.partition("-")[0] in urls}
+        kept = {file.parent for file in in_use} - overwritten
+        # A tenth more than is needed, so that sweeps are rare.
+        self._evict(usage, [file for file in idle if file.parent not in kept], room - room // 10)
+        self._next_sweep = time.monotonic() + _SECONDS_BETWEEN_SWEEPS * (usage.bytes > room)
+
+    def _files(self) -> list[Path]:
+        """The folder of each remote file, least recently used first."""
+        return sorted(self._root.glob("*/*-*"), key=lambda file: file.stat().st_mtime_ns)
+
+    def _evict(self, usage: _Usage, files: list[Path], most: int) -> None:
+        for file in files:
+            if usage.bytes <= most:
+                return
+            size = _bytes_in(file)
+            shutil.rmtree(file)
+            usage.set(max(usage.bytes - size, 0))
+            with contextlib.suppress(OSError):  # The group has other files.
+                file.parent.rmdir()
+
+    @contextlib.contextmanager
+    def _usage(self) -> Iterator[_Usage]:
+        self._root.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            usage = _Usage(descriptor)
+            if usage.is_new:
+                usage.set(sum(map(_bytes_in, self._files())))
+            yield usage
+        finally:
+            # Closing isn't enough: a process that was forked meanwhile shares the lock.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+class _Usage:
+    """The count of the bytes that the cache holds, in a file that this thread has locked."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        stored = os.pread(descriptor, 8, 0)
+        self.bytes, self.is_new = int.from_bytes(stored, "little"), len(stored) < 8
+
+    def set(self, count: int) -> None:
+        self.bytes = count
+        os.pwrite(self._descriptor, count.to_bytes(8, "little"), 0)
+
+
+class _Pages:
+    """Reads a remote file through the cache in whole pages, and holds on to the last one."""
+
+    def __init__(self, cache: Cache, file: storage.FileInfo) -> None:
+        self._cache, self._file = cache, file
+        self._key = Key(file.path, f"{file.size} {file.stamp}", file.path)
+        self._last: dict[int, bytes | memoryview] = {}
+
+    def read(self, offset: int, size: int) -> bytes:
+        starts = range(offset - offset % _PAGE_BYTES, offset + size, _PAGE_BYTES)
+        pages = [page for start, page in self._last.items() if start == starts[0]]
+        if wanted := [(at, min(_PAGE_BYTES, self._file.size - at)) for at in starts[len(pages) :]]:
+            pages += self._cache.read(self._key, wanted, self._fetch)
+        self._last = {starts[-1]: pages[-1]}
+        return b"".join(
+            page[max(offset - start, 0) : offset + size - start]
+            for start, page in zip(starts, pages, strict=True)
+        )
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        path = self._file.path
+        data = storage.read_range(path, offset, size)
+        # Otherwise the bytes of a new version could be kept under the name of the old.
+        if len(data) != size or storage.info(path) != self._file:
+            raise DataprepError(f"{path} changed while it was being read. Open it again.")
+        return data
+
+
+def open_cache(cache_dir: str | os.PathLike[str] | None, size: int | str | None) -> Cache | None:
+    """The cache that the options `cache_dir` and `cache_size` ask for, if any."""
+    if cache_dir is None and size is not None:
+        raise DataprepError("cache_size needs cache_dir, the folder to keep the data in.")
+    return None if cache_dir is None else Cache(cache_dir, size)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
+
+
+def _checksum(path: Path, data: bytes | memoryview) -> bytes:
+    """It covers the range's name too, so that one range can't pass for another."""
+    named = zlib_ng.crc32(f"{path.parent.name}/{path.name}".encode())
+    return zlib_ng.crc32(data, named).to_bytes(_CRC_BYTES, "little")
+
+
+def _load(path: Path, size: int) -> memoryview | None:
+    try:
+        stored = memoryview(path.read_bytes())
+    except OSError:
+        return None
+    return stored[:size] if stored[size:] == _checksum(path, stored[:size]) else None
+
+
+def _touch(folder: Path) -> None:
+    # The kernel's own clock for files lags, and could date this before the cache was opened.
+    os.utime(folder, ns=(time.time_ns(),) * 2)
+
+
+def _bytes_in(folder: Path) -> int:
+    with os.scandir(folder) as entries:
+        return sum(entry.stat().st_size for entry in entries)
