@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
+import logging
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,19 +15,24 @@ from typing import Any, TypeVar
 from dataprep.progress import OnProgress
 from dataprep.runtime.userfile import Bundle, load_user_file
 from readers.errors import DataprepError, require
-from readers.registry import Source
+from readers.io import storage
+from readers.registry import Source, open_reader
+from trainer.data.sources import Opener, Selection, open_data, open_for_scoring, open_for_training
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.faults import WorkerLostError, is_lost_peer
 from trainer.model.card import Card, check_classes, find_weights
 from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
-from trainer.outputs import KeyColumns, open_destination
+from trainer.outputs import open_destination
+from trainer.randomness import preserving_random_state
 from trainer.results import EvaluateResult, PredictResult, TrainResult
-from trainer.training.job import Job, open_data, open_for_scoring, open_for_training, token_in
+from trainer.training.job import Assignment, token_in
 
 Scoring = TypeVar("Scoring", bound=EvaluateOptions)
+log = logging.getLogger("dataprep")
 
 
+@preserving_random_state()
 def train(
     model: Location,
     data: Source,
@@ -44,20 +51,25 @@ def train(
     checked = TrainOptions(model=model, output=output, **options)
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
         return TrainResult()
-    reader, eval_reader = open_for_training(data, eval_data, checked)
-    if eval_reader is not None:
+    reader, own_split = open_for_training(data, _opener(checked))
+    if eval_data is None and (eval_data := own_split):
+        log.info("Evaluating on its split %r.", storage.basename(eval_data))
+    eval_reader = None
+    if eval_data is not None:
+        eval_reader = open_for_scoring(eval_data, _opener(checked))
         check_classes(reader.metadata.class_names, eval_reader)
     elif checked.evaluation_steps or checked.evaluation_throttle_secs:
         raise DataprepError("Evaluation during training needs data. Give --eval-data.")
     with contextlib.ExitStack() as stack:
         on_spark = checked.engine == "spark"
         token = stack.enter_context(token_in(Path(checked.output))) if on_spark else None
-        job = Job(checked, reader, eval_reader, _bundle(checked), token)
+        job = Assignment(checked, reader, eval_reader, bundle=_bundle(checked), token=token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
-        return _run("run_training", job, checked, progress)[0]
+        return _run("runs:run_training", job, checked, progress)[0]
 
 
+@preserving_random_state()
 def evaluate(
     model: Location,
     checkpoint: Location,
@@ -68,13 +80,14 @@ def evaluate(
 ) -> EvaluateResult:
     """The loss and the metrics over every record of `data`. `checkpoint` is `train`'s output."""
     checked, card = _as_trained(EvaluateOptions(model=model, checkpoint=checkpoint, **options))
-    reader = open_for_scoring(data, checked)
+    reader = open_for_scoring(data, _opener(checked))
     check_classes(card.class_names, reader)
-    job = Job(checked, reader, bundle=_bundle(checked))
-    records, metrics = _run("run_evaluation", (job, card), checked, progress)[0]
+    job = Assignment(checked, reader, card=card, bundle=_bundle(checked))
+    records, metrics = _run("runs:run_evaluation", (job, card), checked, progress)[0]
     return EvaluateResult(records=records, metrics=metrics)
 
 
+@preserving_random_state()
 def predict(
     model: Location,
     checkpoint: Location,
@@ -94,16 +107,16 @@ def predict(
             "predict needs one process that commits the output, and TF_CONFIG has none. "
             "Unset it, and use --workers or --engine spark."
         )
-    reader = open_data(data, checked)
-    keys = KeyColumns(reader, checked.key_columns)
+    reader = open_data(data, _opener(checked))
+    keys = Selection(reader, checked.key_columns) if checked.key_columns else None
     processor = None
     if output is None:
         processor = getattr(load_user_file(checked.model), "PredictionOutputsProcessor", None)
         # What a processor has done can't be undone, so a restart would repeat it.
         checked = dataclasses.replace(checked, max_restarts=0)
-    job = Job(checked, reader, bundle=_bundle(checked))
+    job = Assignment(checked, reader, card=card, bundle=_bundle(checked))
     with open_destination(output, processor=processor, overwrite=checked.overwrite) as destination:
-        counts = _run("run_prediction", (job, card, keys, destination), checked, progress)
+        counts = _run("prediction:run_prediction", (job, keys, destination), checked, progress)
         written = destination.commit(range(len(counts)))
     return PredictResult(records=sum(counts), escaped=written.escaped)
 
@@ -124,17 +137,25 @@ def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
 
 
 def _bundle(options: Options) -> Bundle | None:
-    return Bundle.of(options.model) if options.engine == "spark" else None
+    if options.engine != "spark":
+        return None
+    bundle = Bundle.of(options.model)
+    bundle.announce("the executors")
+    return bundle
+
+
+def _opener(options: Options) -> Opener:
+    return functools.partial(open_reader, **options.reader_options)
 
 
 @dataclass(frozen=True)
 class _Run:
-    """A function of `training.runs`, by name, so that the launcher needn't import TensorFlow."""
+    """A function of `trainer.training`, by name, so that the launcher needn't import TensorFlow."""
 
     name: str
 
     def __call__(self, *arguments: Any) -> Any:
-        return pkgutil.resolve_name(f"trainer.training.runs:{self.name}")(*arguments)
+        return pkgutil.resolve_name(f"trainer.training.{self.name}")(*arguments)
 
 
 def _run(name: str, payload: Any, options: Options, progress: OnProgress | None) -> list[Any]:

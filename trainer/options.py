@@ -9,7 +9,7 @@ from typing import Any
 
 from readers.errors import DataprepError
 from readers.io import storage
-from readers.options import check_integer, parse_params
+from readers.options import check_integer, parse_list, parse_params
 
 Location = str | os.PathLike[str]
 
@@ -100,15 +100,22 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(Options):
-    output: Location
-    optimizer: str | None = None
-    callbacks: str | None = None
-    epochs: int = 1
+class Order:
+    """The options that fix the order of an epoch's records."""
+
+    batch_size: int = 32
     seed: int = 0
     shuffle: bool = True
     window_mb: float = 128
     records_per_task: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options, Order):
+    output: Location
+    optimizer: str | None = None
+    callbacks: str | None = None
+    epochs: int = 1
     checkpoint_steps: int = 0
     keep_checkpoint_max: int = 3
     init_from: Location | None = None
@@ -159,5 +166,4 @@ class PredictOptions(EvaluateOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.key_columns, str):
-            self._set("key_columns", [name.strip() for name in self.key_columns.split(",")])
+        self._set("key_columns", parse_list(self.key_columns))

@@ -35,13 +35,13 @@ def every_record(shards):
     return [(name, at) for name, (first, n) in shards.items() for at in range(first, first + n)]
 
 
-def piece(plan, number):
+def stripe(plan, number):
     read = records_of(plan.tasks(number))
     return [read[place] for place in plan.order(number)]
 
 
 def epoch(plan):
-    return [record for number in range(plan.pieces) for record in piece(plan, number)]
+    return [record for number in range(plan.stripe_count) for record in stripe(plan, number)]
 
 
 @given(shard_sets, st.integers(1, 400), st.integers(1, 9), st.integers(1, 4), st.data())
@@ -57,13 +57,13 @@ def test_any_history_of_stops_and_worker_counts_gives_each_record_once(
         for rank in range(workers):
             left = [
                 ((number, place), record)
-                for number, taken in position.lane(plan.pieces, rank, workers)
-                for place, record in list(enumerate(piece(plan, number)))[taken:]
+                for number, taken in position.lane(plan.stripe_count, rank, workers)
+                for place, record in list(enumerate(stripe(plan, number)))[taken:]
             ]
             count = limit + rank  # Workers needn't keep pace with each other.
             seen += [record for _, record in left[:count]]
             cursors.append(left[count][0] if count < len(left) else None)
-        stored = json.dumps(position.advanced(plan.pieces, cursors).to_json())
+        stored = json.dumps(position.advanced(plan.stripe_count, cursors).to_json())
         position = Position.from_json(json.loads(stored))
     assert sorted(seen) == sorted(every_record(shards))
 
@@ -87,15 +87,15 @@ def test_data_that_fits_one_window_gives_the_same_global_batches_on_any_workers(
     plan = EpochPlan(shards, layout_of(shards, 100, workers=3, batch_size=8), 0)
     for step in range(7):
         sizes = [share_of_batch(8, rank, 3) for rank in range(3)]
-        parts = [piece(plan, rank)[step * n : (step + 1) * n] for rank, n in enumerate(sizes)]
+        parts = [stripe(plan, rank)[step * n : (step + 1) * n] for rank, n in enumerate(sizes)]
         assert sorted(itertools.chain(*parts)) == sorted(alone[step * 8 : step * 8 + 8])
 
 
 def test_each_window_of_data_sorted_by_class_holds_every_class():
     shards = {f"class-{digit}": (0, 10_000) for digit in range(10)}
     plan = EpochPlan(shards, layout_of(shards, 5120, task_records=20, batch_size=32), 0)
-    for number in range(plan.pieces):
-        records = piece(plan, number)
+    for number in range(plan.stripe_count):
+        records = stripe(plan, number)
         assert len(records) <= 5120
         assert len({name for name, _ in records[:500]}) == 10
 
@@ -120,6 +120,6 @@ def test_a_billion_records_are_planned_without_listing_them():
     shards = {f"shard-{i}": (0, 10_000) for i in range(100_000)}
     layout = layout_of(shards, 1 << 20, task_records=4096, workers=16, batch_size=1024)
     plan = EpochPlan(shards, layout, 0)
-    assert plan.pieces % 16 == 0
+    assert plan.stripe_count % 16 == 0
     assert np.sum([task.end - task.start for task in plan.tasks(5)]) == layout.window_records
-    assert len(json.dumps(Position(layout).advanced(plan.pieces, [(500, 1)]).to_json())) < 300
+    assert len(json.dumps(Position(layout).advanced(plan.stripe_count, [(500, 1)]).to_json())) < 300

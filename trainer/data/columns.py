@@ -17,14 +17,16 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from dataprep.encoding.columns import encode_batch, schema_of
+from dataprep.encoding.columns import encode_batch
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
-from readers.examples import decode_batch, infer_schema
+from readers.examples import decode_batch
 from readers.schema import Feature, Schema
 from readers.tables.base import check_columns
 from readers.tensorflow import from_batches
+from trainer.data.matching import inputs_of, match, names_of
 from trainer.data.pipeline import Chunks, Pipeline
+from trainer.data.sources import columns_of, schema_of_reader
 from trainer.mode import Mode
 
 MISSING = "_missing"
@@ -33,20 +35,6 @@ _ZEROS = {"int64": 0, "float": 0.0, "bytes": b""}
 # What a null is parsed as, before its mask is taken. A stored NaN counts as missing too.
 _MARKS = {"int64": -0x7FFF_5EED_D1CE_0B0E, "float": math.nan, "bytes": b"\xff\x00null\x00\xfe"}
 _EXACT = {"double": tf.float64, "uint64": tf.uint64}
-_INFERRED_RECORDS = 4096
-
-
-def schema_of_reader(reader: Reader) -> Schema:
-    """The features of a dataset's Examples, or those that a table's rows would become."""
-    metadata = reader.metadata
-    if metadata.schema is not None:
-        return metadata.schema
-    if metadata.arrow_schema is not None:
-        return schema_of(metadata.arrow_schema)
-    task = reader.tasks()[0]
-    task = Task(task.shard_name, task.start, min(task.end, task.start + _INFERRED_RECORDS))
-    first = next(iter(reader.read_batches(task)))
-    return schema_of(first.schema) if isinstance(first, pa.RecordBatch) else infer_schema(first)
 
 
 def feature_columns(reader: Reader, label: str) -> Schema:
@@ -58,8 +46,7 @@ class _ExampleReader(Reader):
     """A reader's records as Examples that hold at least the features of `schema`."""
 
     def __init__(self, source: Reader, schema: Schema) -> None:
-        self._source, self._schema = source, schema
-        self._columns = list({f.path[0] if f.path else name: None for name, f in schema.items()})
+        self._source, self._schema, self._columns = source, schema, columns_of(schema)
 
     @property
     def metadata(self) -> Metadata:
@@ -117,7 +104,7 @@ class LabelPipeline(Pipeline):
                 yield chunk.slice(min(left, len(chunk)))
                 left -= min(left, len(chunk))
 
-        parse = tf.autograph.experimental.do_not_convert(lambda records: self._parse(records))
+        parse = tf.autograph.experimental.do_not_convert(lambda records: self.parse(records))
         return from_batches(wanted, self.reader, size).map(parse)
 
     def _labelled(self, records: pa.Array) -> pa.Array:
@@ -133,7 +120,8 @@ class LabelPipeline(Pipeline):
             )
         return records.filter(labels.is_valid())
 
-    def _parse(self, records: tf.Tensor) -> Any:
+    def parse(self, records: tf.Tensor) -> Any:
+        """The features of a batch of serialized Examples, with the labels unless predicting."""
         specs = {name: self._spec(name, feature) for name, feature in self._schema.items()}
         values = tf.io.parse_example(records, specs)
         for name, feature in self._schema.items():
@@ -205,39 +193,30 @@ class _Inputs:
 
     def __init__(self, model: keras.Model, schema: Schema, label: str) -> None:
         self._schema = schema
-        self._inputs = list(getattr(model, "inputs", None) or [])
-        sequential = isinstance(model, keras.Sequential)
-        structure = model.input if self._inputs and not sequential else self._inputs
-        names = [one.name for one in _leaves(structure)]
-        if isinstance(structure, dict):
-            # A key may hold what a layer's name can't, such as a slash.
-            known = {label, *schema, *(name + MISSING for name in schema)}
-            names = [key if key in known else one.name for key, one in structure.items()]
-        if label in names:
-            raise DataprepError(f"The label {label!r} is also an input of the model. Remove it.")
-        self._side_by_side = (len(names) == 1 and names[0] not in schema) or (
-            not names and sequential
-        )
-        self._structure = None
-        self.masked: set[str] = set()
-        self.columns = list(schema)
-        if self._side_by_side:
-            self._check_side_by_side()
-        elif names:
-            self._structure = structure[0] if sequential else structure
-            self._names = dict(zip(map(id, _leaves(structure)), names, strict=True))
-            masks = {name for name in names if name not in schema and name.endswith(MISSING)}
-            self.masked = {name.removesuffix(MISSING) for name in masks}
-            self.columns = list(
-                dict.fromkeys([*(n for n in names if n not in masks), *sorted(self.masked)])
-            )
-            check_columns(self.columns, list(schema))
-            for name in self.masked:
-                if not schema[name].fixed:
-                    raise DataprepError(
-                        f"{name!r} is a list, which is empty where it is null. "
-                        f"Remove the input {name + MISSING!r}."
-                    )
+        self._targets = inputs_of(model)
+        known = {label, *schema, *(name + MISSING for name in schema)}
+        self._names = list(schema)
+        if self._targets is not None:
+            names = keras.tree.flatten(names_of(self._targets, known))
+            if label in names:
+                raise DataprepError(
+                    f"The label {label!r} is also an input of the model. Remove it."
+                )
+            if len(names) == 1 and names[0] not in schema:
+                self._check_side_by_side()
+            else:
+                self._names = names
+        masks = [name for name in self._names if name not in schema and name.endswith(MISSING)]
+        self.masked = [name.removesuffix(MISSING) for name in masks]
+        wanted = {*self._names, *self.masked} - set(masks)
+        check_columns(sorted(wanted), list(schema))
+        self.columns = [name for name in schema if name in wanted]
+        for name in self.masked:
+            if not schema[name].fixed:
+                raise DataprepError(
+                    f"{name!r} is a list, which is empty where it is null. "
+                    f"Remove the input {name + MISSING!r}."
+                )
 
     def _check_side_by_side(self) -> None:
         others = [
@@ -253,26 +232,10 @@ class _Inputs:
             )
 
     def arrange(self, values: dict[str, Any]) -> Any:
-        if self._structure is not None:
-            return keras.tree.map_structure(
-                lambda one: _fitted(values[self._names[id(one)]], one), self._structure
-            )
-        columns = {name: values[name] for name in self.columns}
-        if not self._side_by_side:
+        columns = {name: values[name] for name in self._names}
+        if self._targets is None:
             return {name: _as_trained(one, self._schema[name]) for name, one in columns.items()}
-        if len(columns) == 1 and self._inputs:
-            return _fitted(values[self.columns[0]], self._inputs[0])
-        flat = [
-            tf.reshape(tf.cast(one, tf.float32), [-1, math.prod(self._schema[name].block)])
-            for name, one in columns.items()
-        ]
-        return tf.concat(flat, 1)
-
-
-def _leaves(structure: Any) -> list[Any]:
-    return (
-        list(structure.values()) if isinstance(structure, dict) else keras.tree.flatten(structure)
-    )
+        return match(columns, self._targets, _fitted)
 
 
 def _as_trained(values: Any, trained: Feature) -> Any:

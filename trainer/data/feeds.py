@@ -23,7 +23,7 @@ from trainer.data.windows import (
     share_of_batch,
 )
 from trainer.distribute.group import Group
-from trainer.options import TrainOptions
+from trainer.options import Order
 from trainer.training.scoring import count_examples
 
 _CHUNK_BYTES = 1 << 20
@@ -75,7 +75,7 @@ class PlainFeed(Feed):
 class WindowFeed(Feed):
     """A reader's records in the order that `trainer.data.windows` gives."""
 
-    def __init__(self, pipeline: Pipeline, group: Group, options: TrainOptions) -> None:
+    def __init__(self, pipeline: Pipeline, group: Group, options: Order) -> None:
         if options.batch_size < group.size:
             raise DataprepError(
                 f"--batch-size is the global batch, and {options.batch_size} examples can't be "
@@ -99,36 +99,36 @@ class WindowFeed(Feed):
             shuffle=options.shuffle,
         )
         self._start = Position(self._layout)
-        self._pieces = 0
+        self._stripe_count = 0
         self._cursor: Cursor | None = None
         self._all_records: Window | None = None
 
     def position(self) -> dict[str, Any]:
-        return self._start.advanced(self._pieces, self._group.gather(self._cursor)).to_json()
+        return self._start.advanced(self._stripe_count, self._group.gather(self._cursor)).to_json()
 
     def _epoch(self, epoch: int, position: Any) -> Iterator[Any]:
         self._start = Position.from_json(position) if position else Position(self._layout)
         plan = EpochPlan(self._shards, self._start.layout, epoch)
-        self._pieces = plan.pieces
-        lane = self._start.lane(plan.pieces, self._group.rank, self._group.size)
+        self._stripe_count = plan.stripe_count
+        lane = self._start.lane(plan.stripe_count, self._group.rank, self._group.size)
         opened = ((cursor, self._open(plan, *cursor)) for cursor in lane)
         current = next(opened, None)
         while current is not None:
-            (piece, taken), batches = current
+            (stripe, taken), batches = current
             current = next(opened, None)  # It starts reading now, in TensorFlow's threads.
             for batch in batches:
-                self._cursor = piece, taken
+                self._cursor = stripe, taken
                 yield batch
                 taken += count_examples(batch)
         self._cursor = None
 
-    def _open(self, plan: EpochPlan, piece: int, taken: int) -> Batches:
-        tasks = plan.tasks(piece)
+    def _open(self, plan: EpochPlan, stripe: int, taken: int) -> Batches:
+        tasks = plan.tasks(stripe)
 
         def chunks() -> Iterator[Any]:
-            yield from self._read(tasks).chunks(plan.order(piece))
+            yield from self._read(tasks).chunks(plan.order(stripe))
 
-        return self._pipeline.batches(chunks, self._batch_size, skip=taken, seed=plan.seed(piece))
+        return self._pipeline.batches(chunks, self._batch_size, skip=taken, seed=plan.seed(stripe))
 
     def _read(self, tasks: list[Task]) -> Window:
         if sum(task.end - task.start for task in tasks) < self.records:

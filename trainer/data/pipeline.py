@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 import re
 from abc import ABC, abstractmethod
@@ -10,14 +11,15 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from readers.base import Reader, Task, check_count
 from readers.errors import DataprepError
 from readers.io.allocator import keep_freed_memory
 from readers.tensorflow import from_batches
 from trainer.mode import Mode
-from trainer.model.modelfile import ModelFile
+from trainer.model.modelfile import blame
+from trainer.model.objective import required_parameters
+from trainer.private import tensorflow as private_tf
 
 Chunks = Callable[[], Iterator[Any]]  # Gives Arrow batches, as `Reader.read_batches` does.
 
@@ -73,8 +75,14 @@ class Pipeline(ABC):
 
     def batches(self, chunks: Chunks, size: int, *, skip: int = 0, seed: int = 0) -> Batches:
         """The examples of these records, less the first `skip`. A seed fixes their order."""
-        _seed_everything(seed)
-        return Batches(chunks, lambda safe: self._dataset(safe, size, skip), self._explain)
+        random.seed(seed)
+        np.random.seed(seed)
+        private_tf.set_eager_seed(seed)
+        return Batches(
+            lambda: self._prepared(chunks()),
+            lambda guarded: self._dataset(guarded, size, skip),
+            self._explain,
+        )
 
     def in_order(self, tasks: list[Task], size: int) -> Batches:
         return self.batches(lambda: read_tasks(self.reader, tasks), size)
@@ -94,6 +102,10 @@ class Pipeline(ABC):
             "every label is null."
         )
 
+    def _prepared(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The work in Python that comes before `tf.data`, whose errors reach the user as raised."""
+        return batches
+
     @abstractmethod
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset: ...
 
@@ -105,14 +117,24 @@ class UserPipeline(Pipeline):
     """`inputs` is how many tensors the model took in training, where that is known."""
 
     def __init__(
-        self, reader: Reader, mode: Mode, file: ModelFile, *, fill_nulls: bool, inputs: int | None
+        self,
+        reader: Reader,
+        mode: Mode,
+        dataset_fn: Callable[..., Any],
+        inputs: int | None,
+        fill_nulls: bool = False,
     ) -> None:
         super().__init__(reader, reader, mode)
-        self._file, self._fill_nulls, self._inputs = file, fill_nulls, inputs
+        self._dataset_fn, self._fill_nulls, self._inputs = dataset_fn, fill_nulls, inputs
+        named = "metadata" in inspect.signature(dataset_fn).parameters
+        self._metadata = [reader.metadata] * (named or len(required_parameters(dataset_fn)) > 2)
 
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
         records = from_batches(chunks, self.reader, fill_nulls=self._fill_nulls)
-        examples = self._file.prepare(records, self.mode, self.reader.metadata)
+        with blame(f"dataset_fn failed in {self.mode} mode"):
+            examples = self._dataset_fn(records, self.mode, *self._metadata)
+        if not isinstance(examples, tf.data.Dataset):
+            raise DataprepError(f"dataset_fn must give a Dataset; it gave {examples!r:.80}.")
         _check_stages(examples, records, self.mode)
         spec = examples.element_spec
         if self.mode == Mode.PREDICTION:
@@ -137,20 +159,14 @@ def _check_stages(examples: tf.data.Dataset, records: tf.data.Dataset, mode: Mod
     if examples.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise DataprepError("dataset_fn repeats without end. Remove repeat(), and use --epochs.")
     unordered = examples.options().deterministic is False
-    waiting = [examples]
-    while waiting:
-        stage = waiting.pop()
-        if stage is records:
-            continue
-        waiting += stage._inputs()
-        kind = type(stage).__name__
-        unordered |= getattr(stage, "_deterministic", None) == "false"
-        if "Shuffle" in kind and mode == Mode.PREDICTION:
+    for stage in private_tf.stages(examples, records):
+        unordered |= private_tf.is_unordered(stage)
+        if "Shuffle" in private_tf.stage_kind(stage) and mode == Mode.PREDICTION:
             raise DataprepError(
                 "dataset_fn shuffles when predicting, so the predictions would not be in the "
                 'order of the input. Shuffle only `if mode == "training"`.'
             )
-        if "Cache" in kind and stage._filename.numpy():
+        if private_tf.cache_file(stage):
             raise DataprepError(
                 "dataset_fn caches to a file, which would serve the same records in place of "
                 "every other window of the data. Remove cache()."
@@ -160,15 +176,6 @@ def _check_stages(examples: tf.data.Dataset, records: tf.data.Dataset, mode: Mod
             "dataset_fn sets deterministic=False. Resuming and predicting need the same order "
             "each time: remove that argument."
         )
-
-
-def _seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    # This is `tf.random.set_seed` without its emptying of the kernel cache, after which the
-    # training step would be optimised again for every window.
-    eager = context.context()
-    eager._seed, eager._rng = seed, random.Random(seed)
 
 
 def _gist(message: str) -> str:

@@ -1,9 +1,9 @@
 """The order of an epoch, as pure functions of the seed, the epoch and the shards.
 
 The shards are cut into short tasks, which are shuffled and laid end to end. That sequence is cut
-into windows that fit in memory, and a window's records are shuffled again. A *piece* is what one
-worker trains on at a stretch: a window or, when all the data is one window, a stripe of it.
-`dataset_fn` runs on each piece afresh, so a position is just a count of examples in each open one.
+into windows that fit in memory, and a window's records are shuffled again. A *stripe* is one
+worker's share of a window: all of it, unless all the data is one window and the workers share that.
+`dataset_fn` runs on each stripe afresh, so a position is a count of examples in each open one.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from readers.base import Task
 
 Shards = Mapping[str, tuple[int, int]]
-Cursor = tuple[int, int]  # A piece, and how many of its examples are trained on.
+Cursor = tuple[int, int]  # A stripe, and how many of its examples are trained on.
 
 MAX_WINDOW_RECORDS = 1 << 20
 _MAX_TASKS = 1 << 22
@@ -25,7 +25,9 @@ _MAX_TASKS = 1 << 22
 
 @dataclass(frozen=True)
 class Layout:
-    """All that fixes an epoch's pieces. A resumed epoch keeps it, whatever the new options are."""
+    """All that fixes an epoch's order. A resumed epoch keeps it, whatever the new options are.
+
+    stripes: how many stripes each window has."""
 
     seed: int
     shuffle: bool
@@ -69,12 +71,13 @@ class EpochPlan:
         shard, start = self._locate(self._order)
         self._ends = np.cumsum(np.minimum(self._counts[shard] - start, layout.task_records))
         self.records = int(self._counts.sum())
-        self.pieces = _divide_up(self.records, layout.window_records) * layout.stripes
+        self.stripe_count = _divide_up(self.records, layout.window_records) * layout.stripes
+        self.pieces = self.stripe_count
 
-    def tasks(self, piece: int) -> list[Task]:
-        """What to read for a piece, in the shards' own order, with neighbours joined."""
+    def tasks(self, stripe: int) -> list[Task]:
+        """What to read for a stripe, in the shards' own order, with neighbours joined."""
         size = self._layout.window_records
-        low = piece // self._layout.stripes * size
+        low = stripe // self._layout.stripes * size
         high = min(low + size, self.records)
         first, last = np.searchsorted(self._ends, [low, high - 1], side="right")
         ends = self._ends[first : last + 1]
@@ -90,19 +93,19 @@ class EpochPlan:
             tasks.append(Task(name, begin, end))
         return tasks
 
-    def order(self, piece: int) -> np.ndarray:
-        """The piece's records, as places among those that its tasks give."""
+    def order(self, stripe: int) -> np.ndarray:
+        """The stripe's records, as places among those that its tasks give."""
         layout = self._layout
-        window, stripe = divmod(piece, layout.stripes)
+        window, within = divmod(stripe, layout.stripes)
         count = min(layout.window_records, self.records - window * layout.window_records)
         places = np.arange(count)
         order = self._permutation(count, 1, window) if layout.shuffle else places
         # Each stripe has its share of every global batch, so the batches are one process's.
-        return order[places % layout.batch_size % layout.stripes == stripe]
+        return order[places % layout.batch_size % layout.stripes == within]
 
-    def seed(self, piece: int) -> int:
+    def seed(self, stripe: int) -> int:
         """The seed of whatever is random in `dataset_fn`."""
-        return int(self._bits(2, piece).random_raw() >> 33)
+        return int(self._bits(2, stripe).random_raw() >> 33)
 
     def _locate(self, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         shard = np.searchsorted(self._first_task, tasks, side="right") - 1
@@ -120,22 +123,22 @@ class EpochPlan:
 
 @dataclass(frozen=True)
 class Position:
-    """How far an epoch is. Pieces from `frontier` on are untouched, and those before it are
+    """How far an epoch is. Stripes from `frontier` on are untouched, and those before it are
     finished unless `open` gives the number of their examples that are trained on."""
 
     layout: Layout
     frontier: int = 0
     open: dict[int, int] = field(default_factory=dict)
 
-    def lane(self, pieces: int, rank: int, workers: int) -> Iterator[Cursor]:
-        """What is left for one worker, in order."""
-        for piece in (*sorted(self.open), *range(self.frontier, pieces)):
-            if piece % workers == rank:
-                yield piece, self.open.get(piece, 0)
+    def lane(self, stripe_count: int, rank: int, workers: int) -> Iterator[Cursor]:
+        """The stripes that are left for one worker, in order."""
+        for stripe in (*sorted(self.open), *range(self.frontier, stripe_count)):
+            if stripe % workers == rank:
+                yield stripe, self.open.get(stripe, 0)
 
-    def advanced(self, pieces: int, cursors: Sequence[Cursor | None]) -> Position:
+    def advanced(self, stripe_count: int, cursors: Sequence[Cursor | None]) -> Position:
         """The position when each worker has come to its cursor; None is the end of its lane."""
-        reached = [pieces if cursor is None else cursor[0] + 1 for cursor in cursors]
+        reached = [stripe_count if cursor is None else cursor[0] + 1 for cursor in cursors]
         frontier = max(self.frontier, *reached)
         left: dict[int, int] = {}
         for rank, cursor in enumerate(cursors):

@@ -64,10 +64,10 @@ def take(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
     return map_arrays(lambda array: array[rows], chunk)
 
 
-def cut(chunk: Chunk, piece_bytes: int) -> Iterator[Chunk]:
-    """The rows in order, in pieces of about this size. None is empty."""
+def cut(chunk: Chunk, chunk_bytes: int) -> Iterator[Chunk]:
+    """The rows in order, in chunks of about this size. None is empty."""
     rows = row_count(chunk)
-    step = max(piece_bytes * rows // max(_size(chunk), 1), 1)
+    step = max(chunk_bytes * rows // max(_size(chunk), 1), 1)
     return (take(chunk, slice(at, at + step)) for at in range(0, rows, step))
 
 

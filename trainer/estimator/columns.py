@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from readers.errors import DataprepError
+from readers.tables.base import check_columns
 from trainer.estimator.chunks import Chunk, map_arrays, row_count
 
 Names = str | Sequence[str] | None
@@ -42,13 +43,13 @@ class Columns:
 
     def check(self, available: Iterable[str]) -> None:
         """Refuse a choice that a table with these columns can't serve."""
-        available = list(available)
-        listed = f"The data has: {', '.join(map(str, available))}."
+        available = list(map(str, available))
         if not self.features or not (self.labels or self.predicting):
             missing = "label_cols" if self.features else "feature_cols"
-            raise DataprepError(f"Name the columns to use in {missing}. {listed}")
-        if unknown := [name for name in self.names if name not in available]:
-            raise DataprepError(f"There is no column {unknown[0]!r}. {listed}")
+            raise DataprepError(
+                f"Name the columns to use in {missing}. The data has: {', '.join(available)}."
+            )
+        check_columns(self.names, available)
 
     def of_batch(self, batch: pa.RecordBatch) -> Chunk:
         return self._arrange({name: _from_arrow(name, batch[name]) for name in self.names})

@@ -22,6 +22,7 @@ from trainer.distribute.group import Group
 from trainer.estimator.plan import CreatorData, Plan
 from trainer.mode import Mode
 from trainer.model.modelfile import blame
+from trainer.private import tensorflow as private_tf
 
 # These go by a record's place, which differs once a worker sees only some of the files:
 # `take` and `skip` would let validation records into training.
@@ -69,7 +70,8 @@ def creator_feed(
         np.random.seed(seed + epoch)
         return _read(mine)
 
-    return PlainFeed(tf.nest.map_structure(_any_size, whole.element_spec), sample, make_batches)
+    spec = tf.nest.map_structure(private_tf.any_batch_size, whole.element_spec)
+    return PlainFeed(spec, sample, make_batches)
 
 
 def _read(dataset: tf.data.Dataset) -> Iterator[Any]:
@@ -81,36 +83,25 @@ def _is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
     shapes = [spec.shape for spec in tf.nest.flatten(dataset.element_spec)]
     if any(shape.rank == 0 for shape in shapes):
         return False
-    if any(type(stage).__name__.endswith("BatchDataset") for stage in _stages(dataset)):
+    if any(kind.endswith("BatchDataset") for kind in _kinds(dataset)):
         return True
     inputs = getattr(model, "inputs", None) or ()
     return not inputs or shapes[0].rank != len(inputs[0].shape) - 1 or shapes[0][0] is None
 
 
-def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    waiting = [dataset]
-    while waiting:
-        stage = waiting.pop()
-        waiting += stage._inputs()
-        yield stage
-
-
-def _any_size(spec: Any) -> Any:
-    return spec._unbatch()._batch(None)
+def _kinds(dataset: tf.data.Dataset) -> Iterator[str]:
+    return map(private_tf.stage_kind, private_tf.stages(dataset))
 
 
 def _can_go_by_file(dataset: tf.data.Dataset) -> bool:
-    if any(type(stage).__name__.endswith(_BY_POSITION) for stage in _stages(dataset)):
+    if any(kind.endswith(_BY_POSITION) for kind in _kinds(dataset)):
         return False
-    for stage in _stages(dataset):
-        names = [type(stage).__name__]
-        for one in stage._functions():  # Those of `interleave` and `flat_map` open files.
-            graph = one.function.graph.as_graph_def()
+    names = list(_kinds(dataset))
+    for stage in private_tf.stages(dataset):
+        for graph in private_tf.stage_graphs(stage):  # `interleave` and `flat_map` open files.
             names += [node.op for node in graph.node]
             names += [node.op for inner in graph.library.function for node in inner.node_def]
-        if any(map(_FILE_READER.search, names)):
-            return True
-    return False
+    return any(map(_FILE_READER.search, names))
 
 
 def _own_files(whole: tf.data.Dataset, group: Group) -> tf.data.Dataset | None:
@@ -121,7 +112,7 @@ def _own_files(whole: tf.data.Dataset, group: Group) -> tf.data.Dataset | None:
                 num_workers=group.size,
                 index=group.rank,
                 auto_shard_policy=tf.data.experimental.AutoShardPolicy.FILE,
-                **whole._flat_structure,
+                **private_tf.flat_structure(whole),
             ),
             whole.element_spec,
         )

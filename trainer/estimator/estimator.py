@@ -1,4 +1,4 @@
-"""The Estimator's public side: checks a call, and picks where it runs."""
+"""The Estimator in the caller's process: it checks a call, and picks where it runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from readers.errors import DataprepError
 from readers.options import check_integer
-from readers.registry import open_reader
+from trainer.data.sources import column_names, open_data, open_for_scoring, open_for_training
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.faults import WorkerLostError
 from trainer.estimator import spark
@@ -24,12 +24,12 @@ from trainer.estimator.plan import (
     Plan,
     ReaderData,
     SparkData,
-    as_a_guest,
     work,
     work_here,
 )
 from trainer.estimator.state import State
 from trainer.mode import Mode
+from trainer.randomness import preserving_random_state
 
 _PREDICTION_BATCH_SIZE = 256
 
@@ -100,6 +100,9 @@ class Estimator:
         Gives the last epoch's `train_loss` and other metrics, and with `validation_data` its
         `validation_loss` and the like. A call that fails leaves the Estimator as it was.
         """
+        if _is_stored(data):
+            data, own_split = open_for_training(data)
+            validation_data = own_split if validation_data is None else validation_data
         sources = {Mode.TRAINING: data}
         if validation_data is not None:
             sources[Mode.EVALUATION] = validation_data
@@ -169,14 +172,14 @@ class Estimator:
             if steps is not None:
                 raise DataprepError("Every row on Spark gets a prediction. Leave `steps` out.")
             return spark.predict(plan, data, columns)
-        with as_a_guest():
+        with preserving_random_state():
             from trainer.estimator.predictor import predict_all
 
             return predict_all(plan)
 
     def get_model(self) -> Any:
         """A new Keras model in this process, with the weights and optimizer state so far."""
-        with as_a_guest():
+        with preserving_random_state():
             from trainer.estimator.models import restored_model
 
             return restored_model(self._plan, with_optimizer=True)
@@ -210,7 +213,7 @@ class Estimator:
             )
         config["batch_size"] = _limit("batch_size", size) or _PREDICTION_BATCH_SIZE
         data: dict[str, Data] = {
-            mode: _data(one, config, columns, dataset_fn) for mode, one in sources.items()
+            mode: _data(one, mode, config, columns, dataset_fn) for mode, one in sources.items()
         }
         kinds = set(map(type, data.values()))
         if dataset_fn and ReaderData not in kinds:
@@ -244,30 +247,32 @@ class Estimator:
         except WorkerLostError as error:
             error.add_note("The Estimator is as it was before this call.")
             raise
-        with as_a_guest():
+        with preserving_random_state():
             return work_here(plan)
 
 
 def _data(
-    source: Any, config: Config, columns: Columns, dataset_fn: Callable[..., Any] | None
+    source: Any, mode: Mode, config: Config, columns: Columns, dataset_fn: Callable[..., Any] | None
 ) -> Data:
     if spark.holds(source):
         spark.check_columns(source, columns)
         return SparkData(columns)
     if callable(source):
         return CreatorData(source, config)
-    paths = source if isinstance(source, list | tuple) else [source]
-    if not hasattr(source, "read_records") and not all(
-        isinstance(path, str | os.PathLike) for path in paths
-    ):
+    if not _is_stored(source):
         raise DataprepError(
             f"Data can't be a {type(source).__name__}. Give a path, a reader, a function that "
             "makes a tf.data.Dataset, a Spark DataFrame, or XShards.partition(arrays)."
         )
-    reader = open_reader(source)
-    if not any(count for _, count in reader.create_shards().values()):
-        raise DataprepError("The data has no records. Check its path.")
+    reader = open_for_scoring(source) if mode == Mode.EVALUATION else open_data(source)
+    if dataset_fn is None:
+        columns.check(column_names(reader))
     return ReaderData(reader, columns, dataset_fn)
+
+
+def _is_stored(source: Any) -> bool:
+    paths = source if isinstance(source, list | tuple) else [source]
+    return hasattr(source, "read_records") or all(isinstance(p, str | os.PathLike) for p in paths)
 
 
 def _limit(name: str, value: Any) -> int | None:

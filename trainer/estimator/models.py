@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.matching import inputs_of, match, outputs_of
 from trainer.distribute.allreduce import AllReduceLearner
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
@@ -84,40 +85,18 @@ def _zeros(described: Any) -> Any:
 
 
 def arrange(chunk: Chunk, columns: Columns, model: keras.Model) -> Chunk:
-    """Named columns as the model takes them: by name, side by side in a matrix, or in order."""
+    """Named features as the model's inputs take them, and labels as its outputs do."""
+
+    def matched(part: Chunk, names: Sequence[str], targets: Any) -> Chunk:
+        arrays = dict(zip(names, part if len(names) > 1 else [part], strict=True))
+        return tf.nest.map_structure(np.asarray, match(arrays, targets))
+
     if not columns.features:
         return chunk
-    inputs, outputs = _ends(model)
-    features = _arrange(chunk[0], columns.features, inputs)
+    features = matched(chunk[0], columns.features, inputs_of(model))
     if columns.predicting:
         return (features,)
-    return (features, _arrange(chunk[1], columns.labels, outputs), *chunk[2:])
-
-
-def _ends(model: keras.Model) -> tuple[Any, Any]:
-    """The nests of the model's inputs and outputs; None for a subclass, which declares neither."""
-    if isinstance(model, keras.Sequential):
-        return [model], [model]
-    return getattr(model, "input", None), getattr(model, "output", None)
-
-
-def _arrange(part: Chunk, names: Sequence[str], wanted: Any) -> Chunk:
-    arrays = part if len(names) > 1 else (part,)
-    if isinstance(wanted, dict) and set(wanted) == set(names):
-        return dict(zip(names, arrays, strict=True))
-    if isinstance(wanted, dict):
-        raise DataprepError(
-            f"The model has {sorted(wanted)} where the columns are {sorted(names)}. "
-            "Give them the same names."
-        )
-    if len(names) == 1 or wanted is None or len(tf.nest.flatten(wanted)) > 1:
-        return part
-    if len({array.dtype == object for array in arrays}) > 1:
-        raise DataprepError(
-            f"The columns {', '.join(names)} mix text and numbers, and the model has one tensor "
-            "for them. Give it an input for each."
-        )
-    return np.hstack([array.reshape(len(array), -1) for array in arrays])
+    return (features, matched(chunk[1], columns.labels, outputs_of(model)), *chunk[2:])
 
 
 def spec_of(chunk: Chunk) -> Any:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 
 from readers.base import Reader
-from readers.errors import DataprepError, require
+from readers.errors import DataprepError
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.state import State
+from trainer.randomness import preserving_random_state
 
 Config = dict[str, Any]
 
@@ -136,19 +135,7 @@ def work_here(plan: Plan) -> Outcome:
         return carry_out(plan, Group())
 
 
-@contextlib.contextmanager
-def as_a_guest() -> Iterator[None]:
-    """For running a model in the caller's process, whose random numbers are not ours to seed."""
-    # TensorFlow has no public way to read its seed.
-    eager = require("tensorflow.python.eager.context", "train").context()
-    python, numpy = random.getstate(), np.random.get_state()
-    tensorflow = eager._seed, getattr(eager, "_rng", None)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        eager._seed, eager._rng = tensorflow
+as_a_guest = preserving_random_state
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.distribute.group import Group
@@ -16,17 +15,17 @@ from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.feeds import one_pass, open_feed, reader_pipeline
 from trainer.estimator.models import arrange, build, restored_model, spec_of, tensors
-from trainer.estimator.plan import Plan, ReaderData, as_a_guest
+from trainer.estimator.plan import Plan, ReaderData
 from trainer.mode import Mode
-from trainer.model.modelfile import blame
-from trainer.training.scoring import compiled, count_examples
+from trainer.model import predictor as shared
+from trainer.randomness import preserving_random_state
 
 
 class Predictor:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.model = restored_model(plan)
-        self._steps: dict[str, Any] = {}
+        self._by_spec: dict[str, shared.Predictor] = {}
 
     def on_chunk(self, chunk: Chunk, columns: Columns) -> Chunk:
         """The outputs for a chunk that has at least one row."""
@@ -35,37 +34,16 @@ class Predictor:
         return self.on_batches(spec_of(features), map(tensors, batches))
 
     def on_batches(self, spec: Any, batches: Iterable[Any]) -> Chunk:
-        parts: list[Chunk] = []
+        outputs, key = [], repr(spec)
         for batch in batches:
-            if not parts:
-                step = self._step_for(spec, batch)
-            with blame("Prediction failed"):
-                outputs = tf.nest.map_structure(_numpy, step(batch))
-            rows = count_examples(batch)
-            if any(array.shape[:1] != (rows,) for array in chunks.arrays_of(outputs)):
-                raise DataprepError(
-                    f"The model gave {chunks.map_arrays(lambda array: array.shape, outputs)} for "
-                    f"{rows} examples. Each output needs one row for each example."
-                )
-            parts.append(outputs)
-        if not parts:
+            if key not in self._by_spec:
+                with preserving_random_state():
+                    build(self.model, batch, self._plan)
+                self._by_spec[key] = shared.Predictor(self.model, spec)
+            outputs.append(self._by_spec[key](batch))
+        if not outputs:
             raise DataprepError("The prediction data gives no examples. Check its filters.")
-        return chunks.concatenate(parts)
-
-    def _step_for(self, spec: Any, batch: Any) -> Any:
-        if repr(spec) not in self._steps:
-            model = self.model
-            with as_a_guest():
-                build(model, batch, self._plan)
-            step = compiled(model, lambda x: model.predict_step((x,)), spec, xla=False)
-            self._steps[repr(spec)] = step
-        return self._steps[repr(spec)]
-
-
-def _numpy(tensor: tf.Tensor) -> Any:
-    # Neither Spark nor Arrow has both of the 16-bit floats.
-    is_half = tensor.dtype in (tf.float16, tf.bfloat16)
-    return (tf.cast(tensor, tf.float32) if is_half else tensor).numpy()
+        return chunks.concatenate(outputs)
 
 
 def predict_all(plan: Plan) -> Chunk:

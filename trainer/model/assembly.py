@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
 from readers.schema import Schema
@@ -17,16 +18,20 @@ from trainer.mode import Mode
 from trainer.model import exports, variables
 from trainer.model.card import Card
 from trainer.model.modelfile import ModelFile, overrides
-from trainer.options import Options
+from trainer.training.job import Assignment
 
 
 class Assembly:
     """A model and its input pipelines, from the user's file."""
 
-    def __init__(self, path: str, options: Options, data: Reader, card: Card) -> None:
+    def __init__(self, job: Any, *earlier: Any) -> None:
+        if earlier:
+            job = Assignment(earlier[0], earlier[1], card=earlier[2], bundle=Bundle.of(job))
+        options, data, card = job.options, job.data, job.card
+        self.path = job.bundle.path if earlier else job.model_file()
         if keras.backend.backend() != "tensorflow":
             raise DataprepError("Keras must run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
-        self.file = ModelFile(path, options)
+        self.file = ModelFile(self.path, options)
         self._options, self._inputs = options, card.inputs
         if self.file.dataset_fn is None and not options.label:
             raise DataprepError(
@@ -48,7 +53,7 @@ class Assembly:
             return LabelPipeline(
                 reader, mode, self.model, self.columns, label=label, fill_nulls=fill_nulls
             )
-        return UserPipeline(reader, mode, self.file, fill_nulls=fill_nulls, inputs=self._inputs)
+        return UserPipeline(reader, mode, self.file.dataset_fn, self._inputs, fill_nulls)
 
     def load(self, weights: Path, features: Any) -> None:
         if not self.model.built or overrides(self.model, "call"):

@@ -11,12 +11,10 @@ import keras
 import tensorflow as tf
 
 from dataprep.runtime.userfile import load_user_file, user_error
-from readers.base import Metadata
 from readers.errors import DataprepError
 from readers.schema import Schema
 from trainer.distribute.launch.faults import is_lost_peer
-from trainer.mode import Mode
-from trainer.model.objective import FileLoss, FileMetrics, required_parameters
+from trainer.model.objective import compile_model
 from trainer.options import Options, flag
 
 
@@ -63,17 +61,7 @@ class ModelFile:
         if training and optimizer is None and getattr(model, "optimizer", None) is None:
             raise self._missing("optimizer", "returns a Keras optimizer")
         with blame("The model can't be compiled"):
-            if not model.compiled:
-                model.compile(optimizer=optimizer)
-            elif optimizer is not None:
-                model.optimizer = optimizer
-        # Keras's own compile would apply a loss to each output apart, and would name these
-        # functions in every saved model, which then loads only where this file is.
-        if loss is not None:
-            model._compile_loss = FileLoss(loss)
-        if (metrics := self._find("eval_metrics_fn")) is not None:
-            with blame("eval_metrics_fn failed"):
-                model._compile_metrics = FileMetrics(metrics)
+            compile_model(model, optimizer, loss, self._find("eval_metrics_fn"))
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         made = self._made("callbacks") or []
@@ -81,14 +69,6 @@ class ModelFile:
             self._expect("callbacks", one, keras.callbacks.Callback)
             for one in tf.nest.flatten(made)
         ]
-
-    def prepare(self, records: tf.data.Dataset, mode: Mode, metadata: Metadata) -> tf.data.Dataset:
-        """Runs `dataset_fn`."""
-        parameters = inspect.signature(self.dataset_fn).parameters
-        wants_metadata = "metadata" in parameters or len(required_parameters(self.dataset_fn)) > 2
-        with blame(f"dataset_fn failed in {mode} mode"):
-            examples = self.dataset_fn(records, mode, *([metadata] if wants_metadata else []))
-        return self._expect("dataset_fn", examples, tf.data.Dataset)
 
     def _optimizer(self) -> keras.Optimizer | None:
         made = self._made("optimizer")

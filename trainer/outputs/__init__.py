@@ -10,12 +10,12 @@ import logging
 import os
 
 from readers.errors import DataprepError
-from trainer.outputs.columns import KeyColumns, Predicted
+from trainer.outputs.columns import Predicted
 from trainer.outputs.destination import Destination, Written
 from trainer.outputs.files import FileDestination
 from trainer.outputs.processor import ProcessorDestination
 
-__all__ = ["Destination", "KeyColumns", "Predicted", "Written", "open_destination"]
+__all__ = ["Destination", "Predicted", "Written", "open_destination"]
 
 
 def open_destination(

@@ -11,9 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from readers.base import Reader
 from readers.errors import DataprepError
-from readers.schema import Schema
 
 PREDICTION = "prediction"
 
@@ -41,44 +39,6 @@ class Predicted(NamedTuple):
         return batch_of(columns)
 
 
-class KeyColumns:
-    """Picks the columns that are written beside the predictions from a reader's batches."""
-
-    def __init__(self, reader: Reader, names: Sequence[str]) -> None:
-        self._names = list(names)
-        self._features: Schema = {}
-        if not self._names:
-            return
-        metadata = reader.metadata
-        features = metadata.schema
-        known = metadata.column_names or features
-        if known is None:
-            first = _first_batch(reader)
-            if isinstance(first, pa.RecordBatch):
-                known = first.schema.names
-            else:
-                from readers.examples import infer_schema
-
-                known = features = infer_schema(first)
-        for name in self._names:
-            if name not in known:
-                raise DataprepError(
-                    f"The key column {name!r} is not in the data. "
-                    f"Its columns are: {', '.join(known)}."
-                )
-        if features:
-            self._features = {name: features[name] for name in self._names}
-
-    def of(self, batch: pa.Array | pa.RecordBatch) -> pa.RecordBatch | None:
-        if not self._names:
-            return None
-        if not isinstance(batch, pa.RecordBatch):
-            from readers.examples import decode_batch
-
-            batch = decode_batch(batch, self._features)
-        return batch.select(self._names)
-
-
 def batch_of(columns: Sequence[tuple[str, pa.Array]]) -> pa.RecordBatch:
     for name, count in Counter(name for name, _ in columns).items():
         if count > 1:
@@ -95,13 +55,6 @@ def spread(name: str, column: pa.Array) -> list[tuple[str, pa.Array]]:
         return [(name, column)]
     places = range(column.type.list_size)
     return [pair for i in places for pair in spread(f"{name}_{i}", pc.list_element(column, i))]
-
-
-def _first_batch(reader: Reader) -> pa.Array | pa.RecordBatch:
-    for task in reader.tasks():
-        for batch in reader.read_batches(task):
-            return batch
-    raise DataprepError("The data has no records, so it has no key columns. Check the source.")
 
 
 def _named_arrays(values: Any, name: str | None) -> Iterator[tuple[str, np.ndarray]]:
@@ -123,8 +76,6 @@ def _named_arrays(values: Any, name: str | None) -> Iterator[tuple[str, np.ndarr
 
 
 def _column(array: np.ndarray) -> pa.Array:
-    if array.dtype.name in ("float16", "bfloat16"):  # Few tools read them; float32 holds both.
-        array = array.astype(np.float32)
     column = pa.array(array.reshape(-1))
     if math.prod(array.shape[1:]) != 1:
         for size in reversed(array.shape[1:]):

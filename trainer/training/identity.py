@@ -13,6 +13,7 @@ from readers.base import Reader, digest
 from readers.errors import DataprepError
 from trainer.model.card import as_literal
 from trainer.options import TrainOptions
+from trainer.private.keras import layers_of
 
 _MUST_MATCH = {
     "data": "other data",
@@ -25,7 +26,7 @@ _MUST_MATCH = {
 
 def identify(model: keras.Model, path: str, data: Reader, options: TrainOptions) -> dict[str, Any]:
     """`model` is built, and `path` is its file."""
-    layers = [(type(layer).__name__, _settings(layer)) for layer in model._flatten_layers()]
+    layers = [(type(layer).__name__, _settings(layer)) for layer in layers_of(model)]
     weights = [(tuple(one.shape), one.dtype, one.trainable) for one in model.weights]
     return {
         "data": digest([data.fingerprint(), list(data.create_shards().values())]),

@@ -12,87 +12,72 @@ import pyarrow as pa
 
 from dataprep.progress import OnProgress
 from readers.errors import DataprepError
+from readers.wording import counted
 from trainer.data.pipeline import read_tasks
+from trainer.data.sources import Selection
 from trainer.data.windows import share_in_order
 from trainer.distribute.group import Group
 from trainer.mode import Mode
 from trainer.model.assembly import Assembly
-from trainer.model.card import Card
-from trainer.outputs import Destination, KeyColumns, Predicted
-from trainer.training.job import Job
-from trainer.training.scoring import (
-    count_examples,
-    predictions,
-    with_progress,
-    worker_batch_size,
-)
+from trainer.model.predictor import Predictor
+from trainer.outputs import Destination, Predicted
+from trainer.training.job import Assignment
+from trainer.training.scoring import count_examples, with_progress, worker_batch_size
 
 log = logging.getLogger("dataprep")
 
 
 def run_prediction(
-    order: tuple[Job, Card, KeyColumns, Destination], group: Group, progress: OnProgress | None
+    order: tuple[Assignment, Selection | None, Destination],
+    group: Group,
+    progress: OnProgress | None,
 ) -> int:
-    """Writes this worker's stretch of the records as the part with its rank's number."""
-    job, card, keys, destination = order
-    with job.model_path() as path:
-        assembly = Assembly(path, job.options, job.data, card)
-        pipeline = assembly.pipeline(job.data, Mode.PREDICTION)
-        size = worker_batch_size(job.options.batch_size, group)
-        spec, sample = pipeline.sample(size)
-        assembly.load(Path(job.options.checkpoint), sample)
-        tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
-        waiting = _KeyQueue()
+    """Writes this worker's share of the records as the part with its rank's number."""
+    job, keys, destination = order
+    assembly = Assembly(job)
+    pipeline = assembly.pipeline(job.data, Mode.PREDICTION)
+    size = worker_batch_size(job.options.batch_size, group)
+    spec, sample = pipeline.sample(size)
+    assembly.load(Path(job.options.checkpoint), sample)
+    predictor = Predictor(assembly.model, spec)
+    tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
+    waiting = _KeyQueue()
 
-        def chunks() -> Iterator[Any]:
-            for batch in read_tasks(job.data, tasks):
-                waiting.add(keys.of(batch))
-                yield pipeline.parsable(batch)
+    def chunks() -> Iterator[Any]:
+        for batch in filter(len, read_tasks(job.data, tasks)):
+            if keys:
+                waiting.append(keys.of(batch))
+            yield pipeline.parsable(batch)
 
-        batches = with_progress(
-            pipeline.batches(chunks, size), "Predicting", tasks, group, progress
-        )
+    def predicted() -> Iterator[Predicted]:
+        batches = pipeline.batches(chunks, size)
+        for batch in with_progress(batches, "Predicting", tasks, group, progress):
+            yield Predicted(predictor(batch), waiting.take(count_examples(batch)) if keys else None)
+        if waiting:
+            raise _unaligned()
 
-        def predicted() -> Iterator[Predicted]:
-            for values in predictions(assembly.model, spec, batches):
-                yield Predicted(values, waiting.take(count_examples(values)))
-            waiting.check_empty()
-
-        rows = destination.write_part(group.rank, predicted(), worker_id=group.rank)
+    rows = destination.write_part(group.rank, predicted(), worker_id=group.rank)
     if rows != (records := sum(task.end - task.start for task in tasks)):
-        log.warning("dataset_fn turned %d records into %d examples.", records, rows)
+        log.warning(
+            "dataset_fn made %s of %s.", counted(rows, "example"), counted(records, "record")
+        )
     return rows
 
 
-class _KeyQueue:
+class _KeyQueue(collections.deque[pa.RecordBatch]):
     """The keys of the records that are on their way through `tf.data` and the model."""
 
-    def __init__(self) -> None:
-        self._batches: collections.deque[pa.RecordBatch] = collections.deque()
-        self._used = False
-
-    def add(self, keys: pa.RecordBatch | None) -> None:
-        if keys is not None and len(keys):
-            self._used = True
-            self._batches.append(keys)
-
-    def take(self, count: int) -> pa.RecordBatch | None:
-        if not self._used:
-            return None
+    def take(self, count: int) -> pa.RecordBatch:
         parts = []
         while count:
-            if not self._batches:
+            if not self:
                 raise _unaligned()
-            first = self._batches.popleft()
+            first = self.popleft()
             parts.append(first.slice(0, count))
             if len(first) > count:
-                self._batches.appendleft(first.slice(count))
+                self.appendleft(first.slice(count))
             count -= len(parts[-1])
         return pa.concat_batches(parts)
-
-    def check_empty(self) -> None:
-        if self._batches:
-            raise _unaligned()
 
 
 def _unaligned() -> DataprepError:

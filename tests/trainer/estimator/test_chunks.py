@@ -33,10 +33,10 @@ def test_shuffling_mixes_the_chunks_of_a_window():
 
 
 @given(st.integers(0, 100), st.integers(1, 1000))
-def test_cut_keeps_the_rows_in_order(rows, piece_bytes):
-    pieces = list(chunks.cut(np.arange(rows), piece_bytes))
-    assert [one for piece in pieces for one in piece] == list(range(rows))
-    assert all(0 < piece.nbytes <= max(piece_bytes, 8) for piece in pieces)
+def test_cut_keeps_the_rows_in_order(rows, chunk_bytes):
+    parts = list(chunks.cut(np.arange(rows), chunk_bytes))
+    assert [one for part in parts for one in part] == list(range(rows))
+    assert all(0 < part.nbytes <= max(chunk_bytes, 8) for part in parts)
 
 
 @pytest.mark.parametrize(

@@ -257,3 +257,25 @@ def test_a_newer_damaged_or_foreign_file_is_refused(tmp_path):
 def test_a_mistaken_call_is_refused_at_once(call, message):
     with pytest.raises(DataprepError, match=message):
         call()
+
+
+@slow
+def test_a_split_dataset_trains_on_one_split_and_validates_on_the_other(tmp_path):
+    x, y = models.numbered_data()
+    pq.write_table(
+        pa.table({"x": x.tolist(), "y": y, "id": range(RECORDS)}), tmp_path / "rows.parquet"
+    )
+    out = tmp_path / "out"
+    dataprep.convert(
+        tmp_path / "rows.parquet", out, split="train=0.7,val=0.3", split_key="id", workers=1
+    )
+    estimator = Estimator(models.counting, compile_args, {"batch_size": 16})
+    columns = {"feature_cols": "x", "label_cols": "y"}
+    result = estimator.fit(out, **columns)
+    held_out = Estimator(models.identity, config={"shape": (3,)})
+    held_out = held_out.predict(out / "val", feature_cols="x")[:, 2]
+    assert 0 < len(held_out) < RECORDS
+    assert models.visits(estimator) == [number not in held_out for number in range(RECORDS)]
+    assert result.items() >= estimator.evaluate(out / "val", **columns).items()
+    with pytest.raises(DataprepError, match="must not be mixed"):
+        estimator.evaluate(out, **columns)

@@ -8,7 +8,7 @@ from tests.trainer.estimator import models
 from tests.trainer.estimator.models import RECORDS, compile_args, counting
 from trainer import Estimator, XShards
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.system]
 
 X, Y = models.numbered_data()
 
@@ -119,7 +119,7 @@ def test_bad_rows_are_reported_without_a_java_stack_trace(spark, frame):
     assert str(raised.value) == (
         "Column 'v' has nulls, which a model can't take. Fill them or drop their rows."
     )
-    with pytest.raises(DataprepError, match=r"no column 'w'\. The data has: v, y"):
+    with pytest.raises(DataprepError, match=r"no column 'w'\. The columns are: 'v', 'y'"):
         estimator.fit(gaps, feature_cols="w", label_cols="y")
     with pytest.raises(DataprepError, match="already has 'prediction'"):
         estimator.predict(gaps.withColumnRenamed("y", "Prediction"), feature_cols="v")

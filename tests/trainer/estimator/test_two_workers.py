@@ -25,6 +25,7 @@ def examples_of(lines):
     return lines.map(parse)
 
 
+@pytest.mark.system
 def test_each_worker_reads_its_own_files_however_uneven(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -56,6 +57,7 @@ def test_each_worker_reads_its_own_files_however_uneven(tmp_path):
     assert sum(reads) <= 8 * RECORDS
 
 
+@pytest.mark.system
 def test_two_workers_equal_one_on_data_that_cannot_be_shared_by_file(tmp_path):
     np.savetxt(tmp_path / "all.csv", ROWS, delimiter=",")
 

@@ -11,7 +11,8 @@ import pytest
 
 from dataprep.runtime.userfile import load_user_file
 from readers import DataprepError, open_reader
-from trainer.outputs import KeyColumns, Predicted, files, open_destination
+from trainer.data.sources import Selection
+from trainer.outputs import Predicted, files, open_destination
 
 
 def chunk(start, end):
@@ -153,12 +154,11 @@ def test_keys_come_from_rows_and_from_examples(tmp_path):
     dataprep.convert(tmp_path / "rows.parquet", tmp_path / "examples", workers=1)
     for source in ("rows.parquet", "examples"):
         reader = open_reader(tmp_path / source)
-        keys = pickle.loads(pickle.dumps(KeyColumns(reader, ["name", "id"])))
+        keys = pickle.loads(pickle.dumps(Selection(reader, ["name", "id"])))
         (batch,) = reader.read_batches(reader.tasks()[0])
         assert keys.of(batch).to_pydict() == {"name": ["a", None], "id": [3, 4]}
-        assert KeyColumns(reader, []).of(batch) is None
-        with pytest.raises(DataprepError, match="'nope' is not in the data"):
-            KeyColumns(reader, ["nope"])
+        with pytest.raises(DataprepError, match="no column 'nope'"):
+            Selection(reader, ["nope"])
 
 
 PROCESSOR = """

@@ -1,0 +1,36 @@
+"""Runs a model on batches of features, for `predict` and for the Estimator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer.model.modelfile import blame
+from trainer.training.scoring import compiled, count_examples
+
+
+class Predictor:
+    """The outputs of a built model as NumPy arrays, for batches that `spec` describes."""
+
+    def __init__(self, model: keras.Model, spec: Any) -> None:
+        self._step = compiled(model, lambda batch: model.predict_step((batch,)), spec, xla=False)
+
+    def __call__(self, features: Any) -> Any:
+        with blame("Prediction failed"):
+            outputs = tf.nest.map_structure(_numpy, self._step(features))
+        rows, shapes = count_examples(features), [one.shape for one in tf.nest.flatten(outputs)]
+        if any(shape[:1] != (rows,) for shape in shapes):
+            raise DataprepError(
+                f"The model's outputs have the shapes {shapes} for a batch of {rows}. "
+                "Each output needs one row for each example."
+            )
+        return outputs
+
+
+def _numpy(tensor: tf.Tensor) -> Any:
+    # Few tools read the 16-bit floats, and float32 holds both.
+    is_half = tensor.dtype in (tf.float16, tf.bfloat16)
+    return (tf.cast(tensor, tf.float32) if is_half else tensor).numpy()
