@@ -13,7 +13,9 @@ def succeed(*arguments, **options):
     """The command's JSON result."""
     done = run(*arguments, "--json", **options)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    result = json.loads(done.stdout)
+    assert result.pop("duration_seconds") >= 0
+    return result
 
 
 def fail(*arguments, **options):

@@ -27,8 +27,14 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _log = logging.getLogger("dataprep")
 
 
-def _busy(output: str) -> DataprepError:
-    return DataprepError(f"Another job is writing to {output}. Wait for it to end, or stop it.")
+class BusyError(DataprepError):
+    """Another job holds the output."""
+
+    kind = "busy"
+
+
+def _busy(output: str) -> BusyError:
+    return BusyError(f"Another job is writing to {output}. Wait for it to end, or stop it.")
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import pkgutil
 
 import click
 
+from jobs.cli.command import Group
+
 _COMMANDS = {
     "convert": "jobs.cli.convert:convert",
     "inspect": "jobs.cli.datasets:inspect",
@@ -21,7 +23,7 @@ _COMMANDS = {
 }
 
 
-class _Commands(click.Group):
+class _Commands(Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO, Concatenate, ParamSpec, TypeVar
 
 from readers.errors import DataprepError
 from readers.io import access
@@ -12,7 +14,7 @@ from readers.io.access import Access as Access
 from readers.io.stores import store_for
 from readers.io.stores.base import FileInfo as FileInfo
 from readers.io.stores.base import RangeFile as RangeFile
-from readers.io.stores.base import Store
+from readers.io.stores.base import Store, name_file
 from readers.io.urls import basename as basename
 from readers.io.urls import is_hidden as is_hidden
 from readers.io.urls import is_remote as is_remote
@@ -23,6 +25,9 @@ from readers.io.urls import parent as parent
 from readers.io.urls import root_of as root_of
 from readers.io.urls import scheme_of
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 NO_SUCH_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
@@ -30,18 +35,36 @@ def _store(path: str) -> Store:
     return store_for(scheme_of(path))
 
 
+def _named(function: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    """Put the path into the errors of clients that leave it out, as in a bare "Access Denied"."""
+
+    @functools.wraps(function)
+    def call(path: str, /, *arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(path, *arguments, **options)
+        except OSError as error:
+            name_file(error, path)
+            raise
+
+    return call
+
+
+@_named
 def info(path: str) -> FileInfo:
     return _store(path).info(path)
 
 
+@_named
 def is_file(path: str) -> bool:
     return _store(path).kind(path) == "file"
 
 
+@_named
 def is_folder(path: str) -> bool:
     return _store(path).kind(path) == "directory"
 
 
+@_named
 def expand(pattern: str) -> list[str]:
     """The files and folders that a path or glob names, in natural order. None is an error."""
     if _store(pattern).kind(pattern) in ("file", "directory"):
@@ -53,6 +76,7 @@ def expand(pattern: str) -> list[str]:
     return sorted(found, key=natural_key)
 
 
+@_named
 def names_in(folder: str) -> list[str]:
     """The names directly inside a folder; none if it is missing."""
     try:
@@ -61,11 +85,13 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+@_named
 def walk(folder: str) -> list[FileInfo]:
     """Every file below a folder, hidden ones too, in natural order. Links are followed."""
     return sorted(_store(folder).walk(folder), key=lambda file: natural_key(file.path))
 
 
+@_named
 def open_read(path: str, *, buffered: bool = True, size: int | None = None) -> BinaryIO:
     """A seekable file. Unbuffered, a remote one fetches exactly what is asked for.
 
@@ -77,6 +103,7 @@ def open_read(path: str, *, buffered: bool = True, size: int | None = None) -> B
     )
 
 
+@_named
 def open_write(path: str) -> BinaryIO:
     return _store(path).open_write(path)
 
@@ -86,21 +113,25 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
     return file.read(size)
 
 
+@_named
 def read_range(path: str, offset: int, size: int) -> bytes:
     """Bytes that begin inside a file, in one request and past any cache. Short only at its end."""
     return _store(path).read_range(path, offset, size) if size else b""
 
 
+@_named
 def read_bytes(path: str) -> bytes:
     """A whole file, past any cache."""
     return _store(path).read_bytes(path)
 
 
+@_named
 def write_bytes(path: str, data: bytes) -> None:
     """Write a file in place. It never goes missing, but a reader may see a part of it."""
     _store(path).write_bytes(path, data)
 
 
+@_named
 def write_atomically(
     path: str, data: bytes, *, durable: bool = True, drafts: str | None = None
 ) -> None:
@@ -111,20 +142,24 @@ def write_atomically(
     _store(path).write_atomically(path, data, durable, drafts)
 
 
+@_named
 def sync(path: str) -> None:
     """Flush a local file, or a folder's entries, to the disk."""
     _store(path).sync(path)
 
 
+@_named
 def make_folder(path: str) -> None:
     _store(path).make_folder(path)
 
 
+@_named
 def duplicate(source: str, target: str) -> None:
     """Give `target` the content of `source`, without moving bytes where the store can."""
     _store(source).duplicate(source, target)
 
 
+@_named
 def publish(source: str, target: str) -> None:
     """`duplicate` for a source that nothing will read again, so a store may rename it.
 
@@ -133,12 +168,14 @@ def publish(source: str, target: str) -> None:
     _store(source).publish(source, target)
 
 
+@_named
 def remove(path: str) -> None:
     """Delete a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         _store(path).remove(path)
 
 
+@_named
 def remove_tree(folder: str) -> None:
     """Delete a folder and all in it, if it is there."""
     with contextlib.suppress(FileNotFoundError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import glob
 import io
 import itertools
@@ -14,6 +15,7 @@ from readers.errors import DataprepError, require
 from readers.io import access, urls
 
 _BYTES_PER_REQUEST = 4 << 20
+_ERRNOS = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}
 
 
 class FileInfo(NamedTuple):
@@ -190,12 +192,19 @@ def _url_of(path: str, folder: str, inner: str) -> str:
     return folder.rstrip("/") + path[len(inner.rstrip("/")) :]
 
 
+def name_file(error: OSError, path: str) -> None:
+    """Make the error's message name `path`, if it names no file yet."""
+    if error.filename is None:
+        error.strerror = error.strerror or str(error) or type(error).__name__
+        error.errno = error.errno or _ERRNOS.get(type(error), errno.EIO)
+        error.filename, error.args = path, (error.errno, error.strerror)
+
+
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """Put the path into a system error that has none, as that of a full disk."""
+    """`name_file` for errors in a block, such as that of a full disk."""
     try:
         yield
     except OSError as error:
-        if error.errno and error.filename is None:
-            error.filename = path
+        name_file(error, path)
         raise

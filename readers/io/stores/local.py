@@ -95,8 +95,7 @@ class LocalStore(Store):
     def sync(self, path: str) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            with naming(path):
-                os.fsync(descriptor)
+            os.fsync(descriptor)
         finally:
             os.close(descriptor)
 

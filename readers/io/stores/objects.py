@@ -17,6 +17,13 @@ class ObjectStore(Store):
         with contextlib.suppress(PermissionError):
             super().make_folder(path)
 
+    def remove_tree(self, folder: str) -> None:
+        try:
+            super().remove_tree(folder)
+        except PermissionError:  # Some stores take deleting many at once for a right on the bucket.
+            for file in self.walk(folder):
+                self.remove(file.path)
+
 
 class S3Store(ObjectStore):
     client = ("s3fs", "s3")
