@@ -141,7 +141,9 @@ def test_s3_with_rights_on_a_prefix_markers_and_files_at_the_top(tmp_path):
         )
         done = commands.succeed("convert", tar, out, "--workers", 1, env=os.environ | keys)
         assert done["records"] == len(read_all(open_reader(out))) > 0
-        assert "Access" in commands.fail("convert", tar, f"{top}/other", env=os.environ | keys)
+        assert f"{top}/other" in commands.fail(
+            "convert", tar, f"{top}/other", env=os.environ | keys
+        )
         for name in ("a.jpg", "b.jpg"):
             storage.write_bytes(f"{top}/{name}", name.encode())
         rows = read_all(open_reader(f"{top}/*.jpg"))

@@ -1,0 +1,102 @@
+"""A folder of shards that another tool wrote: which files are shards, and what the others say."""
+
+from __future__ import annotations
+
+import collections
+import json
+import re
+from dataclasses import dataclass, field
+
+from readers.detect import record_format
+from readers.errors import CorruptDataError, DataprepError
+from readers.formats.table import FORMATS
+from readers.io import storage
+from readers.io.numbering import check_numbering
+
+_TFDS_INFO = "dataset_info.json"
+_TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_SIDE_FILE = re.compile(
+    r"(readme|license|notice)|.*\.(json|txt|md|ya?ml|pbtxt|idx|index|tfindex|subwords|tokens)", re.I
+)
+
+
+@dataclass
+class BareFolder:
+    """splits, records: each shard's split and record count, where a side file gives them."""
+
+    shards: list[storage.FileInfo] = field(default_factory=list)
+    skipped: collections.Counter[str] = field(default_factory=collections.Counter)
+    splits: dict[str, str] = field(default_factory=dict)
+    records: dict[str, int] = field(default_factory=dict)
+    class_names: list[str] | None = None
+
+    @classmethod
+    def read(cls, folder: str) -> BareFolder:
+        found, described = cls(), []
+        for file in storage.walk(folder):
+            if storage.is_hidden(file.path[len(folder) + 1 :]):
+                found.skipped["hidden files"] += 1
+            elif is_side_file(file):
+                found.skipped["side files"] += 1
+                described += [file.path] * (storage.basename(file.path) == _TFDS_INFO)
+            else:
+                found.shards.append(file)
+        if len(described) > 1:
+            raise DataprepError(
+                f"{folder} holds several datasets or versions, such as "
+                f"{' and '.join(map(storage.parent, described[:2]))}. Name one of them."
+            )
+        for path in described:
+            found._read_tfds(path)
+        check_numbering(file.path for file in found.shards)
+        return found
+
+    def _read_tfds(self, path: str) -> None:
+        try:
+            info = json.loads(storage.read_bytes(path))
+            if not isinstance(info, dict) or not isinstance(info.get("splits"), list):
+                return  # Another tool's file of that name.
+            format = info.get("fileFormat", "tfrecord")
+            for split in info["splits"]:
+                lengths = split.get("shardLengths", [])
+                for number, length in enumerate(lengths):
+                    name = split.get("filepathTemplate", _TFDS_TEMPLATE)
+                    for word, value in {
+                        "DATASET": info["name"],
+                        "SPLIT": split["name"],
+                        "FILEFORMAT": format,
+                        "SHARD_X_OF_Y": f"{number:05}-of-{len(lengths):05}",
+                        "SHARD_INDEX": f"{number:05}",
+                        "NUM_SHARDS": f"{len(lengths):05}",
+                    }.items():
+                        name = name.replace(f"{{{word}}}", value)
+                    shard = storage.join(storage.parent(path), name)
+                    self.splits[shard], self.records[shard] = split["name"], int(length)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise CorruptDataError(
+                f"{path} is damaged ({error!r}). Restore it, or name the shards by a glob."
+            ) from None
+        if format not in FORMATS:
+            raise DataprepError(
+                f"{path} describes {format} files, which aren't read here. Prepare the dataset "
+                "with file_format='tfrecord'."
+            )
+        if self.splits:
+            self._check_listed(path)
+        if storage.is_file(labels := storage.join(storage.parent(path), "label.labels.txt")):
+            self.class_names = storage.read_bytes(labels).decode().splitlines()
+
+    def _check_listed(self, info: str) -> None:
+        present = {file.path for file in self.shards}
+        for paths, problem in (
+            (self.splits.keys() - present, f"is missing, and {info} lists it. Restore it"),
+            (present - self.splits.keys(), f"is in no split of {info}. Move it away"),
+        ):
+            if paths:
+                raise DataprepError(f"{min(paths)} {problem}, or name the shards by a glob.")
+
+
+def is_side_file(file: storage.FileInfo) -> bool:
+    """Whether a file describes the shards beside it. A shard with such a name is still a shard."""
+    is_named = _SIDE_FILE.fullmatch(storage.basename(file.path))
+    return bool(is_named) and not (file.size and record_format(file.path))

@@ -1,0 +1,124 @@
+"""The keys of `key=value` folders, as features of the Examples below them.
+
+Spark's `partitionBy` takes those columns out of the records. A reader serves the records as they
+are stored, and whatever decodes or converts them puts the columns back through this module.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from readers.base import Metadata, Reader, Task
+from readers.errors import DataprepError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class FolderKeys:
+    """Called with a shard's name and a batch of its records, it gives them with the keys."""
+
+    def __init__(
+        self, reader: Reader, values: Mapping[str, Mapping[str, int | str | None]]
+    ) -> None:
+        own = _first_features(reader)
+        self._entries = {
+            shard: b"".join(
+                _entry(key, value)
+                for key, value in keys.items()
+                if value is not None and key not in own
+            )
+            for shard, keys in values.items()
+        }
+
+    def __call__(self, shard: str, records: pa.Array) -> pa.Array:
+        import pyarrow as pa
+
+        if not (entries := self._entries.get(shard)):
+            return records
+        return pa.array([_with(entries, one) for one in records.to_pylist()], pa.large_binary())
+
+
+def folder_keys(reader: Reader) -> FolderKeys | None:
+    """None unless the reader has Examples below `key=value` folders."""
+    values = getattr(reader, "folder_values", dict)()
+    if not any(values.values()):
+        return None
+    try:
+        return FolderKeys(reader, values)
+    except DataprepError:
+        reader.create_shards()  # Damage is another matter.
+        logging.getLogger("dataprep").warning(
+            "The records aren't Examples, so the keys of their key=value folders are left out."
+        )
+        return None
+
+
+def with_folder_keys(reader: Reader) -> Reader:
+    """The reader to decode: this one, or one that adds the keys of its folders."""
+    keys = folder_keys(reader)
+    return reader if keys is None else _KeyedReader(reader, keys)
+
+
+class _KeyedReader(Reader):
+    def __init__(self, reader: Reader, keys: FolderKeys) -> None:
+        self._reader, self._keys = reader, keys
+
+    def create_shards(self) -> dict[str, tuple[int, int]]:
+        return self._reader.create_shards()
+
+    def read_batches(self, task: Task) -> Iterator[pa.Array]:
+        return (self._keys(task.shard_name, batch) for batch in self._reader.read_batches(task))
+
+    def read_records(self, task: Task) -> Iterator[bytes]:
+        for batch in self.read_batches(task):
+            yield from batch.to_pylist()
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._reader.metadata
+
+    @property
+    def skipped(self) -> Mapping[str, int]:
+        return self._reader.skipped
+
+    def fingerprint(self) -> str:
+        return self._reader.fingerprint()
+
+
+def _first_features(reader: Reader) -> Mapping[str, Any]:
+    from readers.examples.record import decode_record
+
+    for shard, (first, count) in reader.create_shards().items():
+        for record in reader.read_records(Task(shard, first, first + min(count, 1))):
+            return decode_record(record)
+    return {}
+
+
+def _with(entries: bytes, record: bytes) -> bytes:
+    """An Example or SequenceExample with more features. Its own win, since they come later."""
+    from readers.examples.record import walk
+
+    if record.startswith(b"\x0a"):
+        _, start, end = next(walk(record, 0, len(record)))
+        return _field(1, entries + record[start:end]) + record[end:]
+    return _field(1, entries) + record
+
+
+def _entry(key: str, value: int | str) -> bytes:
+    if isinstance(value, int):
+        feature = _field(3, _field(1, _varint(value % 2**64)))
+    else:
+        feature = _field(1, _field(1, value.encode(errors="surrogateescape")))
+    return _field(1, _field(1, key.encode(errors="surrogateescape")) + _field(2, feature))
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(payload)) + payload
+
+
+def _varint(value: int) -> bytes:
+    rest = value >> 7
+    return bytes([value & 0x7F | 0x80]) + _varint(rest) if rest else bytes([value])
