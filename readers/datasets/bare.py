@@ -12,6 +12,7 @@ from readers.errors import CorruptDataError, DataprepError
 from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.numbering import check_numbering
+from readers.wording import counted
 
 _TFDS_INFO = "dataset_info.json"
 _TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -22,13 +23,13 @@ _SIDE_FILE = re.compile(
 
 @dataclass
 class BareFolder:
-    """splits, records: each shard's split and record count, where a side file gives them."""
+    """Each shard's split, record count and class names are here where a side file gives them."""
 
     shards: list[storage.FileInfo] = field(default_factory=list)
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
     splits: dict[str, str] = field(default_factory=dict)
     records: dict[str, int] = field(default_factory=dict)
-    class_names: list[str] | None = None
+    class_names: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: str) -> BareFolder:
@@ -50,6 +51,21 @@ class BareFolder:
             found._read_tfds(path)
         check_numbering(file.path for file in found.shards)
         return found
+
+    def add(self, other: BareFolder) -> None:
+        """Take on what another folder's side files say."""
+        self.skipped += other.skipped
+        self.splits |= other.splits
+        self.records |= other.records
+        self.class_names |= other.class_names
+
+    def check_records(self, path: str, count: int) -> None:
+        """Refuse a shard that was cut between two records, which its own checksums can't show."""
+        if count != self.records.get(path, count):
+            raise CorruptDataError(
+                f"{path} holds {counted(count, 'record')}, and {_TFDS_INFO} lists "
+                f"{self.records[path]:,}. Restore the file from a copy, or make it again."
+            )
 
     def _read_tfds(self, path: str) -> None:
         try:
@@ -84,7 +100,8 @@ class BareFolder:
         if self.splits:
             self._check_listed(path)
         if storage.is_file(labels := storage.join(storage.parent(path), "label.labels.txt")):
-            self.class_names = storage.read_bytes(labels).decode().splitlines()
+            names = storage.read_bytes(labels).decode().splitlines()
+            self.class_names = dict.fromkeys(self.splits, names)
 
     def _check_listed(self, info: str) -> None:
         present = {file.path for file in self.shards}
