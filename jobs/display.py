@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import math
 import re
 import sys
 import time
 from collections.abc import Iterator
 
 from dataprep.progress import OnProgress, Progress
+from readers.wording import counted
 
 _SECONDS_BETWEEN_LINES = 5
 # Control characters but tab and newline, direction overrides, and bytes that weren't UTF-8.
@@ -30,12 +32,13 @@ class _Pace:
     def describe(self, progress: Progress) -> str:
         stage, done, total, unit = progress
         since, before = self._starts.setdefault(stage, (time.monotonic(), done))
-        text = f"{done:,} {unit}" if total is None else f"{done:,} of {total:,} {unit}"
+        noun = unit.removesuffix("s")
+        text = counted(done, noun) if total is None else f"{done:,} of {counted(total, noun)}"
         if done > before:
             rate = (done - before) / (time.monotonic() - since)
             text += f", {rate:,.0f}/s"
-            if total is not None:
-                text += f", {datetime.timedelta(seconds=round(max(total - done, 0) / rate))} left"
+            if total is not None and done < total:
+                text += f", {datetime.timedelta(seconds=round((total - done) / rate))} left"
         return text
 
 
@@ -43,7 +46,8 @@ class _Pace:
 def show_progress() -> Iterator[OnProgress]:
     """A progress callback: bars on a terminal, a plain line now and then otherwise."""
     if not sys.stderr.isatty():
-        yield _plain_lines()
+        with _plain_lines() as update:
+            yield update
         return
     from rich import progress as rich
     from rich.console import Console
@@ -57,23 +61,27 @@ def show_progress() -> Iterator[OnProgress]:
     with rich.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
         bar = bars.add_task("Starting", total=None, pace="")
 
-        def update(progress: Progress) -> None:
+        def move(progress: Progress) -> None:
             stage, done, total, _ = progress
             text = pace.describe(progress)
             bars.update(bar, description=stage, completed=done, total=total, pace=text)
 
-        yield update
+        yield move
 
 
-def _plain_lines() -> OnProgress:
+@contextlib.contextmanager
+def _plain_lines() -> Iterator[OnProgress]:
+    """A line every few seconds, and the last one of a job that ends well."""
     pace = _Pace()
-    last_line = 0.0
+    shown_at, unshown = -math.inf, ""
 
     def update(progress: Progress) -> None:
-        nonlocal last_line
-        text = pace.describe(progress)
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            print(f"{progress.stage}: {text}", file=sys.stderr, flush=True)
+        nonlocal shown_at, unshown
+        unshown = f"{progress.stage}: {pace.describe(progress)}"
+        if time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES:
+            print(unshown, file=sys.stderr, flush=True)
+            shown_at, unshown = time.monotonic(), ""
 
-    return update
+    yield update
+    if unshown:
+        print(unshown, file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 A block that needs a cluster, a warehouse or the reader's own files is marked `sh` or `text`.
 """
 
+import os
 import re
 import runpy
 import shutil
@@ -19,8 +20,22 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```(bash|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, languages="bash|python"):
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_block(language, code, folder, variables=None):
+    shell = ["bash", "-euo", "pipefail"] if language == "bash" else ["python"]
+    environment = os.environ | (variables or {})
+    done = subprocess.run(
+        [*shell, "-c", code],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +65,7 @@ def test_the_commands_run(page, named_files, tmp_path):
         model = folder / "examples" / "mnist.py"
         dataprep.convert(folder / "digits.tar.gz", folder / "train-data", hook=model)
     for language, code in blocks(page):
-        shell = ["bash", "-euo", "pipefail"] if language == "bash" else [sys.executable]
-        done = subprocess.run(
-            [*shell, "-c", code], cwd=folder, capture_output=True, text=True, timeout=280
-        )
-        assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
+        run_block(language, code, folder)
 
 
 @pytest.mark.system
