@@ -1,27 +1,30 @@
-"""`dataprep.stats`."""
+"""`dataprep.stats`, and the scan that `compare` and a model's statistics share with it."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from dataprep.passes import Runner, group_tasks
 from dataprep.progress import OnProgress, Progress
-from dataprep.runtime.engines import run_tasks
 from dataprep.statistics import results
 from dataprep.statistics.results import ShardStats, Stats
-from dataprep.statistics.scan import ScanPlan, Stretch, Totals, scan_stretches
-from readers.base import Reader, Task
+from dataprep.statistics.scan import ScanPlan, Totals, scan_group
+from dataprep.statistics.thumbnails import Thumbnail
+from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
+from readers.datasets.origin import data_origin
 from readers.errors import DataprepError
-from readers.formats.table import FORMATS
 from readers.options import check_integer
 from readers.registry import open_reader
+from readers.tables.base import check_columns
 
-_BYTES_PER_JOB = 32 << 20
 _REJECTED_INPUTS_KEPT = 200
 
 
@@ -33,33 +36,57 @@ def stats(
     workers: int | None = None,
     reader_options: Mapping[str, Any] | None = None,
     progress: OnProgress | None = None,
+    engine: str = "local",
+    master: str | None = None,
 ) -> Stats:
     """Describe every record of a dataset, or of any source that `convert` takes.
 
     `label` names the feature whose class balance is wanted; by default it is `label`, if there is
     one. `thumbnails` is the number of records, spread over the data, to look for images in.
-    The result doesn't depend on the number of workers.
+    The result depends neither on the engine nor on the number of workers.
     """
+    with Runner(engine, workers, master) as runner:
+        plan = ScanPlan(open_reader(data, **(reader_options or {})), label)
+        return describe(plan, scan(plan, runner, progress, thumbnails))
+
+
+def scan(
+    plan: ScanPlan,
+    runner: Runner,
+    progress: OnProgress | None,
+    thumbnails: int = 0,
+    on_keys: Callable[[np.ndarray], None] | None = None,
+) -> Totals:
+    """Sum up all the records. The digests of `plan.key` go to `on_keys`, and aren't kept."""
     check_integer("thumbnails", thumbnails)
-    if workers is not None:
-        check_integer("workers", workers, least=1)
-    reader = open_reader(data, **(reader_options or {}))
-    shards = _shards(reader)
-    jobs = _plan(reader, shards, thumbnails)
-    metadata = reader.metadata
-    _check_label(label, metadata.schema)
-    scan = ScanPlan(reader, metadata.schema, "label" if label is None else label)
-    total, totals = sum(shard.records for shard in shards), Totals()
-    for part in _in_order(scan, jobs, workers):
+    groups = group_tasks(plan.reader)
+    _check_names(plan, plan.schema)
+    bounds = [0, *itertools.accumulate(group.records for group in groups)]
+    samples = _spread(bounds[-1], thumbnails)
+    items = []
+    for group, (start, end) in zip(groups, itertools.pairwise(bounds), strict=True):
+        own = samples[bisect.bisect_left(samples, start) : bisect.bisect_left(samples, end)]
+        items.append((group, [number - start for number in own]))
+    totals = Totals()
+    for part in runner.in_order(scan_group, plan, items):
+        while on_keys and part.keys:
+            on_keys(part.keys.pop())
         totals.add(part)
         if progress:
-            progress(Progress("Reading", totals.records, total))
-    schema, names = totals.schema or {}, metadata.class_names or []
-    _check_label(label, totals.schema)
-    names = names if scan.label == "label" else []
+            progress(Progress("Reading", totals.records, bounds[-1]))
+    _check_names(plan, totals.schema)
+    if totals.schema is not None and plan.schema is None and isinstance(plan.reader, DatasetReader):
+        check_columns(plan.reader.columns or (), list(totals.schema))
+    return totals
+
+
+def describe(plan: ScanPlan, totals: Totals) -> Stats:
+    reader, schema = plan.reader, totals.schema or {}
+    names = (reader.metadata.class_names or []) if plan.label_name == "label" else []
     classes = results.class_stats(totals, names)
     rejected = reader.rejected() if isinstance(reader, DatasetReader) else iter(())
     kept = list(itertools.islice(rejected, _REJECTED_INPUTS_KEPT))
+    shards = _shards(reader)
     splits = dict.fromkeys(getattr(reader, "splits", ()), 0)
     for shard in shards:
         if shard.split is not None:
@@ -67,7 +94,7 @@ def stats(
     return Stats(
         records=totals.records,
         features={n: results.feature_stats(schema[n], f) for n, f in totals.features.items()},
-        label=scan.label if classes else None,
+        label=plan.label_name if classes else None,
         classes=classes,
         record_sizes=results.distribution(totals.sizes),
         shards=shards,
@@ -76,17 +103,26 @@ def stats(
         rejected_inputs=kept,
         notes=results.notes_on(totals)
         + [f"Not read ({reason}): {count:,}." for reason, count in reader.skipped.items()],
-        thumbnails=[
-            t if t.label is None else replace(t, label=results.class_name(t.label, names))
-            for t in totals.thumbnails
-        ],
+        origins=[one for entry in data_origin(reader) for one in entry["conversions"]],
+        thumbnails=[_with_class_names(thumbnail, names) for thumbnail in totals.thumbnails],
     )
 
 
-def _check_label(label: str | None, schema: Mapping[str, Any] | None) -> None:
-    if label is not None and schema is not None and label not in schema:
-        known = ", ".join(itertools.islice(schema, 50))
-        raise DataprepError(f"There is no feature {label!r} to be the label. There are: {known}.")
+def _with_class_names(thumbnail: Thumbnail, names: list[str]) -> Thumbnail:
+    def name(label: Any) -> str | None:
+        return None if label is None else results.class_name(label, names)
+
+    boxes = tuple(box._replace(label=name(box.label)) for box in thumbnail.boxes)
+    return replace(thumbnail, label=name(thumbnail.label), boxes=boxes)
+
+
+def _check_names(plan: ScanPlan, schema: Mapping[str, Any] | None) -> None:
+    for role, name in (("label", plan.label), ("key", plan.key)):
+        if name is not None and schema is not None and name not in schema:
+            known = ", ".join(itertools.islice(schema, 50))
+            raise DataprepError(
+                f"There is no feature {name!r} to be the {role}. There are: {known}."
+            )
 
 
 def _shards(reader: Reader) -> list[ShardStats]:
@@ -95,54 +131,7 @@ def _shards(reader: Reader) -> list[ShardStats]:
     return [ShardStats(name, n, None, None) for name, (_, n) in reader.create_shards().items()]
 
 
-def _plan(reader: Reader, shards: list[ShardStats], thumbnails: int) -> list[list[Stretch]]:
-    """Jobs of about one size: large shards are cut, and small ones go together."""
-    samples = _spread(sum(shard.records for shard in shards), thumbnails)
-    splits = {shard.path: shard.split for shard in shards}
-    jobs: list[list[Stretch]] = []
-    done, room = 0, 0.0
-    for task, size in _tasks(reader):
-        count = task.end - task.start
-        first, end = (bisect.bisect_left(samples, n) for n in (done, done + count))
-        if size > room:
-            jobs.append([])
-            room = _BYTES_PER_JOB
-        own = [number - done for number in samples[first:end]]
-        jobs[-1].append(Stretch(task, splits[task.shard_name], own))
-        done, room = done + count, room - size
-    return jobs
-
-
-def _tasks(reader: Reader) -> Iterator[tuple[Task, float]]:
-    """Tasks and their sizes in bytes."""
-    if not isinstance(reader, DatasetReader):
-        yield from ((task, _BYTES_PER_JOB) for task in reader.tasks())
-        return
-    indexed = reader.manifest is not None
-    for shard in reader.shards:
-        # Another tool's file may be one compressed stream, which can't be entered.
-        splittable = indexed or not FORMATS[shard.format].stream_suffixes
-        cuts = -(-shard.size // _BYTES_PER_JOB) if splittable else 1
-        bounds = sorted({shard.records * cut // cuts for cut in range(cuts + 1)} if cuts else ())
-        for start, end in itertools.pairwise(bounds):
-            yield Task(shard.path, start, end), shard.size / cuts
-
-
 def _spread(total: int, count: int) -> list[int]:
-    """One record from each of `count` equal stretches. Even steps could fall in with a cycle."""
+    """A random record from each of `count` equal ranges: even steps might always hit one class."""
     count, chance = min(count, total), random.Random(0)
     return [chance.randrange(total * i // count, total * (i + 1) // count) for i in range(count)]
-
-
-def _in_order(scan: ScanPlan, jobs: list[list[Stretch]], workers: int | None) -> Iterator[Totals]:
-    """Rounding and the rarest counts depend on the order in which totals are added."""
-    if len(jobs) <= 1 or workers == 1:
-        yield from (scan_stretches(scan, job) for job in jobs)
-        return
-    early: dict[int, Totals] = {}
-    turn = 0
-    for index, totals in run_tasks(scan_stretches, scan, jobs, workers=workers):
-        early[index] = totals
-        while turn in early:
-            yield early.pop(turn)
-            turn += 1

@@ -10,14 +10,15 @@ from typing import Any
 import pyarrow as pa
 
 from dataprep.statistics.plain import plain_values, time_text
-from dataprep.statistics.scan import DISTINCT_CLASSES, MAX_COUNTED_BYTES, FeatureTotals, Totals
-from dataprep.statistics.sketches import Numbers
+from dataprep.statistics.scan import MANY_VALUES, MAX_COUNTED_BYTES, FeatureTotals, Totals
+from dataprep.statistics.sketches import Numbers, values_at
 from dataprep.statistics.thumbnails import Thumbnail
 from readers.examples.values import value_type
 from readers.schema import Feature
 from readers.wording import counted
 
 _TOP_VALUES = 10
+_PERCENTS = (1, 5, 25, 50, 75, 95, 99)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,10 @@ class Distribution:
     """A summary of the finite values.
 
     Bin `i` counts those from `edges[i]` up to, not including, `edges[i + 1]`.
-    For times, `min`, `max` and `mean` are text, and `std` and `edges` are in the type's ticks.
+    `quantiles["25%"]` is the least value that a quarter of all are at or below. That share may be
+    off by up to `quantile_error`, which is 0 when the quantiles are exact.
+
+    For times, `std` and `edges` are in the type's ticks, and the other values are text.
     """
 
     count: int
@@ -35,6 +39,8 @@ class Distribution:
     std: float
     edges: list[float]
     bins: list[int]
+    quantiles: dict[str, Any] = field(default_factory=dict)
+    quantile_error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Stats:
     """A dataset's description. `notes` says what it leaves out or only estimates.
 
     rejected: the number of rejected inputs, of which `rejected_inputs` has the first few hundred.
+    origins: what each conversion that wrote the data was made from.
     """
 
     records: int
@@ -96,18 +103,29 @@ class Stats:
     rejected_inputs: list[dict[str, str]]
     notes: list[str]
     thumbnails: list[Thumbnail] = field(default_factory=list, repr=False)
+    origins: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
 
 def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribution | None:
     if not numbers.count:
         return None
-    low, high = numbers.low, numbers.high
-    mean: Any = float(min(max(numbers.mean, low), high))
+    quantiles = values_at(*numbers.quantiles.points(), [percent / 100 for percent in _PERCENTS])
+    values = [numbers.low, numbers.high, numbers.bounded_mean, *quantiles.tolist()]
     if kind is not None and pa.types.is_temporal(kind):
-        low, high, mean = (time_text(round(ticks), kind) for ticks in (low, high, mean))
-    std = 0.0 if low == high else math.sqrt(numbers.squares / numbers.count)
-    edges, bins = numbers.edges().tolist(), numbers.bins.tolist()
-    return Distribution(numbers.count, low, high, mean, std, edges, bins)
+        values = [time_text(round(ticks), kind) for ticks in values]
+    low, high, mean, *at_percents = values
+    return Distribution(
+        *(numbers.count, low, high, mean, math.sqrt(numbers.variance)),
+        edges=numbers.edges().tolist(),
+        bins=numbers.bins.tolist(),
+        quantiles={f"{p}%": value for p, value in zip(_PERCENTS, at_percents, strict=True)},
+        quantile_error=numbers.quantiles.error / numbers.count,
+    )
+
+
+def type_text(feature: Feature) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
+    return (feature.dtype or feature.kind or "null") + (f"[{sizes}]" if sizes else "")
 
 
 def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
@@ -119,9 +137,8 @@ def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
         # A count within the error says nothing: any value may be as common.
         top = [pair for pair in zip(plain_values(values), counts, strict=True) if pair[1] > error]
         distinct = None if error or totals.long_values else len(frequencies.counts)
-    sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
     return FeatureStats(
-        type=(feature.dtype or feature.kind or "null") + (f"[{sizes}]" if sizes else ""),
+        type=type_text(feature),
         present=totals.lengths.count,
         lengths=distribution(totals.lengths) if feature.shape else None,
         values=distribution(totals.numbers, value_type(feature.kind, feature.dtype)),
@@ -170,12 +187,8 @@ def notes_on(totals: Totals) -> list[str]:
             f"The features leave out {counted(totals.opaque, 'record')}, read together with "
             "some that are not tf.train.Examples."
         )
-    if totals.sequences:
-        notes.append(
-            f"Of {counted(totals.sequences, 'SequenceExample')}, only the context is described."
-        )
     if any(one.error for one in totals.labels.values()):
-        notes.append(f"The label has over {DISTINCT_CLASSES:,} values, too many for classes.")
+        notes.append(f"The label has over {MANY_VALUES:,} values, too many for classes.")
     if any(f.long_values and f.long_values < f.sizes.count for f in totals.features.values()):
         notes.append(f"Top values leave out those longer than {MAX_COUNTED_BYTES} bytes.")
     return notes

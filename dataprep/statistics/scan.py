@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,47 +12,59 @@ import numpy as np
 import pyarrow as pa
 
 from dataprep.encoding.columns import encode_batch
+from dataprep.passes import TaskGroup
+from dataprep.statistics.overlap import key_digests
 from dataprep.statistics.sketches import Frequencies, Numbers
 from dataprep.statistics.thumbnails import Thumbnail, thumbnails_of
+from readers.adapters.arrow import at_record, chosen_features
 from readers.arrow.buffers import bytes_of, number_array, numbers_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError
 from readers.examples.batches import MAX_FREE_CELLS, read_features
 from readers.examples.errors import MalformedExample, RowError
-from readers.examples.features import Examples, Stored
+from readers.examples.features import Stored
+from readers.examples.sequences import infer_schema
 from readers.examples.values import restore
+from readers.io.access import Access, live
 from readers.schema import ARRAY, LIST, MASK, Feature, Schema, merge_schemas
 
 MAX_FEATURES = 10_000
 MAX_COUNTED_BYTES = 128
 DISTINCT_VALUES = 5_000
-DISTINCT_CLASSES = 100_000
+MANY_VALUES = 100_000
 _BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class ScanPlan:
-    """What all workers share. `schema` is None where the records must tell it."""
+    """What all workers share.
+
+    label: the feature to count classes of, if not `label`. key: one to take digests of.
+    capacity: how many distinct texts or integers to count for each feature.
+    """
 
     reader: Reader
-    schema: Schema | None
-    label: str
+    label: str | None = None
+    key: str | None = None
+    capacity: int = DISTINCT_VALUES
+    access: list[Access] = field(default_factory=live)
 
+    @functools.cached_property
+    def schema(self) -> Schema | None:
+        """None where the records must tell it."""
+        return self.reader.metadata.schema
 
-@dataclass(frozen=True)
-class Stretch:
-    """A task, its split, and which of its records to make thumbnails of, counted from its start."""
-
-    task: Task
-    split: str | None
-    samples: list[int]
+    @property
+    def label_name(self) -> str:
+        return "label" if self.label is None else self.label
 
 
 @dataclass
 class FeatureTotals:
-    """`lengths` has the number of values in each record that has the feature."""
+    """`values` counts all values, and `lengths` those in each record that has the feature."""
 
     lengths: Numbers
+    values: int = 0
     null_items: int = 0
     long_values: int = 0
     numbers: Numbers = field(default_factory=Numbers)
@@ -60,6 +73,7 @@ class FeatureTotals:
 
     def add(self, other: FeatureTotals) -> None:
         self.lengths.add(other.lengths)
+        self.values += other.values
         self.null_items += other.null_items
         self.long_values += other.long_values
         self.numbers.add(other.numbers)
@@ -75,17 +89,17 @@ class Totals:
 
     records: int = 0
     opaque: int = 0
-    sequences: int = 0
     sizes: Numbers = field(default_factory=Numbers)
     schema: Schema | None = None
     features: dict[str, FeatureTotals] = field(default_factory=dict)
     labels: dict[str | None, Frequencies] = field(default_factory=dict)
     thumbnails: list[Thumbnail] = field(default_factory=list)
+    keys: list[np.ndarray] = field(default_factory=list)
 
     def add(self, other: Totals) -> None:
         self.records += other.records
         self.opaque += other.opaque
-        self.sequences += other.sequences
+        self.keys += other.keys
         self.sizes.add(other.sizes)
         self.thumbnails += other.thumbnails
         if other.schema is not None:
@@ -96,19 +110,21 @@ class Totals:
         _add_each(self.labels, other.labels)
 
 
-def scan_stretches(scan: ScanPlan, stretches: list[Stretch]) -> Totals:
+def scan_group(scan: ScanPlan, item: tuple[TaskGroup, list[int]]) -> Totals:
+    """Sum up a group of tasks, with thumbnails of the numbered records, counted from its start."""
+    group, samples = item
     totals = Totals()
-    for stretch in stretches:
-        done = 0
-        for batch in _batches(scan, stretch.task):
-            first, end = (bisect.bisect_left(stretch.samples, n) for n in (done, done + len(batch)))
-            samples = [number - done for number in stretch.samples[first:end]]
+    for task in group.tasks:
+        position = task.start
+        for batch in _batches(scan, task):
+            done = totals.records
+            first, end = (bisect.bisect_left(samples, n) for n in (done, done + len(batch)))
+            rows = [number - done for number in samples[first:end]]
             try:
-                totals.add(_sum_batch(scan, batch, stretch.split, samples))
+                totals.add(_sum_batch(scan, batch, group.split, rows))
             except RowError as error:
-                place = f"{stretch.task.shard_name}, record {stretch.task.start + done + error.row}"
-                raise DataprepError(f"{place}: {error}") from None
-            done += len(batch)
+                raise at_record(task, position, error) from None
+            position += len(batch)
     return totals
 
 
@@ -145,13 +161,14 @@ def _sum_batch(scan: ScanPlan, batch: Any, split: str | None, samples: list[int]
         totals.sizes = Numbers.of(np.diff(bytes_of(records)[1]))
     if schema is None:
         try:
-            examples = Examples(records)
-            schema, totals.sequences = examples.infer(), examples.sequences
+            schema = chosen_features(scan.reader, infer_schema(records))
         except MalformedExample:
             totals.opaque = len(records)
             ones = np.ones(len(records), np.int64)
             whole = {"": Stored(ones > 0, ones, records)}
-            totals.thumbnails = thumbnails_of(samples, {"": Feature("bytes")}, whole, scan.label)
+            totals.thumbnails = thumbnails_of(
+                samples, {"": Feature("bytes")}, whole, scan.label_name
+            )
             return totals
     _check_width(schema)
     totals.schema = schema
@@ -163,11 +180,13 @@ def _sum_batch(scan: ScanPlan, batch: Any, split: str | None, samples: list[int]
             if feature.path[-1:] == (MASK,):
                 continue
             values = _without_fillers(stored[name], stored[masks[name]] if name in masks else None)
-            _add_each(totals.features, {name: _sum_feature(stored[name], values)})
-            if name == scan.label and feature.kind and not pa.types.is_floating(values.type):
-                _add_each(totals.labels, {split: Frequencies(_countable(values), DISTINCT_CLASSES)})
+            _add_each(totals.features, {name: _sum_feature(stored[name], values, scan.capacity)})
+            if name == scan.label_name and feature.kind and not pa.types.is_floating(values.type):
+                _add_each(totals.labels, {split: Frequencies(_countable(values), MANY_VALUES)})
+        if scan.key in stored:
+            totals.keys.append(key_digests(stored[scan.key]))
         rows = [row - start for row in samples if start <= row < start + step]
-        totals.thumbnails += thumbnails_of(rows, schema, stored, scan.label)
+        totals.thumbnails += thumbnails_of(rows, schema, stored, scan.label_name)
     return totals
 
 
@@ -180,8 +199,9 @@ def _restored(schema: Schema, records: pa.Array, start: int, count: int) -> dict
         raise
 
 
-def _sum_feature(part: Stored, values: pa.Array) -> FeatureTotals:
-    totals = FeatureTotals(Numbers.of(part.counts[part.present]), len(part.values) - len(values))
+def _sum_feature(part: Stored, values: pa.Array, capacity: int) -> FeatureTotals:
+    lengths = Numbers.of(part.counts[part.present])
+    totals = FeatureTotals(lengths, len(part.values), len(part.values) - len(values))
     if values.type in (pa.large_binary(), pa.large_string()):
         totals.sizes = Numbers.of(np.diff(bytes_of(values)[1]))
     elif (numbers := _numbers(values)) is not None:
@@ -189,7 +209,8 @@ def _sum_feature(part: Stored, values: pa.Array) -> FeatureTotals:
     if values.type != pa.null():
         countable = _countable(values)
         totals.long_values = len(values) - len(countable)
-        totals.frequencies = Frequencies(countable, DISTINCT_VALUES)
+        is_float = pa.types.is_floating(values.type)
+        totals.frequencies = Frequencies(countable, DISTINCT_VALUES if is_float else capacity)
     return totals
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,21 @@ _MIN_ARRAY_SIDE = 8
 _CHANNELS = (1, 3, 4)
 # Other formats are rare in datasets, and Pillow starts outside programs for some.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+_EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+# Corners up to this are shares of the image, not pixels. Rounding takes some a little past 1.
+_LARGEST_FRACTION = 1.01
+_MAX_BOXES = 200
+
+
+class Box(NamedTuple):
+    """An object in an image. Its edges are shares of the image's width and height."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    label: Any
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,7 @@ class Thumbnail:
     height: int
     label: Any = None
     filename: str | None = None
+    boxes: tuple[Box, ...] = ()
 
 
 def thumbnails_of(
@@ -59,7 +76,9 @@ def thumbnails_of(
             if picture := _picture(feature, values(name, row)):
                 filename = single("filename", row)
                 filename = None if filename is None else str(filename)
-                thumbnails.append(Thumbnail(name, *picture, single(label, row), filename))
+                record = {other: values(other, row) for other in stored if other != name}
+                boxes = _boxes(record, label, *picture[1:]) if picture[0] else ()
+                thumbnails.append(Thumbnail(name, *picture, single(label, row), filename, boxes))
                 break
     return thumbnails
 
@@ -69,8 +88,7 @@ def _picture(feature: Feature, values: pa.Array) -> tuple[bytes | None, int, int
         return None
     if values.type == pa.large_binary():
         return _decode(values[0].as_py())
-    numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-    if numeric and feature.fixed and len(feature.block) in (2, 3):
+    if _is_numeric(values) and feature.fixed and len(feature.block) in (2, 3):
         pixels = numbers_of(values.cast(pa.float64(), safe=False), np.float64)
         if len(pixels) == np.prod(feature.block):
             return _draw(np.atleast_3d(pixels.reshape(feature.block)))
@@ -90,6 +108,8 @@ def _decode(data: bytes) -> tuple[bytes | None, int, int] | None:
             image.draft("RGB", (_SIDE, _SIDE))
             if image.mode.startswith(("I", "F")):
                 return _draw(np.atleast_3d(np.asarray(image, np.float64)))
+            if image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS:
+                size = (size[1], size[0])
             return _png(ImageOps.exif_transpose(image).convert("RGBA")), size[0], size[1]
     except UnidentifiedImageError:
         return None
@@ -118,3 +138,36 @@ def _png(image: Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG")
     return file.getvalue()
+
+
+def _boxes(record: Mapping[str, pa.Array], label: str, width: int, height: int) -> tuple[Box, ...]:
+    """Those of `bbox`, as COCO has them, or of four features that are named after the corners."""
+    numbers = {
+        name: numbers_of(values.cast(pa.float64(), safe=False), np.float64)
+        for name, values in record.items()
+        if _is_numeric(values)
+    }
+    named = {re.split("[./]", name.lower())[-1].replace("_", ""): v for name, v in numbers.items()}
+    if "bbox" in numbers and len(numbers["bbox"]) % 4 == 0:
+        corners = numbers["bbox"].reshape(-1, 4).copy()
+        corners[:, 2:] += corners[:, :2]
+    elif named.keys() >= set(_CORNERS) and len({len(named[name]) for name in _CORNERS}) == 1:
+        corners = np.stack([named[name] for name in _CORNERS], axis=1)
+    else:
+        return ()
+    labels = plain_values(record[label]) if len(record.get(label, ())) == len(corners) else None
+    finite = np.isfinite(corners).all(axis=1)
+    if corners[finite].max(initial=0) > _LARGEST_FRACTION:
+        # The record's own size comes first: a hook may have shrunk the image and kept the boxes.
+        sides = [numbers.get(name, ()) for name in ("width", "height")]
+        if all(len(side) == 1 and side[0] > 0 for side in sides):
+            width, height = (side[0] for side in sides)
+        corners = corners / [width, height, width, height]
+    return tuple(
+        Box(*corners[index].clip(0, 1).tolist(), labels and labels[index])
+        for index in np.flatnonzero(finite)[:_MAX_BOXES]
+    )
+
+
+def _is_numeric(values: pa.Array) -> bool:
+    return pa.types.is_integer(values.type) or pa.types.is_floating(values.type)

@@ -7,21 +7,26 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
+from dataprep.statistics.wording import figure, share
 from jobs.display import printable
-from jobs.report.charts import Bar, bars, columns, histogram, legend
+from jobs.report.charts import Bar, bars, columns, histogram, legend, side_by_side
 from jobs.report.markup import Markup, tag
 from jobs.report.wording import (
+    check_text,
     facts,
+    is_news,
     one_line,
     repeated_values,
-    share,
     short_names,
     span_and_mean,
     value_text,
+    verdict,
 )
+from readers.datasets.origin import describe_origin
 from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
+    from dataprep.statistics.comparison import Comparison
     from dataprep.statistics.results import FeatureStats, Stats
     from dataprep.statistics.thumbnails import Thumbnail
 
@@ -31,9 +36,11 @@ _MAX_COLUMNS = 120
 _VALUES_SHOWN = 6
 _SMALL_IMAGE = 64
 _ERROR_CHARACTERS = 4000
+_ORIGINS_SHOWN = 10
 
 
-def render(title: str, stats: Stats) -> str:
+def render(title: str, stats: Stats, comparison: Comparison | None = None) -> str:
+    """With a `comparison`, whose data `stats` describes, each feature is drawn for both."""
     title = one_line(title)
     head = tag(
         "head",
@@ -48,10 +55,12 @@ def render(title: str, stats: Stats) -> str:
         tag("header", tag("h1", tag("bdi", title)), tag("p", "dataprep report")),
         tag("div.tiles", _tiles(stats)),
         (tag("p.note", one_line(note)) for note in stats.notes),
+        comparison and _comparison(comparison),
         _samples(stats.thumbnails),
         tag("div.pair", _classes(stats), _shards(stats)),
-        _features(stats),
+        _features(stats, comparison),
         _rejected(stats),
+        _origins(stats),
     )
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
@@ -75,11 +84,31 @@ def _tiles(stats: Stats) -> Iterator[Markup]:
         yield tag("a.bad", tag("b", f"{stats.rejected:,}"), "rejected", href="#rejected")
 
 
+def _comparison(comparison: Comparison) -> Markup:
+    checks = [check for check in comparison.checks if check.failed or is_news(check)]
+    rows = [
+        tag(
+            "tr.failed" if check.failed else "tr",
+            tag("td", tag("bdi", one_line(check.feature))),
+            tag("td", "failed" if check.failed else "passed"),
+            tag("td", tag("bdi", check_text(check))),
+        )
+        for check in sorted(checks, key=lambda check: not check.failed)
+    ]
+    return _section(
+        *("comparison", "Against the baseline", counted(comparison.baseline.records, "record")),
+        tag("p" if comparison.ok else "p.failed", tag("bdi", verdict(comparison))),
+        tag("table", rows) if rows else None,
+        (tag("p.aside", one_line(note)) for note in comparison.notes),
+    )
+
+
 def _samples(thumbnails: list[Thumbnail]) -> Markup | None:
     if not thumbnails:
         return None
     aside = f"{counted(len(thumbnails), 'record')}, spread over the data"
-    return _section("samples", "Samples", aside, tag("div.samples", map(_sample, thumbnails)))
+    grid = "div.samples" + ".large" * any(thumbnail.boxes for thumbnail in thumbnails)
+    return _section("samples", "Samples", aside, tag(grid, map(_sample, thumbnails)))
 
 
 def _sample(thumbnail: Thumbnail) -> Markup:
@@ -90,12 +119,32 @@ def _sample(thumbnail: Thumbnail) -> Markup:
         small = max(thumbnail.width, thumbnail.height) <= _SMALL_IMAGE
         source = "data:image/png;base64," + base64.b64encode(thumbnail.png).decode()
         picture = tag("img.small" if small else "img", src=source, alt=name)
+        picture = tag("div.framed", picture, _boxes(thumbnail)) if thumbnail.boxes else picture
+    labels = dict.fromkeys([thumbnail.label, *(box.label for box in thumbnail.boxes)])
+    label = ", ".join(value_text(one, 60) for one in labels if one is not None)
     caption = tag(
         "figcaption",
-        None if thumbnail.label is None else tag("bdi.label", value_text(thumbnail.label, 60)),
+        tag("bdi.label", label) if label else None,
         tag("bdi", name.rpartition("/")[2]) if thumbnail.filename else None,
     )
     return tag("figure", picture, caption, title=f"{name}, {thumbnail.width} x {thumbnail.height}")
+
+
+def _boxes(thumbnail: Thumbnail) -> Markup:
+    """A drawing with the image's proportions, so the browser fits both to the frame alike."""
+    width, height = thumbnail.width, thumbnail.height
+    rectangles = (
+        tag(
+            "rect",
+            None if box.label is None else tag("title", value_text(box.label, 60)),
+            x=f"{box.left * width:.1f}",
+            y=f"{box.top * height:.1f}",
+            width=f"{max(box.right - box.left, 0) * width:.1f}",
+            height=f"{max(box.bottom - box.top, 0) * height:.1f}",
+        )
+        for box in thumbnail.boxes
+    )
+    return tag("svg", rectangles, viewBox=f"0 0 {width} {height}")
 
 
 def _classes(stats: Stats) -> Markup | None:
@@ -156,28 +205,46 @@ def _shards(stats: Stats) -> Markup | None:
     return _section("shards", "Shards", f"{len(rows):,}", chart, record_sizes)
 
 
-def _features(stats: Stats) -> Markup | None:
+def _features(stats: Stats, comparison: Comparison | None) -> Markup | None:
     if not stats.features:
         return None
-    cards = (_feature(name, feature, stats.records) for name, feature in stats.features.items())
+    cards = (_feature(name, stats, comparison) for name in stats.features)
     heading = tag("h2", "Features", tag("small", f"{len(stats.features):,}"))
-    return tag("div", heading, tag("div.cards", cards), id="features")
+    key = comparison and tag("div.paired", legend(["baseline", "data"]))
+    return tag("div", heading, key, tag("div.cards", cards), id="features")
 
 
-def _feature(name: str, feature: FeatureStats, records: int) -> Markup:
-    presence = share(feature.present, records)
-    if feature.present < records:
-        presence += f", absent from {records - feature.present:,}"
+def _feature(name: str, stats: Stats, comparison: Comparison | None) -> Markup:
+    feature, found = stats.features[name], _facts(name, stats)
+    charts: Any = _feature_charts(feature)
+    before = {}
+    if comparison and name in comparison.baseline.features:
+        before = _facts(name, comparison.baseline)
+    if comparison and (shares := comparison.shares.get(name)):
+        of_sizes = feature.values is None
+        charts = side_by_side(shares, "size" * of_sizes, byte_size if of_sizes else figure)
     listed = (
-        (tag("dt", fact), tag("dd", text))
-        for fact, text in ({"present": presence} | facts(feature)).items()
+        (tag("dt", fact), tag("dd", text, _was(before.get(fact, text), text)))
+        for fact, text in found.items()
     )
     return tag(
-        "article",
+        "article.failed" if comparison and name in comparison.failed else "article",
         tag("h3", tag("bdi", one_line(name)), tag("code", one_line(feature.type))),
         tag("dl", listed),
-        _feature_charts(feature),
+        charts,
     )
+
+
+def _facts(name: str, stats: Stats) -> dict[str, str]:
+    feature = stats.features[name]
+    presence = share(feature.present, stats.records)
+    if feature.present < stats.records:
+        presence += f", absent from {stats.records - feature.present:,}"
+    return {"present": presence} | facts(feature)
+
+
+def _was(before: str, now: str) -> Markup | None:
+    return None if before == now else tag("span.was", f"baseline: {before}")
 
 
 def _feature_charts(feature: FeatureStats) -> Iterator[Markup]:
@@ -208,6 +275,19 @@ def _rejected(stats: Stats) -> Markup | None:
     )
     table = tag("table", tag("tr", tag("th", "Input"), tag("th", "Error")), rows)
     return _section("rejected", "Rejected inputs", aside, table)
+
+
+def _origins(stats: Stats) -> Markup | None:
+    if not stats.origins:
+        return None
+    shown = stats.origins[-_ORIGINS_SHOWN:]
+    aside = counted(len(stats.origins), "conversion")
+    aside = f"the last {len(shown)} of {aside}" if len(shown) < len(stats.origins) else aside
+    lists = (
+        tag("dl", ((tag("dt", label), tag("dd", one_line(text, 1000))) for label, text in lines))
+        for lines in map(describe_origin, shown)
+    )
+    return _section("origin", "Origin", aside, lists)
 
 
 def _error(text: str) -> Markup:

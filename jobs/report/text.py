@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from dataprep.statistics.wording import share
 from jobs.report.wording import (
+    check_text,
     facts,
+    is_news,
     one_line,
     repeated_values,
-    share,
     span_and_mean,
     value_text,
+    verdict,
 )
 from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
+    from dataprep.statistics.comparison import Comparison
     from dataprep.statistics.results import FeatureStats, Stats
 
 _CLASSES_SHOWN = 20
@@ -25,7 +29,22 @@ _BAR_WIDTH = 30
 
 
 def describe(stats: Stats) -> str:
-    sections = [_overview(stats), _features(stats), _classes(stats), map(one_line, stats.notes)]
+    return _joined(_overview(stats), _features(stats), _classes(stats), map(one_line, stats.notes))
+
+
+def describe_comparison(comparison: Comparison) -> str:
+    """The changes that passed but are worth knowing, then the failed checks, then the verdict."""
+    data, baseline = (counted(s.records, "record") for s in (comparison.data, comparison.baseline))
+    sections = [[f"{data}, against a baseline of {baseline}"]]
+    passed = [check for check in comparison.checks if not check.failed and is_news(check)]
+    failed = [check for check in comparison.checks if check.failed]
+    for heading, checks in (("within the thresholds:", passed), ("failed:", failed)):
+        lines = [f"    {one_line(check.feature)}: {check_text(check)}" for check in checks]
+        sections.append([heading, *lines] if lines else [])
+    return _joined(*sections, map(one_line, comparison.notes), [verdict(comparison)])
+
+
+def _joined(*sections: Iterable[str]) -> str:
     return "\n\n".join(filter(None, ("\n".join(section) for section in sections)))
 
 

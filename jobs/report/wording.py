@@ -6,10 +6,12 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from dataprep.statistics.wording import figure
 from jobs.display import printable
-from readers.wording import byte_size
+from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
+    from dataprep.statistics.comparison import Check, Comparison
     from dataprep.statistics.results import Distribution, FeatureStats, ShardStats
 
 
@@ -18,26 +20,10 @@ def one_line(text: str, width: int = 200) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def figure(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
-    if isinstance(value, int) or 1000 <= abs(value) < 1e15:
-        return f"{round(value):,}"
-    return f"{value:.4g}"
-
-
 def value_text(value: Any, width: int) -> str:
     """Text is quoted where its ends wouldn't show."""
     text = str(value)
     return one_line(text if text and text == text.strip() else f'"{text}"', width)
-
-
-def share(count: int, total: int) -> str:
-    """Only all is 100%, and only none is 0%."""
-    if count in (0, total):
-        return "100%" if count else "0%"
-    percent = 100 * count / total
-    return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"
 
 
 def span(values: Distribution, word: Any = figure) -> str:
@@ -60,6 +46,11 @@ def facts(feature: FeatureStats) -> dict[str, str]:
         found["mean"] = figure(feature.values.mean)
         if not isinstance(feature.values.mean, str):
             found["std"] = figure(feature.values.std)
+        if feature.values.min != feature.values.max:
+            about = "about " if feature.values.quantile_error else ""
+            found["quartiles"] = about + " / ".join(
+                figure(feature.values.quantiles[percent]) for percent in ("25%", "50%", "75%")
+            )
     if feature.sizes:
         found["size"] = span_and_mean(feature.sizes, byte_size)
     counts = {
@@ -74,6 +65,26 @@ def facts(feature: FeatureStats) -> dict[str, str]:
 def repeated_values(feature: FeatureStats) -> list[tuple[Any, int]]:
     """The top values, unless they are merely the first of many that occur once."""
     return feature.top if feature.top and (feature.top[0][1] > 1 or len(feature.top) < 6) else []
+
+
+def check_text(check: Check) -> str:
+    sign = ">" if check.failed else "<="
+    measured = f"{check.check} {check.value:.3g} {sign} {check.threshold:.3g}"
+    return f"{one_line(check.text, 500)} ({measured})"
+
+
+def is_news(check: Check) -> bool:
+    """Whether a check that passed still saw something that the baseline doesn't have."""
+    if check.check == "new_values":  # Of a feature that identifies records, all values are new.
+        return check.threshold < 1
+    return check.check in ("schema", "missing", "range", "shared")
+
+
+def verdict(comparison: Comparison) -> str:
+    if comparison.ok:
+        return f"Passed: {counted(len({c.feature for c in comparison.checks}), 'feature')} checked."
+    names = ", ".join(one_line(name) for name in comparison.failed)
+    return f"Failed for {counted(len(comparison.failed), 'feature')}: {names}."
 
 
 def short_names(shards: Sequence[ShardStats]) -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataprep.statistics.sketches import MAX_BINS, Frequencies, Numbers
+from dataprep.statistics.sketches import MAX_BINS, MAX_POINTS, Frequencies, Numbers, values_at
 
 values = [st.floats(), st.floats(-1e3, 1e3), st.integers(-99, 99), st.integers(-(2**53), 2**53)]
 
@@ -50,3 +50,32 @@ def test_counts_are_exact_or_within_the_error_that_they_state(parts, capacity):
     assert len(found) <= capacity
     assert (total.error == 0) == (len(truth) <= capacity)
     assert all(0 <= count - found.get(value, 0) <= total.error for value, count in truth.items())
+
+
+@pytest.mark.parametrize("order", [np.array, np.sort], ids=["shuffled", "sorted"])
+def test_quantiles_are_within_the_error_that_they_state_in_bounded_memory(order):
+    random = np.random.default_rng(0)
+    values = order(random.lognormal(size=600_000) * (random.random(600_000) > 0.3))
+    total = Numbers()
+    for part in np.split(values, np.sort(random.integers(0, len(values), 150))):
+        total.add(Numbers.of(part))
+    points, weights = total.quantiles.points()
+    assert len(points) <= 8 * MAX_POINTS
+    assert 0 < total.quantiles.error <= 0.002 * len(values)
+    shares = np.linspace(0.01, 0.99, 99)
+    found, ordered = values_at(points, weights, shares), np.sort(values)
+    assert (ordered.searchsorted(found) <= shares * len(values) + total.quantiles.error).all()
+    assert (
+        ordered.searchsorted(found, "right") >= shares * len(values) - total.quantiles.error
+    ).all()
+
+
+@given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1), min_size=1, max_size=5))
+def test_quantiles_of_few_values_are_exact(parts):
+    total = Numbers()
+    for part in parts:
+        total.add(Numbers.of(np.array(part)))
+    ordered = sorted(value for part in parts for value in part)
+    expected = [ordered[-(-percent * len(ordered) // 100) - 1] for percent in range(1, 101)]
+    assert values_at(*total.quantiles.points(), np.arange(1, 101) / 100).tolist() == expected
+    assert total.quantiles.error == 0

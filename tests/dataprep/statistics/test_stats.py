@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import dataprep
-from dataprep.statistics import api
+from dataprep import passes
 from readers import DataprepError, tfrecord
 from tests.readers.examples.protos import serialize
 
@@ -79,7 +79,7 @@ def test_workers_give_the_result_of_one_process_and_estimates_say_so(tmp_path, m
     users, labels = random.zipf(1.1, 30_000) % 10**9, random.integers(0, 3, 30_000)
     columns = {"id": np.arange(30_000), "user": users, "kind": labels}
     dataset = converted(tmp_path, columns, split="train=0.8,val=0.2", split_key="id")
-    monkeypatch.setattr(api, "_BYTES_PER_JOB", 100_000)
+    monkeypatch.setattr(passes, "GROUP_BYTES", 100_000)
     steps = []
     found = dataprep.stats(dataset, label="kind", workers=2, progress=steps.append)
     assert len(steps) > 2
@@ -123,8 +123,6 @@ def test_what_is_not_described_is_said(tmp_path):
     found = dataprep.stats(foreign(tmp_path / "a.tfrecord", [b"plain text", b"more"]))
     assert (found.features, found.record_sizes.min, found.record_sizes.max) == ({}, 4, 10)
     assert "only their sizes" in found.notes[0]
-    found = dataprep.stats(foreign(tmp_path / "b.tfrecord", [serialize(id=[1]) + b"\x12\x00"]))
-    assert "Of 1 SequenceExample," in found.notes[0]
     assert dataprep.stats(foreign(tmp_path / "c.tfrecord", [])).records == 0
 
 

@@ -1,0 +1,105 @@
+"""One parallel pass over all of a reader's records, as `stats`, `compare` and `export` make it.
+
+How the tasks are grouped, and the order of their results, depend on the data alone. So neither
+the engine nor the number of workers can change a result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from dataprep.runtime.engines import Engine, start_engine
+from readers.base import Reader, Task
+from readers.datasets.dataset import DatasetReader
+from readers.errors import UsageError
+from readers.formats.table import FORMATS
+from readers.options import check_integer
+
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
+
+GROUP_BYTES = 32 << 20
+# The driver handles each group's result alone, so larger data gets larger groups.
+_MOST_GROUPS = 1024
+# Results wait in memory for their turn, so only this many groups for each worker run at a time.
+_GROUPS_PER_WORKER = 8
+_FEWEST_GROUPS_AT_A_TIME = 64
+
+
+class TaskGroup(NamedTuple):
+    """Consecutive tasks of one split, which one worker reads."""
+
+    split: str | None
+    tasks: list[Task]
+
+    @property
+    def records(self) -> int:
+        return sum(task.end - task.start for task in self.tasks)
+
+
+def group_tasks(reader: Reader) -> list[TaskGroup]:
+    """Groups of about one size: large shards are cut, and small ones go together."""
+    tasks = list(_sized_tasks(reader))
+    most = max(GROUP_BYTES, sum(size for *_, size in tasks) / _MOST_GROUPS)
+    groups: list[TaskGroup] = []
+    room = 0.0
+    for task, split, size in tasks:
+        if size > room or split != groups[-1].split:
+            groups.append(TaskGroup(split, []))
+            room = most
+        groups[-1].tasks.append(task)
+        room -= size
+    return groups
+
+
+def _sized_tasks(reader: Reader) -> Iterator[tuple[Task, str | None, float]]:
+    """Tasks, their splits, and their sizes in bytes."""
+    if not isinstance(reader, DatasetReader):
+        yield from ((task, None, GROUP_BYTES) for task in reader.tasks())
+        return
+    indexed = reader.manifest is not None
+    for shard in reader.shards:
+        # Another tool's file may be one compressed stream, which can only be read from its start.
+        splittable = indexed or not FORMATS[shard.format].stream_suffixes
+        cuts = -(-shard.size // GROUP_BYTES) if splittable else 1
+        bounds = sorted({shard.records * cut // cuts for cut in range(cuts + 1)} if cuts else ())
+        for start, end in itertools.pairwise(bounds):
+            yield Task(shard.path, start, end), shard.split, shard.size / cuts
+
+
+class Runner(contextlib.ExitStack):
+    """Runs passes on an engine, which starts when one first needs it and stops with the block."""
+
+    def __init__(self, engine: str, workers: int | None, master: str | None) -> None:
+        super().__init__()
+        if engine not in ("local", "spark"):
+            raise UsageError(f"engine must be local or spark; got {engine!r}.")
+        if master and engine == "local":
+            raise UsageError("A Spark master was given. Add --engine spark, or leave it out.")
+        if workers is not None:
+            check_integer("workers", workers, least=1)
+        self._name, self._workers, self._master = engine, workers, master
+        self._engine: Engine | None = None
+
+    def in_order(self, function: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
+        """`function(shared, item)` for each item, in the order of the items."""
+        if self._name == "local" and (len(items) <= 1 or self._workers == 1):
+            yield from (function(shared, item) for item in items)
+            return
+        if self._engine is None:
+            self._engine = self.enter_context(start_engine(self._name, self._workers, self._master))
+        step = max(_FEWEST_GROUPS_AT_A_TIME, _GROUPS_PER_WORKER * (self._workers or 0))
+        for first in range(0, len(items), step):
+            early: dict[int, Any] = {}
+            turn = 0
+            results: Any = self._engine.run(function, shared, items[first : first + step])
+            self.callback(results.close)  # If the caller fails, the workers stop before the engine.
+            for index, result in results:
+                early[index] = result
+                while turn in early:
+                    yield early.pop(turn)
+                    turn += 1

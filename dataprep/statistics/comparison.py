@@ -1,0 +1,280 @@
+"""`dataprep.compare`: holds data against a baseline, feature by feature."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dataprep.passes import Runner
+from dataprep.progress import OnProgress
+from dataprep.statistics import drift
+from dataprep.statistics.api import describe, scan
+from dataprep.statistics.drift import Categories, Measure
+from dataprep.statistics.overlap import KeyBuckets, Overlap, overlap
+from dataprep.statistics.results import Distribution, Stats, distribution, type_text
+from dataprep.statistics.scan import MANY_VALUES, FeatureTotals, ScanPlan, Totals
+from dataprep.statistics.sketches import Numbers
+from dataprep.statistics.wording import share
+from readers.errors import DataprepError
+from readers.examples.values import value_type
+from readers.options import parse_list
+from readers.registry import open_reader
+from readers.schema import Feature
+from readers.wording import counted
+
+THRESHOLDS = {
+    "type": 0.0,
+    "classes": 0.0,
+    "schema": 0.001,
+    "missing": 0.001,
+    "presence": 0.05,
+    "range": 0.001,
+    "new_values": 0.001,
+    "l_infinity": 0.05,
+    "jensen_shannon": 0.05,
+    "length": 0.05,
+    "size": 0.05,
+    "shared": 0.0,
+}
+_VALUES_DRAWN = 6
+
+
+@dataclass(frozen=True)
+class Check:
+    """One measure of one feature, from 0 to 1. It fails when it is above its threshold."""
+
+    feature: str
+    check: str
+    value: float
+    threshold: float
+    failed: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The share of each dataset's values in each of `histogram`'s bins, or of each of `values`."""
+
+    baseline: list[float]
+    data: list[float]
+    histogram: Distribution | None = None
+    values: list[Any] | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`failed` names the features with a failed check. `notes` says what wasn't checked."""
+
+    ok: bool
+    failed: list[str]
+    checks: list[Check]
+    shared: Overlap | None
+    notes: list[str]
+    baseline: Stats = field(repr=False)
+    data: Stats = field(repr=False)
+    shares: dict[str, Shares] = field(repr=False)
+
+
+def compare(
+    baseline: Any,
+    data: Any,
+    *,
+    key: str | None = None,
+    ignore: str | Iterable[str] = (),
+    thresholds: Mapping[str, float | str] | None = None,
+    label: str | None = None,
+    thumbnails: int = 0,
+    reader_options: Mapping[str, Any] | None = None,
+    engine: str = "local",
+    workers: int | None = None,
+    master: str | None = None,
+    progress: OnProgress | None = None,
+) -> Comparison:
+    """Check `data` against `baseline`. Each is a dataset, or any source that `convert` takes.
+
+    key: a feature that identifies a record. It is a failure for both to have one of its values.
+    ignore: features to leave unchecked, such as the date of next month's data.
+    thresholds: by `CHECK` or `FEATURE:CHECK`. One that is given holds as it is; a default is
+        raised to what chance would explain in so few records.
+    The other arguments are those of `stats`, and apply to both.
+    """
+    limits, ignored = _parse_thresholds(thresholds or {}), set(parse_list(ignore))
+    with (
+        Runner(engine, workers, master) as runner,
+        tempfile.TemporaryDirectory(prefix="dataprep-") as scratch,
+    ):
+        readers = [open_reader(one, **(reader_options or {})) for one in (baseline, data)]
+        plans = [ScanPlan(reader, label, key, MANY_VALUES) for reader in readers]
+        keys = [KeyBuckets(tempfile.mkdtemp(dir=scratch)) for _ in plans]
+        old = _checked("baseline", scan(plans[0], runner, progress, 0, keys[0].add))
+        new = _checked("data", scan(plans[1], runner, progress, thumbnails, keys[1].add))
+        shared = None if key is None else overlap(key, *keys)
+    names = list(old.features | new.features)
+    _check_names([*ignored, *(feature for feature, _ in limits if feature)], names)
+    found = [
+        (name, measure)
+        for name in names
+        if name not in ignored
+        for measure in _measures(name, old, new, plans[0])
+    ]
+    if plans[0].label_name == "label" and "label" not in ignored:
+        found += _class_changes(*(reader.metadata.class_names for reader in readers))
+    if shared:
+        found.append((shared.key, _shared(shared, old, new)))
+    checks = [_judged(name, measure, limits) for name, measure in found]
+    failed = list(dict.fromkeys(check.feature for check in checks if check.failed))
+    notes = list(_notes(old, new, ignored | {key}))
+    for side, totals, buckets in zip(("baseline", "data"), (old, new), keys, strict=True):
+        if key is not None and (without := totals.records - buckets.count):
+            notes.append(f"The key is missing from {counted(without, 'record')} of the {side}.")
+    shares = {name: _shares(name, old, new) for name in names}
+    return Comparison(
+        *(not failed, failed, checks, shared, notes),
+        baseline=describe(plans[0], old),
+        data=describe(plans[1], new),
+        shares={name: pair for name, pair in shares.items() if pair},
+    )
+
+
+def _parse_thresholds(given: Mapping[str, float | str]) -> dict[tuple[str, str], float]:
+    """By feature, which is empty for all features, and check."""
+    limits = {}
+    for name, text in given.items():
+        feature, _, check = name.rpartition(":")
+        check = check.replace("-", "_")
+        if check not in THRESHOLDS:
+            raise DataprepError(
+                f"There is no check {check!r} to set a threshold for. Write CHECK=VALUE or "
+                f"FEATURE:CHECK=VALUE, with one of: {', '.join(THRESHOLDS)}."
+            )
+        try:
+            limit = float(text)
+        except ValueError:
+            limit = math.nan
+        if not 0 <= limit <= 1:
+            raise DataprepError(f"The threshold {name} must be from 0 to 1; got {text!r}.")
+        limits[feature, check] = limit
+    return limits
+
+
+def _checked(side: str, totals: Totals) -> Totals:
+    if not totals.records:
+        raise DataprepError(f"The {side} has no records, so nothing can be compared.")
+    if totals.opaque or not totals.features:
+        raise DataprepError(
+            f"The {side}'s records are not all tf.train.Examples with features, so they can't be "
+            "compared. Convert them with a hook that returns their features."
+        )
+    return totals
+
+
+def _check_names(wanted: list[str], known: list[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            raise DataprepError(
+                f"Neither has a feature {name!r}. There are: {', '.join(known[:50])}."
+            )
+
+
+def _judged(name: str, measure: Measure, limits: Mapping[tuple[str, str], float]) -> Check:
+    check, value, chance, text = measure
+    default = min(max(THRESHOLDS[check], chance), 1.0)
+    limit = limits.get((name, check), limits.get(("", check), default))
+    return Check(name, check, value, limit, value > limit, text)
+
+
+def _feature(totals: Totals, name: str) -> Feature:
+    return (totals.schema or {})[name]
+
+
+def _both(name: str, old: Totals, new: Totals) -> tuple[FeatureTotals, FeatureTotals] | None:
+    """The feature's sums, if both datasets have values of it that can be compared."""
+    if name not in old.features or name not in new.features:
+        return None
+    a, b = old.features[name], new.features[name]
+    kinds = [value_type(f.kind, f.dtype) for f in (_feature(old, name), _feature(new, name))]
+    same_unit = kinds[0] == kinds[1] or not any(map(pa.types.is_temporal, kinds))
+    alike = same_unit and not (a.values and b.values and bool(a.sizes.count) != bool(b.sizes.count))
+    return (a, b) if alike and a.lengths.count and b.lengths.count else None
+
+
+def _measures(name: str, old: Totals, new: Totals, plan: ScanPlan) -> Iterator[Measure]:
+    present = [t.features[name].lengths.count if name in t.features else 0 for t in (old, new)]
+    yield from drift.presence(present[0], old.records, present[1], new.records)
+    if not all(present):
+        return
+    before, now = _feature(old, name), _feature(new, name)
+    # A length that varies in one and not in the other is for the check of lengths.
+    if not before.fixed or not now.fixed:
+        flat = (None,) if before.shape and now.shape else None
+        before, now = (dataclasses.replace(f, shape=flat or f.shape) for f in (before, now))
+    if before.kind and now.kind and type_text(before) != type_text(now):
+        yield Measure("type", 1, 0, f"{type_text(now)}, and {type_text(before)} in the baseline")
+    # A key's values are meant to differ.
+    if name != plan.key and (pair := _both(name, old, new)):
+        kind = value_type(now.kind, now.dtype)
+        yield from drift.measures(*pair, kind, name == plan.label_name)
+
+
+def _class_changes(old: list[str] | None, new: list[str] | None) -> Iterator[tuple[str, Measure]]:
+    for number, (before, now) in enumerate(zip(old or (), new or (), strict=False)):
+        if before != now:
+            text = f"class {number} is {now!r}, and {before!r} in the baseline"
+            yield "label", Measure("classes", 1, 0, f"{text}; convert with --classes BASELINE")
+            return
+
+
+def _shared(shared: Overlap, old: Totals, new: Totals) -> Measure:
+    before, now = _feature(old, shared.key), _feature(new, shared.key)
+    if "float" in (before.kind, now.kind) and (before.kind, before.dtype) != (now.kind, now.dtype):
+        raise DataprepError(
+            f"The key {shared.key!r} is rounded to float32 in one dataset and not in the other, so "
+            "equal keys can't be found. Choose a key of text or integers."
+        )
+    text = (
+        f"{counted(shared.records, 'record')} ({share(shared.records, new.records)}) with a key "
+        f"that the baseline has too, in {counted(shared.baseline_records, 'record')}"
+    )
+    return Measure("shared", shared.records / new.records, 0, text)
+
+
+def _notes(old: Totals, new: Totals, unchecked: set[str | None]) -> Iterator[str]:
+    for name, feature in old.features.items():
+        is_open = feature.sizes.count and feature.frequencies and feature.frequencies.error
+        if is_open and name in new.features and name not in unchecked:
+            yield f"{name} has over {MANY_VALUES:,} values, so new ones weren't looked for."
+
+
+def _shares(name: str, old: Totals, new: Totals) -> Shares | None:
+    if not (pair := _both(name, old, new)) or not all(side.values for side in pair):
+        return None
+    a, b = pair
+    feature = _feature(new, name)
+    if a.numbers.count and b.numbers.count:
+        return _histograms(a.numbers, b.numbers, value_type(feature.kind, feature.dtype))
+    if not (a.frequencies and b.frequencies) or 2 * a.long_values > a.values:
+        return _histograms(a.sizes, b.sizes, None) if a.sizes.count and b.sizes.count else None
+    both = Categories.of(a.frequencies, b.frequencies)
+    shares = [both.baseline / a.values, both.data / b.values]
+    # Each dataset's commonest in turn, so that both show when they have no value in common.
+    ranked = zip(*(np.argsort(-one, kind="stable")[:_VALUES_DRAWN] for one in shares), strict=True)
+    top = np.array(list(dict.fromkeys(itertools.chain(*ranked)))[:_VALUES_DRAWN], np.int64)
+    if not len(top) or max(both.baseline.max(), both.data.max()) == 1:
+        return None
+    return Shares(shares[0][top].tolist(), shares[1][top].tolist(), values=both.named(top))
+
+
+def _histograms(old: Numbers, new: Numbers, kind: pa.DataType | None) -> Shares:
+    whole = Numbers()
+    whole.add(old)
+    whole.add(new)
+    baseline, data = ((whole.binned(part) / part.count).tolist() for part in (old, new))
+    return Shares(baseline, data, histogram=distribution(whole, kind))
