@@ -1,57 +1,100 @@
-"""`dataprep stats` and `report`."""
+"""`dataprep stats`, `compare`, `report` and `export`: the commands that read every record."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from jobs.cli.command import Result, reported, with_reader_options
+from jobs.cli.command import Result, key_values, reported, with_reader_options
 from jobs.display import show_progress
 from readers.errors import DataprepError
 from readers.io import storage
-from readers.wording import counted
-
-if TYPE_CHECKING:
-    from dataprep.statistics.results import Stats
+from readers.wording import byte_size, counted
 
 _HTML = (".html", ".htm")
 
-
-def _scan_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    options: list[Callable[..., Any]] = [
-        click.argument("data", nargs=-1, required=True),
-        click.option("--label", metavar="NAME", help="The classes' feature.  [default: label]"),
-        click.option(
-            "--workers", type=click.IntRange(1), help="Processes.  [default: one per core]"
-        ),
-        with_reader_options,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_Command = Callable[..., Any]
 
 
-def _scan(data: tuple[str, ...], options: dict[str, Any]) -> Stats:
-    from dataprep.statistics import api
+def _together(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
 
-    with show_progress() as progress:
-        return api.stats(list(data), progress=progress, **options)
+    return decorate
+
+
+_data = click.argument("data", nargs=-1, required=True)
+_label = click.option("--label", metavar="NAME", help="The classes' feature.  [default: label]")
+_pass_options = _together(
+    click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core]"),
+    click.option("--engine", type=click.Choice(["local", "spark"]), default="local"),
+    click.option("--master", metavar="URL", help="The Spark master."),
+    with_reader_options,
+)
+_check_options = _together(
+    click.option("--key", metavar="FEATURE", help="Count the records whose key is in both."),
+    click.option(
+        "--ignore",
+        metavar="A,B",
+        multiple=True,
+        callback=lambda _, __, given: [name.strip() for one in given for name in one.split(",")],
+        help="Leave these features unchecked.",
+    ),
+    click.option(
+        "--threshold",
+        "thresholds",
+        metavar="[FEATURE:]CHECK=VALUE",
+        multiple=True,
+        callback=key_values,
+        help="Such as jensen_shannon=0.1 or price:range=0.01. Repeatable.",
+    ),
+)
 
 
 @click.command()
-@_scan_options
+@_together(_data, _label, _pass_options)
 @reported
 def stats(data: tuple[str, ...], **options: Any) -> Result:
     """Describe each feature, the class balance and the shards, from all the records."""
+    from dataprep.statistics import api
     from jobs.report.text import describe
 
-    found = _scan(data, options)
+    with show_progress() as progress:
+        found = api.stats(list(data), progress=progress, **options)
     fields = dataclasses.asdict(found)
     del fields["thumbnails"]
     return Result(fields, describe(found))
+
+
+@click.command()
+@click.argument("baseline")
+@_together(_data, _check_options, _label, _pass_options)
+@reported
+def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
+    """Check DATA's types, presence, ranges, categories and drift against BASELINE.
+
+    Exits with 1, naming the features, if a check fails.
+    """
+    from dataprep.statistics import comparison
+    from jobs.report.text import describe_comparison
+
+    with show_progress() as progress:
+        found = comparison.compare(baseline, list(data), progress=progress, **options)
+    fields = {
+        "ok": found.ok,
+        "failed": found.failed,
+        "records": found.data.records,
+        "baseline_records": found.baseline.records,
+        "shared": found.shared and vars(found.shared),
+        "checks": [vars(check) for check in found.checks],
+        "notes": found.notes,
+    }
+    return Result(fields, describe_comparison(found), failed=not found.ok)
 
 
 @click.command()
@@ -63,19 +106,60 @@ def stats(data: tuple[str, ...], **options: Any) -> Result:
     show_default=True,
     help="How many records to show the images of.",
 )
-@_scan_options
+@click.option("--baseline", metavar="DATA", help="Compare with this, and draw both.")
+@_together(_data, _check_options, _label, _pass_options)
 @reported
-def report(data: tuple[str, ...], output: str, **options: Any) -> Result:
+def report(data: tuple[str, ...], output: str, baseline: str | None, **options: Any) -> Result:
     """Write the statistics, sample images and rejected inputs as one HTML page."""
+    from dataprep.statistics import api, comparison
     from jobs.report.page import render
+    from jobs.report.wording import verdict
 
+    checks = {name: options.pop(name) for name in ("key", "ignore", "thresholds")}
+    if baseline is None and any(checks.values()):
+        raise click.UsageError("--key, --ignore and --threshold need --baseline.")
     path = storage.normalize(output)
     # Checked first: the scan may take long, and a slip of the hand must not overwrite data.
     if not path.lower().endswith(_HTML):
         raise DataprepError(f"The report's name must end in .html, got {output!r}.")
     storage.make_folder(storage.parent(path))
-    found = _scan(data, options)
+    with show_progress() as progress:
+        if baseline is None:
+            compared, found = None, api.stats(list(data), progress=progress, **options)
+        else:
+            compared = comparison.compare(
+                baseline, list(data), progress=progress, **checks, **options
+            )
+            found = compared.data
     title = ", ".join(storage.basename(storage.normalize(source)) for source in data)
-    storage.write_atomically(path, render(title, found).encode(), durable=False)
+    storage.write_atomically(path, render(title, found, compared).encode(), durable=False)
     fields = {"report": path, "records": found.records, "rejected": found.rejected}
-    return Result(fields, f"Wrote {output}: {counted(found.records, 'record')} described.")
+    text = f"Wrote {output}: {counted(found.records, 'record')} described."
+    if compared:
+        fields |= {"ok": compared.ok, "failed": compared.failed}
+        text += f" {verdict(compared)}"
+    return Result(fields, text)
+
+
+@click.command()
+@_data
+@click.argument("dest")
+@click.option(
+    "--format",
+    type=click.Choice(["parquet", "jsonl"]),
+    help="[default: by DEST's suffix; for a folder, parquet]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export.")
+@_pass_options
+@reported
+def export(data: tuple[str, ...], dest: str, **options: Any) -> Result:
+    """Write the records as Parquet or JSON Lines, with their types and nesting.
+
+    A DEST that ends in .parquet or .jsonl is one file. Any other is a folder of them.
+    """
+    from dataprep.exporting import api
+
+    with show_progress() as progress:
+        done = api.export(list(data), dest, progress=progress, **options)
+    written = f"{counted(done.records, 'record')} in {counted(len(done.files), 'file')}"
+    return Result(vars(done), f"Wrote {done.path}: {written}, {byte_size(done.bytes)}.")
