@@ -9,10 +9,14 @@ from readers.errors import DataprepError
 from readers.lazy import lazy_exports
 
 __all__ = [
+    "Comparison",
     "ConvertResult",
     "DataprepError",
+    "ExportResult",
     "Stats",
+    "compare",
     "convert",
+    "export",
     "register_spark_formats",
     "stats",
     "verify",
@@ -23,7 +27,11 @@ __getattr__ = lazy_exports(
     {
         "ConvertResult": "summary",
         "Stats": "statistics.results",
+        "Comparison": "statistics.comparison",
+        "ExportResult": "exporting.api",
+        "compare": "statistics.comparison",
         "convert": "api",
+        "export": "exporting.api",
         "register_spark_formats": "spark.datasource",
         "stats": "statistics.api",
         "verify": "verification",

@@ -23,6 +23,7 @@ __all__ = [
     "TaskQueue",
     "open_reader",
     "register_reader",
+    "to_arrow",
 ]
 
 _PUBLIC_MODULES = ("recordio", "tensorflow", "testing", "tfrecord", "torch")
@@ -33,6 +34,7 @@ __getattr__ = lazy_exports(
         "Assignment": "adapters.task_queue",
         "RandomAccess": "adapters.access",
         "TaskQueue": "adapters.task_queue",
+        "to_arrow": "adapters.arrow",
     }
     | {name: name for name in _PUBLIC_MODULES},
 )

@@ -15,6 +15,8 @@ _COMMANDS = {
     "verify": "jobs.cli.datasets:verify",
     "stats": "jobs.cli.stats:stats",
     "report": "jobs.cli.stats:report",
+    "compare": "jobs.cli.stats:compare",
+    "export": "jobs.cli.stats:export",
     "train": "jobs.cli.train:train",
     "evaluate": "jobs.cli.train:evaluate",
     "predict": "jobs.cli.train:predict",
