@@ -65,6 +65,13 @@ class Feature:
         sizes = self.shape if self.fixed else self.shape[1:]
         return tuple(size for size in sizes if size) if all(sizes) else ()
 
+    @property
+    def ragged_shape(self) -> tuple[int, ...]:
+        """For `numpy.reshape`, the shape of arrays that vary along just one of several axes."""
+        if len(self.shape) < 2 or self.shape.count(None) != 1 or 0 in self.shape:
+            return ()
+        return tuple(size or -1 for size in self.shape)
+
     def to_json(self) -> dict[str, Any]:
         stored = {**vars(self), "shape": list(self.shape), "path": list(self.path)}
         return {key: value for key, value in stored.items() if value or key not in ("path", "raw")}

@@ -1,24 +1,26 @@
 """Any reader as a PyTorch `IterableDataset`, divided among ranks and loader workers.
 
-An epoch is a sequence of positions that depends only on the seed and the epoch: tasks in random
-order, cut into one share per rank, and shuffled within windows. What a rank has left is a few
-ranges of positions, which is all the saved state, and which any number of workers can divide.
+`adapters.epochs` decides which records a worker serves. This module has what belongs to PyTorch:
+keeping a dataset and its copies in a loader's workers in step.
 """
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from readers.adapters.access import RandomAccess
-from readers.adapters.positions import check_state, new_state, permutation
-from readers.errors import DataprepError, require
+from readers.adapters.access import open_records
+from readers.adapters.epochs import Epochs, Progress, Ranges, cut, divide, size_of
+from readers.adapters.order import RECORDS_PER_TASK, WINDOW_RECORDS
+from readers.adapters.positions import check_state, new_state
+from readers.adapters.stream import batches_of, rows_of, windows_of
+from readers.errors import DataprepError, UsageError, require
 from readers.options import check_integer
 from readers.registry import Source
+from readers.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -29,10 +31,10 @@ __all__ = ["TaskDataset"]
 
 log = logging.getLogger("dataprep")
 
-Ranges = list[list[int]]
-
+# Version 2 is for orders that the first release didn't have: tasks of whole blocks, and mixes.
+_STATE_VERSION = 2
 # Slots of the tensor that a dataset shares with its copies in loader workers.
-_EPOCH, _LOADS, _WORKER_PASSES = range(3)
+_EPOCH, _LOADS, _WORKER_PASSES, _EPOCH_WAS_SET = range(4)
 
 
 class TaskDataset(torch.utils.data.IterableDataset):
@@ -40,41 +42,58 @@ class TaskDataset(torch.utils.data.IterableDataset):
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Sequence[Source],
         *,
+        weights: Sequence[float] | None = None,
         decode: bool = False,
         transform: Callable[[Any], Any] | None = None,
+        batch_size: int | None = None,
+        drop_last: bool = False,
         shuffle: bool = False,
         seed: int = 0,
-        records_per_task: int = 64,
-        shuffle_window: int = 2048,
+        records_per_task: int = RECORDS_PER_TASK,
+        shuffle_window: int = WINDOW_RECORDS,
         uneven: str = "pad",
         rank: int | None = None,
         world_size: int | None = None,
         **options: Any,
     ) -> None:
-        check_integer("records_per_task", records_per_task, least=1)
-        check_integer("shuffle_window", shuffle_window, least=1)
-        if uneven not in ("pad", "drop", "keep"):
-            raise DataprepError(f"uneven must be 'pad', 'drop' or 'keep', got {uneven!r}.")
-        self._rank, self._world_size = _place(rank, world_size)
-        self._records = RandomAccess(source, decode=decode, **options)
+        if drop_last and batch_size is None:
+            raise UsageError("drop_last needs batch_size. Otherwise give it to the DataLoader.")
+        if weights is not None and not isinstance(source, list | tuple):
+            raise UsageError(
+                "With weights, give a list of sources: TaskDataset([a, b], weights=[3, 1])."
+            )
+        self._is_batched, self._drop_last = batch_size is not None, drop_last
+        self._batch_size = check_integer(
+            "batch_size", 1 if batch_size is None else batch_size, least=1
+        )
         self._transform = transform
-        self._shuffle, self._seed, self._uneven = shuffle, seed, uneven
-        self._task_size, self._window = records_per_task, shuffle_window
-        self._fingerprint = self._records.reader.fingerprint()
-        self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()
-        self._loads = 0
-        # The epoch that `_left` belongs to, and whether the next pass starts there or afresh.
-        self._left: Ranges = [[0, len(self)]]
-        self._left_epoch, self._resuming, self._divided = 0, False, False
-        self._tracked_pass = 0
-        if count := len(self.padded) + len(self.dropped):
+        rank, world_size = _place(rank, world_size)
+        sources: Any = [source] if weights is None else source
+        self._sources = [open_records("TaskDataset", one, decode, options) for one in sources]
+        self._epochs = epochs = Epochs(
+            self._sources,
+            weights,
+            shuffle=shuffle,
+            seed=seed,
+            records_per_task=check_integer("records_per_task", records_per_task, least=1),
+            shuffle_window=check_integer("shuffle_window", shuffle_window, least=1),
+            uneven=uneven,
+            rank=rank,
+            world_size=world_size,
+        )
+        self._shared = torch.zeros(4, dtype=torch.int64).share_memory_()
+        self._loads = self._tracked_pass = 0
+        self._loader_batch_size = 1
+        # Whether the next pass goes on from `_progress`, or starts afresh.
+        self._progress, self._resuming = epochs.start(0), False
+        if spare := abs(epochs.positions - epochs.records):
             log.warning(
-                "%d records don't divide among %d ranks, so each epoch %s %d of them. "
+                "%s can't be divided evenly among %d ranks, so each epoch %s %d. "
                 "uneven='keep' gives each record exactly once, in shares that differ by one.",
-                *(len(self._records), self._world_size),
-                *("repeats" if uneven == "pad" else "leaves out", count),
+                *(counted(epochs.records, "record"), world_size),
+                *("repeats" if uneven == "pad" else "leaves out", spare),
             )
 
     @property
@@ -84,6 +103,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. A restored position in that same epoch is kept."""
         check_integer("epoch", epoch)
+        self._shared[_EPOCH_WAS_SET] = 1
         if epoch != self.epoch:
             self._shared[_EPOCH], self._shared[_WORKER_PASSES] = epoch, 0
             self._tracked_pass = 0
@@ -91,26 +111,37 @@ class TaskDataset(torch.utils.data.IterableDataset):
     @property
     def padded(self) -> list[int]:
         """The numbers of the records that this epoch repeats, over all ranks."""
-        return self._numbers(self._order(), len(self._records), self._total()).tolist()
+        epochs = self._epochs
+        return epochs.order(self._current()).numbers(epochs.records, epochs.positions).tolist()
 
     @property
     def dropped(self) -> list[int]:
         """The numbers of the records that this epoch leaves out, over all ranks."""
-        return self._numbers(self._order(), self._total(), len(self._records)).tolist()
+        epochs = self._epochs
+        return epochs.order(self._current()).numbers(epochs.positions, epochs.records).tolist()
 
     def __len__(self) -> int:
-        start, end = self._share()
-        return end - start
+        """The records in this rank's share or, with `batch_size`, the batches."""
+        whole, rest = divmod(self._epochs.share, self._batch_size)
+        return whole + (rest > 0 and not self._drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         worker = torch.utils.data.get_worker_info()
-        left, divided = self._begin()
-        if worker:
+        if worker is None:
+            self._begin(1)
+        else:
             if worker.id == 0:
                 self._shared[_WORKER_PASSES] += 1
-            self._left = left if divided else _divide(left, worker.num_workers)[worker.id]
-        self._divided = bool(worker)
-        return self._serve(self._left, self.epoch)
+            self._notice_loader()
+            parts = self._begin(worker.num_workers)
+            if not self._progress.divided:
+                self._progress.left = parts[worker.id]
+        self._progress.divided = worker is not None
+        return self._serve(self._progress)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._notice_loader()  # A worker that is spawned has no other way to learn of it.
+        return vars(self)
 
     def track(self, loader: torch.utils.data.DataLoader) -> Iterator[Any]:
         """The batches of a loader over this dataset, counted so that `state_dict` is exact.
@@ -118,118 +149,128 @@ class TaskDataset(torch.utils.data.IterableDataset):
         Workers read ahead in other processes, so only this one can know what was really used.
         """
         if loader.dataset is not self or not getattr(loader, "in_order", True):
-            raise DataprepError("track() takes a DataLoader of this dataset, with in_order=True.")
+            raise UsageError("track() takes a DataLoader of this dataset, with in_order=True.")
         if not loader.num_workers:
             yield from loader
             return
         self._tracked_pass = int(self._shared[_WORKER_PASSES]) + 1
+        self._loader_batch_size = loader.batch_size or 1
         batches = iter(loader)
-        lanes = _divide(self._begin()[0], loader.num_workers)
-        size, turn = loader.batch_size or 1, -1
+        parts, progress = self._begin(loader.num_workers), self._progress
+        size, turn = self._batch_size * self._loader_batch_size, -1
+        least = size - self._batch_size + 1 if loader.drop_last else 1
         for batch in batches:
             # A loader asks its workers in turn, and passes over those that have run out.
-            least = size if loader.drop_last else 1
-            turns = (n % len(lanes) for n in range(turn + 1, turn + 1 + len(lanes)))
-            turn = next(n for n in turns if _count(lanes[n]) >= least)
-            lanes[turn] = _cut(lanes[turn], size, _count(lanes[turn]))
-            self._left = [span for lane in lanes for span in lane]
+            turns = (n % len(parts) for n in range(turn + 1, turn + 1 + len(parts)))
+            turn = next(n for n in turns if size_of(parts[n]) >= least)
+            parts[turn] = cut(parts[turn], size, size_of(parts[turn]))
+            progress.left = [span for part in parts for span in part]
             yield batch
-        self._left = []
+        progress.left = []
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the epoch, as a small dict of JSON values."""
         in_worker = torch.utils.data.get_worker_info() is not None
-        is_current = self._left_epoch == self.epoch
-        if self._shared[_WORKER_PASSES] > self._tracked_pass and not in_worker:
+        if not in_worker and self._shared[_WORKER_PASSES] > self._tracked_pass:
             raise DataprepError(
                 "Loader workers read this dataset, so this process doesn't know how far training "
-                "came. Loop over dataset.track(loader) instead of over the loader."
+                "came. Loop over dataset.track(loader) instead of over the loader, or use "
+                "torchdata's StatefulDataLoader and save the loader's state."
             )
-        left = self._left if is_current else [[0, len(self)]]
-        return new_state(
+        progress = self._progress if in_worker else self._current()
+        state = new_state(
             "TaskDataset",
-            self._settings(),
-            epoch=self.epoch,
-            left=[list(span) for span in left if span[0] < span[1]],
-            divided=is_current and self._divided,
+            self._epochs.settings,
+            epoch=progress.epoch,
+            left=[list(span) for span in progress.left if span[0] < span[1]],
+            divided=progress.divided,
         )
+        if progress.by_blocks:
+            state |= {"version": _STATE_VERSION, "cuts": list(progress.cuts)}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
         # Once an epoch is over, nothing depends on how it was ordered or shared.
         is_over = isinstance(state, Mapping) and state.get("left") == []
-        check_state(state, "TaskDataset", {} if is_over else self._settings())
+        check_state(state, "TaskDataset", {} if is_over else self._epochs.settings, _STATE_VERSION)
+        epoch, epoch_was_set = state["epoch"], bool(self._shared[_EPOCH_WAS_SET])
         if torch.utils.data.get_worker_info() is None:
+            # A StatefulDataLoader loads as its pass starts, when the next epoch may be set already.
+            if not (is_over and epoch_was_set and self._calling_loader() is not None):
+                self._shared[_EPOCH] = epoch
             self._loads += 1
-            self._shared[:] = torch.tensor([state["epoch"], self._loads, 0])
-        elif state["epoch"] != self.epoch and not is_over:
-            raise DataprepError(f"The state is from epoch {state['epoch']}: set_epoch() to that.")
-        self._left, self._left_epoch = [list(span) for span in state["left"]], state["epoch"]
-        self._resuming, self._divided, self._tracked_pass = True, state["divided"], 0
+            self._shared[_LOADS], self._shared[_WORKER_PASSES] = self._loads, 0
+        elif not epoch_was_set:
+            self._shared[_EPOCH] = epoch
+        elif epoch != self.epoch and not is_over:
+            raise DataprepError(f"The state is from epoch {epoch}: set_epoch() to that.")
+        left = [list(span) for span in state["left"]]
+        by_blocks = self._epochs.by_blocks if is_over else state["version"] > 1
+        self._progress = Progress(
+            epoch, left, state["divided"], by_blocks, [*state.get("cuts", ())]
+        )
+        self._resuming, self._tracked_pass = True, 0
 
-    def _settings(self) -> dict[str, Any]:
-        order = [self._seed, self._task_size, self._window] if self._shuffle else None
-        return {
-            "data fingerprint": self._fingerprint,
-            "shuffle (seed, records_per_task, shuffle_window)": order,
-            "world_size": self._world_size,
-            "uneven": self._uneven,
-            # Ranks with equal shares are at equal positions, so one's state serves them all.
-            "rank": self._rank if self._uneven == "keep" else None,
-        }
+    def _current(self) -> Progress:
+        is_current = self._progress.epoch == self.epoch
+        return self._progress if is_current else self._epochs.start(self.epoch)
 
-    def _begin(self) -> tuple[Ranges, bool]:
-        """Start a pass: what it is to give, and whether that is one worker's part already."""
-        if not (self._resuming and self._left_epoch == self.epoch):
-            self._left, self._left_epoch, self._divided = [[0, len(self)]], self.epoch, False
-        self._resuming = False
-        return self._left, self._divided
+    def _begin(self, workers: int) -> list[Ranges]:
+        """Start a pass, and give each worker's part of it."""
+        fresh = self._epochs.start(self.epoch)
+        progress = self._progress = self._current() if self._resuming else fresh
+        self._resuming, is_fresh = False, progress == fresh
+        if self._drop_last:
+            count = size_of(progress.left)
+            progress.left = cut(progress.left, 0, count - count % self._batch_size)
+        parts = divide(progress.left, workers, self._batch_size * self._loader_batch_size)
+        if is_fresh and progress.by_blocks and self._epochs.is_remote:
+            progress.cuts = [part[0][0] for part in parts if part and part[0][0]]
+        return parts
 
-    def _total(self) -> int:
-        count, ranks = len(self._records), self._world_size
-        return count + {"pad": -count % ranks, "drop": -(count % ranks), "keep": 0}[self._uneven]
-
-    def _share(self) -> tuple[int, int]:
-        total, ranks = self._total(), self._world_size
-        return total * self._rank // ranks, total * (self._rank + 1) // ranks
-
-    def _order(self) -> np.ndarray | None:
-        """The order of this epoch's tasks."""
-        tasks = -(-len(self._records) // self._task_size)
-        return permutation(tasks, self._seed, self.epoch) if self._shuffle else None
-
-    def _numbers(self, order: np.ndarray | None, start: int, end: int) -> np.ndarray:
-        """The records at some of the epoch's positions. Padding starts again from the first."""
-        count, size = len(self._records), self._task_size
-        positions = np.arange(start, end) % max(count, 1)
-        if order is None or not len(positions):
-            return positions
-        # The last task is short, so the positions after it skip the records that it lacks.
-        lacking = len(order) * size - count
-        after_short = (int(order.argmax()) + 1) * size - lacking
-        tasks, places = np.divmod(positions + lacking * (positions >= after_short), size)
-        return order[tasks] * size + places
-
-    def _serve(self, left: Ranges, epoch: int) -> Iterator[Any]:
+    def _serve(self, progress: Progress) -> Iterator[Any]:
         # Here and not in __iter__, where an error would end a persistent worker unexplained.
         if self._loads != self._shared[_LOADS]:
             raise DataprepError(
                 "load_state_dict() came after the loader's persistent workers had started, so "
                 "they can't see it. Make a new DataLoader."
             )
-        order, (first, last) = self._order(), self._share()
-        for span in left:
-            while span[0] < span[1]:
-                window, offset = divmod(span[0], self._window)
-                start = first + window * self._window
-                numbers = self._numbers(order, start, min(start + self._window, last))
-                if self._shuffle:
-                    numbers = numbers[permutation(len(numbers), self._seed, epoch, start)]
-                wanted = numbers[offset : offset + span[1] - span[0]].tolist()
-                for record in self._records.__getitems__(wanted):
-                    item = self._transform(record) if self._transform else record
-                    span[0] += 1
-                    yield item
+        windows, transform = (
+            windows_of(self._sources, self._epochs.windows(progress)),
+            self._transform,
+        )
+        if self._is_batched:
+            for batch, count in batches_of(windows, self._batch_size):
+                item = transform(batch) if transform else batch
+                progress.advance(count)
+                yield item
+            return
+        records = rows_of(windows)
+        for span in progress.left:
+            for done, record in zip(range(span[0] + 1, span[1] + 1), records, strict=False):
+                item = transform(record) if transform else record
+                span[0] = done
+                yield item
+
+    def _notice_loader(self) -> None:
+        if (loader := self._calling_loader()) is not None:
+            self._loader_batch_size = loader.batch_size or 1
+
+    def _calling_loader(self) -> torch.utils.data.DataLoader | None:
+        """The loader of this dataset whose method led to this call, in this process or its parent.
+
+        PyTorch tells a dataset nothing about its loader, yet `len(loader)` is right only if the
+        workers' parts are whole batches. A forked worker still has its parent's call stack.
+        """
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_varnames[:1] == ("self",):
+                caller = frame.f_locals.get("self")
+                is_loader = isinstance(caller, torch.utils.data.DataLoader)
+                if is_loader and getattr(caller, "dataset", None) is self:
+                    return caller
+        return None
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -239,26 +280,7 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
         # torchrun sets these, and without them every rank would read everything.
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise DataprepError(
+        raise UsageError(
             f"Give both rank and world_size, with 0 <= rank < world_size; got {rank}, {world_size}."
         )
     return rank, world_size
-
-
-def _count(ranges: Ranges) -> int:
-    return sum(end - start for start, end in ranges)
-
-
-def _cut(ranges: Ranges, skip: int, stop: int) -> Ranges:
-    """The positions number `skip` up to `stop` among those in `ranges`."""
-    kept, passed = [], 0
-    for start, end in ranges:
-        span = [start + max(skip - passed, 0), min(end, start + stop - passed)]
-        kept += [span] if span[0] < span[1] else []
-        passed += end - start
-    return kept
-
-
-def _divide(ranges: Ranges, parts: int) -> list[Ranges]:
-    count = _count(ranges)
-    return [_cut(ranges, count * n // parts, count * (n + 1) // parts) for n in range(parts)]

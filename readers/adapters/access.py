@@ -2,55 +2,78 @@
 
 from __future__ import annotations
 
-import bisect
-import copy
-import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsIndex
 
-from readers.base import Task, check_count
+import numpy as np
+
+from readers.adapters.order import RECORDS_PER_TASK, WINDOW_RECORDS
+from readers.adapters.records import Records
+from readers.adapters.shards import ShardRecords
+from readers.adapters.stream import rows_of
+from readers.datasets.dataset import DatasetReader, warn_if_all_splits
+from readers.datasets.folder_keys import with_folder_keys
 from readers.registry import Source, open_reader
 
-# Records this close are read together, since they nearly always share a block.
-_NEIGHBOURS = 8
+
+def open_records(adapter: str, source: Source, decode: bool, options: dict[str, Any]) -> Records:
+    """The records of a source, for the class named `adapter`. A `split` of None is all of it."""
+    if options.get("split", "") is None:
+        options = {name: value for name, value in options.items() if name != "split"}
+    reader = open_reader(source, **options)
+    warn_if_all_splits(reader, adapter)
+    reader = with_folder_keys(reader) if decode else reader
+    # A subclass may serve other records than its shards hold.
+    if isinstance(reader, DatasetReader) and all(
+        getattr(type(reader), name) is getattr(DatasetReader, name)
+        for name in ("create_shards", "read_records", "read_batches")
+    ):
+        return ShardRecords(reader, decode)
+    return Records(reader, decode)
 
 
 class RandomAccess:
     """`len(records)` and `records[i]`, counting through the shards in order.
 
     decode: give each record as a dict of numpy values, instead of as bytes or Python values.
-    Other keywords go to `open_reader`. This pickles, and threads may share it.
+    transform: a function that is applied to each record.
+    Other keywords, such as `split`, go to `open_reader`. This pickles, and threads may share it.
     """
 
-    def __init__(self, source: Source, *, decode: bool = False, **options: Any) -> None:
-        self.reader = open_reader(source, **options)
-        self._decode = decode
-        shards = [(name, *span) for name, span in self.reader.create_shards().items() if span[1]]
-        self._shards = [(name, first) for name, first, _ in shards]
-        self._starts = [0, *itertools.accumulate(count for _, _, count in shards)]
+    def __init__(
+        self,
+        source: Source,
+        *,
+        decode: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._records = open_records("RandomAccess", source, decode, options)
+        self.reader, self._count = self._records.reader, self._records.count
+        self._transform = transform
+        if isinstance(self._records, ShardRecords):
+            self._records.suggest_index()
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._count
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        return self.__getitems__([index])[0]
+        record = self._records.one(self._number(index))
+        return self._transform(record) if self._transform else record
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         """Several records, read and decoded together. A PyTorch `DataLoader` calls this."""
-        numbers = [self._number(index) for index in indices]
-        wanted = sorted(set(numbers))
-        records = self._read(wanted) if wanted else []
-        by_number = dict(zip(wanted, records, strict=True))
-        unused = dict(by_number)
-        # A repeat is a copy, since transforms often change a record in place.
-        return [unused.pop(n) if n in unused else copy.deepcopy(by_number[n]) for n in numbers]
+        records = self._records.many([self._number(index) for index in indices])
+        return list(map(self._transform, records)) if self._transform else records
 
     _getitems = __getitems__  # Grain's name for it.
 
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self), 256):
-            yield from self._read(list(range(start, min(start + 256, len(self)))))
+        size = self._records.tasks(False, RECORDS_PER_TASK, WINDOW_RECORDS).window
+        numbers = (np.arange(at, min(at + size, len(self))) for at in range(0, len(self), size))
+        records = rows_of(self._records.windows(numbers))
+        return map(self._transform, records) if self._transform else records
 
     def __repr__(self) -> str:
         # Grain compares this text before it restores a checkpoint.
@@ -58,40 +81,6 @@ class RandomAccess:
 
     def _number(self, index: SupportsIndex) -> int:
         number = operator.index(index)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"There are {len(self)} records, so none has the number {number}.")
-        return number % len(self)
-
-    def _runs(self, numbers: list[int]) -> Iterator[tuple[Task, list[int]]]:
-        """Tasks that hold the sorted `numbers`, each with their places in it."""
-        at = 0
-        while at < len(numbers):
-            shard = bisect.bisect_right(self._starts, numbers[at]) - 1
-            after = at + 1
-            while after < len(numbers) and numbers[after] < min(
-                numbers[after - 1] + _NEIGHBOURS, self._starts[shard + 1]
-            ):
-                after += 1
-            name, first = self._shards[shard]
-            places = [number - numbers[at] for number in numbers[at:after]]
-            start = first + numbers[at] - self._starts[shard]
-            yield Task(name, start, start + places[-1] + 1), places
-            at = after
-
-    def _read(self, numbers: list[int]) -> list[Any]:
-        from readers.adapters.decoding import decode_examples, decode_rows
-
-        reader = self.reader
-        is_table = reader.metadata.arrow_schema is not None
-        is_vector = getattr(reader, "as_vector", False)
-        records = []
-        for task, places in self._runs(numbers):
-            if self._decode and is_table and not is_vector:
-                run = [row for batch in reader.read_batches(task) for row in decode_rows(batch)]
-            else:
-                run = list(reader.read_records(task))
-            check_count(task, len(run))
-            records += [run[place] for place in places]
-        if self._decode and isinstance(records[0], bytes):
-            return decode_examples(records, reader.metadata.schema)
-        return records
+        if not -self._count <= number < self._count:
+            raise IndexError(f"There are {self._count} records, so none has the number {number}.")
+        return number % self._count

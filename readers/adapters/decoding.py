@@ -1,34 +1,172 @@
-"""Records as one dict of numpy values each. A null is None, and no type depends on the batch."""
+"""Records as a dict of numpy values each, or as one dict of arrays for a batch of them.
+
+In a record a null is None, and no type depends on the records around it.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from readers import examples
-from readers.schema import Schema
+from readers.adapters.columns import Columns, objects, split
+from readers.arrow.buffers import gather, numpy_type, validity_of, windows
+from readers.errors import DataprepError
+from readers.examples import ordered
+from readers.examples.batches import decode_numpy, to_numpy, with_nulls
+from readers.examples.record import decode_record
+from readers.examples.sequences import is_feature_list
+from readers.examples.single import SingleDecoder, converter
+from readers.examples.values import unpack_raw, value_type
+from readers.formats.blocks import Spans
+from readers.schema import RAW_DTYPES, Feature, Schema
 
 _DTYPES = {int: np.int64, float: np.float32, bytes: object}
+# With fewer records than this, or ones this large, decoding each alone is faster than a batch.
+_FEW_RECORDS = 64
+_LARGE_BYTES = 8 << 10
 
 
-def decode_examples(records: list[bytes], schema: Schema | None) -> list[dict[str, Any]]:
+class Decoder:
+    """Gives the records in a buffer as they are, as bytes.
+
+    A buffer's slices must be bytes, and it must have `ordered.PADDING` bytes after its last record.
+    """
+
+    def record(self, record: bytes) -> Any:
+        return record
+
+    def records(self, records: list[bytes]) -> list[Any]:
+        return list(map(self.record, records))
+
+    def rows(self, spans: Spans) -> Iterator[Any]:
+        return map(self.record, _slices(*spans))
+
+    def columns(self, spans: Spans) -> Columns:
+        return objects(_slices(*spans))
+
+
+class SchemalessDecoder(Decoder):
     """Without a schema nothing tells one value from a list of one, so every feature is a list."""
-    if schema is None:
-        decoded = map(examples.decode_record, records)
-        return [{name: _array(values) for name, values in one.items()} for one in decoded]
-    arrays = examples.decode_numpy(records, schema)
-    return _rows({name: _split(array) for name, array in arrays.items()}, len(records))
+
+    def record(self, record: bytes) -> dict[str, Any]:
+        return {name: _array(values) for name, values in decode_record(record).items()}
+
+    def columns(self, spans: Spans) -> Columns:
+        rows = list(self.rows(spans))
+        names = {name: None for row in rows for name in row}
+        return {name: objects([row.get(name) for row in rows]) for name in names}
 
 
-def decode_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    columns = zip(batch.schema.names, batch.columns, strict=True)
-    return _rows({name: _values(column) for name, column in columns}, len(batch))
+class ExampleDecoder(Decoder):
+    """Decodes Examples by their schema, and copies each large value once."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._single = SingleDecoder(schema)
+        self._may_be_in_order = not any(
+            is_feature_list(f) or (f.kind == "bytes" and f.shape and not f.raw)
+            for f in schema.values()
+        )
+
+    def record(self, record: bytes) -> dict[str, Any]:
+        return self._one(record, 0, len(record))
+
+    def records(self, records: list[bytes]) -> list[Any]:
+        if self._one_by_one(len(records), sum(map(len, records))):
+            return super().records(records)
+        return list(_rows(decode_numpy(records, self._schema), len(records)))
+
+    def rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        data, starts, ends = spans
+        if self._one_by_one(len(starts), int((ends - starts).sum())):
+            return (self._one(data, *span) for span in _ranges(starts, ends))
+        return _rows(self.columns(spans), len(starts))
+
+    def columns(self, spans: Spans) -> dict[str, np.ndarray]:
+        data, starts, ends = spans
+        # Arrow gathers ascending ranges only. One record may be here twice, in a weighted mix.
+        starts, first, places = np.unique(starts, return_index=True, return_inverse=True)
+        ends, buffer = ends[first], np.frombuffer(data, np.uint8)
+        found = self._may_be_in_order and ordered.locate(buffer, starts, ends, self._schema)
+        if not found:
+            columns = decode_numpy(gather(buffer, starts, ends), self._schema)
+            return {name: column[places] for name, column in columns.items()}
+        return {name: self._column(name, data, at, places) for name, at in found.items()}
+
+    def _one_by_one(self, count: int, size: int) -> bool:
+        few = 2 if self._single.others else _FEW_RECORDS
+        return count < few or size >= count * _LARGE_BYTES
+
+    def _one(self, data: Any, start: int, end: int) -> dict[str, Any]:
+        row, rest = self._single.decode(data, start, end), self._single.others
+        if row is None:
+            row, rest = {}, self._schema
+        if rest:
+            row |= next(_rows(decode_numpy([data[start:end]], rest), 1))
+        return row
+
+    def _column(self, name: str, data: Any, found: ordered.Found, places: np.ndarray) -> np.ndarray:
+        """One feature of the records that `places` picks from those in `found`."""
+        feature, present = self._schema[name], found.present[places]
+        picks = places if present.all() else (found.present.cumsum() - 1)[places[present]]
+        try:
+            values = _copied_once(feature, data, found.start[picks], found.end[picks])
+        except (ValueError, DataprepError):  # The general way, below, says what is wrong.
+            values = None
+        if values is not None:
+            return with_nulls(values, present)
+        stored = ordered.read(np.frombuffer(data, np.uint8), feature.kind, found)
+        stored = unpack_raw(name, feature, stored) if feature.raw else stored
+        return to_numpy(name, feature, stored)[places]
 
 
-def _rows(columns: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
-    return [{name: values[row] for name, values in columns.items()} for row in range(count)]
+def _copied_once(
+    feature: Feature, data: Any, starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray | None:
+    """Values that may be large, straight from the buffer. None for features of other kinds."""
+    declared = value_type(feature.kind, feature.dtype)
+    if feature.kind == "bytes" and not feature.raw:
+        if declared == pa.string():
+            return objects([data[start:end].decode() for start, end in _ranges(starts, ends)])
+        return objects(_slices(data, starts, ends)) if declared == pa.binary() else None
+    block, is_stored_as_is = feature.block, feature.raw or declared == pa.float32()
+    if feature.fixed and is_stored_as_is and declared != pa.bool_():
+        dtype = np.dtype(RAW_DTYPES[str(declared)])
+        size = math.prod(block) * dtype.itemsize
+        if (ends - starts != size).any():
+            raise ValueError
+        rows = windows(np.frombuffer(data, np.uint8), f"V{size}")[starts]
+        return rows.view(dtype).reshape(len(starts), *block)
+    if (ends - starts).sum() < len(starts) * _LARGE_BYTES or not (convert := converter(feature)):
+        return None
+    arrays = [convert(data, start, end) for start, end in _ranges(starts, ends)]
+    if not feature.fixed:
+        return objects(arrays)
+    return np.array(arrays, numpy_type(declared)).reshape(len(arrays), *block)
+
+
+def _ranges(starts: np.ndarray, ends: np.ndarray) -> Iterator[tuple[int, int]]:
+    return zip(starts.tolist(), ends.tolist(), strict=True)
+
+
+def _slices(data: Any, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
+    return [data[start:end] for start, end in _ranges(starts, ends)]
+
+
+def _rows(columns: dict[str, np.ndarray], count: int) -> Iterator[dict[str, Any]]:
+    return _dicts({name: split(column) for name, column in columns.items()}, count)
+
+
+def _dicts(columns: dict[str, list[Any]], count: int) -> Iterator[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, values in columns.items():
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    return iter(rows)
 
 
 def _array(values: list[Any]) -> Any:
@@ -37,16 +175,29 @@ def _array(values: list[Any]) -> Any:
     return np.array(values, _DTYPES[type(values[0])] if values else None)
 
 
-def _split(array: np.ndarray) -> list[Any]:
-    # A copy, because PyTorch can't take the read-only views of Arrow's memory.
-    values = list(np.array(np.ma.getdata(array)))
-    if np.ma.isMaskedArray(array):
-        masks = np.ma.getmaskarray(array).reshape(len(array), -1)
-        for row in np.flatnonzero(masks.any(axis=1)):
-            values[row] = None if masks[row].all() else array[row].copy()
-    if array.dtype == object:
-        return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
-    return values
+def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    return list(_dicts({name: _values(column) for name, column in columns}, len(batch)))
+
+
+def table_columns(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
+    return dict(zip(batch.schema.names, map(_table_column, batch.columns), strict=True))
+
+
+def _table_column(column: pa.Array) -> np.ndarray:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    items, shape = column.drop_null(), None
+    if _is_plain(column.type):
+        shape = ()
+    elif isinstance(column.type, pa.FixedShapeTensorType) and not column.type.permutation:
+        items, shape = items.storage.flatten(), column.type.shape
+    elif isinstance(column.type, pa.FixedSizeListType):
+        items, shape = items.flatten(), (column.type.list_size,)
+    if shape is None or not _is_plain(items.type) or items.null_count:
+        return objects(_values(column))
+    values = items.to_numpy(zero_copy_only=False).reshape(len(column) - column.null_count, *shape)
+    return values if (valid := validity_of(column)) is None else with_nulls(values, valid)
 
 
 def _is_plain(type: pa.DataType) -> bool:

@@ -23,11 +23,13 @@ def new_state(kind: str, settings: Mapping[str, Any], **position: Any) -> dict[s
     return {"kind": kind, "version": STATE_VERSION, "settings": dict(settings), **position}
 
 
-def check_state(state: Mapping[str, Any], kind: str, settings: Mapping[str, Any]) -> None:
+def check_state(
+    state: Mapping[str, Any], kind: str, settings: Mapping[str, Any], newest: int = STATE_VERSION
+) -> None:
     """Refuse state that would put a position in another order of records."""
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise DataprepError(f"This isn't the state of a {kind}. Pass what its state_dict() gave.")
-    check_version(f"This {kind} state", state["version"], STATE_VERSION)
+    check_version(f"This {kind} state", state["version"], newest)
     for name, value in settings.items():
         if (saved := state["settings"].get(name)) != value:
             raise DataprepError(

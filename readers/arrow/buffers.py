@@ -23,6 +23,18 @@ def numbers_of(array: pa.Array, dtype: Any) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
 
 
+def numpy_type(arrow_type: pa.DataType) -> np.dtype:
+    """numpy's type for numbers, booleans and times. For any other, `object`."""
+    if pa.types.is_date(arrow_type):
+        return np.dtype("M8[D]" if arrow_type == pa.date32() else "M8[ms]")
+    if pa.types.is_temporal(arrow_type) and not pa.types.is_interval(arrow_type):
+        return np.dtype(f"{'M' if pa.types.is_timestamp(arrow_type) else 'm'}8[{arrow_type.unit}]")
+    if pa.types.is_floating(arrow_type):
+        return np.dtype(f"f{arrow_type.byte_width}")
+    is_plain = pa.types.is_integer(arrow_type) or pa.types.is_boolean(arrow_type)
+    return np.dtype(str(arrow_type) if is_plain else object)
+
+
 def flags_of(array: pa.Array, buffer: int) -> np.ndarray:
     """One of an array's bitmaps, as booleans."""
     if not len(array):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from readers.arrow.buffers import flags_of, numbers_of, offsets_from
+from readers.arrow.buffers import flags_of, numbers_of, numpy_type, offsets_from
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
 from readers.examples.features import Examples, Records, Stored, as_array
@@ -48,7 +48,7 @@ def decode_numpy(records: Records, schema: Mapping[str, Feature]) -> dict[str, n
     other array that has nulls is a masked array.
     """
     stored = read_features(as_array(records), schema)
-    return {name: _to_numpy(name, schema[name], part) for name, part in stored.items()}
+    return {name: to_numpy(name, schema[name], part) for name, part in stored.items()}
 
 
 def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
@@ -91,7 +91,8 @@ def _concatenate(parts: list[Stored]) -> Stored:
     return Stored(np.concatenate(present), np.concatenate(counts), pa.concat_arrays(values))
 
 
-def _to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
+def to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
+    """One feature as `decode_numpy` gives it."""
     values = _flat_numpy(restore(name, feature, stored))
     present = stored.present
     if not feature.fixed:
@@ -100,11 +101,15 @@ def _to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
         return np.full(len(present), None)
     block = feature.block
     check_counts(name, stored, math.prod(block), repeated=False)
-    values = values.reshape(-1, *block)
+    return with_nulls(values.reshape(-1, *block), present)
+
+
+def with_nulls(values: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """`values` in the rows where `present` is true. The other rows are None, or masked."""
     if len(values) == len(present):
         return values
     filler = {"O": None, "f": np.nan}.get(values.dtype.kind, 0)
-    full = np.full((len(present), *block), filler, values.dtype)
+    full = np.full((len(present), *values.shape[1:]), filler, values.dtype)
     full[present] = values
     if values.dtype == object:
         return full
@@ -116,8 +121,7 @@ def _to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
 def _ragged(name: str, feature: Feature, stored: Stored, values: np.ndarray) -> np.ndarray:
     bounds = itertools.pairwise(offsets_from(stored.counts).tolist())
     rows = [values[start:end] for start, end in bounds]
-    if len(feature.shape) > 1 and feature.shape.count(None) == 1 and 0 not in feature.shape:
-        shape = [size or -1 for size in feature.shape]
+    if shape := feature.ragged_shape:
         check_counts(name, stored, -math.prod(shape), repeated=True)
         rows = [row.reshape(shape) for row in rows]
     ragged = np.fromiter(rows, object, len(rows))
@@ -126,16 +130,13 @@ def _ragged(name: str, feature: Feature, stored: Stored, values: np.ndarray) -> 
 
 
 def _flat_numpy(values: pa.Array) -> np.ndarray:
-    declared = values.type
-    if declared == pa.bool_():
+    """Values that have no nulls, in an array that may be written to."""
+    dtype = numpy_type(values.type)
+    if dtype.kind == "b":
         return flags_of(values, 1)
-    if pa.types.is_temporal(declared):
-        ticks = numbers_of(values, f"i{declared.byte_width}")
-        if pa.types.is_date(declared):
-            return ticks.astype("M8[D]" if declared == pa.date32() else "M8[ms]")
-        return ticks.astype(f"{'M' if pa.types.is_timestamp(declared) else 'm'}8[{declared.unit}]")
-    if pa.types.is_integer(declared) or pa.types.is_floating(declared):
-        code = "f" if pa.types.is_floating(declared) else str(declared)[0]
-        return numbers_of(values, f"{code}{declared.byte_width}").copy()
+    if dtype.kind in "Mm":
+        return numbers_of(values, f"i{values.type.byte_width}").astype(dtype)
+    if dtype.kind in "iuf":
+        return numbers_of(values, dtype).copy()
     # `to_numpy` is no faster, and imports pandas.
     return np.fromiter(values.to_pylist(), object, len(values))

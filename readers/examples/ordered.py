@@ -1,6 +1,6 @@
-"""A shortcut for the usual table: short features that all records hold in the schema's order.
+"""A shortcut for the usual dataset, whose records hold their features in the schema's order.
 
-Then the bytes before each value are known but for their length, and one comparison checks them.
+Then the bytes before each value are known but for its length, and one comparison checks them.
 On batches of a thousand rows or more, this is two to three times as fast as the general parser.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,41 +17,48 @@ from readers.arrow.buffers import bytes_of, gather, number_array, padded, window
 from readers.examples.errors import MalformedExample
 from readers.examples.features import Stored, unpack_numbers
 from readers.examples.record import FIRST, LIST_TAGS, SECOND
-from readers.examples.wire import Batch
 from readers.schema import Feature
 
 # Up to this size, each length in an entry takes one byte.
-_MAX_ENTRY_BYTES = 0x7F + 2
+_MAX_SHORT_BYTES = 0x7F + 2
 _TAGS_AND_LENGTHS = 10
+# How far past a record's end `locate` may look.
+PADDING = 2 * _MAX_SHORT_BYTES
+
+
+class Found(NamedTuple):
+    """The records that have a feature, and where its values start and end in each of those."""
+
+    present: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
 
 
 def read_in_order(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored] | None:
     """The stored values, or None unless the shortcut accounts for every byte of every record."""
-    if records.nbytes > len(records) * (len(schema) + 1) * _MAX_ENTRY_BYTES:
-        return None
-    batch = Batch(*bytes_of(records))
+    if records.nbytes > len(records) * (len(schema) + 1) * _MAX_SHORT_BYTES:
+        return None  # Padding would copy large values, and the parser's share of those is small.
+    data, offsets = bytes_of(records)
+    data = padded(data, PADDING)
+    found = locate(data, offsets[:-1], offsets[1:], schema)
     try:
-        top = batch.fields(batch.offsets[:-1], batch.offsets[1:])
-        if not np.array_equal(top.owner, np.arange(len(records))) or (top.tag != FIRST).any():
-            return None
-        data = padded(batch.data, 2 * _MAX_ENTRY_BYTES)
-        found = _locate(data, top.start.copy(), top.end, schema)
-        if found is None:
-            return None
-        return {name: _read(data, schema[name].kind, *found[name]) for name in schema}
+        return found and {name: read(data, schema[name].kind, found[name]) for name in schema}
     except MalformedExample:
         return None
 
 
-def _locate(
-    data: np.ndarray, at: np.ndarray, end: np.ndarray, schema: Mapping[str, Feature]
-) -> dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]] | None:
-    """For each feature, the records that have it, and where its values start and end in those."""
+def locate(
+    data: np.ndarray, start: np.ndarray, end: np.ndarray, schema: Mapping[str, Feature]
+) -> dict[str, Found] | None:
+    """Each feature's place in the records at these ranges of `data`, or None if one differs."""
+    at, stop = _content(data, start, FIRST)
+    if (stop != end).any():
+        return None
     found = {}
     for name, feature in schema.items():
         key = name.encode()
         size = len(key) + _TAGS_AND_LENGTHS
-        if feature.kind is None or size > _MAX_ENTRY_BYTES:
+        if feature.kind is None or size > _MAX_SHORT_BYTES:
             return None
         headers, mask = _headers(key, feature.kind)
         heads = windows(data, headers.dtype)[at]
@@ -60,23 +67,58 @@ def _locate(
         differences = words[:, -1] & mask
         for word in range(words.shape[1] - 1):
             differences |= words[:, word]
-        present = (differences == 0) & (at < end)
-        start = at + size
-        at = at + (lengths + 2) * present
-        found[name] = (
-            (present, start, at) if present.all() else (present, start[present], at[present])
-        )
+        present = differences == 0
+        start, stop = at + size, at + lengths + 2
+        if not present.all() and len(long := np.flatnonzero(lengths >= 0x80)):
+            present[long], start[long], stop[long] = _long_entries(
+                data, at[long], key, LIST_TAGS[feature.kind]
+            )
+        present &= stop <= end
+        if present.all():
+            found[name], at = Found(present, start, stop), stop
+        else:
+            found[name] = Found(present, start[present], stop[present])
+            at = np.where(present, stop, at)
     return found if (at == end).all() else None
 
 
-def _read(
-    data: np.ndarray, kind: str | None, present: np.ndarray, start: np.ndarray, end: np.ndarray
-) -> Stored:
+def read(data: np.ndarray, kind: str | None, found: Found) -> Stored:
+    """A feature's stored values, from records that were in ascending order."""
+    present, start, end = found
     values, counts = gather(data, start, end), present.astype(np.int64)
     if kind != "bytes":
         numbers, offsets = unpack_numbers(kind, values)
         values, counts[present] = number_array(numbers), offsets[1:] - offsets[:-1]
     return Stored(present, counts, values)
+
+
+def _content(data: np.ndarray, at: np.ndarray, tag: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges of the fields at `at`. One with another tag, or of 256 MiB or more, ends at -1."""
+    word = windows(data, "<i8")[at]
+    fits, going = (word & 0xFF) == tag, (word >> 15) & 1
+    size, start = (word >> 8) & 0x7F, at + 2
+    for index in (1, 2, 3):
+        if not going.any():
+            break
+        byte = word >> 8 * (index + 1)
+        size |= (byte & 0x7F) * going << 7 * index
+        start += going
+        going &= byte >> 7
+    return start, np.where(fits & (going == 0), start + size, -1)
+
+
+def _long_entries(
+    data: np.ndarray, at: np.ndarray, key: bytes, tag: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which entries hold one field under `key`, where its content starts, and where they end."""
+    at, stop = _content(data, at, FIRST)
+    named = np.array(bytes([FIRST, len(key)]) + key, f"V{len(key) + 2}")
+    fits = (stop >= 0) & (windows(data, named.dtype)[at] == named)
+    at += named.itemsize
+    for level in (SECOND, tag, FIRST):
+        at, end = _content(data, at, level)
+        fits &= end == stop
+    return fits, at, stop
 
 
 @functools.lru_cache(maxsize=4096)

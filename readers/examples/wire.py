@@ -167,6 +167,22 @@ def _in_order(steps: list[Fields], walked: list[Fields], count: int) -> Fields:
     return Fields(np.arange(count).repeat(counts), tag, start, end)
 
 
+def unpack_short_varints(data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The numbers in varints, and where each starts. None unless all have one or two bytes.
+
+    Pixels and most token numbers do, and need none of the 64-bit steps of `unpack_varints`.
+    """
+    goes_on = data >= 0x80
+    if not len(data) or goes_on[-1] or (goes_on[:-1] & goes_on[1:]).any():
+        return None
+    pairs = (data & 0x7F).astype(np.uint16)
+    pairs[:-1] |= (data[1:] * goes_on[:-1].view(np.uint8)).astype(np.uint16) << 7
+    is_first = np.ones(len(data), bool)
+    np.logical_not(goes_on[:-1], out=is_first[1:])
+    starts = np.flatnonzero(is_first)
+    return pairs.take(starts), starts
+
+
 def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The numbers in runs of varints, and the runs' offsets among them.
 
@@ -178,6 +194,13 @@ def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, n
     cut = filled & (data.take(offsets[1:] - 1) >= 0x80)
     if cut.any():
         raise malformed("a number is cut short", int(cut.argmax()))
+    numbers, starts = unpack_short_varints(data) or _unpack_long_varints(data, offsets)
+    one_each = len(numbers) == np.count_nonzero(filled)
+    bounds = offsets_from(filled) if one_each else starts.searchsorted(offsets)
+    return numbers.astype(np.int64, copy=False), bounds
+
+
+def _unpack_long_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ends = np.flatnonzero(data < 0x80) + 1
     starts = np.concatenate([[0], ends[:-1]])
     sizes = ends - starts
@@ -193,5 +216,4 @@ def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, n
     for index in range(8, longest):
         long = np.flatnonzero(sizes > index)
         values[long] |= (data.take(starts[long] + index) & 0x7F).astype(np.uint64) << 7 * index
-    one_each = len(values) == np.count_nonzero(filled)
-    return values.view(np.int64), offsets_from(filled) if one_each else starts.searchsorted(offsets)
+    return values.view(np.int64), starts

@@ -6,7 +6,7 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
@@ -17,6 +17,7 @@ from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
 # Small enough that fetching one record is quick, large enough that Python's share is small.
@@ -34,6 +35,14 @@ class Block(NamedTuple):
     size: int
     records: int
     crc: int | None = None
+
+
+class Spans(NamedTuple):
+    """Records where they lie: record `i` is `data[starts[i]:ends[i]]`."""
+
+    data: Any
+    starts: np.ndarray
+    ends: np.ndarray
 
 
 def pack_index(blocks: Iterable[Block]) -> bytes:
@@ -75,8 +84,8 @@ class BlockWriter(ABC):
         """Store framed records through `append_block`."""
 
     @abstractmethod
-    def _locate(self, stored: Buffer, records: int) -> tuple[Sequence[int], Sequence[int]]:
-        """Where each record starts and ends in an uncompressed block."""
+    def _locate(self, stored: Buffer, block: Block) -> Spans:
+        """The records in a block that was just made."""
 
     def index_records(self) -> None:
         """Index each record, and not only each block. Call it before the first write."""
@@ -133,9 +142,8 @@ class BlockWriter(ABC):
         size = sum(map(len, stored))
         self.blocks.append(Block(self._written, size, records, crc))
         if self._record_entries is not None:
-            whole = b"".join(stored)
-            starts, ends = self._locate(whole, records)
-            self._record_entries += record_index.entries(whole, self._written, starts, ends)
+            spans = self._locate(b"".join(stored), self.blocks[-1])
+            self._record_entries += record_index.entries(self._written, *spans)
         self._append(stored, crc)
 
     def copy_block(self, stored: Buffer, block: Block) -> None:
@@ -187,9 +195,9 @@ def check_record_size(size: int) -> None:
         )
 
 
-def unframe(framed: Buffer, ends: Sequence[int], before: int, after: int) -> pa.Array:
-    """The records whose frames end at `ends`, less the bytes `before` and `after` each."""
+def unframe(data: Buffer, bounds: Sequence[int], before: int, after: int) -> Spans:
+    """The records whose frames lie between `bounds`, less the bytes `before` and `after` each."""
     import numpy as np
 
-    stops = np.asarray(ends, np.int64)
-    return buffers.gather(framed, np.concatenate([[0], stops])[:-1] + before, stops - after)
+    edges = np.asarray(bounds, np.int64)
+    return Spans(data, edges[:-1] + before, edges[1:] - after)

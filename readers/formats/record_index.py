@@ -10,13 +10,15 @@ record's number. So an entry that is zeroed, moved or taken from another shard f
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from zlib_ng import zlib_ng
 
 from readers.errors import check_version
 from readers.io import storage
+
+if TYPE_CHECKING:
+    import numpy as np
 
 VERSION = 1
 HEADER = struct.Struct("<12sI")
@@ -25,12 +27,12 @@ ENTRY = struct.Struct("<QII")  # A record's offset in the shard, its size and it
 _MAGIC = b"record index"
 
 
-def entries(block: bytes, offset: int, starts: Sequence[int], ends: Sequence[int]) -> bytes:
+def entries(offset: int, block: bytes, starts: np.ndarray, ends: np.ndarray) -> bytes:
     """The entries of the records in a block at `offset`, with their plain CRC-32s."""
     view = memoryview(block)
     return b"".join(
         ENTRY.pack(offset + start, end - start, zlib_ng.crc32(view[start:end]))
-        for start, end in zip(starts, ends, strict=True)
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
     )
 
 

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import fixed_width, offsets_of
 from readers.errors import DataprepError, corrupt
-from readers.formats.blocks import Block, BlockWriter, Buffer, unframe
+from readers.formats.blocks import Block, BlockWriter, Buffer, Spans, unframe
 from readers.io.limits import MAX_INFLATED_CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORDS_PER_CHUNK
 
 if TYPE_CHECKING:
@@ -58,10 +58,8 @@ class Writer(BlockWriter):
         stored, crc = encode(framed, records, self._compression)
         self.append_block(stored, records, crc)
 
-    def _locate(self, stored: Buffer, records: int) -> tuple[list[int], list[int]]:
-        ends = _record_ends(memoryview(stored)[_HEADER.size :], records) or ()
-        bounds = [_HEADER.size + end for end in (0, *ends)]
-        return [bound + LENGTH.size for bound in bounds[:-1]], bounds[1:]
+    def _locate(self, stored: Buffer, block: Block) -> Spans:
+        return locate(stored, block, "", checked=True)
 
 
 def encode(framed: Buffer, records: int, compression: str) -> tuple[tuple[Buffer, Buffer], int]:
@@ -95,7 +93,7 @@ def scan(file: BinaryIO, size: int, path: str) -> tuple[list[Block], None]:
         blocks.append(Block(offset, _HEADER.size + stored, records))
         if not records:  # No read would come to it, and the count has no checksum.
             file.seek(offset)
-            decode(file.read(blocks[-1].size), blocks[-1], path)
+            locate(file.read(blocks[-1].size), blocks[-1], path)
         offset += blocks[-1].size
     return blocks, None
 
@@ -117,27 +115,28 @@ def _header(data: Buffer, available: int, path: str, offset: int) -> tuple[int, 
     return crc, compressor, stored, records
 
 
-def decode(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> pa.Array:
-    """The records of a chunk. `checked` says that its bytes already passed a checksum."""
+def locate(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> Spans:
+    """The records of a chunk, within `chunk` itself unless it is compressed.
+
+    `checked` says that its bytes already passed a checksum.
+    """
     crc, compressor, _, records = _header(chunk, len(chunk), path, block.offset)
     payload = memoryview(chunk)[_HEADER.size :]
     if not checked and zlib_ng.crc32(payload) != crc:
         raise corrupt(path, block.offset, "the chunk's checksum doesn't match its bytes")
     try:
-        framed = _inflate(payload, compressor)
+        data, start = (_inflate(payload, compressor), 0) if compressor else (chunk, _HEADER.size)
     except (ValueError, zlib_ng.error, cramjam.DecompressionError) as error:
         problem = f"the chunk doesn't inflate within {MAX_INFLATED_CHUNK_BYTES:,} bytes ({error})"
         raise corrupt(path, block.offset, problem) from None
-    ends = _record_ends(framed, records)
-    if ends is None or records != block.records:
+    bounds = _record_bounds(data, start, records)
+    if bounds is None or records != block.records:
         problem = f"the chunk doesn't hold the {block.records:,} records that it should"
         raise corrupt(path, block.offset, problem)
-    return unframe(framed, ends, LENGTH.size, 0)
+    return unframe(data, bounds, LENGTH.size, 0)
 
 
 def _inflate(payload: memoryview, compressor: int) -> Buffer:
-    if compressor == _NONE:
-        return payload
     if compressor == _SNAPPY:
         import pyarrow as pa
 
@@ -152,10 +151,11 @@ def _inflate(payload: memoryview, compressor: int) -> Buffer:
     return framed
 
 
-def _record_ends(framed: Buffer, records: int) -> array[int] | None:
-    length_at, at = LENGTH.unpack_from, 0
+def _record_bounds(data: Buffer, start: int, records: int) -> array[int] | None:
+    """Where each frame starts, and the last ends. None unless that is the end of `data`."""
+    length_at, at = LENGTH.unpack_from, start
     try:
-        ends = array("q", [at := at + 4 + length_at(framed, at)[0] for _ in range(records)])
+        ends = [at := at + 4 + length_at(data, at)[0] for _ in range(records)]
     except struct.error:
         return None
-    return ends if at == len(framed) else None
+    return array("q", [start, *ends]) if at == len(data) else None

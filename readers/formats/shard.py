@@ -5,25 +5,28 @@ from __future__ import annotations
 import bisect
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 from zlib_ng import zlib_ng
 
+from readers.arrow.buffers import gather
 from readers.errors import CorruptDataError, corrupt
-from readers.formats.blocks import Block
+from readers.formats.blocks import Block, Buffer, Spans, unpack_index
 from readers.formats.record_index import RecordIndex
 from readers.formats.table import FORMATS
-from readers.io import storage
+from readers.io import access, storage
+from readers.io.ahead import map_ahead
+from readers.io.cache import Key
 from readers.io.compressed import DeflatedFile
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 HEAD_BYTES = 4096
+BYTES_PER_REQUEST = 4 << 20
 
 _BYTES_PER_READ = 2 << 20
-_BYTES_PER_REQUEST = 16 << 20
 
 
 class ShardFile:
@@ -49,11 +52,13 @@ class ShardFile:
     ) -> None:
         self.path, self.size, self.format, self.blocks = path, size, format, blocks
         self.checksum, self.record_index = checksum, record_index
+        self.is_remote = storage.is_remote(path)
+        self.is_plain_file = not self.is_remote and stream is None  # Blocks lie at their offsets.
         self._stream = stream
         row = FORMATS[format]
-        self._decode = (compression in row.stream_suffixes and row.decode_deflated) or row.decode
-        self._firsts = [0, *itertools.accumulate(block.records for block in blocks)]
-        self.records = self._firsts[-1]
+        self._locate = (compression in row.stream_suffixes and row.locate_deflated) or row.locate
+        self.firsts = [0, *itertools.accumulate(block.records for block in blocks)]
+        self.records = self.firsts[-1]
 
     @classmethod
     def scan(cls, file_info: storage.FileInfo, format: str) -> ShardFile:
@@ -69,43 +74,83 @@ class ShardFile:
 
         if start >= end:
             return
-        first = bisect.bisect_right(self._firsts, start) - 1
-        position = self._firsts[first]
+        first = bisect.bisect_right(self.firsts, start) - 1
+        position = self.firsts[first]
         batch: list[pa.Array] = []
         size = 0
-        blocks = self.blocks[first : bisect.bisect_left(self._firsts, end)]
+        blocks = self.blocks[first : bisect.bisect_left(self.firsts, end)]
         for block, stored in self.stored_blocks(blocks):
-            records = self._decode(stored, block, self.path, checked=block.crc is not None)
-            batch.append(records[max(start - position, 0) : end - position])
+            data, starts, ends = self.locate(stored, block)
+            wanted = slice(max(start - position, 0), end - position)
+            batch.append(gather(data, starts[wanted], ends[wanted]))
             position += block.records
-            size += records.get_total_buffer_size()
+            size += batch[-1].get_total_buffer_size()
             if size >= _BYTES_PER_READ or position >= end:
                 yield pa.concat_arrays(batch) if len(batch) > 1 else batch[0]
                 batch, size = [], 0
 
-    def stored_blocks(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, memoryview]]:
+    def stored_blocks(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, Buffer]]:
         """Adjacent blocks with their bytes, checked against the index where it has checksums."""
-        most = _BYTES_PER_REQUEST if storage.is_remote(self.path) else _BYTES_PER_READ
+        if self.is_remote and self.checksum is not None:
+            runs = list(runs_of(blocks, BYTES_PER_REQUEST))
+            for run, stored in zip(runs, map_ahead(self.fetch, runs), strict=True):
+                yield from zip(run, stored, strict=True)
+            return
+        read_at = self._stream.read_at if self._stream else storage.read_at
         with self.open() as file:
-            for _, group in itertools.groupby(blocks, lambda block: block.offset // most):
-                run = list(group)
-                base, size = run[0].offset, run[-1].offset + run[-1].size - run[0].offset
-                read_at = self._stream.read_at if self._stream else storage.read_at
-                data = memoryview(read_at(file, base, size))
-                for block in run:
-                    stored = data[block.offset - base :][: block.size]
-                    if block.crc is not None and zlib_ng.crc32(stored) != block.crc:
-                        self._decode(stored, block, self.path)  # Names the record, if it can.
-                        problem = "the bytes are not those that the manifest lists for this shard"
-                        raise corrupt(self.path, block.offset, problem)
-                    yield block, stored
+            for run in runs_of(blocks, BYTES_PER_REQUEST if self.is_remote else _BYTES_PER_READ):
+                data = read_at(file, run[0].offset, sum(block.size for block in run))
+                yield from zip(run, self._cut(data, run), strict=True)
+
+    def fetch(self, run: Sequence[Block]) -> Sequence[Buffer]:
+        """The checked bytes of adjacent blocks. From a store, that is at most one request."""
+        if not self.is_remote or self.checksum is None:
+            return [stored for _, stored in self.stored_blocks(run)]
+        if (cache := access.setting(self.path, "cache")) is None:
+            return self._cut(self.read_range(run[0].offset, sum(b.size for b in run)), run)
+
+        def checked(offset: int, size: int) -> bytes:
+            data = self.read_range(offset, size)
+            self._cut(data, [block for block in run if offset <= block.offset < offset + size])
+            return data
+
+        key = Key(self.path, f"{self.size} {self.checksum}", storage.parent(self.path))
+        held = cache.read(key, [(block.offset, block.size) for block in run], checked)
+        return [self.check(stored, block) for stored, block in zip(held, run, strict=True)]
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        """Bytes of a remote file. Its size is asked for only to explain a failure."""
+        try:
+            data = storage.read_range(self.path, offset, size)
+        except OSError:
+            self.open().close()
+            raise
+        if len(data) != size:
+            self.open().close()
+        return data
+
+    def check(self, stored: Buffer, block: Block) -> Buffer:
+        """`stored`, if it has the checksum that the index lists for the block."""
+        if block.crc is not None and zlib_ng.crc32(stored) != block.crc:
+            self._locate(stored, block, self.path)  # Names the record, if it can.
+            problem = "the bytes are not those that the manifest lists for this shard"
+            raise corrupt(self.path, block.offset, problem)
+        return stored
+
+    def locate(self, stored: Buffer, block: Block) -> Spans:
+        """The records of a block that has passed `check`."""
+        return self._locate(stored, block, self.path, checked=block.crc is not None)
+
+    def _cut(self, data: bytes, run: Sequence[Block]) -> list[Buffer]:
+        view, base = memoryview(data), run[0].offset
+        return [self.check(view[block.offset - base :][: block.size], block) for block in run]
 
     def crc32(self) -> int:
         """The checksum of the whole file as it is now."""
         crc = 0
         with self.open() as file:
             file.seek(0)
-            while data := file.read(_BYTES_PER_REQUEST):
+            while data := file.read(BYTES_PER_REQUEST):
                 crc = zlib_ng.crc32(data, crc)
         return crc
 
@@ -113,9 +158,7 @@ class ShardFile:
         """The same, taking the index's word for the blocks and reading only what is around them."""
         start, end = self.blocks[0].offset, self.blocks[-1].offset + self.blocks[-1].size
         with self.open() as file:
-            crc = zlib_ng.crc32(storage.read_at(file, 0, start))
-            for block in self.blocks:
-                crc = zlib_ng.crc32_combine(crc, block.crc or 0, block.size)
+            crc = _combined_crc(zlib_ng.crc32(storage.read_at(file, 0, start)), self.blocks)
             return zlib_ng.crc32(storage.read_at(file, end, self.size - end), crc)
 
     def open(self) -> BinaryIO:
@@ -132,3 +175,36 @@ class ShardFile:
             problem = f"the file has {size:,} bytes instead of {self.size:,}: it is cut or replaced"
             raise corrupt(self.path, min(size, self.size), problem)
         return file
+
+
+def runs_of(blocks: Iterable[Block], most: int) -> Iterator[list[Block]]:
+    """Ascending blocks in adjacent runs, each of about `most` bytes or fewer."""
+    run: list[Block] = []
+    for block in blocks:
+        if run and (
+            block.offset != run[-1].offset + run[-1].size or block.offset - run[0].offset >= most
+        ):
+            yield run
+            run = []
+        run.append(block)
+    if run:
+        yield run
+
+
+def read_block_index(path: str, shard_crc: int, record_index: RecordIndex | None) -> bytes:
+    """The packed block index in an index file, through the cache if the file has one."""
+    cache = access.setting(path, "cache") if storage.is_remote(path) else None
+    key = Key(path, str(shard_crc), storage.parent(path))
+    if cache and (packed := cache.get(key)):
+        return packed
+    packed = record_index.block_index() if record_index else storage.read_bytes(path)
+    # A damaged index that was kept would outlast its repair.
+    if cache and _combined_crc(0, unpack_index(packed)) == shard_crc:
+        cache.put(key, packed)
+    return packed
+
+
+def _combined_crc(crc: int, blocks: Iterable[Block]) -> int:
+    for block in blocks:
+        crc = zlib_ng.crc32_combine(crc, block.crc or 0, block.size)
+    return crc

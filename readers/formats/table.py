@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO
 
 from readers.formats import recordio, tfrecord
-from readers.formats.blocks import Block, BlockWriter
+from readers.formats.blocks import Block, BlockWriter, Spans
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from readers.io.compressed import DeflatedFile
 
 
@@ -23,7 +21,7 @@ class Format:
     stream_suffixes: the compressions that wrap the whole file, each with its file name suffix.
     recognizes: whether a file that begins with these bytes is of this format.
     scan: the blocks of a file that has no index, and its inflated stream if it is wrapped in one.
-    decode: the records of a stored block. `decode_deflated` is for a block of a wrapped file.
+    locate: finds the records in a stored block. `locate_deflated` is for a block of a wrapped file.
     """
 
     name: str
@@ -32,8 +30,8 @@ class Format:
     writer: Callable[..., BlockWriter]
     recognizes: Callable[[bytes], bool]
     scan: Callable[[BinaryIO, int, str], tuple[list[Block], DeflatedFile | None]]
-    decode: Callable[..., pa.Array]
-    decode_deflated: Callable[..., pa.Array] | None = None
+    locate: Callable[..., Spans]
+    locate_deflated: Callable[..., Spans] | None = None
 
     def suffix(self, compression: str) -> str:
         return f".{self.name}{self.stream_suffixes.get(compression, '')}"
@@ -48,7 +46,7 @@ FORMATS = {
             writer=recordio.Writer,
             recognizes=recordio.recognizes,
             scan=recordio.scan,
-            decode=recordio.decode,
+            locate=recordio.locate,
         ),
         Format(
             name="tfrecord",
@@ -57,8 +55,8 @@ FORMATS = {
             writer=tfrecord.Writer,
             recognizes=tfrecord.recognizes,
             scan=tfrecord.scan,
-            decode=tfrecord.decode,
-            decode_deflated=tfrecord.decode_deflated,
+            locate=tfrecord.locate,
+            locate_deflated=tfrecord.locate_deflated,
         ),
     )
 }

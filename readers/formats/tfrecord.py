@@ -19,7 +19,7 @@ from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import data_of, fixed_width, offsets_of
 from readers.errors import DataprepError, corrupt
-from readers.formats.blocks import BLOCK_BYTES, Block, BlockWriter, Buffer, unframe
+from readers.formats.blocks import BLOCK_BYTES, Block, BlockWriter, Buffer, Spans, unframe
 from readers.io import storage
 from readers.io.compressed import DeflatedFile, inflate_head
 from readers.io.limits import MAX_RECORD_BYTES
@@ -93,10 +93,8 @@ class Writer(BlockWriter):
             framed = deflater.compress(framed) + deflater.flush(zlib_ng.Z_FULL_FLUSH)
         self.append_block([framed], records, zlib_ng.crc32(framed))
 
-    def _locate(self, stored: Buffer, records: int) -> tuple[list[int], list[int]]:
-        at = 0
-        ends = [at := at + 16 + _LENGTH.unpack_from(stored, at)[0] for _ in range(records)]
-        return [end + HEADER_BYTES for end in (0, *ends[:-1])], [end - _CRC.size for end in ends]
+    def _locate(self, stored: Buffer, block: Block) -> Spans:
+        return locate(stored, block, "", checked=True)
 
     def _finish(self) -> None:
         if self._compression == "gzip":
@@ -151,11 +149,11 @@ def _checked_length(data: Buffer, at: int, path: str, base: int) -> int:
     return length
 
 
-def decode(framed: Buffer, block: Block, path: str, *, checked: bool = False) -> pa.Array:
-    """The records of a block. `checked` says that its bytes already passed a checksum."""
+def locate(framed: Buffer, block: Block, path: str, *, checked: bool = False) -> Spans:
+    """The records in a block. `checked` says that its bytes already passed a checksum."""
     length_at, at = _LENGTH.unpack_from, 0
     try:
-        ends = array("q", [at := at + 16 + length_at(framed, at)[0] for _ in range(block.records)])
+        ends = [at := at + 16 + length_at(framed, at)[0] for _ in range(block.records)]
     except (struct.error, OverflowError):
         at = -1
     if at != len(framed):
@@ -164,10 +162,10 @@ def decode(framed: Buffer, block: Block, path: str, *, checked: bool = False) ->
         raise corrupt(path, block.offset, problem)
     if not checked and not _intact(framed, ends):
         _find_damage(framed, block, path)
-    return unframe(framed, ends, HEADER_BYTES, _CRC.size)
+    return unframe(framed, array("q", [0, *ends]), HEADER_BYTES, _CRC.size)
 
 
-def _intact(framed: Buffer, ends: array[int]) -> bool:
+def _intact(framed: Buffer, ends: list[int]) -> bool:
     import numpy as np
 
     view, stored = memoryview(framed), np.frombuffer(framed, np.uint8)
@@ -191,11 +189,11 @@ def _find_damage(framed: Buffer, block: Block, path: str) -> None:
         at = end + 4
 
 
-def decode_deflated(stored: Buffer, block: Block, path: str, *, checked: bool = False) -> pa.Array:
-    """`decode` for a block that our writer compressed."""
+def locate_deflated(stored: Buffer, block: Block, path: str, *, checked: bool = False) -> Spans:
+    """`locate` for a block that our writer compressed."""
     try:
         most = MAX_RECORD_BYTES + 2 * BLOCK_BYTES
         framed = zlib_ng.decompressobj(_RAW_DEFLATE).decompress(stored, most)
     except zlib_ng.error as error:
         raise corrupt(path, block.offset, f"the block doesn't inflate ({error})") from None
-    return decode(framed, block, path, checked=checked)
+    return locate(framed, block, path, checked=checked)

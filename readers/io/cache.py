@@ -38,6 +38,7 @@ Range = tuple[int, int]  # An offset and a size.
 Fetch = Callable[[int, int], bytes]
 
 _LAYOUT = "v1"
+_WHOLE = "whole"
 _CRC_BYTES = 4
 _PAGE_BYTES = 1 << 20
 _SECONDS_BETWEEN_SWEEPS = 60
@@ -72,9 +73,9 @@ class Cache:
 
     def read(self, key: Key, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | memoryview]:
         """The bytes of adjacent ranges. Each run of those not held is one call of `fetch`."""
-        folder = self._root / _hash(key.group) / f"{_hash(key.url)}-{_hash(key.version)}"
+        folder = self._folder(key)
         paths = [folder / f"{offset}-{size}" for offset, size in ranges]
-        held = [_load(path, size) for path, (_, size) in zip(paths, ranges, strict=True)]
+        held = list(map(_load, paths))
         found: list[bytes | memoryview] = []
         new = {}
         for is_missing, group in itertools.groupby(range(len(held)), lambda n: held[n] is None):
@@ -87,13 +88,18 @@ class Cache:
             for n in run:
                 found.append(fetched[ranges[n][0] - start :][: ranges[n][1]])
                 new[paths[n]] = found[-1]
-        try:
-            self._keep(folder, new)
-        except OSError as error:
-            if not self._warned:
-                log.warning("The cache in %s takes no more data: %s", self._root.parent, error)
-            self._warned = True
+        self._keep(folder, new)
         return found
+
+    def get(self, key: Key) -> bytes | None:
+        """What was `put` under a key, if it is still held."""
+        if (data := _load(self._folder(key) / _WHOLE)) is None:
+            return None
+        self._keep(self._folder(key), {})
+        return bytes(data)
+
+    def put(self, key: Key, data: bytes) -> None:
+        self._keep(self._folder(key), {self._folder(key) / _WHOLE: data})
 
     def open(self, path: str, *, buffered: bool) -> BinaryIO | None:
         """A remote file, read through the cache. None if its store can't tell versions apart."""
@@ -103,8 +109,19 @@ class Cache:
         file: Any = storage.RangeFile(_Pages(self, info).read, info.size)
         return io.BufferedReader(file, 4 * _PAGE_BYTES) if buffered else file
 
+    def _folder(self, key: Key) -> Path:
+        return self._root / _hash(key.group) / f"{_hash(key.url)}-{_hash(key.version)}"
+
     def _keep(self, folder: Path, new: dict[Path, bytes | memoryview]) -> None:
         """Mark a file as used, and add the ranges that there is room for."""
+        try:
+            self._update(folder, new)
+        except OSError as error:  # A full disk slows the job down, and needn't end it.
+            if not self._warned:
+                log.warning("The cache in %s takes no more data: %s", self._root.parent, error)
+            self._warned = True
+
+    def _update(self, folder: Path, new: dict[Path, bytes | memoryview]) -> None:
         if not new and self._checked:
             with contextlib.suppress(FileNotFoundError):
                 _touch(folder)
@@ -236,12 +253,13 @@ def _checksum(path: Path, data: bytes | memoryview) -> bytes:
     return zlib_ng.crc32(data, named).to_bytes(_CRC_BYTES, "little")
 
 
-def _load(path: Path, size: int) -> memoryview | None:
+def _load(path: Path) -> memoryview | None:
     try:
         stored = memoryview(path.read_bytes())
     except OSError:
         return None
-    return stored[:size] if stored[size:] == _checksum(path, stored[:size]) else None
+    data = stored[:-_CRC_BYTES]
+    return data if stored[-_CRC_BYTES:] == _checksum(path, data) else None
 
 
 def _touch(folder: Path) -> None:

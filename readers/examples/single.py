@@ -1,0 +1,213 @@
+"""Decodes one Example by its schema, at a cost that doesn't grow with the size of its values.
+
+The batch decoder takes a millisecond to start, whatever it is given. This one steps from feature to
+feature in plain Python, and copies each value once. It knows only the encoding that protobuf's own
+writers use, and leaves anything else, errors included, to the batch decoder.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from readers.arrow.buffers import numpy_type
+from readers.examples.errors import MalformedExample
+from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
+from readers.examples.sequences import is_feature_list
+from readers.examples.values import value_type
+from readers.examples.wire import unpack_short_varints, unpack_varints
+from readers.schema import RAW_DTYPES, Feature
+
+# Takes a buffer whose slices are bytes, and the range of a list's one field in it.
+Convert = Callable[[Any, int, int], Any]
+
+_FLOAT = struct.Struct("<f")
+
+
+class SingleDecoder:
+    """`others` are the features that this class can't convert. It gives None for them."""
+
+    def __init__(self, schema: Mapping[str, Feature]) -> None:
+        self._nulls = dict.fromkeys(schema)
+        self._plan: dict[bytes, tuple[str, int, bool, Convert]] = {}
+        self.others: dict[str, Feature] = {}
+        for name, feature in schema.items():
+            if convert := converter(feature):
+                is_list = feature.kind == "bytes" and bool(feature.shape) and not feature.raw
+                self._plan[name.encode()] = name, LIST_TAGS[feature.kind or ""], is_list, convert
+            else:
+                self.others[name] = feature
+
+    def decode(self, data: Any, start: int, end: int) -> dict[str, Any] | None:
+        """The record in `data[start:end]`. None if it is malformed or written in another way."""
+        try:
+            return self._decode(data, start, end)
+        except (IndexError, ValueError, struct.error, MalformedExample):
+            return None
+
+    def _decode(self, data: Any, at: int, end: int) -> dict[str, Any] | None:
+        row, plan = self._nulls.copy(), self._plan
+        at, stop = _field(data, at, FIRST)
+        if stop != end:
+            return None
+        while at < end:
+            at, stop = _field(data, at, FIRST)
+            start, at = _field(data, at, FIRST)
+            if stop > end:
+                return None
+            if (step := plan.get(data[start:at])) is None:
+                data[start:at].decode()  # A name that isn't UTF-8 is an error.
+                if _field(data, at, SECOND)[1] != stop:
+                    return None
+                at = stop
+                continue
+            name, tag, is_list, convert = step
+            size = stop - at
+            if 0 < size < 0x82 and data[at : at + 6] == _SHORT_HEADERS[tag][size] and not is_list:
+                at += 6
+            else:
+                at, feature_end = _field(data, at, SECOND)
+                at, list_end = _field(data, at, tag)
+                if not feature_end == list_end == stop:
+                    return None
+                if at == stop and tag == FIRST and not is_list:
+                    return None
+                if at < stop and not is_list:
+                    at, value_end = _field(data, at, FIRST)
+                    if value_end != stop:
+                        return None
+            row[name] = convert(data, at, stop)
+            at = stop
+        return row
+
+
+def _field(data: Any, at: int, tag: int) -> tuple[int, int]:
+    """Where the content of the field at `at` starts and ends, if it has this tag."""
+    if data[at] != tag:
+        raise ValueError
+    size = data[at + 1]
+    if size < 0x80:
+        return at + 2, at + 2 + size
+    size &= 0x7F
+    for index in (1, 2, 3, 4):
+        byte = data[at + 1 + index]
+        size |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return at + 2 + index, at + 2 + index + size
+    raise ValueError
+
+
+# What stands between a key and a short value, by the list's tag and the bytes left in the entry.
+_SHORT_HEADERS = {
+    tag: [None] * 6 + [bytes([SECOND, n - 2, tag, n - 4, FIRST, n - 6]) for n in range(6, 0x82)]
+    for tag in LIST_TAGS.values()
+}
+
+
+def converter(feature: Feature) -> Convert | None:
+    """What makes a record's value of a feature. It raises ValueError for one that doesn't fit."""
+    if feature.kind is None or is_feature_list(feature):
+        return None
+    declared = value_type(feature.kind, feature.dtype)
+    if feature.raw:
+        return _shaped(feature, _raw(np.dtype(RAW_DTYPES[feature.dtype or ""])))
+    if feature.kind == "bytes":
+        convert = {pa.binary(): _bytes, pa.string(): _text}.get(declared)
+        return _shaped(feature, _items(convert)) if convert and feature.shape else convert
+    dtype = numpy_type(declared)
+    if feature.kind == "float" and dtype.kind == "f":
+        if feature.shape:
+            return _shaped(feature, _floats(dtype))
+        return lambda data, start, end: dtype.type(*_FLOAT.unpack(data[start:end]))
+    if feature.kind == "int64" and dtype.kind in "iubMm" and declared != pa.date64():
+        bits = declared.bit_width - 1 if dtype.kind in "iMm" else min(declared.bit_width, 63)
+        allowed = range(-1 << bits if dtype.kind in "iMm" else 0, 1 << bits)
+        if feature.shape:
+            return _shaped(feature, _integers(dtype, allowed))
+        return _integer(dtype, allowed)
+    return None
+
+
+def _bytes(data: Any, start: int, end: int) -> bytes:
+    return data[start:end]
+
+
+def _text(data: Any, start: int, end: int) -> str:
+    return data[start:end].decode()
+
+
+def _items(convert: Convert) -> Convert:
+    def items(data: Any, at: int, end: int) -> np.ndarray:
+        values = []
+        while at < end:
+            start, at = _field(data, at, FIRST)
+            if at > end:
+                raise ValueError
+            values.append(convert(data, start, at))
+        return np.fromiter(values, object, len(values))
+
+    return items
+
+
+def _view(data: Any, start: int, end: int, dtype: np.dtype) -> np.ndarray:
+    count, rest = divmod(end - start, dtype.itemsize)
+    if rest:
+        raise ValueError
+    return np.frombuffer(data, dtype, count, start)
+
+
+def _raw(dtype: np.dtype) -> Convert:
+    if dtype.kind == "b":
+        return lambda data, start, end: _view(data, start, end, np.dtype(np.uint8)) != 0
+    return lambda data, start, end: _view(data, start, end, dtype).copy()
+
+
+def _floats(dtype: np.dtype) -> Convert:
+    stored = np.dtype("<f4")
+    return lambda data, start, end: _view(data, start, end, stored).astype(dtype)
+
+
+def _integers(dtype: np.dtype, allowed: range) -> Convert:
+    def integers(data: Any, start: int, end: int) -> np.ndarray:
+        packed = np.frombuffer(data, np.uint8, end - start, start)
+        short = unpack_short_varints(packed)
+        numbers, _ = short or unpack_varints(packed, np.array([0, len(packed)]))
+        if len(numbers) and not (int(numbers.min()) in allowed and int(numbers.max()) in allowed):
+            raise ValueError
+        return numbers.astype(dtype)
+
+    return integers
+
+
+def _integer(dtype: np.dtype, allowed: range) -> Convert:
+    make, unit = dtype.type, np.datetime_data(dtype)[:1] if dtype.kind in "Mm" else ()
+
+    def integer(data: Any, start: int, end: int) -> Any:
+        number = data[end - 1]
+        if number >= 0x80 or not 0 < end - start <= MAX_VARINT_BYTES:
+            raise ValueError
+        for byte in data[start : end - 1][::-1]:
+            if byte < 0x80:
+                raise ValueError
+            number = number << 7 | byte & 0x7F
+        if number >> 63:
+            number -= 1 << 64
+        if number not in allowed:
+            raise ValueError
+        return make(number, *unit)
+
+    return integer
+
+
+def _shaped(feature: Feature, flat: Convert) -> Convert:
+    shape = (feature.block if feature.fixed else feature.ragged_shape) or (-1,)
+
+    def shaped(data: Any, start: int, end: int) -> Any:
+        return flat(data, start, end).reshape(shape)
+
+    # Only a raw array can have no axes here.
+    return shaped if feature.shape else lambda *place: flat(*place).reshape(())[()]
