@@ -5,16 +5,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from dataprep.encoding import wire
 from dataprep.encoding.flatten import Leaf, flatten
-from dataprep.encoding.values import to_stored
+from dataprep.encoding.sparse import SparseRun, sparse_columns
+from dataprep.encoding.values import Values, to_raw, to_stored
+from readers.arrow.buffers import bytes_of, numbers_of, offsets_from
 from readers.errors import DataprepError
+from readers.examples.batches import read_features
 from readers.examples.errors import RowError
 from readers.schema import LIST, Feature, Schema, merge_schemas
 
@@ -31,21 +35,29 @@ class Encoded(NamedTuple):
     narrowed: tuple[str, ...]
 
 
-def encode_batch(batch: pa.RecordBatch | pa.Table, *, exact: Collection[str] = ()) -> Encoded:
+def encode_batch(
+    batch: pa.RecordBatch | pa.Table,
+    *,
+    exact: Collection[str] = (),
+    raw_arrays: bool = False,
+    raw: Collection[str] = (),
+) -> Encoded:
     """One Example per row. A row's bytes don't depend on the rows around it.
 
     exact: columns or features whose float64 and uint64 values are stored as 8 bytes each.
+    raw_arrays: store arrays of numbers as their bytes. `raw` does it for just those features.
     An error about one row has that row's index as `row`.
     """
     parts, schema = [], None
-    rows_at_once = max(_CELLS_AT_ONCE // max(batch.num_columns, 64), _MIN_ROWS_AT_ONCE)
+    sparse = sparse_columns(batch, exact)
+    width = max(batch.num_columns - len(sparse), 64)
+    rows_at_once = max(_CELLS_AT_ONCE // width, _MIN_ROWS_AT_ONCE)
     slices = max(round(batch.num_rows / rows_at_once), 1)
     step = max(-(-batch.num_rows // slices), 1)
     for start in range(0, max(batch.num_rows, 1), step):
         try:
-            records, features = _encode(
-                batch.slice(start, min(step, batch.num_rows - start)), exact
-            )
+            rows = batch if slices == 1 else batch.slice(start, min(step, batch.num_rows - start))
+            records, features = _encode(rows, sparse, exact, raw_arrays, raw)
         except RowError as error:
             error.row += start
             raise
@@ -56,35 +68,61 @@ def encode_batch(batch: pa.RecordBatch | pa.Table, *, exact: Collection[str] = (
     return Encoded(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), schema, narrowed)
 
 
-def schema_of(arrow_schema: pa.Schema, *, exact: Collection[str] = ()) -> Schema:
+def schema_of(
+    arrow_schema: pa.Schema, *, exact: Collection[str] = (), raw_arrays: bool = False
+) -> Schema:
     """The features that such batches become, apart from the masks that only some need."""
     columns = [pa.nulls(0, field.type) for field in arrow_schema]
-    schema = encode_batch(
-        pa.RecordBatch.from_arrays(columns, arrow_schema.names), exact=exact
-    ).schema
+    batch = pa.RecordBatch.from_arrays(columns, arrow_schema.names)
+    schema = encode_batch(batch, exact=exact, raw_arrays=raw_arrays).schema
     return {
         name: replace(f, nullable=bool(f.path) or arrow_schema.field(name).nullable)
         for name, f in schema.items()
     }
 
 
+def select_features(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array:
+    """The records with just the schema's features, in its order. Equal values give equal bytes."""
+    segments = []
+    for name, stored in read_features(records, schema).items():
+        kind = schema[name].kind
+        if kind == "bytes":
+            values = Values(kind, None, *bytes_of(stored.values))
+        else:
+            numbers = numbers_of(stored.values, np.float32 if kind == "float" else np.int64)
+            values = Values(kind, None, numbers)
+        segments += wire.feature_segments(name, values, offsets_from(stored.counts), stored.present)
+    return wire.examples(segments, len(records)).combine_chunks()
+
+
 def _encode(
-    batch: pa.RecordBatch | pa.Table, exact: Collection[str]
+    batch: pa.RecordBatch | pa.Table,
+    sparse: Collection[int],
+    exact: Collection[str],
+    raw_arrays: bool,
+    raw: Collection[str],
 ) -> tuple[pa.ChunkedArray, Schema]:
     schema: Schema = {}
-    pieces = []
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+    segments = []
+    run = SparseRun(batch.num_rows)
+    for place, (name, column) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
         if isinstance(column, pa.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if place in sparse and name not in schema and (feature := run.add(name, column)):
+            schema[name] = feature
+            continue
+        segments += run.finish()
         for leaf in flatten(name, column):
             if leaf.name in schema:
                 raise _collision(leaf, schema[leaf.name])
-            values = to_stored(leaf, name in exact or leaf.name in exact)
+            as_raw = to_raw(leaf) if (raw_arrays and leaf.is_array) or leaf.name in raw else None
+            values = as_raw or to_stored(leaf, name in exact or leaf.name in exact)
             path = () if leaf.path[1:] in ((), (LIST,)) else leaf.path
-            nullable = leaf.present is not None
-            schema[leaf.name] = Feature(values.kind, values.dtype, leaf.shape, nullable, path)
-            pieces += wire.feature_pieces(leaf.name, values, leaf.offsets, leaf.present)
-    return wire.examples(pieces, batch.num_rows), schema
+            nullable, is_raw = leaf.present is not None, as_raw is not None
+            schema[leaf.name] = Feature(*values[:2], leaf.shape, nullable, path, is_raw)
+            offsets = None if is_raw else leaf.offsets
+            segments += wire.feature_segments(leaf.name, values, offsets, leaf.present)
+    return wire.examples(segments + run.finish(), batch.num_rows), schema
 
 
 def _collision(leaf: Leaf, earlier: Feature) -> DataprepError:

@@ -32,6 +32,7 @@ class Leaf:
     offsets: where each row's values start. None outside lists, where each row has one value.
     present: which rows have the feature. None when all do.
     depth: the number of lists around the values.
+    is_array: whether the values are those of n-dimensional arrays.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Leaf:
     present: np.ndarray | None = None
     shape: tuple[int | None, ...] = ()
     depth: int = 0
+    is_array: bool = False
 
     def refuse(self, index: int, problem: str) -> RowError:
         """The error for the value at `index`."""
@@ -129,7 +131,7 @@ def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Itera
         offsets = at.offsets * size
         items = items if valid is None else spread(items, valid.repeat(size))
     leaf = replace(at, values=items, offsets=offsets, shape=at.shape + block)
-    yield leaf
+    yield replace(leaf, is_array=True)
     if (items_valid := validity_of(items)) is not None:
         inside = replace(leaf, path=(*at.path, ARRAY), depth=at.depth + 1)
         yield from _mask(inside, offsets, items_valid)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from dataprep.encoding.flatten import Leaf
 from readers.arrow.buffers import bytes_of, flags_of, numbers_of, validity_of
 from readers.errors import DataprepError
+from readers.schema import RAW_DTYPES
 
 _MILLISECONDS_PER_DAY = 86_400_000
 _BYTES_DTYPES = {
@@ -61,6 +62,15 @@ def to_stored(leaf: Leaf, exact: bool) -> Values:
             raise leaf.refuse(int((rest != 0).argmax()), problem)
         dtype = str(pa.date32())
     return Values("int64", dtype, numbers.astype(np.int64, copy=False))
+
+
+def to_raw(leaf: Leaf) -> Values | None:
+    """Each row's numbers as one value of bytes. None if the leaf holds no lists of numbers."""
+    dtype = str(leaf.values.type)
+    if dtype not in RAW_DTYPES or leaf.offsets is None:
+        return None
+    numbers = np.ascontiguousarray(_numbers(leaf), RAW_DTYPES[dtype])
+    return Values("bytes", dtype, numbers.view(np.uint8), leaf.offsets * numbers.itemsize)
 
 
 def _bytes(array: pa.Array, dtype: str, filler_size: int = 0) -> Values:

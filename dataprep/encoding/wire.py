@@ -1,8 +1,8 @@
 """Writes the protobuf wire format for all rows of a batch at once.
 
-A record is a run of pieces, and a piece has some bytes for each row. Short pieces are kept in cells
-of one width, which numpy copies whole: the next piece overwrites what a cell had beyond its size.
-Long pieces are Arrow arrays, which Arrow joins.
+A record is a run of segments, such as a feature's header and then its values. A segment has some
+bytes for each row. Short ones are kept in cells of one width, which numpy copies whole: the next
+segment overwrites what a cell had beyond its size. Long ones are Arrow arrays, which Arrow joins.
 """
 
 from __future__ import annotations
@@ -44,12 +44,12 @@ class Cells(NamedTuple):
     sizes: np.ndarray
 
 
-Piece: TypeAlias = Cells | pa.Array
+Segment: TypeAlias = Cells | pa.Array
 
 
-def feature_pieces(
+def feature_segments(
     name: str, values: Values, offsets: np.ndarray | None, present: np.ndarray | None
-) -> list[Piece]:
+) -> list[Segment]:
     """The map entries of one feature. `offsets` and `present` are as in a `Leaf`."""
     payload, sizes = _single(values, present) if offsets is None else _listed(values, offsets)
     frame = _Frame(name, values.kind, offsets is None, values.kind == "bytes")
@@ -74,11 +74,11 @@ def feature_pieces(
     return [headers]
 
 
-def examples(entries: list[Piece], rows: int) -> pa.ChunkedArray:
+def examples(entries: list[Segment], rows: int) -> pa.ChunkedArray:
     """One serialized Example for each row."""
     sizes = np.zeros(rows, np.int64)
-    for piece in entries:
-        sizes += piece.sizes if isinstance(piece, Cells) else np.diff(bytes_of(piece)[1])
+    for segment in entries:
+        sizes += segment.sizes if isinstance(segment, Cells) else np.diff(bytes_of(segment)[1])
     if sizes.max(initial=0) > _MAX_RECORD_BYTES - 6:
         raise RowError(
             f"A row takes {sizes.max():,} bytes, and protobuf can't parse a record over 2 GiB. "
@@ -88,7 +88,7 @@ def examples(entries: list[Piece], rows: int) -> pa.ChunkedArray:
     return _join([*_field_starts(sizes), *entries])
 
 
-def _single(values: Values, present: np.ndarray | None) -> tuple[Piece | None, np.ndarray]:
+def _single(values: Values, present: np.ndarray | None) -> tuple[Segment | None, np.ndarray]:
     """The payload of rows that hold one value, and its sizes."""
     if values.kind is None:
         return None, np.zeros(0 if present is None else len(present), np.int64)
@@ -107,7 +107,7 @@ def _single(values: Values, present: np.ndarray | None) -> tuple[Piece | None, n
     return Cells(items, sizes), sizes
 
 
-def _listed(values: Values, offsets: np.ndarray) -> tuple[Piece | None, np.ndarray]:
+def _listed(values: Values, offsets: np.ndarray) -> tuple[Segment | None, np.ndarray]:
     """The payload of rows that hold a list, and its sizes."""
     if values.kind is None:
         return None, np.zeros(len(offsets) - 1, np.int64)
@@ -124,7 +124,7 @@ def _listed(values: Values, offsets: np.ndarray) -> tuple[Piece | None, np.ndarr
     return _ranges(data, bounds.take(offsets))
 
 
-def _ranges(data: np.ndarray, offsets: np.ndarray) -> tuple[Piece | None, np.ndarray]:
+def _ranges(data: np.ndarray, offsets: np.ndarray) -> tuple[Segment | None, np.ndarray]:
     sizes = offsets[1:] - offsets[:-1]
     width = int(sizes.max(initial=0))
     if width == 0:
@@ -173,7 +173,7 @@ def _packed_varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(parts), offsets_from(np.concatenate(all_sizes))
 
 
-def _field_starts(sizes: np.ndarray) -> list[Piece]:
+def _field_starts(sizes: np.ndarray) -> list[Segment]:
     """The tag and length of a first field that holds `sizes` bytes."""
     tags = Cells(np.full(len(sizes), FIRST, np.uint8), np.ones(len(sizes), np.uint8))
     return [tags, _varints(sizes)]
@@ -238,9 +238,9 @@ def _field_start(tag: int, size: int) -> bytes:
     return bytes(start)
 
 
-def _join(pieces: Sequence[Piece]) -> pa.ChunkedArray:
+def _join(segments: Sequence[Segment]) -> pa.ChunkedArray:
     parts: list[pa.Array] = []
-    for short, group in itertools.groupby(pieces, lambda piece: isinstance(piece, Cells)):
+    for short, group in itertools.groupby(segments, lambda segment: isinstance(segment, Cells)):
         run = list(group)
         parts += [_lay_out(run)] if short else run
     if len(parts) == 1:
@@ -249,18 +249,18 @@ def _join(pieces: Sequence[Piece]) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(*parts, nothing)
 
 
-def _lay_out(pieces: Sequence[Cells]) -> pa.ChunkedArray:
+def _lay_out(segments: Sequence[Cells]) -> pa.ChunkedArray:
     """Join cells row by row, in lines that have room for all of them at full width."""
-    rows, width = len(pieces[0].items), sum(piece.items.itemsize for piece in pieces)
+    rows, width = len(segments[0].items), sum(segment.items.itemsize for segment in segments)
     step = max(min(max(_TILE_BYTES // width, _MIN_TILE_ROWS), rows), 1)
     lines = np.frombuffer(pa.allocate_buffer(step * width), np.uint8)
-    targets = {dtype: windows(lines, dtype) for dtype in {piece.items.dtype for piece in pieces}}
+    targets = {dtype: windows(lines, dtype) for dtype in {cells.items.dtype for cells in segments}}
     tiles = []
     for first in range(0, max(rows, 1), step):
         tile = slice(first, min(first + step, rows))
         starts = np.arange(tile.stop - first) * width
         ends = starts.copy()
-        for items, sizes in pieces:
+        for items, sizes in segments:
             targets[items.dtype][ends] = items[tile]
             ends += sizes[tile]
         tiles.append(gather(lines, starts, ends))

@@ -1,81 +1,108 @@
-"""The user's hook: how it travels to workers, and which of its forms a source needs."""
+"""The user's hook, a file or a function: what the driver knows of it, and how workers load it."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import hashlib
 import inspect
 import os
-import shutil
-import tempfile
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dataprep.execute import signatures
+from dataprep.execute.signatures import ANNOTATIONS, BATCH, DATA, STREAM, Signatures
+from dataprep.options import ConvertOptions
 from dataprep.runtime.userfile import Bundle, load_user_file
 from readers.errors import DataprepError
 
-# For each kind of input: the functions that may take it, the first one found being used.
-_NAMES = {
-    "files": ("prepare_data_for_a_single_file", "prepare_data"),
-    "samples": ("prepare_data",),
-    "rows": ("prepare_batch", "prepare_data"),
-    "records": ("prepare_data",),
-}
-_PARAMETERS = {
-    "files": ("file_object", "filename"),
-    "samples": ("sample",),
-    "rows": ("row",),
-    "records": ("record",),
-}
+_FORMS = {STREAM: "stream", BATCH: "batch"}
 
 
 class Hook(NamedTuple):
+    """A loaded hook, whose function has the job's parameters bound.
+
+    annotations: its parameter of that name, if it has one.
+    class_names: the names that its file gives to the labels.
+    """
+
     name: str
     function: Callable[..., Any]
+    annotations: inspect.Parameter | None
+    class_names: list[str] | None
 
     @property
-    def takes_batches(self) -> bool:
-        return self.name == "prepare_batch"
+    def form(self) -> str:
+        return _FORMS.get(self.name, "data")
 
 
-@dataclass(frozen=True)
-class HookFile:
-    """A hook in a Python file. Only workers run the file: it may be slow to import."""
+class HookSource(ABC):
+    """A hook as it travels to the workers. `inputs` is "files", "samples", "rows" or "records"."""
 
-    path: str
+    @abstractmethod
+    def digest(self) -> str: ...
+
+    @abstractmethod
+    def _signatures(self) -> Signatures:
+        """The hook functions, found without running the user's code."""
+
+    @abstractmethod
+    def _namespace(self) -> Mapping[str, Any]:
+        """The hook functions and what is defined beside them. Only workers ask."""
+
+    def form(self, inputs: str, options: ConvertOptions) -> str:
+        """How such inputs will be given: "data" one by one, as a "batch", or as a "stream"."""
+        name = signatures.choose(self._signatures(), inputs, options.hook_params)
+        return _FORMS.get(name or DATA, "data")
+
+    def takes_files(self, options: ConvertOptions) -> bool:
+        """Whether the hook takes `(file_object, filename)`."""
+        return signatures.takes_files(self._signatures(), options.hook_params)
+
+    def load(self, inputs: str, options: ConvertOptions) -> Hook:
+        namespace, params = self._namespace(), options.hook_params
+        found = {n: _signature(f) for n in signatures.NAMES if callable(f := namespace.get(n))}
+        if (name := signatures.choose(found, inputs, params)) is None:
+            raise signatures.missing(str(namespace.get("__file__")), inputs)
+        annotations = None
+        if (signature := found[name]) is not None:
+            if ANNOTATIONS not in params:
+                annotations = signature.parameters.get(ANNOTATIONS)
+            keywords = [*params, ANNOTATIONS] if annotations else list(params)
+            signatures.check_call(signature, name, inputs, keywords)
+        function = functools.partial(namespace[name], **params) if params else namespace[name]
+        return Hook(name, function, annotations, _class_names(namespace.get("class_names")))
+
+
+@dataclass
+class HookFile(HookSource):
+    """A hook in a Python file. Each worker runs the file once."""
+
     bundle: Bundle
-    working_folder: str
+
+    @property
+    def path(self) -> str:
+        return self.bundle.path
 
     def digest(self) -> str:
         return self.bundle.code_digest()
 
-    def load(self, inputs: str) -> Hook:
-        module = load_user_file(self._here())
-        for name in _NAMES[inputs]:
-            if callable(function := getattr(module, name, None)):
-                return _checked(Hook(name, function), inputs)
-        raise DataprepError(
-            f"{self.path} has no hook for {inputs}. "
-            f"Define prepare_data({', '.join(_PARAMETERS[inputs])}) in it."
-        )
+    def _signatures(self) -> Signatures:
+        code = self.bundle.code
+        return signatures.read_signatures(code.pop(self.bundle.main), code.values())
 
-    def _here(self) -> str | os.PathLike[str]:
-        """The file itself, or our copy where it is out of reach or was edited during the job."""
-        if os.path.isfile(self.path) and Bundle.of(self.path).code_digest() == self.digest():
-            if os.path.isdir(self.working_folder):
-                os.chdir(self.working_folder)
-            return self.path
-        folder = tempfile.mkdtemp(prefix="dataprep-hook-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        os.chdir(folder)
-        return self.bundle.unpack(folder)
+    def _namespace(self) -> Mapping[str, Any]:
+        return vars(self._module)
+
+    @functools.cached_property
+    def _module(self) -> Any:
+        return load_user_file(self.bundle.locate())
 
 
-@dataclass(frozen=True)
-class HookFunction:
-    """A hook given from Python as a function."""
+@dataclass
+class HookFunction(HookSource):
+    """A hook given from Python as a function. Its name tells its form."""
 
     function: Callable[..., Any]
 
@@ -95,36 +122,32 @@ class HookFunction:
             state += Bundle.of(code.co_filename).code_digest().encode()
         return hashlib.sha256(state).hexdigest()[:32]
 
-    def load(self, inputs: str) -> Hook:
-        named = (
-            self.function.func if isinstance(self.function, functools.partial) else self.function
-        )
-        batched = getattr(named, "__name__", "") == "prepare_batch"
-        if batched and inputs != "rows":
-            raise DataprepError(f"prepare_batch takes tables. For {inputs}, write prepare_data.")
-        return _checked(Hook("prepare_batch" if batched else "prepare_data", self.function), inputs)
+    def _signatures(self) -> Signatures:
+        return dict.fromkeys(self._namespace(), _signature(self.function))
 
-
-HookSource = HookFile | HookFunction
+    def _namespace(self) -> Mapping[str, Any]:
+        named = self.function
+        while isinstance(named, functools.partial):
+            named = named.func
+        name = getattr(named, "__name__", "")
+        return {name if name in _FORMS else DATA: self.function}
 
 
 def hook_source(hook: str | os.PathLike[str] | Callable[..., Any] | None) -> HookSource | None:
     if hook is None:
         return None
-    if callable(hook):
-        return HookFunction(hook)
-    return HookFile(os.path.abspath(os.path.expanduser(hook)), Bundle.of(hook), os.getcwd())
+    return HookFunction(hook) if callable(hook) else HookFile(Bundle.of(hook))
 
 
-def _checked(hook: Hook, inputs: str) -> Hook:
-    parameters = ("batch",) if hook.takes_batches else _PARAMETERS[inputs]
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
-        inspect.signature(hook.function).bind(*parameters)
-    except TypeError:
-        raise DataprepError(
-            f"The source gives {inputs}, so the hook must be {hook.name}({', '.join(parameters)}); "
-            f"it is {hook.name}{inspect.signature(hook.function)}."
-        ) from None
-    except ValueError:  # Some built-in functions don't tell their signature.
-        pass
-    return hook
+        return inspect.signature(function)
+    except ValueError:  # Some built-in functions don't tell.
+        return None
+
+
+def _class_names(value: Any) -> list[str] | None:
+    """A variable of that name that is no list of text is the file's own business."""
+    if not (isinstance(value, list | tuple) and value and all(isinstance(n, str) for n in value)):
+        return None
+    return list(map(str, value))

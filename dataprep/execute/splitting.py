@@ -1,24 +1,35 @@
-"""Which split a key belongs to. It depends on the key and the shares alone, in every release."""
+"""Which split a record goes to: by the hash of a key, or by the value of a column."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+import numbers
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
+from dataprep.encoding.features import SchemaConflictError
+from dataprep.plan.job import Job, Part
 from readers.errors import DataprepError
 from readers.files.listing import encode_name
+from readers.schema import Schema
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+# The value of a column that a record doesn't have.
+ABSENT: Any = object()
+MAX_SPLITS = 64
+_SPLIT_NAME = re.compile(r"(?!index$)[a-z0-9][a-z0-9_-]{0,63}", re.IGNORECASE | re.ASCII)
+
 
 class Splitter:
-    """Gives each key the number of its split."""
+    """Gives each key its split's place in `names`, which is the same in every release."""
 
     def __init__(self, shares: Sequence[tuple[str, float]], key: str | None) -> None:
+        self.names = [name for name, _ in shares]
         self._key = key
         self._bounds = [
             int(edge * 2**64) for edge in itertools.accumulate(s for _, s in shares[:-1])
@@ -50,8 +61,8 @@ class Splitter:
             raise DataprepError(
                 f"The split key {self._key!r} is {keys.type}. Choose a key of text or numbers."
             ) from None
-        sides = np.array([self.of_key(key) for key in distinct.dictionary.to_pylist()], int)
-        return sides[distinct.indices.to_numpy()]
+        places = np.array([self.of_key(key) for key in distinct.dictionary.to_pylist()], int)
+        return places[distinct.indices.to_numpy()]
 
     def _keys(self, batch: pa.Array | pa.RecordBatch) -> pa.Array:
         import pyarrow as pa
@@ -59,12 +70,7 @@ class Splitter:
         if isinstance(batch, pa.Array):
             if self._key is None:
                 return batch
-            from readers.examples import decode_batch, infer_schema
-
-            schema = infer_schema(batch)
-            batch = decode_batch(
-                batch, {self._key: schema[self._key]} if self._key in schema else schema
-            )
+            batch = _decoded(batch, self._key, None)
         if self._key not in batch.schema.names:
             raise DataprepError(
                 "Give --split-key with the column that identifies a sample"
@@ -72,3 +78,95 @@ class Splitter:
                 f"The columns are: {', '.join(batch.schema.names)}."
             )
         return batch[self._key]
+
+
+class SplitColumn:
+    """`--split-by`: the column's value is the name of the split."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def of_value(self, value: Any) -> str:
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            value = str(value)
+        if not (isinstance(value, str) and _SPLIT_NAME.fullmatch(value)):
+            shown = "null" if value is None else f"{value!r:.80}"
+            raise DataprepError(
+                f"The --split-by column {self.name!r} is {shown}, which can't name a split. A name "
+                "has letters, digits, - and _, and isn't 'index'. Have a hook give names such as "
+                "'train' and 'val'."
+            )
+        return str(value)
+
+    def of_output(self, output: Mapping[str, Any] | bytes, own: Any, given: bytes | None) -> str:
+        """The record's value, or else its input's: `own`, or that in the record `given`."""
+        value = self._in_record(output) if isinstance(output, bytes) else output.get(self.name, own)
+        if value is ABSENT:
+            value = own if given is None else self._in_record(given)
+        if value is ABSENT and not isinstance(output, bytes):
+            raise self._missing(output)
+        return self.of_value(None if value is ABSENT else value)
+
+    def of_table(self, table: Any) -> list[str]:
+        """An error about one row has that row's index as `row`."""
+        from readers.examples.errors import RowError
+
+        if self.name not in table.schema.names:
+            raise self._missing(table.schema.names)
+        values = table[self.name].to_pylist()
+        names: dict[str, str] = {}
+        for row, text in enumerate(texts := list(map(repr, values))):
+            if text not in names:
+                try:
+                    names[text] = self.of_value(values[row])
+                except DataprepError as error:
+                    raise RowError(str(error), row) from None
+        return [names[text] for text in texts]
+
+    def of_records(self, records: pa.Array, schema: Schema | None) -> list[str]:
+        return self.of_table(_decoded(records, self.name, schema))
+
+    def check_count(self, splits: Collection[str | None]) -> None:
+        if len(splits) > MAX_SPLITS:
+            raise SchemaConflictError(
+                f"The --split-by column {self.name!r} has more than {MAX_SPLITS} values, and each "
+                "would be a split. To keep equal values together, use --split with --split-key."
+            )
+
+    def _in_record(self, record: bytes) -> Any:
+        from readers.examples import decode_record
+
+        values = decode_record(record).get(self.name, [ABSENT])
+        return values[0] if len(values) == 1 else values
+
+    def _missing(self, names: Iterable[str]) -> DataprepError:
+        return SchemaConflictError(
+            f"--split-by names {self.name!r}, which this record doesn't have. "
+            f"It has: {', '.join(names):.500}."
+        )
+
+
+def split_names(job: Job, parts: Iterable[Part]) -> list[str | None]:
+    """The job's splits: those known beforehand, then those that the parts turned out to have."""
+    found = sorted({part.shard.split for part in parts if part.shard.split})
+    names = list(dict.fromkeys([*filter(None, job.splits), *found]))
+    if job.options.split_by:
+        SplitColumn(job.options.split_by).check_count(names)
+    folded: dict[str, str] = {}
+    for name in names:
+        if folded.setdefault(name.lower(), name) != name:
+            raise SchemaConflictError(
+                f"The splits {folded[name.lower()]!r} and {name!r} differ only in case, which "
+                "not every file system tells apart. Have a hook give one of them."
+            )
+    return [*names] or [None]
+
+
+def _decoded(records: pa.Array, name: str, schema: Schema | None) -> pa.RecordBatch:
+    """The feature as a column, or all features if there is none of that name."""
+    from readers.examples import decode_batch, infer_schema
+
+    schema = infer_schema(records) if schema is None else schema
+    return decode_batch(records, {name: schema[name]} if name in schema else schema)

@@ -8,21 +8,33 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
-from dataprep.plan.job import Part, Slice
-from readers.base import Task
+from dataprep.plan.job import Job, Part, Slice
+from readers.base import Reader, Task
 
-# A task takes a share of the files before it, so a small job has tasks for all workers and a large
-# one few enough that packing their parts is cheap. Each is a divisor, then the fewest and the most.
-_EARLY = (12, 2, 1536)
-_LATER = (64, 1536, 16384)
+
+class _Growth(NamedTuple):
+    """A task takes one file for every `share` files before it, within these bounds."""
+
+    share: int
+    fewest: int
+    most: int
+
+
+# So a small job has tasks for all workers, and a large one few enough that packing is cheap.
+_EARLY = _Growth(share=12, fewest=2, most=1536)
+_LATER = _Growth(share=64, fewest=1536, most=16384)
 _LAST_TASKS, _CUTS_OF_LAST_TASKS, _FEWEST_IN_A_CUT = 2, 6, 64
 # What framing and feature names add to a file.
 _OVERHEAD_BYTES = 100
 _TASKS_WANTED = 64
 _MOST_RECORDS = 1 << 18
+FILES_PER_BATCH = 64
+_FEWEST_ROWS_PER_BATCH = 1024
+# Each call of prepare_stream sets up anew and ends in a partial batch or pack.
+_FEWEST_PER_STREAM = 256
 
 
 class _Sized(Protocol):
@@ -33,26 +45,61 @@ class _Sized(Protocol):
 S = TypeVar("S", bound=_Sized)
 
 
-def cut_files(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
+def granule(job: Job, inputs: str) -> int:
+    """The number of inputs that a task should hold a multiple of, for its hook's sake."""
+    form = job.hook and job.hook.form(inputs, job.options)
+    if form == "batch":
+        are_files = inputs in ("files", "samples")
+        return job.options.batch_size or (FILES_PER_BATCH if are_files else 1)
+    return (job.options.batch_size or _FEWEST_PER_STREAM) if form == "stream" else 1
+
+
+def cut_for_hook(job: Job, groups: list[list[Task]]) -> list[tuple[list[Task], bool]]:
+    """The tasks of a reader's ranges, cut so that a slow hook has work for many workers.
+
+    `groups` are the cuts that read best. Each task comes with whether it continues the one before.
+    """
+    reader = job.reader
+    if job.hook is None or reader is None or not groups:
+        return [(group, False) for group in groups]
+    inputs = "rows" if reader.metadata.arrow_schema is not None else "records"
+    unit = granule(job, inputs)
+    sizes = [sum(task.end - task.start for task in group) for group in groups]
+    if type(reader).tasks is Reader.tasks:  # These cuts are fine enough already.
+        ranges = (task for group in groups for task in group)
+        return [(group, False) for group in cut_ranges(ranges, _round_up(sizes[0], unit))]
+    if job.hook.form(inputs, job.options) == "batch" and not job.options.batch_size:
+        unit = _FEWEST_ROWS_PER_BATCH
+    step = _round_up(max(-(-sum(sizes) // _TASKS_WANTED), 1), unit)
+    return [
+        (cut, place > 0) for group in groups for place, cut in enumerate(cut_ranges(group, step))
+    ]
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def cut_files(files: Iterable[S], options: ConvertOptions, granule: int = 1) -> Iterator[list[S]]:
     """Tasks of files, cut without looking far ahead, so they can start while the source is listed.
 
     The last ones are cut finer, so that workers finish together, unless they are shards already.
     """
     last: deque[list[S]] = deque()
-    for task in _growing_tasks(files, options):
+    for task in _growing_tasks(files, options, granule):
         last.append(task)
         if len(last) > _LAST_TASKS:
             yield last.popleft()
     for task in last:
         is_small = 2 * sum(file.size for file in task) < (options.shard_size or 0)
-        step = max(-(-len(task) // _CUTS_OF_LAST_TASKS), _FEWEST_IN_A_CUT)
+        step = _round_up(max(-(-len(task) // _CUTS_OF_LAST_TASKS), _FEWEST_IN_A_CUT), granule)
         if is_small and not options.records_per_file:
             yield from (task[start : start + step] for start in range(0, len(task), step))
         else:
             yield task
 
 
-def _growing_tasks(files: Iterable[S], options: ConvertOptions) -> Iterator[list[S]]:
+def _growing_tasks(files: Iterable[S], options: ConvertOptions, granule: int) -> Iterator[list[S]]:
     """Past the first shard's worth, a task of large files is a shard that needs no packing."""
     most_bytes = (options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16
     ramp_bytes = min(most_bytes, DEFAULT_SHARD_SIZE)
@@ -72,6 +119,9 @@ def _growing_tasks(files: Iterable[S], options: ConvertOptions) -> Iterator[list
             full = at_shard_end and (2 * len(task) >= wanted or 2 * size >= most_bytes)
         else:
             full = len(task) >= wanted or size >= most_bytes
+        if granule > 1:
+            is_enough = full or len(task) >= wanted
+            full = size >= most_bytes or (is_enough and len(task) % granule == 0)
         if full:
             yield task
             task, total, size = [], total + size, 0

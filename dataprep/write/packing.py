@@ -23,7 +23,7 @@ class Gather(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return sum(piece.end - piece.start for piece in self.slices)
+        return sum(cut.end - cut.start for cut in self.slices)
 
 
 def gather(job: Job, task: Gather) -> TaskResult:
@@ -33,11 +33,10 @@ def gather(job: Job, task: Gather) -> TaskResult:
         writer = ShufflingWriter(job, name, split, task.seed, memory=float("inf"))
     try:
         if isinstance(writer, PartWriter) and _blocks_can_be_copied(job, task.slices):
-            for piece in task.slices:
-                writer.copy(piece.part)
+            _copy_parts(job, task.slices, writer)
         else:
-            for piece in task.slices:
-                write_slice(job, piece, writer)
+            for cut in task.slices:
+                write_slice(job, cut, writer)
         result = TaskResult(name, writer.finish(), converted=task.inputs)
     except BaseException:
         writer.discard()
@@ -46,9 +45,21 @@ def gather(job: Job, task: Gather) -> TaskResult:
     return result
 
 
+def _copy_parts(job: Job, slices: list[Slice], writer: PartWriter) -> None:
+    """Parts of a range that was cut for a hook's sake get the blocks that one task would give."""
+    continued = [cut.part.continues for cut in slices[1:]] + [False]
+    for cut, is_continued in zip(slices, continued, strict=True):
+        if cut.part.continues or is_continued:
+            write_slice(job, cut, writer)
+            if not is_continued:
+                writer.end_block()
+        else:
+            writer.copy(cut.part)
+
+
 def _blocks_can_be_copied(job: Job, slices: list[Slice]) -> bool:
     options = job.options
-    size = sum(piece.part.shard.size for piece in slices)
+    size = sum(cut.part.shard.size for cut in slices)
     return (
         all(end - start == part.shard.records for part, start, end in slices)
         and size <= (options.shard_size or size)

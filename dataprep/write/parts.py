@@ -7,14 +7,16 @@ import base64
 import contextlib
 import itertools
 import os
+import zlib
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dataprep.plan.job import Job, Part, Slice
-from readers.arrow.buffers import binary_array, data_of, number_array, offsets_of
+from readers.arrow.buffers import binary_array, data_of, fixed_width, number_array, offsets_of
 from readers.datasets.manifest import Shard
-from readers.formats.blocks import BlockWriter, pack_index
+from readers.formats.blocks import BlockWriter
 from readers.formats.shard import ShardFile
 from readers.formats.table import FORMATS
 from readers.io import storage
@@ -26,6 +28,10 @@ _BLOCKS_INLINE = 8
 # An upper bound on what a record takes beside its bytes, framed in a file or indexed in memory.
 _RECORD_OVERHEAD = 24
 _BYTES_PER_GATHER = 2 << 20
+# How many splits share the memory when their number isn't known beforehand.
+_USUAL_SPLITS = 3
+# A part whose split begins with this holds the ranks of that split's records, not records.
+RANKS = "ranks/"
 
 
 class PartWriter:
@@ -66,6 +72,10 @@ class PartWriter:
             writer.copy_block(stored, block)
         self._raw_size += part.raw_size
 
+    def end_block(self) -> None:
+        if self._writer is not None:
+            self._writer._flush()
+
     def finish(self) -> list[Part]:
         self.end_part()
         return self._parts
@@ -83,9 +93,11 @@ class PartWriter:
         if (writer := self._writer) is None:
             return
         writer.close()
-        name, index = self._made[-1], pack_index(writer.blocks)
+        name, index = self._made[-1], writer.index()
         shard = Shard(name, writer.records, writer.size, writer.crc32, split=self._split)
-        if len(writer.blocks) <= _BLOCKS_INLINE:
+        if self._job.options.random_access:
+            shard = shard._replace(random_access=True)
+        if len(writer.blocks) <= _BLOCKS_INLINE and not shard.random_access:
             shard = shard._replace(index=base64.b64encode(index).decode())
         else:
             self._made.append(f"{name}.index")
@@ -104,6 +116,8 @@ class PartWriter:
         self._made.append(next(self._names))
         path = storage.join(self._job.folder, self._made[-1])
         self._writer = FORMATS[options.format].writer(path, compression=options.compression)
+        if options.random_access:
+            self._writer.index_records()
         return self._writer
 
 
@@ -159,6 +173,31 @@ class ShufflingWriter:
 Writer = PartWriter | ShufflingWriter
 
 
+def task_writer(job: Job, name: str, number: int, split: str | None) -> Writer:
+    """The writer of one split's records for the task `number`, which may begin the shuffle."""
+    options, splits = job.options, job.splits
+    if options.dedup or not options.shuffle:  # Duplicates are removed first, and in order.
+        return PartWriter(job, name, split)
+    is_known = split in splits
+    place = splits.index(split) if is_known else zlib.crc32(str(split).encode())
+    memory = options.shuffle_memory / (len(splits) if is_known else _USUAL_SPLITS)
+    return ShufflingWriter(job, name, split, (0, place, number), memory)
+
+
+def scratch_job(job: Job) -> Job:
+    """The job as it writes and reads parts that never become shards."""
+    return replace(job, options=replace(job.options, compression="none", random_access=False))
+
+
+def write_ranks(job: Job, task: str, split: str | None, ranks: array[int]) -> list[Part]:
+    """A part with a number for each record of a split, which orders it among all the task's."""
+    import numpy as np
+
+    writer = PartWriter(scratch_job(job), task, f"{RANKS}{split}", limited=False)
+    writer.write_batch(fixed_width(np.frombuffer(ranks, np.int64).astype(">i8")))
+    return writer.finish()
+
+
 def _bounds(records: pa.Array) -> Any:
     """The room that the records take up to each one, starting at 0."""
     import numpy as np
@@ -171,6 +210,6 @@ def open_part(job: Job, part: Part) -> ShardFile:
     return part.shard.open(job.folder, job.options.format, job.options.compression)
 
 
-def write_slice(job: Job, piece: Slice, writer: Writer) -> None:
-    for records in open_part(job, piece.part).read(piece.start, piece.end):
+def write_slice(job: Job, cut: Slice, writer: Writer) -> None:
+    for records in open_part(job, cut.part).read(cut.start, cut.end):
         writer.write_batch(records)

@@ -26,13 +26,13 @@ _FILL = 0.8
 RunGathers = Callable[[Iterator[Gather], int], list[list[Part]]]
 
 
-def shuffle(runs: list[Part], seed: int, side: int, memory: int, run: RunGathers) -> list[Part]:
-    """Parts that hold the records of `runs` in random order. `side` tells splits apart."""
+def shuffle(runs: list[Part], seed: int, split: int, memory: int, run: RunGathers) -> list[Part]:
+    """Parts that hold the records of `runs` in random order. `split` tells splits apart."""
     piles = [runs]
     for depth in itertools.count(1):
         if all(len(pile) <= 1 for pile in piles):
             break
-        piles = _deal_all(piles, seed, (depth, side), memory, run)
+        piles = _deal_all(piles, seed, (depth, split), memory, run)
     return [part for pile in piles for part in pile]
 
 
@@ -50,7 +50,7 @@ def _deal_all(
                 continue
             for slices in deal(pile, np.random.default_rng([seed, *key, number, 1]), memory):
                 dealt.append([])
-                for group in _groups(slices, memory):
+                for group in within_memory(slices, memory):
                     owners.append(dealt[-1])
                     yield Gather(group, (*key, len(owners), 2))
 
@@ -71,15 +71,16 @@ def deal(pile: Sequence[Part], random: np.random.Generator, memory: int) -> Iter
         yield [Slice(part, start, end) for part, start, end in places if start < end]
 
 
-def _groups(slices: list[Slice], memory: int) -> Iterator[list[Slice]]:
+def within_memory(slices: list[Slice], memory: int, fewest: int = 1) -> Iterator[list[Slice]]:
+    """Groups of adjacent slices that fit in `memory`, or else have `fewest` slices."""
     group: list[Slice] = []
     size = 0.0
-    for piece in slices:
-        mine = piece.part.raw_size * (piece.end - piece.start) / piece.part.shard.records
-        if group and size + mine > memory:
+    for cut in slices:
+        mine = cut.part.raw_size * (cut.end - cut.start) / cut.part.shard.records
+        if len(group) >= fewest and size + mine > memory:
             yield group
             group, size = [], 0.0
-        group.append(piece)
+        group.append(cut)
         size += mine
     if group:
         yield group

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from dataprep.encoding.features import SchemaBuilder
 from dataprep.encoding.rows import RowEncoder
 from readers import DataprepError, Feature
 from tests.stored import parse
@@ -30,9 +31,11 @@ values = st.one_of(
 
 def stored(row, **options):
     encoder = RowEncoder(**options)
+    encoder.name_letters.update("caf\udce9")
     record, features = encoder.encode(row)
-    encoder.keep(features)
-    return parse(record), encoder.schema
+    builder = SchemaBuilder()
+    builder.add_record(features)
+    return parse(record), builder.schema()
 
 
 @given(st.dictionaries(st.text(max_size=200), values, max_size=5))
@@ -112,7 +115,7 @@ def test_two_values_cannot_share_a_name():
 
 def test_a_worker_that_encodes_dicts_imports_nothing_heavy():
     script = (
-        "import sys, dataprep.execute.task as t;"
+        "import sys, dataprep.execute.task, dataprep.encoding.rows as t;"
         "t.RowEncoder().encode({'a': b'1', 'b': [1.5], 'c': 300});"
         "print(*{'numpy', 'pyarrow', 'tensorflow', 'fsspec'} & set(sys.modules))"
     )

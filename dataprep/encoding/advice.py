@@ -1,0 +1,51 @@
+"""What the user should know about how a conversion stored their values."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Collection, Iterable
+
+from readers.schema import RAW_DTYPES, Schema
+
+_NAMES_SHOWN = 5
+# Below this many integers in a record, decoding them is a small part of reading it.
+_LARGE_ARRAY = 1024
+
+_log = logging.getLogger("dataprep")
+
+
+def warn_narrowed(narrowed: Iterable[str], plain_floats: Collection[str]) -> None:
+    """Someone chose float64 for a column or an array. A Python float is just a number."""
+    plain = []
+    for name in narrowed:
+        if name in plain_floats:
+            plain.append(name)
+        else:
+            _log.warning("%r is float64 and was stored as float32. --exact keeps every bit.", name)
+    if plain:
+        _log.warning(
+            "The hook's Python floats (%s) were stored as float32, which keeps about 7 digits. "
+            "Give numpy.float32 values where that is enough.",
+            _listed(plain),
+        )
+
+
+def suggest_raw_arrays(schema: Schema | None) -> None:
+    """Integers are stored as varints, which are slow to decode. Floats are their bytes already."""
+    large = [
+        name
+        for name, f in (schema or {}).items()
+        if f.kind == "int64"
+        and f.dtype in RAW_DTYPES
+        # Python's lists of integers are int64 with one dimension, and the flag leaves them alone.
+        and (f.dtype != "int64" or len(f.shape) > 1)
+        and math.prod(size or 1 for size in f.shape) >= _LARGE_ARRAY
+    ]
+    if large:
+        _log.warning("The arrays in %s would read much faster with --raw-arrays.", _listed(large))
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

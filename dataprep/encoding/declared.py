@@ -1,0 +1,264 @@
+"""Keeps a table's declared types through a hook that takes its rows as dicts.
+
+Python's values say less than a column's type does: int32 and int64 are both `int`, a map is a list
+of pairs, and a datetime has no unit. So a value that comes back under its column's name is stored
+as the column would be, provided that it is unchanged or still fits the type.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import pickle
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from dataprep.encoding.columns import encode_batch
+from dataprep.encoding.entries import Entries
+from dataprep.encoding.features import Description, describe
+from dataprep.encoding.rows import RowEncoder
+from readers.errors import DataprepError
+from readers.schema import FIELD, LIST, RAW_DTYPES, Feature, Schema
+
+# Python objects take many times the room of Arrow's, so few are made at once.
+_ROWS_AT_ONCE = 1024
+# The types that the row encoder gives to Python's own values.
+_INFERRED = ("bool", "int64", "string", "binary")
+_WIDEST = {"int64": "int64", "float": "double", "bytes": "binary"}
+# Stands for a column that was null in all of a task's records. See `fill_null_columns`.
+_ALL_NULL = Feature(None, nullable=True)
+
+Encode = Callable[[str, pa.Array], tuple[list[bytes], Schema]]
+
+
+class _Column:
+    """One column of the rows in hand.
+
+    is_scalar: its values are numbers, text or bytes, which either encoder stores alike.
+    is_inferable: a changed value gets features that agree with the column's without our help.
+    """
+
+    def __init__(self, place: int, field: pa.Field, encode: Encode) -> None:
+        self.place, self.name, self.type, self._encode = place, field.name, field.type, encode
+        self.features: Schema = {}
+        with contextlib.suppress(DataprepError):  # The hook may be there to convert this column.
+            self.features = encode(self.name, pa.nulls(0, self.type))[1]
+        self.is_inferable = all(map(_is_inferable, self.features.values()))
+        is_plain = self.is_inferable and not isinstance(self.type, pa.BaseExtensionType)
+        own = self.features.get(self.name)
+        self.is_scalar = is_plain and own is not None and own.shape == () and not own.path
+        self._values: Any = None
+        self._encoded: tuple[list[bytes], tuple[Description, ...]] | None = None
+
+    def begin(self, values: pa.Array) -> list[Any]:
+        """Take the next rows' values, and give them as Python's."""
+        self._values, self._encoded = values, None
+        try:
+            return values.to_pylist()
+        except (ValueError, OverflowError) as error:
+            # Python has no nanoseconds without pandas. An unchanged value is stored with them.
+            if pa.types.is_timestamp(self.type) and self.type.unit == "ns":
+                return values.cast(pa.timestamp("us", self.type.tz), safe=False).to_pylist()
+            if self.type == pa.duration("ns"):
+                return values.cast(pa.duration("us"), safe=False).to_pylist()
+            raise DataprepError(
+                f"Column {self.name!r} has a value that Python can't hold ({error}). "
+                "Write the hook as prepare_batch, or leave the column out with --columns."
+            ) from None
+
+    def unchanged(self, row: int) -> Entries:
+        if self._encoded is None:
+            try:
+                self._encoded = self._described(self._values)
+            except DataprepError:  # Some row can't be stored, and it may not be this one.
+                self._encoded = [], ()
+        records, features = self._encoded
+        if not records:
+            (records, features), row = self._described(self._values.slice(row, 1)), 0
+        return Entries.of_example(records[row], features)
+
+    def fitted(self, value: Any) -> Entries | None:
+        """A changed value in the column's type, if nothing is lost by that."""
+        with contextlib.suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+            values = pa.array([value], self.type)
+            if _same(values[0].as_py(), value):
+                (record,), features = self._described(values)
+                return Entries.of_example(record, features)
+        return None
+
+    def _described(self, values: pa.Array) -> tuple[list[bytes], tuple[Description, ...]]:
+        records, schema = self._encode(self.name, values)
+        if self.name in schema:  # It is in every record that is made of a value.
+            schema[self.name] = replace(schema[self.name], nullable=False)
+        return records, describe(schema)
+
+
+class DeclaredTypes:
+    """Gives a table's rows to a hook, and encodes the dicts that come back."""
+
+    def __init__(self, encoder: RowEncoder, exact: Collection[str], raw_arrays: bool) -> None:
+        self._encoder, self._exact, self._raw_arrays = encoder, exact, raw_arrays
+        self._arrow_schema: pa.Schema | None = None
+        self._columns: list[_Column] = []
+        self._compound: list[_Column] = []
+        self._nested: list[int] = []
+        self._paths: dict[str, tuple[str, ...]] = {}
+        self._changed: set[str] = set()
+        self._watch([])
+        self._first_names: list[str] | None = None
+        self._row = 0
+        self._values: tuple[Any, ...] = ()
+        self._snapshots: dict[int, bytes | None] = {}
+
+    def rows(self, batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+        """`encode` compares with the row that this gave last."""
+        if batch.schema != self._arrow_schema:
+            self._declare(batch.schema)
+        names = batch.schema.names
+        for start in range(0, len(batch), _ROWS_AT_ONCE):
+            rows = batch.slice(start, _ROWS_AT_ONCE)
+            lists = [c.begin(values) for c, values in zip(self._columns, rows.columns, strict=True)]
+            tuples = zip(*lists, strict=True) if lists else itertools.repeat((), len(rows))
+            for self._row, values in enumerate(tuples):
+                self._values = values
+                if self._nested:  # The hook may change a list or a dict in place.
+                    self._snapshots = {place: _snapshot(values[place]) for place in self._nested}
+                yield dict(zip(names, values))  # noqa: B905
+
+    def encode(self, row: Mapping[str, Any]) -> tuple[bytes, tuple[Description, ...]]:
+        if self._first_names is None:
+            self._first_names = list(row)
+        if self._watched:
+            self._note_changes(row)
+        if not self._compound:
+            return self._encoder.encode(row)
+        ready, has_struct = {}, False
+        for column in self._compound:
+            if (value := row.get(column.name)) is None:
+                continue
+            if self._is_unchanged(column.place, value):
+                ready[column.name] = column.unchanged(self._row)
+            elif not column.is_inferable and (entries := column.fitted(value)):
+                ready[column.name] = entries
+            else:
+                has_struct |= type(value) is dict
+        record, features = self._encoder.encode({**row, **ready})
+        return record, tuple(map(self._within_struct, features)) if has_struct else features
+
+    def restore(self, schema: Schema) -> tuple[Schema, set[str]]:
+        """The schema with the declared types, and the scalar columns that came back unchanged."""
+        schema, unchanged = dict(schema), set()
+        for column in self._watched:
+            declared, found = column.features[column.name], schema.get(column.name)
+            if found and (found.dtype, found.shape) == (_WIDEST[declared.kind or ""], ()):
+                schema[column.name] = replace(found, dtype=declared.dtype)
+                unchanged.add(column.name)
+        order = {name: place for place, name in enumerate(self._first_names or ())}
+        stored = {name: _column_of(name, f, order) for name, f in schema.items()}
+        for name in (order.keys() & {c.name for c in self._columns}) - set(stored.values()):
+            schema[name], stored[name] = _ALL_NULL, name
+        names = sorted(schema, key=lambda name: order.get(stored[name], len(order)))
+        return {name: schema[name] for name in names}, unchanged
+
+    def _declare(self, schema: pa.Schema) -> None:
+        self._arrow_schema = schema
+        self._columns = [_Column(i, field, self._encode_column) for i, field in enumerate(schema)]
+        self._compound = [c for c in self._columns if c.features and not c.is_scalar]
+        self._nested = [c.place for c in self._compound if _is_nested(c.type)]
+        self._paths = {n: f.path for c in self._compound for n, f in c.features.items() if f.path}
+        scalars = [c for c in self._columns if c.is_scalar]
+        self._watch([c for c in scalars if c.features[c.name].dtype not in _INFERRED])
+
+    def _encode_column(self, name: str, values: pa.Array) -> tuple[list[bytes], Schema]:
+        batch = pa.RecordBatch.from_arrays([values], [name])
+        encoded = encode_batch(batch, exact=self._exact, raw_arrays=self._raw_arrays)
+        return encoded.records.to_pylist(), encoded.schema
+
+    def _watch(self, columns: list[_Column]) -> None:
+        self._watched = [column for column in columns if column.name not in self._changed]
+        if self._watched:
+            self._by_name = operator.itemgetter(*(column.name for column in self._watched))
+            self._by_place = operator.itemgetter(*(column.place for column in self._watched))
+
+    def _note_changes(self, row: Mapping[str, Any]) -> None:
+        try:
+            if type(row) is dict and self._by_name(row) == self._by_place(self._values):
+                return
+        except (KeyError, ValueError, TypeError, RuntimeError):  # Arrays have no truth value.
+            pass
+        for column in self._watched:
+            value, given = row.get(column.name), self._values[column.place]
+            if not (value is None or (type(value) is type(given) and _same(value, given))):
+                self._changed.add(column.name)
+        if any(column.name in self._changed for column in self._watched):
+            self._watch(self._watched)
+
+    def _is_unchanged(self, place: int, value: Any) -> bool:
+        given = self._values[place]
+        if place not in self._snapshots:
+            return value is given
+        return type(value) is type(given) and _snapshot(value) == self._snapshots[place]
+
+    def _within_struct(self, feature: Description) -> Description:
+        """A field of a changed struct keeps its place in the struct."""
+        path = self._paths.get(feature[0]) if len(feature) == 4 else None
+        if path is None or (path[-1] == LIST) != (len(feature[3]) == 1):
+            return feature
+        return (*feature[:3], (None,) if feature[3] else (), False, path)
+
+
+def fill_null_columns(schema: Schema, declared: Callable[[str], Schema]) -> Schema:
+    """Give a column that was null in every record of every task the features that it declares."""
+    empty = {name: None for name, feature in schema.items() if feature == _ALL_NULL}
+    filled = {_column_of(n, f, empty) for n, f in schema.items() if n not in empty}
+    completed: Schema = {}
+    for name, feature in schema.items():
+        if name not in empty:
+            completed[name] = feature
+        elif name not in filled:
+            own = {n: replace(f, nullable=True) for n, f in declared(name).items()}
+            completed |= own or {name: feature}
+    return completed
+
+
+def _column_of(name: str, feature: Feature, columns: Collection[str]) -> str:
+    if feature.path:
+        return feature.path[0]
+    return name if name in columns else name.partition(".")[0]
+
+
+def _is_inferable(feature: Feature) -> bool:
+    steps = feature.path[1 : -1 if feature.path[-1:] == (LIST,) else None]
+    is_number = feature.kind != "bytes" and feature.dtype in RAW_DTYPES
+    is_text = feature.kind == "bytes" and (feature.dtype or "").startswith(
+        ("string", "binary", "fixed_size_binary")
+    )
+    return (is_number or is_text) and all(step.startswith(FIELD) for step in steps)
+
+
+def _is_nested(arrow_type: pa.DataType) -> bool:
+    wrapped = getattr(arrow_type, "storage_type", None) or getattr(arrow_type, "value_type", None)
+    return bool(arrow_type.num_fields) or (wrapped is not None and _is_nested(wrapped))
+
+
+def _snapshot(value: Any) -> bytes | None:
+    """Bytes that are equal only for values of the same content and types. Nothing loads them."""
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return None
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equality under which NaN is itself, and 1 is not 1.0."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return all(_same(a.get(key), b.get(key)) for key in a.keys() | b.keys())
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, float) or isinstance(b, float):
+        return isinstance(a, float) and isinstance(b, float) and (a == b or (a != a and b != b))
+    return (a == b) is True

@@ -1,0 +1,158 @@
+"""Turns what a hook gives into Arrow, and refuses what pyarrow would change on the way."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dataprep.encoding.entries import as_array
+from readers.errors import DataprepError
+
+_REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
+
+
+def one_row(name: str, value: Any) -> pa.Array:
+    """A column that holds the one value."""
+    with _explained(name, value):
+        if hasattr(value, "__array__"):
+            return _of_arrays(as_array(name, value)[np.newaxis], name)
+        # A table's map arrives as a list of pairs.
+        if isinstance(value, list) and value and all(map(_is_pair, value)):
+            keys, items = (_inferred(name, half) for half in zip(*value, strict=True))
+            return pa.MapArray.from_arrays([0, len(value)], keys, items)
+        return _inferred(name, [value])
+
+
+def as_table(result: Any) -> pa.RecordBatch | pa.Table:
+    """What `prepare_batch` gave, as a table."""
+    if isinstance(result, pa.RecordBatch | pa.Table):
+        return result
+    try:
+        if hasattr(result, "iloc") and hasattr(result, "columns"):
+            return _of_dataframe(result)
+        if isinstance(result, Mapping):
+            return pa.table({name: _column(name, values) for name, values in result.items()})
+        return pa.table(result)
+    except _REFUSALS as error:
+        raise DataprepError(
+            f"prepare_batch gave a {type(result).__name__} that is not a table ({error}). It must "
+            "give a RecordBatch, a Table, a DataFrame, a dict of columns, a list of rows, or None."
+        ) from None
+
+
+def as_rows(result: Any, raw_arrays: bool) -> list[dict[str, Any]] | None:
+    """A dict of columns as rows, if a column is a list of arrays that no Arrow type describes."""
+    most_dimensions = 0 if raw_arrays else 1
+    if not isinstance(result, Mapping) or not any(
+        isinstance(values, list | tuple)
+        and getattr(next((v for v in values if v is not None), None), "ndim", 0) > most_dimensions
+        for values in result.values()
+    ):
+        return None
+    columns = [v.to_pylist() if hasattr(v, "to_pylist") else v for v in result.values()]
+    try:
+        return [dict(zip(result, row, strict=True)) for row in zip(*columns, strict=True)]
+    except (TypeError, ValueError):
+        raise DataprepError("prepare_batch gave columns that differ in length.") from None
+
+
+def _column(name: str, values: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    with _explained(name, values):
+        # pandas and Polars columns know their own Arrow types.
+        if hasattr(values, "__array__") and not hasattr(values, "to_list"):
+            return _of_arrays(as_array(name, values), name)
+        return _inferred(name, values)
+
+
+def _of_arrays(array: Any, name: str) -> pa.Array:
+    """A column with a row for each index of the first axis."""
+    column = _inferred(name, array.ravel())
+    for size in reversed(array.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
+
+
+def _of_dataframe(frame: Any) -> pa.Table:
+    """A named index is data, as after `set_index` or `groupby`. An unnamed one numbers the rows."""
+    for name in reversed(frame.index.names):
+        if name is None:
+            continue
+        if name not in frame.columns:
+            frame = frame.reset_index(name)
+        elif not frame.index.get_level_values(name).equals(type(frame.axes[1])(frame[name])):
+            raise DataprepError(
+                f"The DataFrame has an index and a column named {name!r}, with different values. "
+                "Rename one, or drop the index with reset_index(drop=True)."
+            )
+    table = pa.Table.from_pandas(frame, preserve_index=False)
+    for place, field in enumerate(table.schema):
+        _check_times(field.name, frame.iloc[:, place], field.type)
+    return table
+
+
+def _inferred(name: str, values: Any) -> Any:
+    column = pa.array(values)
+    _check_times(name, values, column.type)
+    return column
+
+
+def _check_times(name: str, values: Any, inferred: pa.DataType) -> None:
+    """pyarrow takes a type from the first date or time that it meets, and fits the rest to it."""
+    are_objects = str(getattr(values, "dtype", "object")).lower() == "object"
+    if not (are_objects and any(word in str(inferred) for word in ("date", "time", "duration"))):
+        return
+    forms: dict[tuple[Any, ...], str] = {}
+    for place, value in _leaves(list(values), ()):
+        if getattr(value, "nanosecond", 0) > 0 or getattr(value, "nanoseconds", 0) > 0:
+            raise DataprepError(
+                f"Feature {name!r} has the value {value}, whose nanoseconds would be lost. "
+                "Give its .to_numpy(), or round it to microseconds."
+            )
+        if isinstance(value, datetime.time) and value.tzinfo is not None:
+            raise DataprepError(
+                f"Feature {name!r} has the time {value}, whose zone would be lost. "
+                "Give a datetime, or the time's isoformat()."
+            )
+        if isinstance(value, datetime.date) and value == value:  # pandas's NaT is a null.
+            form = "dates"
+            if isinstance(value, datetime.datetime):
+                form = f"datetimes with{'out' if value.tzinfo is None else ''} a zone"
+            if forms.setdefault(place, form) != form:
+                raise DataprepError(
+                    f"Feature {name!r} mixes {forms[place]} and {form}, such as {value}. "
+                    "Convert them all to one in the hook."
+                )
+
+
+def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value inside lists and dicts, with the keys that lead to it."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*place, key))
+    elif isinstance(value, list | tuple | set | np.ndarray):
+        for item in value:
+            yield from _leaves(item, place)
+    else:
+        yield place, value
+
+
+def _is_pair(item: Any) -> bool:
+    return type(item) is tuple and len(item) == 2 and type(item[0]) is not type(item[1])
+
+
+@contextlib.contextmanager
+def _explained(name: str, value: Any) -> Iterator[None]:
+    try:
+        yield
+    except _REFUSALS as error:
+        raise DataprepError(
+            f"Feature {name!r} is a {type(value).__name__} that can't be stored ({error}). "
+            "Give numbers, text, bytes, or lists or arrays of one of those."
+        ) from None

@@ -1,0 +1,46 @@
+"""A source as its hook would convert it, for those who score data without keeping a dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dataprep.api import convert
+from readers.datasets.dataset import DatasetReader
+from readers.io import storage
+
+
+class HookedReader(DatasetReader):
+    """The hook's records, in the source's order. Other processes can open its `folder` too."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        self.folder = folder
+
+
+@contextlib.contextmanager
+def hooked_reader(
+    source: Any,
+    hook: str | os.PathLike[str] | Callable[..., Any],
+    *,
+    scratch: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Iterator[HookedReader]:
+    """Run the hook on all workers, and hold its records under `scratch` for the block.
+
+    A reader must tell its record counts and its schema before it is read, and only the hook's last
+    record settles those. `options` are those of `convert`.
+    """
+    parent = storage.normalize(scratch or tempfile.gettempdir())
+    folder = storage.join(parent, f"_dataprep-hooked-{os.urandom(8).hex()}")
+    try:
+        convert(source, folder, hook=hook, sync=False, **options)
+        yield HookedReader(folder)
+    except BaseException as error:
+        error.__notes__ = [n for n in getattr(error, "__notes__", ()) if "resumes" not in n]
+        raise
+    finally:
+        storage.remove_tree(folder)
