@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from readers.base import Metadata, Reader, Task, Unit, check_range, digest
+from readers.datasets.bare import BareFolder, is_side_file
 from readers.datasets.manifest import (
     Manifest,
     Shard,
@@ -23,7 +24,7 @@ from readers.detect import record_format
 from readers.errors import CorruptDataError, DataprepError, DatasetChangedError
 from readers.formats.shard import ShardFile
 from readers.io import storage
-from readers.io.sources import expand_sources
+from readers.io.sources import expand_sources, source_list
 from readers.options import parse_list
 from readers.schema import Schema, merge_schemas
 
@@ -61,7 +62,8 @@ class DatasetReader(Reader):
         self._entries: dict[str, tuple[str, Shard] | storage.FileInfo] = {}
         self._indexed: dict[str, ShardFile] = {}
         self._scanned: dict[str, ShardFile] = {}
-        self._hidden = 0
+        self._bare = BareFolder()
+        self._sources = [storage.normalize(source) for source in source_list(uri)]
         self.splits: list[str] = []
         roots = functools.cache(dataset_root)
         by_path = functools.cache(lambda root: {s.path: s for s in self._manifest(root).shards})
@@ -76,15 +78,24 @@ class DatasetReader(Reader):
             elif root and is_being_written(root):
                 raise unfinished(root)
             elif storage.is_hidden(storage.basename(path)) and len(paths) > 1:
-                self._hidden += 1
+                self._bare.skipped["hidden files"] += 1
+            elif is_side_file(file := storage.info(path)) and len(paths) > 1:
+                self._bare.skipped["side files"] += 1
             else:
-                self._entries[path] = storage.info(path)
+                self._entries[path] = file
         if split is not None:
             self._keep_split(split)
 
     def _keep_split(self, split: str) -> None:
-        if bare := self._bare_files():
-            raise DataprepError(f"{bare[0].path} has no manifest, so no splits. Leave `split` out.")
+        described = list(dict.fromkeys(self._bare.splits.values()))
+        for path, _, _ in self._bare_files():
+            if path not in self._bare.splits:
+                raise DataprepError(f"{path} has no manifest, so no splits. Leave `split` out.")
+            if split not in described:
+                raise DataprepError(
+                    f"{storage.parent(path)} has no split {split!r}. "
+                    f"Its splits are: {', '.join(described)}."
+                )
         for root, manifest in self._manifests.items():
             if split not in manifest.splits:
                 known = f"Its splits are: {', '.join(manifest.splits)}."
@@ -114,11 +125,10 @@ class DatasetReader(Reader):
                         self._entries[storage.join(root, shard.path)] = (root, shard)
                 return
             del self._manifests[root]
-        for file in storage.walk(folder):
-            if storage.is_hidden(file.path[len(folder) + 1 :]):
-                self._hidden += 1
-            else:
-                self._entries[file.path] = file
+        bare = BareFolder.read(folder)
+        self._entries |= {file.path: file for file in bare.shards}
+        self.splits += dict.fromkeys(bare.splits.values())
+        self._bare.add(bare)
 
     @property
     def manifest(self) -> Manifest | None:
@@ -138,12 +148,24 @@ class DatasetReader(Reader):
 
     def shard_splits(self) -> dict[str, str]:
         """The split of each shard that is in one."""
-        return {path: shard.split for path, _, shard in self._listed() if shard.split}
+        splits = self._bare.splits | {path: shard.split for path, _, shard in self._listed()}
+        return {path: split for path in self._entries if (split := splits.get(path))}
 
     def shard_classes(self) -> dict[str, list[str] | None]:
         """The class names behind each shard's labels."""
         listed = {path: manifest.class_names for path, manifest, _ in self._listed()}
-        return {path: listed.get(path) for path in self._entries}
+        return {path: listed.get(path, self._bare.class_names.get(path)) for path in self._entries}
+
+    def folder_values(self) -> dict[str, dict[str, int | str | None]]:
+        """For each shard, the keys and values of the `key=value` folders that it lies in."""
+        if not any("=" in path for path in self._entries):
+            return {}
+        from readers.tables.listing import partition_values
+
+        return {
+            path: {key: value.as_py() for key, value in values.items()}
+            for path, values in partition_values(self._sources, list(self._entries)).items()
+        }
 
     @functools.cached_property
     def shards(self) -> list[ShardInfo]:
@@ -153,7 +175,8 @@ class DatasetReader(Reader):
         for path, entry in self._entries.items():
             if isinstance(entry, storage.FileInfo):
                 file = self._scanned[path]
-                shards.append(ShardInfo(path, file.records, file.size, file.format))
+                split = self._bare.splits.get(path)
+                shards.append(ShardInfo(path, file.records, file.size, file.format, split))
             else:
                 root, s = entry
                 format = self._manifests[root].format
@@ -168,7 +191,9 @@ class DatasetReader(Reader):
         entry = self._entries[path]
         if isinstance(entry, storage.FileInfo):
             if path not in self._scanned:
-                self._scanned[path] = ShardFile.scan(entry, self._format or _format_of(entry))
+                scanned = ShardFile.scan(entry, self._format or _format_of(entry))
+                self._bare.check_records(path, scanned.records)
+                self._scanned[path] = scanned
             return self._scanned[path]
         if (file := self._indexed.get(path)) is None:
             root, shard = entry
@@ -217,7 +242,9 @@ class DatasetReader(Reader):
         manifests = list(self._manifests.values())
         manifests = [manifest for manifest in manifests if manifest.shards] or manifests
         if not manifests or self._bare_files():
-            return Metadata()
+            classes = list(self.shard_classes().values())
+            is_shared = classes and all(names == classes[0] for names in classes)
+            return Metadata(class_names=self.class_names or (classes[0] if is_shared else None))
         class_names = self.class_names or manifests[0].class_names
         if not self.class_names and any(
             manifest.class_names != class_names for manifest in manifests
@@ -238,7 +265,7 @@ class DatasetReader(Reader):
 
     @property
     def skipped(self) -> Mapping[str, int]:
-        return {"hidden files": self._hidden} if self._hidden else {}
+        return dict(self._bare.skipped)
 
     def checksums(self) -> dict[str, int | None]:
         """Each shard's path and, if a manifest lists it, its CRC-32. This reads no shard."""
