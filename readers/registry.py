@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import os
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
+from readers.io.access import Access
 from readers.io.sources import expand_sources, source_list
 
 ENTRY_POINT_GROUP = "dataprep.readers"
@@ -33,21 +34,55 @@ def register_reader(name: str, factory: Callable[..., Any]) -> None:
     _factories[name] = factory
 
 
-def open_reader(uri: Source, *, reader: str | None = None, **options: Any) -> Reader:
+def open_reader(
+    uri: Source,
+    *,
+    reader: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    **options: Any,
+) -> Reader:
     """Open a path, glob or URL, or a list of them that are of one kind.
 
     `reader` names the reader where it can't be told from the source; `options` go to it.
     An object that already has `create_shards` and `read_records` is taken as it is.
+
+    `storage_options` go to the client of the source's store. `cache_dir` keeps up to `cache_size`
+    of remote data on this machine. All three stay with the reader, and with its pickled copies.
     """
     if hasattr(uri, "read_records"):
-        if reader or options:
+        if reader or options or storage_options or cache_dir or cache_size:
             raise DataprepError("Reader options apply to a path or URL, not to an open reader.")
         return _adapt(uri)
     uris = source_list(uri)
-    name = reader or _reader_name(uris)
+    scheme_reader = _reader_of_scheme(uris[0])
+    cache = None
+    if cache_dir is not None or cache_size is not None:
+        from readers.io.cache import open_cache
+
+        cache = open_cache(cache_dir, cache_size)
+    # A plugin's URL is no file's, and may hold what the stores refuse, such as a password.
+    is_plugin = scheme_reader or (reader and reader not in _built_in())
+    is_stored = not is_plugin or storage_options or cache
+    access = Access(uris if is_stored else (), storage_options, cache)
+    name = reader or scheme_reader or _detect(uris)
     factory = _factory(name)
+    # An earlier plugin may have options of these names.
+    own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
+    taken = inspect.signature(factory).parameters
+    options |= {key: value for key, value in own.items() if key in taken and value is not None}
     _check_options(name, factory, options)
-    return _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
+    opened = _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
+    if access.urls:
+        vars(opened)["_access"] = access
+    return opened
+
+
+def _built_in() -> list[str]:
+    from readers.formats.table import FORMATS
+
+    return [*FORMATS, *(name for name, made in _factories.items() if isinstance(made, str))]
 
 
 def _plugins() -> dict[str, Any]:
@@ -56,12 +91,14 @@ def _plugins() -> dict[str, Any]:
     return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def _reader_name(uris: list[str]) -> str:
+def _reader_of_scheme(uri: str) -> str | None:
+    scheme, is_url, _ = uri.partition("://")
+    return scheme if is_url and (scheme in _factories or scheme in _plugins()) else None
+
+
+def _detect(uris: list[str]) -> str:
     from readers.detect import detect_reader
 
-    scheme, is_url, _ = uris[0].partition("://")
-    if is_url and (scheme in _factories or scheme in _plugins()):
-        return scheme
     return detect_reader(expand_sources(uris))
 
 
