@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from dataprep.runtime.userfile import user_error
 from readers.errors import DataprepError
 from trainer.outputs.columns import Predicted
@@ -44,7 +46,7 @@ class ProcessorDestination(Destination):
             try:
                 if self._instance is None:
                     self._instance = processor()
-                self._instance.process(chunk.values, worker_id)
+                self._instance.process(_with_numpy_method(chunk.values), worker_id)
             except Exception as error:
                 raise user_error(f"{self._name} failed", error) from error
             rows += len(chunk.named_arrays()[0][1])
@@ -52,3 +54,21 @@ class ProcessorDestination(Destination):
 
     def commit(self, numbers: Iterable[int]) -> Written:
         return Written(None)
+
+
+class _Array(np.ndarray):
+    """An array that also serves code written for a tensor, as ElasticDL's processors are."""
+
+    def numpy(self) -> np.ndarray:
+        return np.asarray(self)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]
+
+
+def _with_numpy_method(values: Any) -> Any:
+    if isinstance(values, dict):
+        return {name: _with_numpy_method(one) for name, one in values.items()}
+    if isinstance(values, list | tuple):
+        return type(values)(map(_with_numpy_method, values))
+    return values.view(_Array)

@@ -1,6 +1,7 @@
 """The user's Python files: hooks, model files and Kubernetes cluster specs.
 
 `loading` runs one, `bundle` carries one to other machines, and `errors` shows how one failed.
+`elasticdl` gives a file that was written for ElasticDL the names that it imports.
 """
 
 from dataprep.runtime.userfile.bundle import Bundle

@@ -13,9 +13,10 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from dataprep.runtime.userfile.errors import OUR_PACKAGES
-from dataprep.runtime.userfile.loading import existing_file
+from dataprep.runtime.userfile.loading import ZOO, existing_file, load_user_file, zoo_of
 
 MAX_SHIPPED_FILE_BYTES = 64 << 20
 # A corpus may well mention a password, and files that hold credentials are small.
@@ -42,6 +43,7 @@ class Bundle:
     """files: the main file and the siblings that it imports or names in a string, by relative path.
     withheld: the named files that look like credentials, and so are not among `files`.
     path, working_folder: where the main file and the user were when this was packed.
+    zoo: the folder that was given for `model_zoo`. What it holds is packed under that name.
     """
 
     main: str
@@ -49,26 +51,31 @@ class Bundle:
     withheld: tuple[str, ...] = ()
     path: str = ""
     working_folder: str = ""
+    zoo: str | None = None
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str]) -> Bundle:
+    def of(cls, path: str | os.PathLike[str], zoo: str | None = None) -> Bundle:
         main = existing_file(path)
+        roots = {"": main.parent, ZOO: zoo_of(main, zoo) or main.parent / ZOO}
         files: dict[str, bytes] = {}
         withheld = set()
-        waiting = [main]
+        waiting = [("", main)]
         while waiting:
-            file = waiting.pop()
-            name = file.relative_to(main.parent).as_posix()
+            root, file = waiting.pop()
+            name = Path(root, file.relative_to(roots[root])).as_posix()
             if name in files:
                 continue
             content = file.read_bytes()
             if file == main or file.suffix == ".py":
-                waiting += _mentioned(content, {main.parent, file.parent})
+                texts, imports = _mentions(content)
+                folders = {file.parent} if root else {main.parent, file.parent}
+                waiting += [(root, one) for one in _siblings(texts, imports, folders)]
+                waiting += [(ZOO, one) for one in _zoo_modules(imports, roots[ZOO])]
             elif _is_credential(name, content):
                 withheld.add(name)
                 continue
             files[name] = content
-        return cls(main.name, files, tuple(sorted(withheld)), str(main), os.getcwd())
+        return cls(main.name, files, tuple(sorted(withheld)), str(main), os.getcwd(), zoo)
 
     @property
     def code(self) -> dict[str, bytes]:
@@ -93,12 +100,20 @@ class Bundle:
                 *(name, destination),
             )
 
+    def mentions(self, name: str) -> bool:
+        """Whether the code has this name. It tells cheaply that loading the file is needless."""
+        return any(re.search(rb"\b%b\b" % name.encode(), code) for code in self.code.values())
+
+    def load(self) -> ModuleType:
+        main = self.locate()
+        return load_user_file(main, self.zoo if main == Path(self.path) else None)
+
     def locate(self) -> Path:
         """The main file for a worker to load, whose working folder this changes to suit.
 
         That is the file itself, or a copy where it is out of reach or was edited during the job.
         """
-        if os.path.isfile(self.path) and Bundle.of(self.path).code == self.code:
+        if os.path.isfile(self.path) and Bundle.of(self.path, self.zoo).code == self.code:
             if os.path.isdir(self.working_folder):
                 os.chdir(self.working_folder)
             return Path(self.path)
@@ -124,14 +139,27 @@ def _is_credential(name: str, content: bytes) -> bool:
     return is_small and bool(_CREDENTIAL_NAME.search(name) or _IN_DATA.search(content))
 
 
-def _mentioned(source: bytes, folders: set[Path]) -> Iterator[Path]:
+def _mentions(source: bytes) -> tuple[set[str], set[str]]:
+    """The strings in the code, and the names that may be modules which it imports."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # Loading the file reports it, with the line.
-        return
+        nodes = []
     texts = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
     imports = {n.name for n in nodes if isinstance(n, ast.alias)}
-    imports |= {n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module}
+    froms = (n for n in nodes if isinstance(n, ast.ImportFrom) and n.module)
+    return texts, imports | {f"{n.module}.{alias.name}" for n in froms for alias in n.names}
+
+
+def _zoo_modules(imports: set[str], zoo: Path) -> Iterator[Path]:
+    for top, *below in (name.split(".") for name in imports):
+        for depth in range(len(below) + 1 if top == ZOO else 0):
+            place = zoo.joinpath(*below[:depth])
+            files = [place / "__init__.py", *([place.with_suffix(".py")] if depth else [])]
+            yield from filter(os.path.isfile, files)
+
+
+def _siblings(texts: set[str], imports: set[str], folders: set[Path]) -> Iterator[Path]:
     for folder in folders:
         for text in texts | imports:
             top = text.partition(".")[0]

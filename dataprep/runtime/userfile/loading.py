@@ -13,15 +13,20 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from dataprep.runtime.userfile.elasticdl import elasticdl_imports
 from dataprep.runtime.userfile.errors import OUR_PACKAGES, is_users_code, user_error
 from readers.errors import DataprepError
 
+ZOO = "model_zoo"
 # Closing this takes back what the last file added to `sys.path` and `sys.modules`.
 _last_file = contextlib.ExitStack()
 
 
-def load_user_file(path: str | os.PathLike[str]) -> ModuleType:
-    """Run the file, and the siblings that it imports, as they are now."""
+def load_user_file(path: str | os.PathLike[str], zoo: str | None = None) -> ModuleType:
+    """Run the file, and the siblings that it imports, as they are now.
+
+    `zoo` is the folder that it can import as `model_zoo`.
+    """
     file = existing_file(path)
     # Once imported, ours can't be hidden by a sibling with the same common name.
     for package in OUR_PACKAGES:
@@ -34,8 +39,11 @@ def load_user_file(path: str | os.PathLike[str]) -> ModuleType:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        # Cached bytecode would hide an edit made within the same second.
-        exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), module.__dict__)
+        with elasticdl_imports():
+            if folder := zoo_of(file, zoo):
+                _offer_zoo(folder)
+            # Cached bytecode would hide an edit made within the same second.
+            exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         what = f"{file} can't be loaded"
         missing = (getattr(error, "name", None) or "").partition(".")[0]
@@ -50,6 +58,32 @@ def existing_file(path: str | os.PathLike[str]) -> Path:
     if not file.is_file():
         raise DataprepError(f"{file}: no such Python file. Check the path.")
     return file
+
+
+def zoo_of(file: Path, given: str | None) -> Path | None:
+    """The folder that `model_zoo` means to a file: the given one, or the one that it lies in."""
+    return Path(given) if given else next((one for one in file.parents if one.name == ZOO), None)
+
+
+def _offer_zoo(folder: Path) -> None:
+    def withdraw() -> None:
+        for name in [name for name in sys.modules if name.partition(".")[0] == ZOO]:
+            _forget(name)
+
+    withdraw()
+    _last_file.callback(withdraw)
+    init = folder / "__init__.py"
+    spec = importlib.util.spec_from_file_location(ZOO, init, submodule_search_locations=[str(folder)])
+    assert spec is not None and spec.loader is not None
+    sys.modules[ZOO] = importlib.util.module_from_spec(spec)
+    if init.is_file():
+        spec.loader.exec_module(sys.modules[ZOO])
+
+
+def _forget(name: str) -> None:
+    """Have the next import read the module's source, even after an edit within the second."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        os.remove(sys.modules.pop(name).__cached__)
 
 
 def _offer_siblings(folder: Path) -> None:
@@ -67,8 +101,7 @@ def _offer_siblings(folder: Path) -> None:
     def withdraw() -> None:
         for name, home in _homes_of_users_modules().items():
             if home == folder and homes.get(name) != folder:
-                with contextlib.suppress(AttributeError, OSError, TypeError):
-                    os.remove(sys.modules.pop(name).__cached__)
+                _forget(name)
         sys.modules.update(hidden)
         if entry in sys.path:
             sys.path.remove(entry)

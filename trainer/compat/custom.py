@@ -1,0 +1,103 @@
+"""Serves what a model file's `custom_data_reader` makes as one of our readers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dataprep.runtime.userfile import Bundle, user_error
+from readers.base import Metadata, Reader, Task, digest
+from readers.errors import DataprepError
+from trainer.compat.readers import CoveredReader
+
+ROLE = "custom_data_reader"
+# ElasticDL's readers cut their shards by this. Ours are cut again, so any size serves.
+_RECORDS_PER_TASK = 4096
+
+
+def open_custom(bundle: Bundle, origin: Any, options: Mapping[str, Any]) -> Reader:
+    if not isinstance(origin, str | os.PathLike):
+        raise DataprepError(f"{ROLE} takes one source, and {len(origin)} are given.")
+    reader = _CustomReader(bundle, os.fspath(origin), options)
+    methods = (getattr(type(reader.made), name) for name in ("create_shards", "read_records"))
+    if all(method in vars(CoveredReader).values() for method in methods):
+        return reader.made.inner
+    return reader
+
+
+class _CustomReader(Reader):
+    """The user's reader needn't pickle: each process makes its own from the model file."""
+
+    def __init__(self, bundle: Bundle, origin: str, options: Mapping[str, Any]) -> None:
+        self._bundle, self._origin, self._options = bundle, origin, dict(options)
+        with _blamed():
+            shards = self.made.create_shards()
+            # ElasticDL's last readers give a list of (name, start, count).
+            if not isinstance(shards, Mapping):
+                shards = {f"{name}\0{start}": (start, count) for name, start, count in shards}
+            self._shards = {name: (int(at), int(count)) for name, (at, count) in shards.items()}
+        self._metadata = self._describe()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "made"}
+
+    @functools.cached_property
+    def made(self) -> Any:
+        make = getattr(self._bundle.load(), ROLE)
+        with _blamed():
+            made = make(self._origin, **{"records_per_task": _RECORDS_PER_TASK, **self._options})
+        if not all(hasattr(made, name) for name in ("create_shards", "read_records")):
+            raise DataprepError(
+                f"{ROLE} must give an object with create_shards and read_records; "
+                f"it gave a {type(made).__name__}."
+            )
+        return made
+
+    def create_shards(self) -> dict[str, tuple[int, int]]:
+        return self._shards
+
+    def read_records(self, task: Task) -> Iterator[Any]:
+        name = task.shard_name.partition("\0")[0]
+        shard = SimpleNamespace(name=name, start=task.start, end=task.end, indices=None)
+        theirs = SimpleNamespace(shard_name=name, start=task.start, end=task.end, shard=shard)
+        with _blamed():
+            for record in self.made.read_records(theirs):
+                yield record.tolist() if isinstance(record, np.ndarray) else record
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._metadata
+
+    @property
+    def splits(self) -> Any:
+        return getattr(getattr(self.made, "inner", None), "splits", ())
+
+    def fingerprint(self) -> str:
+        inner = getattr(self.made, "inner", None)
+        return digest([self._shards, isinstance(inner, Reader) and inner.fingerprint()])
+
+    def _describe(self) -> Metadata:
+        """Rows that come as lists are named by the reader's columns, or else by position."""
+        tasks = (Task(name, at, at + 1) for name, (at, count) in self._shards.items() if count)
+        first = next((record for task in tasks for record in self.read_records(task)), None)
+        if not isinstance(first, list | tuple):
+            return Metadata()
+        names = getattr(getattr(self.made, "metadata", None), "column_names", None) or ()
+        self.as_vector = all(isinstance(cell, int | float) for cell in first)
+        return Metadata(list(names if len(names) == len(first) else map(str, range(len(first)))))
+
+
+@contextlib.contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
+    except DataprepError:
+        raise
+    except Exception as error:
+        raise user_error(f"The {ROLE} failed", error) from error
