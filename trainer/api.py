@@ -7,21 +7,24 @@ import dataclasses
 import functools
 import importlib.util
 import logging
+import os
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress
-from dataprep.runtime.userfile import Bundle, load_user_file
+from dataprep.runtime.userfile import Bundle
 from readers.errors import DataprepError, require
 from readers.io import storage
 from readers.registry import Source, open_reader
+from trainer.compat import custom
 from trainer.data.sources import Opener, Selection, open_data, open_for_scoring, open_for_training
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.faults import WorkerLostError, is_lost_peer
 from trainer.model.card import Card, check_classes, find_weights
+from trainer.model.fitting import starting_card
 from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
 from trainer.outputs import open_destination
 from trainer.randomness import preserving_random_state
@@ -51,19 +54,22 @@ def train(
     checked = TrainOptions(model=model, output=output, **options)
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
         return TrainResult()
-    reader, own_split = open_for_training(data, _opener(checked))
+    code = _code(checked)
+    opener = _opener(checked, code)
+    reader, own_split = open_for_training(data, opener)
     if eval_data is None and (eval_data := own_split):
         log.info("Evaluating on its split %r.", storage.basename(eval_data))
     eval_reader = None
     if eval_data is not None:
-        eval_reader = open_for_scoring(eval_data, _opener(checked))
+        eval_reader = open_for_scoring(eval_data, opener)
         check_classes(reader.metadata.class_names, eval_reader)
     elif checked.evaluation_steps or checked.evaluation_throttle_secs:
         raise DataprepError("Evaluation during training needs data. Give --eval-data.")
+    card = starting_card(checked, code, reader, progress)
     with contextlib.ExitStack() as stack:
         on_spark = checked.engine == "spark"
         token = stack.enter_context(token_in(Path(checked.output))) if on_spark else None
-        job = Assignment(checked, reader, eval_reader, bundle=_bundle(checked), token=token)
+        job = Assignment(checked, reader, eval_reader, card, _shipped(checked, code), token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
         return _run("runs:run_training", job, checked, progress)[0]
@@ -80,9 +86,10 @@ def evaluate(
 ) -> EvaluateResult:
     """The loss and the metrics over every record of `data`. `checkpoint` is `train`'s output."""
     checked, card = _as_trained(EvaluateOptions(model=model, checkpoint=checkpoint, **options))
-    reader = open_for_scoring(data, _opener(checked))
+    code = _code(checked)
+    reader = open_for_scoring(data, _opener(checked, code))
     check_classes(card.class_names, reader)
-    job = Assignment(checked, reader, card=card, bundle=_bundle(checked))
+    job = Assignment(checked, reader, card=card, bundle=_shipped(checked, code))
     records, metrics = _run("runs:run_evaluation", (job, card), checked, progress)[0]
     return EvaluateResult(records=records, metrics=metrics)
 
@@ -107,14 +114,22 @@ def predict(
             "predict needs one process that commits the output, and TF_CONFIG has none. "
             "Unset it, and use --workers or --engine spark."
         )
-    reader = open_data(data, _opener(checked))
+    if checked.class_names is True:
+        if not card.class_names:
+            raise DataprepError(
+                "The training data had no class names. List them in the order of their labels: "
+                "--class-names cat,dog."
+            )
+        checked = dataclasses.replace(checked, class_names=card.class_names)
+    code = _code(checked)
+    reader = open_data(data, _opener(checked, code))
     keys = Selection(reader, checked.key_columns) if checked.key_columns else None
     processor = None
     if output is None:
-        processor = getattr(load_user_file(checked.model), "PredictionOutputsProcessor", None)
+        processor = getattr(code.load(), "PredictionOutputsProcessor", None)
         # What a processor has done can't be undone, so a restart would repeat it.
         checked = dataclasses.replace(checked, max_restarts=0)
-    job = Assignment(checked, reader, card=card, bundle=_bundle(checked))
+    job = Assignment(checked, reader, card=card, bundle=_shipped(checked, code))
     with open_destination(output, processor=processor, overwrite=checked.overwrite) as destination:
         counts = _run("prediction:run_prediction", (job, keys, destination), checked, progress)
         written = destination.commit(range(len(counts)))
@@ -124,7 +139,7 @@ def predict(
 def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
     """The options, with those that are not given taken from the training."""
     weights = find_weights(Path(options.checkpoint))
-    card = Card.beside(weights)
+    card = Card.beside(str(weights))
     completed = dataclasses.replace(
         options,
         checkpoint=weights,
@@ -136,15 +151,20 @@ def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
     return completed, card
 
 
-def _bundle(options: Options) -> Bundle | None:
+def _code(options: Options) -> Bundle:
+    return Bundle.of(options.model, os.fspath(options.model_zoo) if options.model_zoo else None)
+
+
+def _shipped(options: Options, code: Bundle) -> Bundle | None:
     if options.engine != "spark":
         return None
-    bundle = Bundle.of(options.model)
-    bundle.announce("the executors")
-    return bundle
+    code.announce("the executors")
+    return code
 
 
-def _opener(options: Options) -> Opener:
+def _opener(options: Options, code: Bundle) -> Opener:
+    if code.mentions(custom.ROLE) and hasattr(code.load(), custom.ROLE):
+        return functools.partial(custom.open_custom, code, options=options.reader_options)
     return functools.partial(open_reader, **options.reader_options)
 
 

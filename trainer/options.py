@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from readers.errors import DataprepError
+from readers.errors import UsageError
 from readers.io import storage
 from readers.options import check_integer, parse_list, parse_params
 
@@ -47,6 +47,7 @@ class Options:
     """What all three jobs take. docs/training.md describes each."""
 
     model: Location
+    model_zoo: Location | None = None
     model_params: Mapping[str, Any] | str | None = None
     custom_model: str | None = None
     dataset_fn: str | None = None
@@ -69,10 +70,14 @@ class Options:
         self._check_choice("engine", "local", "spark")
         self._check_positive("worker_timeout")
         if self.master and self.engine != "spark":
-            raise DataprepError("--master names a Spark cluster. Add --engine spark.")
+            raise UsageError("--master names a Spark cluster. Add --engine spark.")
         self._set("model", os.path.abspath(os.path.expanduser(self.model)))
         if not os.path.isfile(self.model):
-            raise DataprepError(f"{self.model}: no such Python file. Check --model.")
+            raise UsageError(f"{self.model}: no such Python file. Check --model.")
+        if self.model_zoo is not None:
+            self._set("model_zoo", os.path.abspath(os.path.expanduser(self.model_zoo)))
+            if not os.path.isdir(self.model_zoo):
+                raise UsageError(f"{self.model_zoo}: no such folder. Check --model-zoo.")
         if isinstance(self.model_params, str):
             self._set("model_params", parse_params("--model-params", self.model_params))
 
@@ -81,18 +86,18 @@ class Options:
 
     def _check_choice(self, name: str, *choices: str) -> None:
         if (value := getattr(self, name)) not in choices:
-            raise DataprepError(f"{flag(name)} must be {' or '.join(choices)}; got {value!r}.")
+            raise UsageError(f"{flag(name)} must be {' or '.join(choices)}; got {value!r}.")
 
     def _check_positive(self, name: str) -> None:
         if not (value := getattr(self, name)) > 0:
-            raise DataprepError(f"{flag(name)} must be above 0; got {value!r}.")
+            raise UsageError(f"{flag(name)} must be above 0; got {value!r}.")
 
     def _make_local(self, name: str) -> None:
         if (value := getattr(self, name)) is None:
             return
         path = storage.normalize(value)
         if storage.is_remote(path):
-            raise DataprepError(
+            raise UsageError(
                 f"{flag(name)} must be a local or mounted path, not a URL ({path}). "
                 "Mount the store, or copy the folder."
             )
@@ -124,6 +129,9 @@ class TrainOptions(Options, Order):
     evaluation_throttle_secs: float = 0
     tensorboard_log_dir: Location | None = None
     saved_model: bool = True
+    class_weights: Mapping[int | str, float] | str | None = None
+    jit_compile: bool | None = None
+    require: Sequence[str] | str = ()
     strategy: str = "allreduce"
     ps: int | None = None
     grads_to_wait: int | None = None
@@ -139,14 +147,14 @@ class TrainOptions(Options, Order):
         for name in ("output", "init_from", "tensorboard_log_dir"):
             self._make_local(name)
         if self.seed >= 2**32:
-            raise DataprepError(f"--seed must be below 2**32; got {self.seed}.")
+            raise UsageError(f"--seed must be below 2**32; got {self.seed}.")
         for name in ("evaluation_start_delay_secs", "evaluation_throttle_secs"):
             if getattr(self, name):
                 self._check_positive(name)
         if self.strategy != "ps":
             for one in fields(self):
                 if one.name in _ONLY_WITH_SERVERS and getattr(self, one.name) != one.default:
-                    raise DataprepError(f"{flag(one.name)} needs --strategy ps.")
+                    raise UsageError(f"{flag(one.name)} needs --strategy ps.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,8 +170,13 @@ class EvaluateOptions(Options):
 class PredictOptions(EvaluateOptions):
     output: Location | None = None
     key_columns: Sequence[str] | str = ()
+    class_names: Sequence[str] | str | bool = False
     overwrite: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("key_columns", parse_list(self.key_columns))
+        if not isinstance(self.class_names, bool):
+            self._set("class_names", parse_list(self.class_names))
+        if self.output is None and self.class_names:
+            raise UsageError("--class-names adds a column to the output. Give --output.")

@@ -11,6 +11,7 @@ import click
 
 from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
+from readers.options import parse_params
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -43,10 +44,10 @@ def _all(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def _data(alias: str) -> Decorator:
+def _data(*aliases: str) -> Decorator:
     text = "A dataset, a split of one, a table or a URL. Repeatable."
     return click.option(
-        "--data", alias, "data", metavar="DATA", multiple=True, required=True, help=text
+        "--data", *aliases, "data", metavar="DATA", multiple=True, required=True, help=text
     )
 
 
@@ -61,9 +62,10 @@ def _renames(*roles: str) -> Decorator:
 
 _model = _all(
     _option("--model", "FILE", "The Python file with the model."),
-    _option("--model-zoo", "DIR", "With --model-def, in place of --model."),
-    _option("--model-def", "MODULE.NAME", "The model's function or class inside --model-zoo."),
+    _option("--model-zoo", "DIR", "The folder that the file imports as `model_zoo`."),
+    _option("--model-def", "MODULE.NAME", "The model inside --model-zoo, in place of --model."),
     _option("--model-params", "'A=1;B=x'", "Arguments for `custom_model`."),
+    _option("--data-reader-params", "'A=1;B=x'", "Options for the reader, all in one."),
     _option("--label", "COLUMN", "The column to learn, for a file with no `dataset_fn`."),
     _option("--fill-nulls", bool, "Read a null feature as 0 or '' instead of failing."),
     _option("--batch-size", int, "Examples in a step, over all workers.  [default: 32]"),
@@ -85,12 +87,13 @@ _checkpoint = _option(
 
 
 @click.command(cls=_Command)
-@_data("--training-data-dir")
+@_data("--training-data", "--training-data-dir")
 @click.option(
     "--output", metavar="DIR", required=True, help="The folder for the model and its checkpoints."
 )
 @click.option(
     "--eval-data",
+    "--validation-data",
     "--evaluation-data-dir",
     "eval_data",
     metavar="DATA",
@@ -109,6 +112,18 @@ _checkpoint = _option(
 @_option("--evaluation-steps", int, "Steps between evaluations, beside one for each epoch.")
 @_option("--evaluation-throttle-secs", float, "Also evaluate by the clock, this far apart.")
 @_option("--evaluation-start-delay-secs", float, "Seconds before the first of those.")
+@_option(
+    "--class-weights", "balanced|'CLASS=WEIGHT,...'", "Weigh each example's loss by its class."
+)
+@_option(
+    "--jit-compile/--no-jit-compile", bool, "Compile the step with XLA.  [default: if it can be]"
+)
+@click.option(
+    "--require",
+    metavar="'val_auc>=0.7'",
+    multiple=True,
+    help="Fail, and export nothing, unless the final metric meets this. Repeatable.",
+)
 @_option("--tensorboard-log-dir", "DIR", "Write the metrics for TensorBoard here.")
 @_option("--saved-model/--no-saved-model", bool, "Also export a SavedModel.  [default: on]")
 @_workers
@@ -140,7 +155,7 @@ def train(**options: Any) -> Result:
 
 
 @click.command(cls=_Command)
-@_data("--evaluation-data-dir")
+@_data("--validation-data", "--evaluation-data-dir")
 @_checkpoint
 @_model
 @_workers
@@ -155,10 +170,17 @@ def evaluate(**options: Any) -> Result:
 
 
 @click.command(cls=_Command)
-@_data("--prediction-data-dir")
+@_data("--prediction-data", "--prediction-data-dir")
 @_checkpoint
 @_option("--output", "DEST", "A .parquet, .csv or .tsv file, or odps://project/table.")
 @_option("--key-columns --keys", "A,B", "Columns of the data to write beside the predictions.")
+@_option(
+    "--class-names",
+    "[A,B]",
+    "Add a column with the likeliest class's name: the training data's, or one of these.",
+    is_flag=False,
+    flag_value="",
+)
 @_option("--overwrite", bool, "Replace what the output holds.")
 @_model
 @_workers
@@ -179,6 +201,11 @@ def _call(name: str, options: dict[str, Any]) -> Any:
     given = {key: value for key, value in options.items() if value is not None and value != ()}
     for key in given.keys() & {"data", "eval_data"}:
         given[key] = given[key][0] if len(given[key]) == 1 else list(given[key])
+    if given.get("class_names") == "":
+        given["class_names"] = True
+    given["reader_options"] |= parse_params(
+        "--data-reader-params", given.pop("data_reader_params", "")
+    )
     _resolve_model(given)
     _resolve_minibatch(given)
     with show_progress() as progress:
@@ -186,8 +213,8 @@ def _call(name: str, options: dict[str, Any]) -> Any:
 
 
 def _resolve_model(options: dict[str, Any]) -> None:
-    zoo, definition = options.pop("model_zoo", None), options.pop("model_def", None)
-    if "model" in options and not zoo and not definition:
+    zoo, definition = options.get("model_zoo"), options.pop("model_def", None)
+    if "model" in options and not definition:
         return
     if "model" in options or not zoo or "." not in (definition or ""):
         raise click.UsageError(

@@ -55,6 +55,7 @@ def test_elasticdls_flags_mean_ours(monkeypatch):
     del calls[0]["progress"]
     assert calls[0] == {
         "model": str(REGRESSION),
+        "model_zoo": str(MODELS.parent),
         "custom_model": "CustomModel",
         "model_params": "a=1",
         "data": "t",

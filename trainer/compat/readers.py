@@ -66,7 +66,9 @@ class ODPSDataReader(CoveredReader):
 class CSVDataReader(CoveredReader):
     def __init__(self, *, filename: str | None = None, **options: Any) -> None:
         source = filename or options["data_dir"]
-        super().__init__(source, "csv", columns=options.get("columns"), delimiter=options.get("sep"))
+        super().__init__(
+            source, "csv", columns=options.get("columns"), delimiter=options.get("sep")
+        )
 
 
 TextDataReader = CSVDataReader
@@ -83,3 +85,7 @@ def create_data_reader(data_origin: str, records_per_task: Any = None, **options
 def as_string(value: Any) -> str | bytes:
     """A cell as ElasticDL's later readers gave it. A null is "None"."""
     return value if isinstance(value, bytes) else str(value)
+
+
+def row_columns(reader: Reader) -> list[str]:
+    return list(reader.metadata.column_names or ())

@@ -100,14 +100,14 @@ class LabelPipeline(Pipeline):
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
         def wanted() -> Iterator[pa.Array]:
             left = skip
-            for chunk in map(self._labelled, chunks()):
+            for chunk in map(self.labelled, chunks()):
                 yield chunk.slice(min(left, len(chunk)))
                 left -= min(left, len(chunk))
 
         parse = tf.autograph.experimental.do_not_convert(lambda records: self.parse(records))
         return from_batches(wanted, self.reader, size).map(parse)
 
-    def _labelled(self, records: pa.Array) -> pa.Array:
+    def labelled(self, records: pa.Array) -> pa.Array:
         if self._label is None or not self._schema[self._label].nullable:
             return records
         labels = decode_batch(records, {self._label: self._schema[self._label]}).column(0)

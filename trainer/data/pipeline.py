@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import logging
 import random
 import re
 from abc import ABC, abstractmethod
@@ -12,10 +14,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dataprep.runtime.userfile import UserCodeError
 from readers.base import Reader, Task, check_count
 from readers.errors import DataprepError
 from readers.io.allocator import keep_freed_memory
 from readers.tensorflow import from_batches
+from trainer.compat.rows import string_rows
 from trainer.mode import Mode
 from trainer.model.modelfile import blame
 from trainer.model.objective import required_parameters
@@ -68,7 +72,11 @@ class Batches:
 
 
 class Pipeline(ABC):
-    """`source` is the reader that the user named; `reader` gives the records that are parsed."""
+    """`source` is the reader that the user named; `reader` gives the records that are parsed.
+
+    `map_batches`, if it is set, changes each batch as the last stage."""
+
+    map_batches: Callable[..., Any] | None = None
 
     def __init__(self, source: Reader, reader: Reader, mode: Mode) -> None:
         self.source, self.reader, self.mode = source, reader, mode
@@ -78,11 +86,12 @@ class Pipeline(ABC):
         random.seed(seed)
         np.random.seed(seed)
         private_tf.set_eager_seed(seed)
-        return Batches(
-            lambda: self._prepared(chunks()),
-            lambda guarded: self._dataset(guarded, size, skip),
-            self._explain,
-        )
+
+        def build(guarded: Chunks) -> tf.data.Dataset:
+            dataset = self._dataset(guarded, size, skip)
+            return dataset.map(self.map_batches) if self.map_batches else dataset
+
+        return Batches(lambda: self._prepared(chunks()), build, self._explain)
 
     def in_order(self, tasks: list[Task], size: int) -> Batches:
         return self.batches(lambda: read_tasks(self.reader, tasks), size)
@@ -128,14 +137,38 @@ class UserPipeline(Pipeline):
         self._dataset_fn, self._fill_nulls, self._inputs = dataset_fn, fill_nulls, inputs
         named = "metadata" in inspect.signature(dataset_fn).parameters
         self._metadata = [reader.metadata] * (named or len(required_parameters(dataset_fn)) > 2)
+        self._as_strings = False
 
-    def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
+    def _examples(self, chunks: Chunks) -> tf.data.Dataset:
+        """A function that fails on rows as dicts may be ElasticDL's, which had them as strings."""
+        if self._as_strings:
+            return self._apply(string_rows(chunks, self.reader))
         records = from_batches(chunks, self.reader, fill_nulls=self._fill_nulls)
+        try:
+            return self._apply(records)
+        except UserCodeError:
+            if isinstance(records.element_spec, dict):
+                with contextlib.suppress(UserCodeError):
+                    examples = self._apply(string_rows(chunks, self.reader))
+                    self._as_strings = True
+                    logging.getLogger("dataprep").info(
+                        "dataset_fn takes the %s rows as vectors, and gets strings. "
+                        "For floats, add --reader-option as_vector=true.",
+                        self.mode,
+                    )
+                    return examples
+            raise
+
+    def _apply(self, records: tf.data.Dataset) -> tf.data.Dataset:
         with blame(f"dataset_fn failed in {self.mode} mode"):
             examples = self._dataset_fn(records, self.mode, *self._metadata)
         if not isinstance(examples, tf.data.Dataset):
             raise DataprepError(f"dataset_fn must give a Dataset; it gave {examples!r:.80}.")
         _check_stages(examples, records, self.mode)
+        return examples
+
+    def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
+        examples = self._examples(chunks)
         spec = examples.element_spec
         if self.mode == Mode.PREDICTION:
             is_pair = isinstance(spec, tuple) and len(spec) > 1

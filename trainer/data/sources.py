@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dataprep.encoding.columns import schema_of
 from readers.base import Reader, Task
+from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
 from readers.io import storage
@@ -33,7 +34,7 @@ def open_data(source: Source, opener: Opener = open_reader) -> Reader:
         raise DataprepError(f"{_name(source)} has no records. Check the source.")
     for reason, count in reader.skipped.items():
         log.info("%s: skipped %s: %d.", _name(source), reason, count)
-    return reader
+    return with_folder_keys(reader)
 
 
 def open_for_scoring(source: Source, opener: Opener = open_reader) -> Reader:

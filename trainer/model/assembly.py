@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import functools
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dataprep.runtime.userfile import Bundle
+from dataprep.runtime.userfile import load_user_file
+from dataprep.runtime.userfile.elasticdl import elasticdl_imports
 from readers.base import Reader
+from readers.datasets.origin import data_origin
 from readers.errors import DataprepError
 from readers.schema import Schema
 from trainer.data.columns import LabelPipeline, feature_columns
 from trainer.data.pipeline import Pipeline, UserPipeline
 from trainer.mode import Mode
-from trainer.model import exports, variables
+from trainer.model import exports, preprocessing, variables
 from trainer.model.card import Card
 from trainer.model.modelfile import ModelFile, overrides
 from trainer.training.job import Assignment
 
 
 class Assembly:
-    """A model and its input pipelines, from the user's file."""
+    """A model and its input pipelines, from the user's file, which lies at `path`."""
 
     def __init__(self, job: Any, *earlier: Any) -> None:
         if earlier:
-            job = Assignment(earlier[0], earlier[1], card=earlier[2], bundle=Bundle.of(job))
-        options, data, card = job.options, job.data, job.card
-        self.path = job.bundle.path if earlier else job.model_file()
+            job = Assignment(earlier[0], earlier[1], card=earlier[2])
         if keras.backend.backend() != "tensorflow":
             raise DataprepError("Keras must run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
-        self.file = ModelFile(self.path, options)
-        self._options, self._inputs = options, card.inputs
+        self._options = options = job.options
+        self._card, self.path = job.card, job.model_file()
+        self._record = preprocessing.UsageRecord(os.path.dirname(self.path), job.card)
+        with self._record.recording():
+            zoo = options.model_zoo if self.path == options.model else None
+            self.file = ModelFile(load_user_file(self.path, zoo), options, job.card.stats)
         if self.file.dataset_fn is None and not options.label:
             raise DataprepError(
                 f"{options.model} has no dataset_fn. Define one, or name the column to learn "
@@ -42,10 +50,16 @@ class Assembly:
             raise DataprepError(
                 f"{options.model} has a dataset_fn, which chooses the labels. Leave out --label."
             )
-        self.columns: Schema | None = card.columns
+        self.columns: Schema | None = job.card.columns
         if options.label and self.columns is None:
-            self.columns = feature_columns(data, options.label)
-        self.model = self.file.model(self.columns)
+            self.columns = feature_columns(job.data, options.label)
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Makes `model` anew."""
+        with elasticdl_imports(), self._record.recording():
+            self.model = self.file.model(self.columns)
+        self._digests = preprocessing.check_layers(self.model, self._card)
 
     def pipeline(self, reader: Reader, mode: Mode) -> Pipeline:
         label, fill_nulls = self._options.label, self._options.fill_nulls
@@ -53,21 +67,44 @@ class Assembly:
             return LabelPipeline(
                 reader, mode, self.model, self.columns, label=label, fill_nulls=fill_nulls
             )
-        return UserPipeline(reader, mode, self.file.dataset_fn, self._inputs, fill_nulls)
+        dataset_fn = self._recorded(self.file.dataset_fn)
+        return UserPipeline(reader, mode, dataset_fn, self._card.inputs, fill_nulls)
 
-    def load(self, weights: Path, features: Any) -> None:
+    def load(self, weights: str | Path, features: Any) -> None:
         if not self.model.built or overrides(self.model, "call"):
             variables.build_weights(self.model, features)
-        exports.load_weights(self.model, weights)
+        exports.load_weights(self.model, Path(weights))
 
     def card(self, data: Reader, features_spec: Any) -> Card:
-        """What a later job needs to assemble this model again. `data` is the training data."""
+        """What a later job needs to assemble this model again. `data` is the training data.
+
+        The chief asks for it once, with the model built, so warnings about the model come here.
+        """
+        preprocessing.warn_of_unadapted(self.model)
         return Card(
             custom_model=self._options.custom_model,
-            model_params=self._options.model_params,  # type: ignore[arg-type]
+            model_params=self._options.model_params,
             label=self._options.label,
             fill_nulls=self._options.fill_nulls,
             columns=self.columns,
             class_names=data.metadata.class_names,
             inputs=len(tf.nest.flatten(features_spec)),
+            origin=data_origin(data),
+            used=self._card.used | self._record.used,
+            preprocessing=self._digests,
+            stats=self._card.stats,
         )
+
+    def _recorded(self, dataset_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The function runs for each window. Recording its first call is enough."""
+        is_first = True
+
+        @functools.wraps(dataset_fn)
+        def recorded(*arguments: Any) -> Any:
+            nonlocal is_first
+            with elasticdl_imports(), self._record.recording() if is_first else nullcontext():
+                examples = dataset_fn(*arguments)
+            is_first = False
+            return examples
+
+        return recorded

@@ -1,26 +1,35 @@
-"""`model.json`: what evaluation and prediction need to build a trained model again."""
+"""`model.json` and `stats.json`: what a trained model was made from, and how to build it again."""
 
 from __future__ import annotations
 
 import ast
 import json
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dataprep.statistics.fitted import FittedStats
 from readers.base import Reader
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from readers.schema import Schema, schema_from_json, schema_to_json
 from trainer.training import checkpoints
 
+VERSION = 2
 NAME = "model.json"
+STATS = "stats.json"
 MODEL = "model.keras"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
-    """columns: with a label, the other columns. inputs: how many tensors the model takes."""
+    """columns: with a label, the other columns. inputs: how many tensors the model takes.
+    origin: the datasets that it was trained on, and what each was made from.
+    used: a digest of each file, module and variable that the model file read.
+    preprocessing: a digest of each preprocessing layer's vocabulary or constants.
+    stats: what `custom_model` got under that name.
+    """
 
     custom_model: str | None = None
     model_params: dict[str, Any] | None = None
@@ -29,35 +38,55 @@ class Card:
     columns: Schema | None = None
     class_names: list[str] | None = None
     inputs: int | None = None
+    origin: list[dict[str, Any]] = field(default_factory=list)
+    used: dict[str, str] = field(default_factory=dict)
+    preprocessing: list[str] = field(default_factory=list)
+    stats: FittedStats | None = None
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        if self.stats is not None:
+            stats = json.dumps(self.stats.to_json()).encode()
+            storage.write_atomically(storage.join(os.fspath(folder), STATS), stats)
         stored = {
-            "version": checkpoints.VERSION,
+            "version": VERSION,
             **vars(self),
             "model_params": as_literal(self.model_params),
             "columns": schema_to_json(self.columns),
+            "stats": self.stats is not None,
         }
-        storage.write_atomically(str(folder / NAME), json.dumps(stored, indent=1).encode())
+        text = json.dumps(stored, indent=1)
+        storage.write_atomically(storage.join(os.fspath(folder), NAME), text.encode())
 
     @classmethod
-    def beside(cls, weights: Path) -> Card:
-        """The card of an output folder, a file in it or one of its checkpoints; else a blank."""
-        is_checkpoint = weights.parent.name == checkpoints.FOLDER
-        folder = weights.parent.parent if is_checkpoint else weights
-        path = (folder if folder.is_dir() else folder.parent) / NAME
-        if not path.is_file():
+    def beside(cls, weights: str) -> Card:
+        """The card for a Keras file in an output folder, or for a checkpoint; else a blank one."""
+        folder = storage.parent(weights)
+        if storage.basename(folder) == checkpoints.FOLDER:
+            folder = storage.parent(folder)
+        if not storage.is_file(path := storage.join(folder, NAME)):
             return cls()
         try:
-            stored = json.loads(path.read_bytes())
-            check_version(path, stored.pop("version"), checkpoints.VERSION)
+            stored = json.loads(storage.read_bytes(path))
+            check_version(path, stored.pop("version"), VERSION)
             stored["model_params"] = ast.literal_eval(stored["model_params"] or "None")
             stored["columns"] = schema_from_json(stored["columns"])
-            return cls(**stored)
+            stats = _read_stats(storage.join(folder, STATS)) if stored.pop("stats", False) else None
+            return cls(**stored, stats=stats)
         except (ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
             raise CorruptDataError(
                 f"{path} can't be read ({error}). Restore it, or remove it and give the "
                 "--model-params and --label of the training again."
             ) from None
+
+
+def _read_stats(path: str) -> FittedStats:
+    try:
+        return FittedStats.from_json(json.loads(storage.read_bytes(path)), path)
+    except (FileNotFoundError, ValueError):
+        raise CorruptDataError(
+            f"{path} is missing or damaged, and the model can't be built without it. "
+            f"Restore it from a copy, or load {MODEL} with Keras."
+        ) from None
 
 
 def as_literal(params: Any) -> str | None:

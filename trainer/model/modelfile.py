@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dataprep.runtime.userfile import load_user_file, user_error
+from dataprep.runtime.userfile import user_error
+from dataprep.statistics.fitted import FittedStats
 from readers.errors import DataprepError
 from readers.schema import Schema
 from trainer.distribute.launch.faults import is_lost_peer
-from trainer.model.objective import compile_model
+from trainer.model.objective import compile_model, required_parameters
 from trainer.options import Options, flag
 
 
@@ -32,10 +34,9 @@ def blame(what: str) -> Iterator[None]:
 
 
 class ModelFile:
-    def __init__(self, path: str, options: Options) -> None:
+    def __init__(self, module: ModuleType, options: Options, stats: FittedStats | None) -> None:
+        self._module, self._options, self._stats = module, options, stats
         self._path = options.model
-        self._options = options
-        self._module = load_user_file(path)
         self.dataset_fn = self._find("dataset_fn", "feed")
 
     def model(self, schema: Schema | None) -> keras.Model:
@@ -44,8 +45,16 @@ class ModelFile:
         if make is None:
             raise self._missing("custom_model", "returns a Keras model")
         params = dict(self._options.model_params or {})  # type: ignore[arg-type]
-        if "schema" in inspect.signature(make).parameters and schema is not None:
-            params.setdefault("schema", schema)
+        parameters = inspect.signature(make).parameters
+        for name, value in {"schema": schema, "stats": self._stats}.items():
+            if name in parameters and value is not None:
+                params.setdefault(name, value)
+        if "stats" in required_parameters(make) and "stats" not in params:
+            raise DataprepError(
+                f"custom_model in {self._path} takes `stats`, and there are none. A trained model "
+                "has them in the output folder of `train`: give that folder. For a training, "
+                "define custom_model in the file or in a sibling of it."
+            )
         with blame(f"custom_model failed with --model-params {self._options.model_params or {}}"):
             model = make(**params)
         return self._expect("custom_model", model, keras.Model)

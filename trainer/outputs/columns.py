@@ -14,22 +14,26 @@ import pyarrow.compute as pc
 from readers.errors import DataprepError
 
 PREDICTION = "prediction"
+CLASS_NAME = "class_name"
 
 
 class Predicted(NamedTuple):
-    """Some rows' outputs (an array, or a dict or list of arrays), with those rows' keys."""
+    """Some rows' outputs (an array, or a dict or list of arrays), with their keys and classes."""
 
     values: Any
     keys: pa.RecordBatch | None = None
+    class_names: pa.Array | None = None
 
     def named_arrays(self) -> list[tuple[str, np.ndarray]]:
         return list(_named_arrays(self.values, None))
 
     def to_batch(self) -> pa.RecordBatch:
-        """The keys, then a column for each output. An output with many values is a list."""
+        """The keys, each output, and the class. An output with many values is a list."""
         columns = [(name, _column(array)) for name, array in self.named_arrays()]
         if self.keys is not None:
             columns = [*zip(self.keys.schema.names, self.keys.columns, strict=True), *columns]
+        if self.class_names is not None:
+            columns.append((CLASS_NAME, self.class_names))
         if len({len(column) for _, column in columns}) > 1:
             lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns)
             raise DataprepError(
@@ -37,6 +41,27 @@ class Predicted(NamedTuple):
                 "dataset_fn and the model must give one row for each record."
             )
         return batch_of(columns)
+
+
+def class_names_of(names: Sequence[str], is_probability: bool, outputs: Any) -> pa.Array:
+    """The name of each row's likeliest class; null where its scores are NaN or it has no name.
+
+    `is_probability` says that a single score is the probability of the second of two classes.
+    """
+    arrays = [array for _, array in _named_arrays(outputs, None)]
+    shapes = [array.shape[1:] for array in arrays]
+    if len(arrays) == 1 and is_probability and len(names) == 2 and math.prod(shapes[0]) == 1:
+        arrays = [np.stack([1 - arrays[0].ravel(), arrays[0].ravel()], 1)]
+    fitting = [one for one in arrays if one.ndim == 2 and one.shape[1] >= max(len(names), 2)]
+    exact = [one for one in fitting if one.shape[1] == len(names)] or fitting
+    if len(exact) != 1:
+        raise DataprepError(
+            f"--class-names needs one output with a score for each of the {len(names)} classes, "
+            f"or for two classes a last layer with a sigmoid. The outputs' shapes are {shapes}."
+        )
+    best = exact[0].argmax(1)
+    unnamed = (best >= len(names)) | np.isnan(exact[0]).any(1)
+    return pa.array(names, pa.string()).take(pa.array(best, mask=unnamed))
 
 
 def batch_of(columns: Sequence[tuple[str, pa.Array]]) -> pa.RecordBatch:

@@ -12,6 +12,7 @@ from typing import Any
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
+from readers.io import access
 from trainer.model.card import Card
 
 
@@ -19,7 +20,8 @@ from trainer.model.card import Card
 class Assignment:
     """card: what is known of the model before it is built, as from an earlier training.
     bundle: the model file with its siblings, for workers on other machines.
-    token: a file that the launcher made in the output folder, which the chief must see too."""
+    token: a file that the launcher made in the output folder, which the chief must see too.
+    stores: the settings of the stores that are in use, which apply where this is unpickled."""
 
     options: Any
     data: Reader
@@ -27,6 +29,7 @@ class Assignment:
     card: Card = field(default_factory=Card)
     bundle: Bundle | None = None
     token: Path | None = None
+    stores: list[access.Access] = field(default_factory=access.live)
 
     def model_file(self) -> str:
         return self.options.model if self.bundle is None else str(self.bundle.locate())

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
 import pyarrow as pa
 
 from dataprep.progress import OnProgress
@@ -21,6 +23,7 @@ from trainer.mode import Mode
 from trainer.model.assembly import Assembly
 from trainer.model.predictor import Predictor
 from trainer.outputs import Destination, Predicted
+from trainer.outputs.columns import class_names_of
 from trainer.training.job import Assignment
 from trainer.training.scoring import count_examples, with_progress, worker_batch_size
 
@@ -42,6 +45,8 @@ def run_prediction(
     predictor = Predictor(assembly.model, spec)
     tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
     waiting = _KeyQueue()
+    names = job.options.class_names
+    namer = names and functools.partial(class_names_of, names, _ends_in_sigmoid(assembly.model))
 
     def chunks() -> Iterator[Any]:
         for batch in filter(len, read_tasks(job.data, tasks)):
@@ -52,7 +57,9 @@ def run_prediction(
     def predicted() -> Iterator[Predicted]:
         batches = pipeline.batches(chunks, size)
         for batch in with_progress(batches, "Predicting", tasks, group, progress):
-            yield Predicted(predictor(batch), waiting.take(count_examples(batch)) if keys else None)
+            outputs = predictor(batch)
+            found = waiting.take(count_examples(batch)) if keys else None
+            yield Predicted(outputs, found, namer(outputs) if namer else None)
         if waiting:
             raise _unaligned()
 
@@ -62,6 +69,12 @@ def run_prediction(
             "dataset_fn made %s of %s.", counted(rows, "example"), counted(records, "record")
         )
     return rows
+
+
+def _ends_in_sigmoid(model: keras.Model) -> bool:
+    return any(
+        getattr(last, "activation", None) is keras.activations.sigmoid for last in model.layers[-1:]
+    )
 
 
 class _KeyQueue(collections.deque[pa.RecordBatch]):

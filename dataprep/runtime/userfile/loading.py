@@ -73,7 +73,9 @@ def _offer_zoo(folder: Path) -> None:
     withdraw()
     _last_file.callback(withdraw)
     init = folder / "__init__.py"
-    spec = importlib.util.spec_from_file_location(ZOO, init, submodule_search_locations=[str(folder)])
+    spec = importlib.util.spec_from_file_location(
+        ZOO, init, submodule_search_locations=[str(folder)]
+    )
     assert spec is not None and spec.loader is not None
     sys.modules[ZOO] = importlib.util.module_from_spec(spec)
     if init.is_file():
