@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections.abc import Collection, Iterable
 
 from readers.schema import RAW_DTYPES, Schema
@@ -11,6 +12,9 @@ from readers.schema import RAW_DTYPES, Schema
 _NAMES_SHOWN = 5
 # Below this many integers in a record, decoding them is a small part of reading it.
 _LARGE_ARRAY = 1024
+_TABLE_NAME = re.compile(
+    r"\.(parquet|pq|jsonl?|ndjson|[ct]sv|arrow|feather|orc)(\.(gz|zst|bz2|xz))?/*$", re.IGNORECASE
+)
 
 _log = logging.getLogger("dataprep")
 
@@ -44,6 +48,16 @@ def suggest_raw_arrays(schema: Schema | None) -> None:
     ]
     if large:
         _log.warning("The arrays in %s would read much faster with --raw-arrays.", _listed(large))
+
+
+def warn_of_table_suffix(output: str, format: str) -> None:
+    """An output's name never chooses its format, though many tools work that way."""
+    if _TABLE_NAME.search(output):
+        _log.warning(
+            "%s will be a folder of %s shards, whatever its name. To write Parquet or JSON Lines, "
+            "use `dataprep export DATASET DEST`.",
+            *(output, "TFRecord" if format == "tfrecord" else "RecordIO"),
+        )
 
 
 def _listed(names: list[str]) -> str:

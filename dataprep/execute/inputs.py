@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dataprep.execute.classes import unify_classes
 from dataprep.execute.splitting import Splitter
 from dataprep.plan.job import Job
 from readers.arrow.buffers import number_array
 from readers.base import Task, check_count
+from readers.datasets.dataset import DatasetReader
+from readers.datasets.folder_keys import folder_keys
 from readers.errors import DataprepError
 from readers.files.base import Item
 from readers.files.samples import Sample
@@ -135,6 +138,30 @@ class RowBatch:
         """The inputs for which the numpy array `chosen` is true, as inputs of `split`."""
         values = self.values.take(number_array(chosen.nonzero()[0]))
         return replace(self, values=values, numbers=self.numbers[chosen], split=split)
+
+
+class RecordEditor(NamedTuple):
+    """Called with a shard's name and a batch of its records, it applies each edit in turn."""
+
+    edits: list[Callable[[str, pa.Array], pa.Array]]
+
+    def __call__(self, shard: str, records: pa.Array) -> pa.Array:
+        for edit in self.edits:
+            records = edit(shard, records)
+        return records
+
+
+def record_editor(
+    reader: DatasetReader, classes: Sequence[str] = (), *, fixed: bool = False
+) -> RecordEditor | None:
+    """What gives a dataset's records their folders' keys and the job's class numbers.
+
+    It sets the reader's class names, as `unify_classes` says, so call it before `metadata`.
+    """
+    edits = [
+        edit for edit in (unify_classes(reader, classes, fixed=fixed), folder_keys(reader)) if edit
+    ]
+    return RecordEditor(list(edits)) if edits else None
 
 
 def read_ranges(job: Job, ranges: Iterable[Task]) -> Iterator[RowBatch]:

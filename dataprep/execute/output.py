@@ -213,7 +213,8 @@ def complete_schema(job: Job, schema: Schema | None) -> Schema | None:
     from dataprep.encoding.columns import schema_of
     from dataprep.encoding.declared import fill_null_columns
 
-    table, options = job.reader and job.reader.metadata.arrow_schema, job.options
+    table = job.reader.metadata.arrow_schema if job.reader else None
+    options = job.options
 
     def declared(column: str) -> Schema:
         with contextlib.suppress(DataprepError):

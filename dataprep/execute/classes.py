@@ -1,0 +1,122 @@
+"""Gives one numbering to the labels of datasets that number their classes differently."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from dataprep.encoding.entries import entry_start, varint
+from readers.datasets.dataset import DatasetReader
+from readers.errors import DataprepError
+from readers.examples.record import FIRST, decode_record, walk
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+LABEL = "label"
+_KEY = b"\x0a" + varint(len(LABEL)) + LABEL.encode()
+
+
+class Renumbering:
+    """Called with a shard's name and a batch of its records, it gives them with the new labels.
+
+    numbers: for each shard that needs it, the new number of each of its classes.
+    """
+
+    def __init__(self, numbers: Mapping[str, Sequence[int]]) -> None:
+        self._numbers = numbers
+
+    def __call__(self, shard: str, records: pa.Array) -> pa.Array:
+        import pyarrow as pa
+
+        if (numbers := self._numbers.get(shard)) is None:
+            return records
+        entries: dict[bytes, bytes] = {}
+        try:
+            changed = [_renumbered(record, numbers, entries) for record in records.to_pylist()]
+        except DataprepError as error:
+            raise DataprepError(f"{shard}: the labels can't be renumbered. {error}") from None
+        return pa.array(changed, pa.large_binary())
+
+
+def unify_classes(
+    reader: DatasetReader, known: Sequence[str] = (), *, fixed: bool = False
+) -> Renumbering | None:
+    """Set the reader's class names: the `known` ones, then, unless those are `fixed`, the others.
+
+    Gives what brings the records into line, or None if they are already.
+    """
+    shards = {path: tuple(own or ()) for path, own in reader.shard_classes().items()}
+    numberings = list(dict.fromkeys(shards.values()))
+    names = list(dict.fromkeys([*known, *(name for own in numberings for name in own)]))
+    if not names:
+        return None
+    if fixed and (others := [name for name in names if name not in known]):
+        raise DataprepError(
+            f"--classes lacks {len(others):,} of the source's classes, such as {others[0]!r}. "
+            "Add them to it."
+        )
+    reader.class_names = names
+    if () in numberings and len(numberings) > 1:
+        unnamed = next(path for path, own in shards.items() if not own)
+        raise DataprepError(
+            f"{unnamed} has no class names, and the other datasets do, so its labels can't be "
+            "matched to theirs. Name them first: convert its dataset alone, with --classes."
+        )
+    place = {name: number for number, name in enumerate(names)}
+    changed = {
+        own: [place[name] for name in own] for own in numberings if list(own) != names[: len(own)]
+    }
+    for root, manifest in reader.manifests.items():
+        if tuple(manifest.class_names or ()) in changed and manifest.shards:
+            feature = (manifest.schema or {}).get(LABEL)
+            if feature is None or feature.kind != "int64" or feature.dtype == "bool":
+                raise DataprepError(
+                    f"{root} numbers its classes differently, and has no integer feature "
+                    f"{LABEL!r} to renumber. Convert its source again with the same classes."
+                )
+            if feature.dtype in ("int8", "uint8") and len(names) > 127:
+                raise DataprepError(
+                    f"{root} has labels of {feature.dtype}, too narrow for {len(names)} classes. "
+                    "Widen them in a hook first."
+                )
+    numbers = {path: changed[own] for path, own in shards.items() if own in changed}
+    return Renumbering(numbers) if numbers else None
+
+
+def _renumbered(record: bytes, numbers: Sequence[int], entries: dict[bytes, bytes]) -> bytes:
+    """All its other bytes stay. `entries` remembers each label's entry and what replaces it."""
+    fields, at = [], 0
+    for tag, start, end in walk(record, 0, len(record)):
+        field, at = record[at:end], end
+        if tag == FIRST:
+            features = b"".join(_entries(record, start, end, numbers, entries))
+            field = b"\x0a" + varint(len(features)) + features
+        fields.append(field)
+    return b"".join(fields)
+
+
+def _entries(
+    record: bytes, start: int, end: int, numbers: Sequence[int], known: dict[bytes, bytes]
+) -> Iterator[bytes]:
+    for _, first, last in walk(record, start, end):
+        entry, start = record[start:last], last
+        if record.startswith(_KEY, first) or entry.endswith(_KEY):  # A key may follow its value.
+            if entry not in known:
+                known[entry] = _new_entry(entry, numbers)
+            entry = known[entry]
+        yield entry
+
+
+def _new_entry(entry: bytes, numbers: Sequence[int]) -> bytes:
+    labels = decode_record(b"\x0a" + varint(len(entry)) + entry).get(LABEL)
+    if not labels:
+        return entry
+    for label in labels:
+        if not isinstance(label, int) or label >= len(numbers):
+            raise DataprepError(
+                f"The label {label!r:.80} numbers none of its {len(numbers)} classes."
+            )
+    # A negative label is the usual mark of a record that has no class.
+    payload = b"".join(varint(numbers[n] if n >= 0 else n % 2**64) for n in labels)
+    return entry_start(LABEL, "int64", len(payload), True) + payload
