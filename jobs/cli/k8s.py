@@ -265,6 +265,7 @@ def _objects(
     from jobs.k8s.hooks import apply_cluster_spec
     from jobs.k8s.objects import UPLOAD_FOLDER, job_objects, outlives_pods
     from jobs.k8s.spec import JobSpec, parse_volumes, refuse_credentials
+    from readers.io.storage import is_remote
 
     upload = Bundle.of(upload_model) if upload_model else None
     if upload:
@@ -274,14 +275,15 @@ def _objects(
     strategy = ("--strategy", "ps") if options["strategy"] == "ps" else ()
     train = _parse_train(train_arguments)
     refuse_credentials("--reader-option", train["reader_options"])
-    if tensorboard and not train["tensorboard_log_dir"]:
-        raise click.UsageError("--tensorboard needs --tensorboard-log-dir, on a volume.")
+    logs = train["tensorboard_log_dir"]
+    if tensorboard and (not logs or is_remote(logs)):
+        raise click.UsageError("--tensorboard needs --tensorboard-log-dir, on a volume, not a URL.")
     roles = _take_roles(options)
     spec = JobSpec(
         roles=roles,
         train_arguments=(*strategy, *train_arguments),
         volumes=parse_volumes(volumes),
-        tensorboard_log_dir=train["tensorboard_log_dir"] if tensorboard else None,
+        tensorboard_log_dir=logs if tensorboard else None,
         upload=upload,
         **options,
     )
@@ -289,7 +291,7 @@ def _objects(
     if cluster_spec:
         objects = apply_cluster_spec(cluster_spec, objects)
     for path in filter(None, (train["output"], spec.tensorboard_log_dir)):
-        if not outlives_pods(path, objects):
+        if not is_remote(path) and not outlives_pods(path, objects):
             log.warning("%s is on no writable --volume, so it will be lost with its pod.", path)
     return objects
 
@@ -314,7 +316,6 @@ def _take_roles(options: dict[str, Any]) -> tuple[Role, ...]:
 def _parse_train(arguments: tuple[str, ...]) -> dict[str, Any]:
     """Find a mistake in the options of `dataprep train` now, not once the pods have started."""
     from jobs.cli.train import train
-    from readers.io.storage import is_remote
 
     try:
         context = train.make_context("dataprep train", list(arguments))
@@ -328,7 +329,4 @@ def _parse_train(arguments: tuple[str, ...]) -> dict[str, Any]:
             )
     if not (context.params["model"] or context.params["model_def"]):
         raise click.UsageError("Give --model, a path in the pods, or --upload-model.")
-    for name in ("output", "init_from", "tensorboard_log_dir"):
-        if is_remote(context.params[name] or ""):
-            raise click.UsageError(f"--{name.replace('_', '-')} must be on a --volume, not a URL.")
     return context.params

@@ -225,7 +225,12 @@ def _pod(spec: JobSpec, role: str, container: Object, env: list[Object], **field
         "enableServiceLinks": False,
         # As process 1, Python would ignore SIGTERM and hold its node until it is killed.
         "shareProcessNamespace": True,
-        "securityContext": {"fsGroup": spec.fs_group, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {
+            "fsGroup": spec.fs_group,
+            # Otherwise each pod's start changes the group of every file again.
+            "fsGroupChangePolicy": None if spec.fs_group is None else "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
         "imagePullSecrets": [{"name": name} for name in spec.image_pull_secrets],
         "containers": [container],
         "volumes": volumes,

@@ -43,7 +43,7 @@ class FolderKeys:
 
 def folder_keys(reader: Reader) -> FolderKeys | None:
     """None unless the reader has Examples below `key=value` folders."""
-    values = getattr(reader, "folder_values", dict)()
+    values: dict[str, dict[str, int | str | None]] = getattr(reader, "folder_values", dict)()
     if not any(values.values()):
         return None
     try:

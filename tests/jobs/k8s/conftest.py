@@ -17,7 +17,7 @@ def no_cluster_of_the_developer(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     if missing := missing_programs():
-        pytest.skip(f"{', '.join(missing)} not installed; .ci/install-kubernetes installs them")
+        pytest.skip(f"{', '.join(missing)} not installed; .ci/install-servers installs them")
     with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as servers:
         servers.start()
         yield servers

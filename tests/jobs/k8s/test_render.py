@@ -137,6 +137,7 @@ def test_an_uploaded_model_takes_along_what_it_imports(cli, tmp_path):
         ("/data/out", "claim_name=c,mount_path=/data", False),
         ("/database/out", "claim_name=c,mount_path=/data", True),
         ("out", "claim_name=c,mount_path=/data", True),
+        ("s3://bucket/out", "claim_name=c,mount_path=/data", False),
         ("/data/out", "claim_name=c,mount_path=/data,read_only=true", True),
     ],
 )
@@ -144,6 +145,12 @@ def test_an_output_that_would_die_with_its_pod_is_pointed_out(cli, output, volum
     done = cli.run("render", *JOB, *TRAIN[:4], "--output", output, "--volume", volume)
     assert done.exit_code == 0
     assert ("will be lost with its pod" in done.stderr) == warns
+
+
+@pytest.mark.parametrize("group", [(), ("--fs-group", 185)])
+def test_a_volume_is_given_to_its_group_once(cli, group):
+    rendered = cli.run("render", *JOB, *TRAIN, *group).stdout
+    assert ("OnRootMismatch" in rendered) == bool(group)
 
 
 @given(st.text("$()AB ;'\"\\\n"))
@@ -184,7 +191,7 @@ def test_the_largest_job_fits_in_a_variable_and_in_host_names():
         ("--env AWS_SECRET_ACCESS_KEY=hunter2", "--secret NAME"),
         ("--reader-option access_key=hunter2", "--secret NAME"),
         ("--tensorboard", "needs --tensorboard-log-dir"),
-        ("--output s3://bucket/out", "not a URL"),
+        ("--tensorboard --tensorboard-log-dir s3://bucket/logs", "not a URL"),
         ("--model=", "Give --model"),
         ("--epocs 3", "No such option"),
         ("--epochs many", "--epochs"),
