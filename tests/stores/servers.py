@@ -35,12 +35,15 @@ def free_ports(count):
         return [one.getsockname()[1] for one in sockets]
 
 
-def _tool(path):
-    if not (tool := ROOT / ".tools" / path).exists():
-        if os.environ.get("CI"):
-            pytest.fail(f"{tool} is missing")
-        pytest.skip(f"{tool.name} is missing: bash .ci/install-servers installs it")
-    return tool
+def tool(path):
+    if not (found := ROOT / ".tools" / path).exists():
+        unavailable(f"{found.name} is missing: bash .ci/install-servers installs it")
+    return found
+
+
+def unavailable(reason):
+    """Skip the test, except in CI, where every test must run."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @contextlib.contextmanager
@@ -74,8 +77,9 @@ def disk(folder):
     yield str(folder)
 
 
-@contextlib.contextmanager
-def seaweedfs(folder):
+def seaweedfs_command(folder, address, s3_port):
+    """Writes the server's keys to `folder`, where the command must then run."""
+
     def identity(key, secret, actions):
         credentials = [{"accessKey": key, "secretKey": secret}]
         return {"name": key, "credentials": credentials, "actions": actions}
@@ -86,26 +90,29 @@ def seaweedfs(folder):
         identity(*LIMITED.values(), limited),
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    names = [
-        f"{part}.port{kind}"
-        for part in ("s3", "master", "volume", "filer")
-        for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [
-        *(_tool("seaweedfs/bin/weed"), "server", "-s3", f"-dir={folder}", "-s3.config=s3.json"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.peers=none", "-master.telemetry=false"),
+    parts = ("s3", "master", "volume", "filer")
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    others = [port for port in free_ports(len(names)) if port != s3_port]
+    return [
+        *(tool("seaweedfs/bin/weed"), "server", "-s3", "-dir=.", "-s3.config=s3.json"),
+        *(f"-ip={address}", f"-ip.bind={address}", "-master.peers=none", "-master.telemetry=false"),
         *("-s3.port.iceberg=0", "-volume.minFreeSpace=0", "-master.volumeSizeLimitMB=256"),
-        *(f"-{name}={port}" for name, port in ports.items()),
+        *(f"-{name}={port}" for name, port in zip(names, [s3_port, *others], strict=False)),
     ]
 
+
+@contextlib.contextmanager
+def seaweedfs(folder):
+    (port,) = free_ports(1)
+    command = seaweedfs_command(folder, "127.0.0.1", port)
+
     def make_bucket():
-        _connect(ports["s3.port"])
+        _connect(port)
         fsspec.get_filesystem_class("s3").clear_instance_cache()
         fsspec.filesystem("s3").makedirs("bucket", exist_ok=True)
         fsspec.filesystem("s3").pipe_file("bucket/ready", os.urandom(4096))
 
-    endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}"}
+    endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
     try:
         with _running(command, folder, endpoint, make_bucket):
             yield "s3://bucket"
@@ -117,7 +124,7 @@ def seaweedfs(folder):
 def azurite(folder):
     (port,), key = free_ports(1), base64.b64encode(b"test-secret").decode()
     command = [
-        *(_tool("azurite/node_modules/.bin/azurite-blob"), "--blobHost", "127.0.0.1"),
+        *(tool("azurite/node_modules/.bin/azurite-blob"), "--blobHost", "127.0.0.1"),
         *("--blobPort", port, "--inMemoryPersistence", "--disableTelemetry"),
         *("--skipApiVersionCheck", "--silent"),
     ]
