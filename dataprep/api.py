@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dataprep.encoding import advice
 from dataprep.execute.hooks import HookSource, hook_source
 from dataprep.options import ConvertOptions
 from dataprep.plan.job import Job
@@ -82,6 +83,7 @@ def convert(
         if name in ConvertOptions.__dataclass_fields__
     }
     output = storage.normalize(output)
+    advice.warn_of_table_suffix(output, format)
     if append and manifest.has_manifest(output):
         base = manifest.read_manifest(output)
         given |= {"format": format or base.format, "compression": compression or base.compression}
@@ -143,7 +145,9 @@ def _convert(
             else RangeSource(reader, job)
         )
         with contextlib.closing(source):
-            if isinstance(source, FileSource) and hook is None:
+            if isinstance(source, FileSource) and (
+                hook is None or hook.form("files", options) == "batch"
+            ):
                 source.number_classes((staging.base and staging.base.class_names) or [], progress)
             results = driver.convert(source.pieces(), lambda: source.total)
         if isinstance(reader, FileReader) and reader.fingerprint() != fingerprint:

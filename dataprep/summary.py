@@ -31,3 +31,4 @@ class ConvertResult:
     skipped_reasons: dict[str, int]
     narrowed: list[str]
     resumed: int
+    duplicates: int = 0

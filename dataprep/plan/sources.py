@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from dataprep.execute.inputs import record_editor
 from dataprep.plan import planning
 from dataprep.plan.job import Job, Piece
 from dataprep.progress import OnProgress, Progress
@@ -27,6 +28,13 @@ class RangeSource:
 
     def __init__(self, reader: Reader, job: Job) -> None:
         self._reader, options = reader, job.options
+        if isinstance(reader, DatasetReader):
+            job.renumber = record_editor(
+                reader, options.classes or (), fixed=options.classes is not None
+            )
+            if reader.splits and not options.is_split:
+                job.shard_splits = reader.shard_splits()
+        self._job = job
         ranges = planning.first_records(reader.tasks(), options.limit)
         self.total: int | None = sum(task.end - task.start for task in ranges)
         if type(reader).tasks is Reader.tasks:
@@ -42,8 +50,10 @@ class RangeSource:
         job.reader = reader
 
     def pieces(self) -> Iterator[Piece]:
-        for number, tasks in enumerate(self._groups):
-            yield Piece(number, sum(task.end - task.start for task in tasks), tasks)
+        cuts = planning.cut_for_hook(self._job, self._groups)
+        for number, (tasks, continues) in enumerate(cuts):
+            inputs = sum(task.end - task.start for task in tasks)
+            yield Piece(number, inputs, tasks, continues=continues)
 
     def skipped(self) -> Mapping[str, int]:
         return self._reader.skipped
@@ -145,7 +155,8 @@ class FileSource:
 
     def pieces(self) -> Iterator[Piece]:
         items = itertools.islice(self._items(), self._job.options.limit)
-        for number, files in enumerate(planning.cut_files(items, self._job.options)):
+        granule = planning.granule(self._job, "samples" if self._reader.group_by_key else "files")
+        for number, files in enumerate(planning.cut_files(items, self._job.options, granule)):
             yield Piece(number, len(files), files)
         self._listed(None)
 

@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from dataprep.encoding import advice
 from dataprep.encoding.rows import SchemaConflictError
+from dataprep.execute import labels, splitting
+from dataprep.execute.output import complete_schema
 from dataprep.execute.rejection import after_crash, check_rejected
 from dataprep.execute.task import convert_piece
 from dataprep.plan import planning
@@ -44,6 +47,7 @@ class Driver:
         self._syncing = ThreadPoolExecutor(1)
         self._syncs: list[Any] = []
         self._resumed = 0
+        self._splits: list[str | None] = []
 
     def convert(self, pieces: Iterable[Piece], total: Callable[[], int | None]) -> list[TaskResult]:
         """Run the first stage, stopping as soon as the results so far can't be committed."""
@@ -114,7 +118,7 @@ class Driver:
     def _shards(self, parts: list[Part]) -> list[Shard]:
         options = self._options
         plans: list[list[Slice]] = []
-        for side, split in enumerate(options.sides):
+        for side, split in enumerate(self._splits):
             mine = [part for part in parts if part.shard.split == split]
             if options.shuffle:
                 from dataprep.write.shuffling import shuffle
@@ -153,6 +157,23 @@ class Driver:
                 f"Every input was rejected or dropped. The first: {rejected[0]['error']}"
             )
         schema = self._schema(results, class_names)
+        schema = complete_schema(self._job, schema)
+        if self._job.hook:
+            class_names = labels.agreed_class_names(results)
+        if options.dedup:
+            from dataprep.write import dedup
+
+            results = dedup.deduplicate(
+                self._job,
+                results,
+                schema,
+                (staging.output, base) if base else None,
+                lambda stage, unit, function, tasks, total: self._run(
+                    stage, unit, function, tasks, lambda: total
+                ),
+            )
+        self._splits = splitting.split_names(self._job, [p for r in results for p in r.parts])
+        advice.suggest_raw_arrays(schema)
         shards = self._shards([part for result in results for part in result.parts])
         summary = self._summary(results, shards, skipped)
         if not shards:
@@ -173,7 +194,7 @@ class Driver:
             [*(base.shards if base else ()), *shards],
             schema if shards or base else empty_schema,
             class_names or (base.class_names if base else None),
-            [name for name, _ in options.split],
+            [n for n in self._splits if n],
             self._stage_rejected(rejected, inside),
             [*(base.conversions if base else ()), summary],
         )
@@ -214,8 +235,7 @@ class Driver:
         skipped: Mapping[str, int],
     ) -> dict[str, Any]:
         narrowed = dict.fromkeys(name for result in results for name in result.narrowed)
-        for name in narrowed:
-            _log.warning("%r is float64 and was stored as float32. --exact keeps every bit.", name)
+        advice.warn_narrowed(narrowed, {n for r in results for n in r.plain_floats})
         return {
             "id": self._staging.job_id,
             "records": sum(shard.records for shard in shards),
@@ -223,7 +243,8 @@ class Driver:
             "bytes": sum(shard.size for shard in shards),
             "splits": {
                 name: sum(shard.records for shard in shards if shard.split == name)
-                for name, _ in self._options.split
+                for name in self._splits
+                if name
             },
             "inputs": sum(result.inputs for result in results) + sum(skipped.values()),
             "converted": sum(result.converted for result in results),
@@ -231,6 +252,7 @@ class Driver:
             "rejected": sum(len(result.rejected) for result in results),
             "skipped": sum(skipped.values()),
             "skipped_reasons": dict(sorted(skipped.items())),
+            "duplicates": sum(r.duplicates for r in results),
             "narrowed": list(narrowed),
         }
 
