@@ -1,7 +1,8 @@
 """ODPS (MaxCompute) tables, through pyodps and its Arrow tunnel.
 
-`service` owns the client, its retries and its errors; `types` the corrections to what pyodps
-makes of each column type; `reader` and `upload` the two directions.
+`reader` and `upload` are the two directions. `catalog` plans a table's partitions, `sql` runs
+statements, and `download` gets the rows of either. `service` owns the client, its retries and its
+errors, and `types` corrects what pyodps makes of each column type.
 """
 
 from readers.errors import require

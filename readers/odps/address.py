@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UsageError
+from readers.io.sources import source_list
 
-_URL = re.compile(r"odps://([\w-]*)/(?:(\w+)/)?(\w+)/?(?:\?(.*))?", re.ASCII)
+_URL = re.compile(r"odps://([\w-]*)(?:/(?:(\w+)/)?(\w+))?/?(?:\?(.*))?", re.ASCII | re.DOTALL)
 _FORM = "odps://project/[schema/]table[?partition=key=value]"
 
 Partition = dict[str, str]
@@ -18,7 +19,10 @@ Partition = dict[str, str]
 
 @dataclass(frozen=True)
 class Address:
-    """A table. An empty `project` stands for the one in the environment."""
+    """A table. An empty `project` stands for the one in the environment.
+
+    The address of a query has only a project.
+    """
 
     project: str
     schema: str | None
@@ -34,14 +38,14 @@ class Address:
 def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
     """The table, and the values of `partition` and of the other `options` in the query."""
     match = _URL.fullmatch(url)
-    if not match:
+    if not match or not (match[3] or "query" in options):
         if "@" in url:
             raise DataprepError(
                 "An odps:// URL holds credentials, which would end up in logs. "
                 "Set ODPS_ACCESS_ID and ODPS_ACCESS_KEY instead."
             )
         raise DataprepError(f"{url.partition('?')[0]} is not of the form {_FORM}.")
-    address = Address(match[1], match[2], match[3])
+    address = Address(match[1], match[2], match[3] or "")
     query: dict[str, list[str]] = {name: [] for name in ("partition", *options)}
     for item in filter(None, (match[4] or "").split("&")):
         name, _, value = item.partition("=")
@@ -53,6 +57,50 @@ def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
             )
         query[name].append(unquote(value))
     return address, query
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a reader is to read. `partitions` are patterns; none stands for all."""
+
+    address: Address
+    partitions: list[Partition]
+    where: str | None = None
+    query: str | None = None
+    instance: str | None = None
+
+
+def parse_source(
+    uri: str | Sequence[str], partition: str | Sequence[str], **options: str | None
+) -> Source:
+    """A source from its URLs and the reader's options. Each option may be in a URL instead."""
+    urls = [parse_url(url, *options) for url in source_list(uri)]
+    address, first = urls[0]
+    specs = [spec for _, query in urls for spec in query["partition"]]
+    for other, query in urls if len(urls) > 1 else ():
+        if other != address or not query["partition"] or any(query[o] != first[o] for o in options):
+            raise UsageError(
+                "Several odps:// sources must be partitions of one table, read in one way. "
+                "Convert the others one by one, with --append."
+            )
+    if specs and partition:
+        raise UsageError(f"{address}: give partitions in the URL or as an option, not both.")
+    specs += [partition] if isinstance(partition, str) else partition
+    for name, value in options.items():
+        if len(values := [one for one in (*first[name], value) if one is not None]) > 1:
+            raise UsageError(f"{address}: give {name} once, in the URL or as an option.")
+        options[name] = values[0] if values else None
+    source = Source(address, [parse_partition(spec) for spec in specs], **options)
+    if source.instance is not None and not re.fullmatch(r"[\w-]+", source.instance, re.ASCII):
+        raise UsageError(f"{source.instance!r} is not the ID of an instance.")
+    if source.query is None and not address.table:
+        raise UsageError(f"{address} names no table. Write {_FORM}, or give the option query.")
+    if source.query is not None and (address.table or specs or source.where is not None):
+        raise UsageError(
+            f"{address}: a query names its own tables and rows. "
+            f"Give it with just odps://{address.project}, and no partition or where."
+        )
+    return source
 
 
 def parse_partition(text: str) -> Partition:

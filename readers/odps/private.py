@@ -14,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import odps
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from readers.errors import DataprepError
 
@@ -36,6 +38,7 @@ _set_options = internal("odps.config:set_global_options")
 _RestClient = internal("odps.rest:RestClient")
 internal("odps.rest:RestClient.is_ok")
 internal("odps.rest:RestClient.request")
+internal("odps.tunnel.io.reader:TunnelArrowReader._convert_struct_timestamps")
 _tunnel_rest = internal("odps.tunnel.base:BaseTunnel.tunnel_rest")
 
 
@@ -85,6 +88,7 @@ class _TunnelClient(_RestClient):  # type: ignore[misc, valid-type]
             raise NotRetried(error) from None
 
 
+@functools.cache
 def without_retries(tunnel_class: type) -> type:
     """A tunnel class whose requests are made once, and fail with `NotRetried`."""
 
@@ -101,6 +105,30 @@ def without_retries(tunnel_class: type) -> type:
 def keep_columns(session: Any, names: Sequence[str]) -> None:
     """Hide a session's other columns: pyodps wants an Arrow type for each, read or not."""
     session.schema = odps.types.OdpsSchema([session.schema[name] for name in names])
+
+
+def keep_null_timestamps(stream: Any) -> None:
+    """A query's TIMESTAMP arrives as seconds and nanoseconds, which pyodps joins wrongly.
+
+    It makes a null 1970, and lets a time outside the years 1678 to 2261 wrap around.
+    """
+    stream._convert_struct_timestamps = _join_timestamps
+
+
+def _join_timestamps(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    columns = batch.columns
+    for index, (column, field) in enumerate(zip(batch.columns, schema, strict=True)):
+        if pa.types.is_struct(column.type) and pa.types.is_timestamp(field.type):
+            seconds, nanoseconds = column.flatten()
+            try:
+                ticks = pc.add_checked(pc.multiply_checked(seconds, 10**9), nanoseconds)
+            except pa.ArrowInvalid:
+                raise DataprepError(
+                    f"Column {field.name!r} has a TIMESTAMP outside the years 1678 to 2261, which "
+                    "Arrow's nanoseconds can't hold. Cast it to DATETIME in a query."
+                ) from None
+            columns[index] = ticks.cast(pa.timestamp("ns"))
+    return pa.RecordBatch.from_arrays(columns, names=schema.names)
 
 
 def spark_is_running() -> bool:

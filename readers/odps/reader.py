@@ -1,21 +1,21 @@
-"""An ODPS table as a reader: each partition is a shard."""
+"""The reader of ODPS tables and queries. Each partition is a shard, and so is a query's result."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from readers.base import Task, check_range, digest
-from readers.errors import DataprepError
-from readers.io.sources import source_list
-from readers.io.storage import natural_key
-from readers.odps.address import check_keys, parse_partition, parse_url, selects, spec_of
-from readers.odps.download import Download, Snapshot, take_snapshot
+from readers.base import Task, Unit, check_range, digest
+from readers.errors import DataprepError, UsageError
+from readers.odps import sql
+from readers.odps.address import Address, check_keys, parse_source
+from readers.odps.catalog import Listed, count_rows, list_partitions, several_at_once
+from readers.odps.download import Download, Snapshot, columns_of, counted_by_session, start_session
 from readers.odps.login import Login
 from readers.odps.service import DEFAULT_RETRIES, Service, changed
 from readers.odps.types import arrow_type
@@ -26,7 +26,8 @@ _TASK_BYTES = 48 << 20
 _MOST_ROWS_PER_BATCH = 16_384
 _GUESSED_VALUE_BYTES = 24
 _GUESSED_COMPRESSION = 2
-_SESSIONS_AT_ONCE = 8
+# Half of what the service allows in five minutes.
+_MOST_SHARED_SESSIONS = 100
 
 _planning = threading.RLock()
 
@@ -35,9 +36,13 @@ class OdpsReader(TableReader):
     """Reads `odps://project/[schema/]table[?partition=...]`, with the environment's credentials.
 
     partition: one or more of `key=value[,key=value]`; values may be patterns. All by default.
+    where: a SQL condition that the rows must meet.
+    query: a SELECT statement to read instead of a table. The URL is then `odps://project`.
+    instance: the ID of an earlier run of the same SQL, whose result is read again.
     binary_columns: STRING columns to serve as bytes, because they aren't UTF-8.
     compress: have the service compress what it sends.
     retries: how often a request that fails, with no row gained, is made again.
+    listed_counts: take the partitions' row counts from the table's statistics.
     """
 
     def __init__(
@@ -50,46 +55,94 @@ class OdpsReader(TableReader):
         binary_columns: str | Sequence[str] = (),
         compress: bool | str = False,
         retries: int | str = DEFAULT_RETRIES,
+        where: str | None = None,
+        query: str | None = None,
+        instance: str | None = None,
+        listed_counts: bool | str = True,
     ) -> None:
         super().__init__(columns=columns, as_vector=as_vector)
-        urls = [parse_url(url) for url in source_list(uri)]
-        address = urls[0][0]
-        specs = [spec for _, query in urls for spec in query["partition"]]
-        if len(urls) > 1 and any(one != address or not q["partition"] for one, q in urls):
-            raise DataprepError(
-                "Several odps:// sources must be partitions of one table. "
-                "Convert the others one by one, with --append."
-            )
-        if specs and partition:
-            raise DataprepError(f"{address}: give partitions in the URL or as an option, not both.")
-        specs += [partition] if isinstance(partition, str) else partition
-        self._wanted = [parse_partition(spec) for spec in specs]
+        self._source = parse_source(uri, partition, where=where, query=query, instance=instance)
+        if self._source.where is not None:
+            sql.check_filter(self._source.where)
         self._binary_columns = parse_list(binary_columns)
         self._compress = parse_flag("compress", compress)
-        self._service = Service(address, self._log_in(), parse_count("retries", retries))
+        self._listed_counts = parse_flag("listed_counts", listed_counts)
+        retries = parse_count("retries", retries)
+        self._service = Service(self._source.address, self._log_in(), retries)
+        self._limit: int | None = None
+        self._asked_task_rows: int | None = None
+        self._only: Collection[str] | None = None
+        self._listing: dict[str, Listed] | None = None
         self._planned: dict[str, Snapshot] | None = None
         self._downloads: dict[str, Download] = {}
-        self._describe()
+        self._keys: dict[str, str] = {}
+        self._needs_sql = True
+        if self._source.query is None:
+            self._describe_table()
+        else:  # Only its result tells a query's columns.
+            result = self._result_of(sql.users_query(self._source.query, self._address.project))
+            self._describe_columns(dict(result.columns))
+            self._planned = {str(self._address): result}
 
     def __repr__(self) -> str:
-        return f"OdpsReader({str(self._service.address)!r})"
+        return f"OdpsReader({str(self._address)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        self._snapshots()  # Every copy must share the sessions, or their rows could differ.
-        return vars(self) | {"_downloads": {}}
+        """Copies share the plan, and the sessions of the partitions that several tasks read."""
+        with _planning:
+            planned, service = self._snapshots(), self._service
+            shared = self._largest(self._asked_task_rows or self._task_rows)
+            names = [name for name in planned if name in shared and not planned[name].session_id]
+            started = several_at_once(
+                lambda n, stop: start_session(service, planned[n], stop), names
+            )
+            planned.update(zip(names, started, strict=True))
+        listing = self._listing and {
+            name: Listed(one.snapshot) for name, one in self._listing.items()
+        }
+        return vars(self) | {"_downloads": {}, "_listing": listing}
+
+    def expect_at_most(self, records: int) -> None:
+        """Plan only as many partitions as hold the first `records` rows."""
+        self._limit = records
+
+    def expect_only(self, shard_names: Collection[str]) -> None:
+        """Plan only these partitions, if none is planned yet."""
+        self._only = set(shard_names)
 
     def source_schema(self) -> pa.Schema:
         return self._source_schema
+
+    def source_units(self) -> list[Unit]:
+        """Nothing tells whether SQL would give the same rows again, so its result has no stamp."""
+        if self._needs_sql:
+            return [Unit(str(self._address))]
+        types = self.metadata.column_dtypes
+        # The times are to the second, so the size may tell two writes apart where they don't.
+        return [
+            Unit(name, digest([one.stamp, one.size, types]) if all(one.stamp) else "")
+            for name, (one, _) in self._listed().items()
+        ]
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
         return {name: (0, snapshot.count) for name, snapshot in self._snapshots().items()}
 
     def tasks(self, records_per_task: int | None = None) -> list[Task]:
-        return super().tasks(self._task_rows if records_per_task is None else records_per_task)
+        if records_per_task is not None:
+            tasks = super().tasks(records_per_task)
+            self._asked_task_rows = records_per_task
+            return tasks
+        tasks = []
+        for name, (_, count) in self.create_shards().items():
+            step = self._task_rows if name in self._cut else max(count, 1)
+            tasks += [Task(name, at, min(at + step, count)) for at in range(0, count, step)]
+        return tasks
 
     def fingerprint(self) -> str:
-        shards = [(name, one.stamp, one.count) for name, one in self._snapshots().items()]
-        return digest([shards, self.metadata.column_dtypes, self._task_rows])
+        snapshots = self._snapshots().items()
+        shards = [(name, one.instance or one.stamp, one.count) for name, one in snapshots]
+        whole = [n for n, one in snapshots if one.count > self._task_rows and n not in self._cut]
+        return digest([shards, self.metadata.column_dtypes, self._task_rows, *whole])
 
     def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
         snapshot = self._snapshots().get(task.shard_name)
@@ -113,77 +166,121 @@ class OdpsReader(TableReader):
     def _log_in(self) -> Login:
         return Login()
 
-    def _describe(self) -> None:
-        address = self._service.address
-        table = self._service.describe()
-        if table.is_virtual_view:
-            raise DataprepError(
-                f"{address} is a view, which the tunnel can't download. "
-                "Store it as a table first, with CREATE TABLE ... AS SELECT."
-            )
-        self._keys = [column.name for column in table.table_schema.partitions or ()]
-        for wanted in self._wanted:
-            check_keys(address, wanted, self._keys)
-        columns = table.table_schema.columns
-        check_columns([*(self.columns or ()), *self._binary_columns], [c.name for c in columns])
+    @property
+    def _address(self) -> Address:
+        return self._service.address
+
+    def _describe_table(self) -> None:
+        source, table = self._source, self._service.describe()
+        self._keys = {one.name: str(one.type) for one in table.table_schema.partitions or ()}
+        for wanted in source.partitions:
+            check_keys(self._address, wanted, list(self._keys))
+        stored = dict(columns_of(table.table_schema))
+        if self.as_vector and self.columns is None:
+            # ElasticDL's vectors end with the table's last column, which is often the label.
+            self.columns = list(stored)
+        self._describe_columns(stored | self._keys)
+        self._needs_sql = source.where is not None or sql.needs_select(self._service, table)
+        if source.instance and not self._needs_sql:
+            raise UsageError(f"{self._address} is read without SQL. Leave `instance` out.")
+
+    def _describe_columns(self, types: dict[str, str]) -> None:
+        check_columns([*(self.columns or ()), *self._binary_columns], list(types))
         fields = {}
-        for column in columns:
-            kind = self._arrow_type(column.name, str(column.type))
-            if kind is not None:
-                fields[column.name] = kind
-            elif self.columns is None or column.name in self.columns:
+        for name, sql_type in types.items():
+            if (kind := self._arrow_type(name, sql_type)) is not None:
+                fields[name] = kind
+            elif self.columns is None or name in self.columns:
                 raise DataprepError(
-                    f"{address}: column {column.name!r} is {column.type}, which the Arrow tunnel "
+                    f"{self._address}: column {name!r} is {sql_type}, which the Arrow tunnel "
                     "can't send. Choose the other columns with --columns, or cast it to STRING."
                 )
         self._source_schema = pa.schema(fields)
+
+    def _arrow_type(self, name: str, sql_type: str) -> pa.DataType | None:
+        return arrow_type(sql_type, text_as_bytes=name in self._binary_columns)
+
+    def _listed(self) -> dict[str, Listed]:
+        with _planning:
+            if self._listing is None:
+                table = self._service.describe()
+                self._columns = columns_of(table.table_schema)
+                found = list_partitions(self._service, table, self._source.partitions)
+                self._listing = {
+                    self._address.with_partition(one.snapshot.partition): (
+                        one if self._listed_counts else Listed(one.snapshot)
+                    )
+                    for one in found
+                }
+            return self._listing
 
     def _snapshots(self) -> dict[str, Snapshot]:
         if self._planned is None:
             with _planning:
                 if self._planned is None:
-                    self._planned = self._plan()
+                    found = [self._selected()] if self._needs_sql else self._counted()
+                    for snapshot in found:
+                        self._check_types(snapshot)
+                    self._planned = {self._address.with_partition(s.partition): s for s in found}
         return self._planned
 
-    def _plan(self) -> dict[str, Snapshot]:
-        service = self._service
-        table = service.describe()
-        found = self._partitions(table) if self._keys else [({}, table)]
-        pool, stop = ThreadPoolExecutor(_SESSIONS_AT_ONCE), threading.Event()
-        try:
-            futures = [pool.submit(take_snapshot, service, *pair, stop) for pair in found]
-            for future in as_completed(futures):
-                future.result()
-        finally:
-            stop.set()  # After a failure or Ctrl-C, the others' retries would hold up the exit.
-            pool.shutdown(wait=False, cancel_futures=True)
-        snapshots = [future.result() for future in futures]
-        schema = self.schema
-        for snapshot in snapshots:
-            sent = dict(snapshot.columns)
-            for field in schema:
-                if field.name not in self._keys and (
-                    field.name not in sent
-                    or self._arrow_type(field.name, sent[field.name]) != field.type
-                ):
-                    raise changed(str(service.address))
-        return {service.address.with_partition(one.partition): one for one in snapshots}
+    def _counted(self) -> list[Snapshot]:
+        listed = [one for n, one in self._listed().items() if self._only is None or n in self._only]
+        service, columns = self._service, self._columns
+        if self._limit is None:
+            return several_at_once(
+                lambda one, stop: count_rows(service, one, columns, stop), listed
+            )
+        found, rows = [], 0
+        for one in listed:
+            if rows >= self._limit:
+                break
+            found.append(count_rows(service, one, columns))
+            rows += found[-1].count
+        return found
 
-    def _arrow_type(self, name: str, sql: str) -> pa.DataType | None:
-        return arrow_type(sql, text_as_bytes=name in self._binary_columns)
+    def _selected(self) -> Snapshot:
+        """The result of a SELECT for the table's chosen columns, partitions and rows."""
+        conditions = [self._source.where] if self._source.where else []
+        if self._source.partitions:
+            partitions = [one.snapshot.partition for one in self._listed().values()]
+            conditions.insert(0, sql.in_partitions(partitions, self._keys))
+        return self._result_of(
+            sql.select(self._service, self.schema.names, conditions, self._limit)
+        )
 
-    def _partitions(self, table: Any) -> list[tuple[dict[str, str], Any]]:
-        address = self._service.address
-        listed = self._service.call(lambda: list(table.iterate_partitions()), str(address))
-        found = [(dict(one.partition_spec.items()), one) for one in listed]
-        found.sort(key=lambda pair: natural_key(spec_of(pair[0])))
-        for wanted in self._wanted:
-            if not any(selects(wanted, partition) for partition, _ in found):
-                last = "; ".join(spec_of(partition) for partition, _ in found[-5:]) or "none"
-                raise DataprepError(
-                    f"{address} has no partition {spec_of(wanted)}. Its last ones are: {last}."
-                )
-        return [pair for pair in found if any(selects(w, pair[0]) for w in self._wanted or [{}])]
+    def _result_of(self, statement: sql.Statement) -> Snapshot:
+        if self._source.instance:
+            instance = sql.earlier_run(self._service, statement, self._source.instance)
+        else:
+            instance = sql.run(self._service, statement)
+            logging.getLogger("dataprep").info(
+                "To read these very rows again, as resuming must, add --reader-option instance=%s",
+                instance.id,
+            )
+        return counted_by_session(self._service, Snapshot({}, instance=instance))
+
+    def _check_types(self, snapshot: Snapshot) -> None:
+        sent = {name: self._arrow_type(name, sql_type) for name, sql_type in snapshot.columns}
+        for field in self.schema:
+            if field.name not in snapshot.partition and sent.get(field.name) != field.type:
+                raise changed(str(self._address))
+
+    @functools.cached_property
+    def _cut(self) -> set[str]:
+        """The shards that are cut into several tasks. One task reads each of the others."""
+        return self._largest(self._task_rows)
+
+    def _largest(self, rows: int) -> set[str]:
+        """The shards of more than `rows` rows whose tasks can share a session.
+
+        Such a session starts before any task does, so the quota leaves it to the largest. With
+        more partitions than that, one task for each of the others keeps all workers busy.
+        """
+        large = {name: one for name, one in self._snapshots().items() if one.count > rows}
+        waiting = [name for name, one in large.items() if one.counted_by_statistics]
+        waiting.sort(key=lambda name: -large[name].count)
+        return set(large) - set(waiting[_MOST_SHARED_SESSIONS:])
 
     @functools.cached_property
     def _task_rows(self) -> int:
@@ -210,7 +307,7 @@ class OdpsReader(TableReader):
                     column.validate(full=True)
             except pa.ArrowInvalid:
                 raise DataprepError(
-                    f"{self._service.address.with_partition(snapshot.partition)}: column "
+                    f"{self._address.with_partition(snapshot.partition)}: column "
                     f"{field.name!r} holds bytes that aren't UTF-8. To read them as they are, "
                     f"pass --reader-option binary_columns={field.name}."
                 ) from None

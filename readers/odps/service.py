@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import urllib3
 from odps import ODPS, errors
-from odps.tunnel import TableTunnel
+from odps.tunnel import InstanceTunnel, TableTunnel
 
-from readers.errors import DataprepError
+from readers.errors import ChangedError, DataprepError
 from readers.odps.address import Address
 from readers.odps.login import Login, hiding_secrets
 from readers.odps.private import DecodeError, NotRetried, own_options, without_retries
@@ -29,6 +29,11 @@ DEFAULT_RETRIES = 12
 FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 60
 _RETRIES_AT_FIRST_CONTACT = 3
+# Other workers and jobs compete for a table's new sessions, so one may wait through several
+# periods of the quota: by default, for half an hour.
+_QUOTA_WAITS_PER_RETRY = 10
+_LONGEST_QUOTA_WAIT_SECONDS = 15
+_QUOTA_WAITS_BEFORE_NOTICE = 5
 _TRANSIENT_STATUSES = (308, 408, 429)
 _TRANSIENT_CODES = ("FlowExceeded", "CorruptedDataStream", "DataUnderReplication")
 _CHANGED_CODES = ("TableModified", "SchemaModified", "DataVersionConflict")
@@ -63,7 +68,7 @@ _FAILURES = (
 
 
 def changed(place: str) -> DataprepError:
-    return DataprepError(
+    return ChangedError(
         f"{place} changed during the job, so its rows no longer have the same numbers. "
         "Run again when nothing writes to it, or read a partition that is finished."
     )
@@ -101,6 +106,14 @@ class Service:
     def tunnel(self) -> Any:
         return without_retries(TableTunnel)(self.client, endpoint=self._login.tunnel_endpoint)
 
+    def instance_tunnel(self, project: str) -> Any:
+        endpoint = self._login.tunnel_endpoint
+        return without_retries(InstanceTunnel)(self.client, project=project, endpoint=endpoint)
+
+    def beside(self, table: str) -> Service:
+        """The service for another table in the same project and schema."""
+        return Service(dataclasses.replace(self.address, table=table), self._login, self._retries)
+
     def table(self) -> Any:
         """pyodps's handle on the table, which may hold remembered metadata."""
         address = self.address
@@ -125,11 +138,12 @@ class Service:
         place: str,
         retries: int | None = None,
         stop: threading.Event | None = None,
+        waits_for_quota: bool = False,
     ) -> T:
         """Run `request` under our pyodps options, and again after each failure that may pass."""
         retries = self._retries if retries is None else retries
         stop = stop or threading.Event()
-        failures = 0
+        failures = refusals = 0
         while True:
             try:
                 with own_options(), hiding_secrets():
@@ -144,15 +158,23 @@ class Service:
             if not transient and code not in _TRANSIENT_CODES:
                 remedy = _REMEDIES.get(status or 0, "")
                 raise ServiceError(f"{place}: ODPS refused: {cause} {remedy}".strip(), code)
-            if failures >= retries:
+            over_quota = waits_for_quota and (status == 429 or code == "FlowExceeded")
+            if refusals >= retries * _QUOTA_WAITS_PER_RETRY if over_quota else failures >= retries:
+                tries = counted(failures + refusals + 1, "try", "tries")
                 raise ServiceError(
-                    f"{place}: gave up after {counted(failures + 1, 'try', 'tries')}: {cause} "
-                    f"Check the endpoint ({self._login.endpoint}), the network and the quota.",
+                    f"{place}: gave up after {tries}: {cause} Check the endpoint "
+                    f"({self._login.endpoint}), the network and the project's tunnel quota.",
                     code,
                 )
-            wait = min(FIRST_WAIT_SECONDS * 2**failures, _LONGEST_WAIT_SECONDS)
-            level = logging.WARNING if failures else logging.INFO
-            logging.getLogger("dataprep").log(level, "%s: %s Trying again.", place, cause)
+            logger = logging.getLogger("dataprep")
+            if over_quota:
+                wait = min(FIRST_WAIT_SECONDS * 2 ** min(refusals, 30), _LONGEST_QUOTA_WAIT_SECONDS)
+                if (refusals := refusals + 1) == _QUOTA_WAITS_BEFORE_NOTICE:
+                    logger.info("%s: waiting for the service's quota of new sessions.", place)
+            else:
+                wait = min(FIRST_WAIT_SECONDS * 2**failures, _LONGEST_WAIT_SECONDS)
+                level = logging.WARNING if failures else logging.INFO
+                logger.log(level, "%s: %s Trying again.", place, cause)
+                failures += 1
             if stop.wait(wait * random.uniform(1, 1.25)):
                 raise ServiceError(f"{place}: {cause}", code)
-            failures += 1

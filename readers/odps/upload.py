@@ -1,8 +1,13 @@
-"""Writes rows to an ODPS table: numbered blocks from any process, then one commit."""
+"""Writes rows to an ODPS table: numbered blocks from any process, then one commit.
+
+A Delta table takes no such upload. Its rows go to a scratch table, and one INSERT moves them on.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import re
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,14 +15,15 @@ import pyarrow as pa
 
 from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
+from readers.odps import sql
 from readers.odps.address import Partition, check_keys, spec_of
-from readers.odps.download import take_snapshot
+from readers.odps.download import Snapshot, counted_by_session
 from readers.odps.service import BadStream, Service, ServiceError
 from readers.odps.types import arrow_type, sql_type, wire_type
 
 MAX_BLOCKS = 20_000
 _MISSING_CODES = ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
-_NEW_TYPES = {"odps.sql.type.system.odps2": "true", "odps.sql.decimal.odps2": "true"}
+_SCRATCH_DAYS = 2
 
 
 def find_table(service: Service) -> Any | None:
@@ -40,16 +46,21 @@ def column_definitions(schema: pa.Schema) -> str:
 
 
 def create_table(service: Service, schema: pa.Schema, partition: Partition) -> None:
-    address = service.address
     keys = ", ".join(f"{_identifier(key)} string" for key in partition)
+    _create(service, column_definitions(schema), keys)
+
+
+def _create(service: Service, columns: str, keys: str, days: int | None = None) -> None:
+    address = service.address
     service.call(
         lambda: service.client.create_table(
             address.table,
-            (column_definitions(schema), keys),
+            (columns, keys),
             project=address.project,
             schema=address.schema,
             if_not_exists=True,
-            hints=dict(_NEW_TYPES),
+            lifecycle=days,
+            hints=dict(sql.NEW_TYPES),
         ),
         str(address),
         retries=1,  # A failed statement has no status that tells whether it may pass.
@@ -65,8 +76,8 @@ class Upload:
     def __init__(self, service: Service, table: Any, partition: Partition, mode: str) -> None:
         self._service = service
         address = service.address
-        keys = [column.name for column in table.table_schema.partitions or ()]
-        check_keys(address, partition, keys)
+        keys = {column.name: str(column.type) for column in table.table_schema.partitions or ()}
+        check_keys(address, partition, list(keys))
         if len(partition) != len(keys):
             raise DataprepError(
                 f"{address} is partitioned. Name one partition to write: "
@@ -82,12 +93,17 @@ class Upload:
                     "can't write. Write to a table without it."
                 )
             self._types[column.name.lower()] = str(column.type)
-        if mode == "error" and self._has_rows(table):
+        is_delta = sql.is_delta(service, table)
+        if mode == "error" and self._has_rows(keys, is_delta):
             raise DataprepError(
                 f"{self._place} already has rows. Pass --overwrite to replace them, "
                 "or put mode=append in the URL's query to add to them."
             )
         options = {"overwrite": mode == "overwrite", "create_partition": bool(keys)}
+        self._insert: sql.Statement | None = None
+        if is_delta:
+            self._use_scratch_table(keys, overwrite=mode == "overwrite")
+            options = {}
         self._id = service.call(lambda: self._session(**options).id, self._place)
 
     @property
@@ -104,15 +120,15 @@ class Upload:
                 "exist yet."
             )
         columns = {}
-        for name, sql in self._types.items():
+        for name, kind in self._types.items():
             source = batch.column(given.index(name))
-            column = cast_exactly(source, arrow_type(sql))
+            column = cast_exactly(source, arrow_type(kind))
             if column is None:
                 raise DataprepError(
-                    f"{self._place}: column {name!r} is {sql}, which would change the "
+                    f"{self._place}: column {name!r} is {kind}, which would change the "
                     f"{source.type} values to write. Give the column a type that holds them."
                 )
-            columns[name] = column.view(wire_type(sql))
+            columns[name] = column.view(wire_type(kind))
         return pa.record_batch(columns)
 
     def write_block(self, number: int, batches: Callable[[], Iterable[pa.RecordBatch]]) -> None:
@@ -146,15 +162,40 @@ class Upload:
             session.commit(list(numbers))
 
         self._service.call(close, self._place)
+        if self._insert:
+            sql.run(self._service, self._insert)
+            # The rows are in place, and the service drops the scratch table in a while anyway.
+            with contextlib.suppress(DataprepError):
+                drop = f"DROP TABLE IF EXISTS {sql.table_name(self._service.address)}"
+                sql.run(self._service, sql.statement(self._service, drop))
+
+    def _use_scratch_table(self, keys: dict[str, str], overwrite: bool) -> None:
+        target, names = self._service, ", ".join(map(sql.quoted, self._types))
+        scratch = target.beside(f"dataprep_scratch_{uuid.uuid4().hex}")
+        columns = ", ".join(f"{sql.quoted(name)} {kind}" for name, kind in self._types.items())
+        _create(scratch, columns, "", _SCRATCH_DAYS)
+        partition = ", ".join(sql.equalities(self._partition, keys))
+        self._insert = sql.statement(
+            target,
+            f"INSERT {'OVERWRITE' if overwrite else 'INTO'} TABLE {sql.table_name(target.address)} "
+            + (f"PARTITION ({partition}) " if partition else "")
+            + f"SELECT {names} FROM {sql.table_name(scratch.address)}",
+        )
+        self._service, self._partition = scratch, {}
 
     def _session(self, **options: Any) -> Any:
         return self._service.tunnel.create_upload_session(
             self._service.table(), partition_spec=spec_of(self._partition) or None, **options
         )
 
-    def _has_rows(self, table: Any) -> bool:
+    def _has_rows(self, keys: dict[str, str], is_delta: bool) -> bool:
+        snapshot = Snapshot(self._partition)
+        if is_delta:
+            conditions = sql.equalities(self._partition, keys)
+            first_row = sql.select(self._service, self.names[:1], conditions, limit=1)
+            snapshot = Snapshot({}, instance=sql.run(self._service, first_row))
         try:
-            return take_snapshot(self._service, self._partition, table).count > 0
+            return counted_by_session(self._service, snapshot).count > 0
         except ServiceError as error:
             if error.code not in _MISSING_CODES:
                 raise

@@ -10,7 +10,7 @@ import uuid
 import pyarrow as pa
 import pytest
 
-from tests.odps.server import ACCESS_ID, PROJECT, SECRET, Server, Table
+from tests.odps.server import PROJECT, Server, Table
 
 _REAL = {
     name: os.environ.get(f"DATAPREP_TEST_ODPS_{name}")
@@ -91,13 +91,7 @@ def server(monkeypatch):
 
     server = LoopbackProject()
     monkeypatch.setattr(service, "FIRST_WAIT_SECONDS", 0.001)
-    _log_in(
-        monkeypatch,
-        ODPS_ENDPOINT=f"{server.url}/api",
-        ODPS_TUNNEL_ENDPOINT=server.url,
-        ODPS_ACCESS_ID=ACCESS_ID,
-        ODPS_ACCESS_KEY=SECRET,
-    )
+    _log_in(monkeypatch, **server.environment)
     yield server
     server.close()
     assert not any(server.faults.values()), "Some injected faults were never met."

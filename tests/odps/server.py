@@ -1,4 +1,4 @@
-"""A loopback server that speaks MaxCompute's REST and tunnel protocols, and fails on request."""
+"""A server that speaks MaxCompute's REST and tunnel protocols, and fails on request."""
 
 import base64
 import collections
@@ -6,7 +6,9 @@ import hmac
 import itertools
 import json
 import re
+import socketserver
 import threading
+import time
 import uuid
 import zlib
 from dataclasses import dataclass, field
@@ -18,13 +20,15 @@ from xml.sax.saxutils import escape
 
 import pyarrow as pa
 
+from tests.odps import engine
 from tests.odps.framing import frame, unframe
 
 PROJECT = "shop"
 ACCESS_ID, SECRET = "id-of-the-test", "secret-of-the-test"
 ROWS_PER_BATCH = 500
-PARTITIONS_PER_PAGE = 2
+LIMITED_ROWS = 10
 _TABLE_PATH = re.compile(r"(/api)?/projects/(\w+)(?:/schemas/(\w+))?/tables/(\w+)")
+_INSTANCE_PATH = re.compile(rf"(/api)?/projects/{PROJECT}/instances(?:/(\w+))?")
 _PLAIN_TYPES = {
     "bigint": pa.int64(),
     "boolean": pa.bool_(),
@@ -54,11 +58,17 @@ class Refusal(Exception):
 
 @dataclass
 class Table:
-    """columns, keys: name -> SQL type. parts: "pt=a" (or "") -> rows."""
+    """columns, keys: name -> SQL type. parts: "pt=a" (or "") -> rows.
+
+    primary_key makes it a Delta table. listed: by partition, the row counts in its statistics.
+    """
 
     columns: dict
     keys: dict
     is_view: bool = False
+    is_external: bool = False
+    primary_key: list = field(default_factory=list)
+    listed: dict = field(default_factory=dict)
     parts: dict = field(default_factory=dict)
     written: dict = field(default_factory=dict)
 
@@ -86,24 +96,55 @@ class Session:
     blocks: dict = field(default_factory=dict)
 
 
+@dataclass
+class Instance:
+    """A statement that has run. It shows as running to the first `polls` requests."""
+
+    sql: str
+    hints: dict
+    polls: int
+    result: Table | None = None
+    error: str | None = None
+
+
 class Server(ThreadingHTTPServer):
     """`faults[kind]` lists what the next requests of a kind get; `counts[kind]` counts them.
 
-    Kinds: table, partitions, session, attach, data, upload, status, block, commit, sql.
+    Kinds: table, partitions, session, attach, data, upload, status, block, commit, sql, poll.
     Faults: an HTTP status; None, for none; "drop" (no answer); "lost" (done, but no answer);
     and for data: "cut", "short", "long", "empty", "corrupt", "expire".
+
+    `quota` is (sessions, seconds): a new download session beyond that many in that time gets a 429.
     """
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, host="127.0.0.1", port=0):
+        super().__init__((host, port), _Handler)
+        self.url = f"http://{host}:{self.server_port}"
         self.tables, self.sessions = {}, {}
         self.faults = collections.defaultdict(collections.deque)
         self.counts = collections.Counter()
         self.tokens, self.encodings = set(), set()
         self.sorts_columns = False
+        self.instances, self.polls, self.stopped = {}, 1, []
+        self.quota, self.started = None, []
+        self.partitions_per_page = 2
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_bind(self):
+        """HTTPServer's own looks the host's name up, and a test's network has no name server."""
+        socketserver.TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
+
+    @property
+    def environment(self):
+        """The variables that log a process in to this server."""
+        return {
+            "ODPS_ENDPOINT": f"{self.url}/api",
+            "ODPS_TUNNEL_ENDPOINT": self.url,
+            "ODPS_ACCESS_ID": ACCESS_ID,
+            "ODPS_ACCESS_KEY": SECRET,
+        }
 
     def inject(self, kind, *faults):
         self.faults[kind].extend(faults)
@@ -206,8 +247,13 @@ class _Handler(BaseHTTPRequestHandler):
             return f"<Project><Name>{PROJECT}</Name></Project>"
         if path == f"{project}/tunnel":
             return self.server.url.removeprefix("http://")
-        if path.startswith(f"{project}/instances"):
-            return self.run_sql()
+        if match := _INSTANCE_PATH.fullmatch(path):
+            if not match[2]:
+                return self.run_sql()
+            if match[2] not in self.server.instances:
+                raise Refusal(404, "NoSuchObject", f"Instance not found - '{match[2]}'.")
+            instance = self.server.instances[match[2]]
+            return self.instance_status(instance) if match[1] else self.result(instance)
         match = _TABLE_PATH.fullmatch(path)
         if not match or match[2] != PROJECT:
             raise Refusal(404, "NoSuchObject", f"{path} is not found.")
@@ -218,6 +264,8 @@ class _Handler(BaseHTTPRequestHandler):
         spec = self.query.get("partition", "").replace("'", "")
         if match[1]:
             return self.metadata(match[4], table, spec)
+        if table.is_view or table.is_external or table.primary_key:
+            raise Refusal(400, "MethodNotAllowed", "The tunnel doesn't serve this table.")
         if "downloads" in self.query or "downloadid" in self.query:
             return self.download(table, spec)
         return self.upload(table, spec)
@@ -226,7 +274,7 @@ class _Handler(BaseHTTPRequestHandler):
         if "partitions" in self.query:
             self.begin("partitions")
             first = int(self.query.get("marker") or 0)
-            end = first + PARTITIONS_PER_PAGE
+            end = first + self.server.partitions_per_page
             page = "".join(
                 "<Partition>"
                 + "".join(
@@ -235,6 +283,7 @@ class _Handler(BaseHTTPRequestHandler):
                 )
                 + f"<CreationTime>1</CreationTime><LastModifiedTime>{table.written[one]}"
                 f"</LastModifiedTime><PartitionSize>{table.parts[one].nbytes // 3}</PartitionSize>"
+                f"<PartitionRecordCount>{table.listed.get(one, -1)}</PartitionRecordCount>"
                 "</Partition>"
                 for one in sorted(table.parts)[first:end]
             )
@@ -247,8 +296,12 @@ class _Handler(BaseHTTPRequestHandler):
             return f'<Partition><Schema format="Json">{json.dumps(about)}</Schema></Partition>'
         size = sum(rows.nbytes for rows in table.parts.values()) // 3
         about |= {"isVirtualView": table.is_view, "size": size, **table.describe()}
+        if "extended" in self.query and table.primary_key:
+            reserved = {"Transactional": "true", "PrimaryKey": table.primary_key}
+            about["Reserved"] = json.dumps(reserved)
         return (
             f'<Table><Name>{name}</Name><Schema format="Json">{escape(json.dumps(about))}</Schema>'
+            f"<Type>{'EXTERNAL' if table.is_external else 'MANAGED'}_TABLE</Type>"
             f"<LastModifiedTime>{formatdate(written, usegmt=True)}</LastModifiedTime></Table>"
         )
 
@@ -263,9 +316,17 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(409, "StatusConflict", "The upload|download session is expired.")
         return session
 
+    def spend_quota(self):
+        sessions, seconds = self.server.quota or (float("inf"), 0)
+        now = time.monotonic()
+        if len(self.server.started) >= sessions and now - self.server.started[-sessions] < seconds:
+            raise Refusal(429, "FlowExceeded", "Your flow quota is exceeded.")
+        self.server.started.append(now)
+
     def download(self, table, spec):
         if "downloads" in self.query:
             self.begin("session")
+            self.spend_quota()
             if spec not in table.parts:
                 raise Refusal(404, "NoSuchPartition", "The specified partition does not exist.")
             identity = self.start_session(Session(table, spec, table.written[spec]))
@@ -325,21 +386,46 @@ class _Handler(BaseHTTPRequestHandler):
         return {"UploadID": identity, "Status": session.status, **about}
 
     def run_sql(self):
-        """Knows CREATE TABLE alone, and has finished it by the time anyone asks."""
-        if self.command == "POST":
-            self.begin("sql")
-            sql = ElementTree.fromstring(self.body).findtext(".//Query")
-            name = re.match(rf"CREATE TABLE IF NOT EXISTS {PROJECT}\.(\S+)", sql)[1].replace(
-                "`", ""
-            )
-            columns, keys = (
-                dict(re.findall(r"`(\w+)` (\S+?)(?:, |\n)", part))
-                for part in sql.partition("(")[2].partition("PARTITIONED BY")[::2]
-            )
-            table = self.server.tables.setdefault(name, Table(columns, keys))
-            if not keys and not table.parts:
-                table.put("", table.empty())
-            self.extra_headers["Location"] = f"{self.server.url}{self.path}/1"
+        self.begin("sql")
+        job = ElementTree.fromstring(self.body)
+        settings = {one.findtext("Name"): one.findtext("Value") for one in job.iter("Property")}
+        identity = f"i{job.findtext('.//Guid') or uuid.uuid4().hex}"
+        self.extra_headers["Location"] = f"{self.server.url}/api/instances/{identity}"
+        if identity not in self.server.instances:
+            sql, hints = job.findtext(".//Query"), json.loads(settings.get("settings") or "{}")
+            polls = 0 if sql.startswith("CREATE") else self.server.polls
+            instance = self.server.instances[identity] = Instance(sql, hints, polls)
+            try:
+                if found := engine.execute(sql, hints, self.server.tables, Table, stored_type):
+                    instance.result = Table(found[0], {})
+                    instance.result.put("", found[1])
+            except engine.SqlError as error:
+                instance.error = f"ODPS-0130071: Semantic analysis exception - {error}"
+        return b""
+
+    def instance_status(self, instance):
+        if self.command == "PUT":
+            self.server.stopped.append(instance)
             return b""
-        task = '<Task Type="SQL"><Name>SQLCreateTableTask</Name><Status>Success</Status></Task>'
-        return f"<Instance><Status>Terminated</Status><Tasks>{task}</Tasks></Instance>"
+        if "source" in self.query:
+            task = f"<SQL><Name>task</Name><Query>{escape(instance.sql)}</Query></SQL>"
+            return f"<Job><Tasks>{task}</Tasks></Job>"
+        self.begin("poll")
+        instance.polls -= 1
+        status = "Running" if instance.polls >= 0 else "Terminated"
+        task = (
+            f'<Task Type="SQL"><Name>task</Name><Status>{"Failed" if instance.error else "Success"}'
+            f"</Status><Result>{escape(instance.error or '')}</Result></Task>"
+        )
+        self.extra_headers = {"x-odps-start-time": formatdate(1, usegmt=True)}
+        return f"<Instance><Status>{status}</Status><Tasks>{task}</Tasks></Instance>"
+
+    def result(self, instance):
+        """The instance tunnel, which sends a TIMESTAMP as its seconds and nanoseconds."""
+        if instance.result is None or instance.polls >= 0:
+            raise Refusal(400, "InstanceNotTerminate", "The instance has no result.")
+        rows = instance.result.parts[""]
+        if "instance_tunnel_limit_enabled" in self.query:
+            rows = rows[:LIMITED_ROWS]
+        instance.result.parts[""] = engine.with_split_timestamps(rows)
+        return self.download(instance.result, "")

@@ -192,13 +192,6 @@ def test_a_table_in_a_schema(server):
     assert read(open_reader(server.create(COLUMNS, people(5, 9), name="hr.people"))) == people(5, 9)
 
 
-def test_a_view_is_refused(server):
-    url = server.create(COLUMNS, people(0, 3))
-    server.table(url).is_view = True
-    with pytest.raises(DataprepError, match="is a view"):
-        open_reader(url)
-
-
 def test_empty_tables_and_tasks(project):
     url = project.create(COLUMNS)
     assert open_reader(url).tasks() == []

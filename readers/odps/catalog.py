@@ -1,0 +1,86 @@
+"""Plans the reading of a table through the table tunnel: its partitions, their rows and sessions.
+
+The service allows a table 200 new sessions in five minutes. So a partition's rows are counted from
+the table's statistics where it has them, and its session is left to the task that reads it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from readers.errors import DataprepError
+from readers.io.storage import natural_key
+from readers.odps.address import Partition, selects, spec_of
+from readers.odps.download import Columns, Snapshot, counted_by_session
+from readers.odps.service import Service
+
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 8
+
+
+class Listed(NamedTuple):
+    """A snapshot whose rows aren't counted yet, and pyodps's partition, if it is one."""
+
+    snapshot: Snapshot
+    described: Any = None
+
+
+def list_partitions(service: Service, table: Any, wanted: Sequence[Partition]) -> list[Listed]:
+    """The wanted partitions, or all, in natural order. A table without any is one."""
+    address = service.address
+
+    def fetch() -> list[Listed]:
+        if not table.table_schema.partitions:
+            return [Listed(Snapshot.of({}, table))]
+        return [
+            Listed(Snapshot.of(dict(one.partition_spec.items()), one), one)
+            for one in table.iterate_partitions()
+        ]
+
+    found = service.call(fetch, str(address))
+    found.sort(key=lambda one: natural_key(spec_of(one.snapshot.partition)))
+    partitions = [one.snapshot.partition for one in found]
+    for pattern in wanted:
+        if not any(selects(pattern, partition) for partition in partitions):
+            last = "; ".join(map(spec_of, partitions[-5:])) or "none"
+            raise DataprepError(
+                f"{address} has no partition {spec_of(pattern)}. Its last ones are: {last}."
+            )
+    return [one for one in found if any(selects(w, one.snapshot.partition) for w in wanted or [{}])]
+
+
+def count_rows(
+    service: Service, listed: Listed, columns: Columns, stop: threading.Event | None = None
+) -> Snapshot:
+    """The snapshot with its row count: that of the statistics, or else a new session's.
+
+    A task checks the count when it starts its session. No task would check a count of 0, so that
+    is believed only of a partition without bytes.
+    """
+    snapshot, described = listed
+    if described is not None:
+        place = service.address.with_partition(snapshot.partition)
+        count = service.call(lambda: described.record_num, place, stop=stop)
+        if count is not None and (count > 0 or count == snapshot.size == 0):
+            return replace(snapshot, count=count, columns=columns, counted_by_statistics=True)
+    return counted_by_session(service, snapshot, stop)
+
+
+def several_at_once(
+    request: Callable[[T, threading.Event], Snapshot], items: Iterable[T]
+) -> list[Snapshot]:
+    """`request(item, stop)` for each item, in order. `stop` is set when any has failed."""
+    pool, stop = ThreadPoolExecutor(_REQUESTS_AT_ONCE), threading.Event()
+    try:
+        futures = [pool.submit(request, item, stop) for item in items]
+        for future in as_completed(futures):
+            future.result()
+    finally:
+        stop.set()  # After a failure or Ctrl-C, the others' retries would hold up the exit.
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [future.result() for future in futures]
