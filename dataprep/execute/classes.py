@@ -1,20 +1,95 @@
-"""Gives one numbering to the labels of datasets that number their classes differently."""
+"""One numbering of the classes: from `--classes`, and for datasets that number theirs apart."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import codecs
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from dataprep.encoding.entries import entry_start, varint
 from readers.datasets.dataset import DatasetReader
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UsageError
 from readers.examples.record import FIRST, decode_record, walk
+from readers.io import storage
+from readers.options import parse_list
+from readers.wording import counted
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 LABEL = "label"
 _KEY = b"\x0a" + varint(len(LABEL)) + LABEL.encode()
+
+_MAX_FILE_BYTES = 256 << 20
+
+
+def read_classes(given: str | os.PathLike[str] | Iterable[str]) -> tuple[str, ...]:
+    """The names that `--classes` gives: a dataset's, a text file's lines, or a list."""
+    if isinstance(given, str | os.PathLike):
+        path = storage.normalize(given)
+        if storage.is_folder(path):
+            names = _names_of_dataset(path)
+        elif storage.is_file(path):
+            names = _names_in_file(path)
+        elif isinstance(given, str) and "," in given:
+            names = list(filter(None, parse_list(given)))
+        else:
+            raise UsageError(
+                f"--classes: there is no dataset or file {path}. A list has commas: cat,dog."
+            )
+    else:
+        names = list(given)
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise UsageError(f"--classes must give one or more names; got {names!r:.200}.")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise UsageError(f"--classes has {name!r} {count} times. Give each class its own name.")
+    return tuple(map(str, names))
+
+
+def _names_of_dataset(folder: str) -> list[str]:
+    if not (names := DatasetReader(folder).metadata.class_names):
+        raise UsageError(
+            f"--classes: {folder} is no dataset with class names. Name one that was converted "
+            "from class folders, or a text file with a name on each line."
+        )
+    return names
+
+
+def _names_in_file(path: str) -> list[str]:
+    """A name on each line, a JSON list, or one line with commas."""
+    try:
+        if storage.info(path).size > _MAX_FILE_BYTES:
+            raise ValueError("it is too large")
+        data = storage.read_bytes(path)
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        if path.lower().endswith(".json"):
+            if not isinstance(names := json.loads(text), list):
+                raise ValueError("it is not a JSON list")
+            return names
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"--classes can't use {path}: {error}. Give UTF-8 text with a name on each line, "
+            "or a dataset's folder."
+        ) from None
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return list(filter(None, parse_list(lines[0]))) if len(lines) == 1 else lines
+
+
+def merge_classes(found: Iterable[str], known: Sequence[str], *, fixed: bool) -> list[str]:
+    """The `known` names, then the others that were `found`, which a `fixed` list refuses."""
+    names = list(dict.fromkeys([*known, *found]))
+    if fixed and (others := names[len(known) :]):
+        shown = ", ".join(map(repr, others[:5])) + (", ..." if others[5:] else "")
+        raise DataprepError(
+            f"The source has {counted(len(others), 'class', 'classes')} that --classes lacks: "
+            f"{shown}. Add to the end of the list, which keeps the other numbers."
+        )
+    return names
 
 
 class Renumbering:
@@ -48,14 +123,9 @@ def unify_classes(
     """
     shards = {path: tuple(own or ()) for path, own in reader.shard_classes().items()}
     numberings = list(dict.fromkeys(shards.values()))
-    names = list(dict.fromkeys([*known, *(name for own in numberings for name in own)]))
-    if not names:
+    if not (fixed or any(numberings)):
         return None
-    if fixed and (others := [name for name in names if name not in known]):
-        raise DataprepError(
-            f"--classes lacks {len(others):,} of the source's classes, such as {others[0]!r}. "
-            "Add them to it."
-        )
+    names = merge_classes((name for own in numberings for name in own), known, fixed=fixed)
     reader.class_names = names
     if () in numberings and len(numberings) > 1:
         unnamed = next(path for path, own in shards.items() if not own)
