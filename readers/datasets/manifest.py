@@ -13,7 +13,7 @@ from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.formats.blocks import Block, unpack_index
 from readers.formats.record_index import RecordIndex
-from readers.formats.shard import ShardFile
+from readers.formats.shard import ShardFile, read_block_index
 from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.limits import MAX_MANIFEST_BYTES, MAX_RECORDS_PER_CHUNK
@@ -69,7 +69,7 @@ class Shard(NamedTuple):
             if self.index:
                 packed = base64.b64decode(self.index)
             else:
-                packed = lookups.block_index() if lookups else storage.read_bytes(home)
+                packed = read_block_index(home, self.crc32, lookups)
         except (*storage.NO_SUCH_FILE, ValueError):
             packed = b""
         blocks = unpack_index(packed)
