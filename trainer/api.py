@@ -10,7 +10,6 @@ import logging
 import os
 import pkgutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress
@@ -23,12 +22,13 @@ from trainer.data.sources import Opener, Selection, open_data, open_for_scoring,
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.faults import WorkerLostError, is_lost_peer
-from trainer.model.card import Card, check_classes, find_weights
+from trainer.model.card import Card, check_classes
 from trainer.model.fitting import starting_card
 from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
 from trainer.outputs import open_destination
 from trainer.randomness import preserving_random_state
 from trainer.results import EvaluateResult, PredictResult, TrainResult
+from trainer.training.checkpoints import find_weights
 from trainer.training.job import Assignment, token_in
 
 Scoring = TypeVar("Scoring", bound=EvaluateOptions)
@@ -68,7 +68,7 @@ def train(
     card = starting_card(checked, code, reader, progress)
     with contextlib.ExitStack() as stack:
         on_spark = checked.engine == "spark"
-        token = stack.enter_context(token_in(Path(checked.output))) if on_spark else None
+        token = stack.enter_context(token_in(str(checked.output))) if on_spark else None
         job = Assignment(checked, reader, eval_reader, card, _shipped(checked, code), token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
@@ -90,7 +90,7 @@ def evaluate(
     reader = open_for_scoring(data, _opener(checked, code))
     check_classes(card.class_names, reader)
     job = Assignment(checked, reader, card=card, bundle=_shipped(checked, code))
-    records, metrics = _run("runs:run_evaluation", (job, card), checked, progress)[0]
+    records, metrics = _run("runs:run_evaluation", job, checked, progress)[0]
     return EvaluateResult(records=records, metrics=metrics)
 
 
@@ -138,8 +138,8 @@ def predict(
 
 def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
     """The options, with those that are not given taken from the training."""
-    weights = find_weights(Path(options.checkpoint))
-    card = Card.beside(str(weights))
+    weights = find_weights(str(options.checkpoint))
+    card = Card.beside(weights)
     completed = dataclasses.replace(
         options,
         checkpoint=weights,

@@ -10,6 +10,8 @@ from typing import Any
 from readers.errors import UsageError
 from readers.io import storage
 from readers.options import check_integer, parse_list, parse_params
+from trainer.model.classweights import parse_class_weights
+from trainer.training.requirements import parse_requirements
 
 Location = str | os.PathLike[str]
 
@@ -92,16 +94,9 @@ class Options:
         if not (value := getattr(self, name)) > 0:
             raise UsageError(f"{flag(name)} must be above 0; got {value!r}.")
 
-    def _make_local(self, name: str) -> None:
-        if (value := getattr(self, name)) is None:
-            return
-        path = storage.normalize(value)
-        if storage.is_remote(path):
-            raise UsageError(
-                f"{flag(name)} must be a local or mounted path, not a URL ({path}). "
-                "Mount the store, or copy the folder."
-            )
-        self._set(name, path)
+    def _normalize(self, name: str) -> None:
+        if (value := getattr(self, name)) is not None:
+            self._set(name, storage.normalize(value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +140,10 @@ class TrainOptions(Options, Order):
         self._check_choice("strategy", "allreduce", "ps")
         self._check_positive("window_mb")
         for name in ("output", "init_from", "tensorboard_log_dir"):
-            self._make_local(name)
+            self._normalize(name)
+        if self.class_weights is not None:
+            parse_class_weights(self.class_weights)
+        parse_requirements(self.require)
         if self.seed >= 2**32:
             raise UsageError(f"--seed must be below 2**32; got {self.seed}.")
         for name in ("evaluation_start_delay_secs", "evaluation_throttle_secs"):
@@ -163,7 +161,7 @@ class EvaluateOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._make_local("checkpoint")
+        self._normalize("checkpoint")
 
 
 @dataclass(frozen=True, kw_only=True)

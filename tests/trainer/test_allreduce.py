@@ -1,5 +1,10 @@
-"""Two real workers against one process. One group runs every scenario, to start TensorFlow once."""
+"""Two real workers against one process, and both against Keras's `fit`.
 
+One group runs every scenario, to start TensorFlow once.
+"""
+
+import functools
+import runpy
 import socket
 import sys
 
@@ -14,6 +19,7 @@ from tests.trainer.training import (
     COUNTING,
     EXAMPLES,
     IDS,
+    LIKE_FIT,
     REGRESSION,
     SMALL_WINDOWS,
     X,
@@ -29,7 +35,7 @@ from trainer.distribute.launch import launch
 from trainer.distribute.launch.confine import listening_sockets
 from trainer.options import TrainOptions
 from trainer.training.checkpoints import CheckpointStore
-from trainer.training.job import Job
+from trainer.training.job import Assignment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -67,6 +73,10 @@ CALLBACKS = """
             keras.callbacks.TensorBoard(f"{FOLDER}/board-{os.getpid()}", write_graph=False),
         ]
 """
+DIVERGES = """
+    def optimizer():
+        return keras.optimizers.SGD(1e15)
+"""
 OWN_STEP = """
     class Stepper(keras.Sequential):
         def train_step(self, data):
@@ -75,12 +85,35 @@ OWN_STEP = """
     def custom_model():
         return Stepper([keras.layers.Dense(1)])
 """
+# The cases of models/like_fit.py, each with the options of `train` that it needs.
+CASES = {
+    "plain": {},
+    "EMA": {},
+    "EMA swapped in for each epoch's end": {},
+    "loss scaling": {},
+    "gradient accumulation": {},
+    "clipnorm": {},
+    "global_clipnorm": {},
+    "clipvalue": {},
+    "weight decay": {},
+    "schedules": {},
+    "frozen layers": {},
+    "sample weights": {},
+    "class weights": {"class_weights": "0=0.5, 2=4"},
+    "balanced classes": {"class_weights": "balanced"},
+    "XLA": {"jit_compile": True},
+}
+
+
+def like_fit(case):
+    return {**UNEVEN, **CASES[case], "shuffle": False, "model_params": {"case": case}}
 
 
 def run_all(jobs, group, progress):
     from trainer.training.runs import run_training
 
     results = {}
+    group.choose_transport(has_own_gpu=True)  # On CPUs, TensorFlow falls back from NCCL to a ring.
     for name, job in jobs.items():
         try:
             results[name] = run_training(job, group, None)
@@ -104,7 +137,8 @@ def folder(tmp_path_factory):
 def results(folder):
     def job(name, model, data="data", **options):
         options = TrainOptions(model=model, output=folder / name, **options)
-        return name, Job(options, open_reader(folder / data), open_reader(folder / data))
+        reader = open_reader(folder / data)
+        return name, Assignment(options, reader, None if name in CASES else reader)
 
     callbacks = variant(folder, f"    FOLDER = {str(folder)!r}\n{CALLBACKS}", "noting.py")
     jobs = [
@@ -114,10 +148,13 @@ def results(folder):
         job("filtered", COUNTING, **SMALL_WINDOWS, epochs=2),
         job("one record", REGRESSION, "single", **UNEVEN),
         job("callbacks", callbacks, **UNEVEN),
+        job("diverges", variant(folder, DIVERGES, "diverges.py"), **UNEVEN, checkpoint_steps=1),
+        *(job(case, LIKE_FIT, **like_fit(case)) for case in CASES),
         job("own step", variant(folder, OWN_STEP, "stepper.py")),
     ]
     chief, other = launch(run_all, dict(jobs), workers=2)
     assert chief["uneven"] == other["uneven"]
+    assert str(chief["diverges"]) == str(other["diverges"])
     return chief
 
 
@@ -143,9 +180,49 @@ def test_two_workers_give_the_weights_of_one_process(tmp_path, folder, results, 
     assert (results[name].records, results[name].steps) == (alone.records, alone.steps)
 
 
-def test_several_windows_give_the_weights_of_plain_keras_on_the_same_batches(folder, results):
-    import runpy
+@functools.cache
+def fitted(case):
+    """The weights after Keras's own `fit` on the batches of `like_fit`."""
+    import keras
+    from sklearn.utils.class_weight import compute_class_weight
 
+    file = runpy.run_path(str(LIKE_FIT))
+    labels = np.digitize(Y, file["BOUNDS"])
+    balanced = compute_class_weight("balanced", classes=np.arange(3), y=labels)
+    arguments = {
+        "sample weights": {"sample_weight": IDS % 4},
+        "class weights": {"class_weight": {0: 0.5, 2: 4}},
+        "balanced classes": {"class_weight": dict(enumerate(balanced))},
+    }.get(case, {})
+    keras.utils.set_random_seed(0)
+    model = file["custom_model"](case)
+    model.compile(file["optimizer"](), file["loss"](), jit_compile=case == "XLA")
+    callbacks = file["callbacks"]()
+    model.fit(X, labels, 33, epochs=2, shuffle=False, callbacks=callbacks, verbose=0, **arguments)
+    return model.get_weights()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("case", CASES)
+def test_the_saved_weights_are_those_of_keras_fit(tmp_path, folder, results, case, workers):
+    import keras
+
+    result = results[case]
+    if workers == 1:
+        result = trainer.train(LIKE_FIT, folder / "data", tmp_path, **like_fit(case))
+    assert not isinstance(result, DataprepError), result
+    assert_close(keras.saving.load_model(result.model).get_weights(), fitted(case))
+    if case not in ("plain", "XLA"):  # The case does change what is learned.
+        assert abs(fitted(case)[0] - fitted("plain")[0]).max() > 1e-4
+
+
+def test_all_workers_stop_when_training_diverges(folder, results):
+    assert "Training diverged by step 2" in str(results["diverges"])
+    assert CheckpointStore(folder / "diverges").latest().state["progress"]["step"] == 1
+    assert not (folder / "diverges/model.keras").exists()
+
+
+def test_several_windows_give_the_weights_of_plain_keras_on_the_same_batches(folder, results):
     import keras
 
     file = runpy.run_path(str(REGRESSION))
@@ -156,9 +233,9 @@ def test_several_windows_give_the_weights_of_plain_keras_on_the_same_batches(fol
     firsts = dict(zip(shards, (0, 61, 63), strict=True))
     plan = EpochPlan(shards, Layout(0, True, 3, 20, 1, 8), 0)
     lanes = [[], []]
-    for piece in range(plan.pieces):
-        read = [firsts[t.shard_name] + i for t in plan.tasks(piece) for i in range(t.start, t.end)]
-        lanes[piece % 2] += np.array(read)[plan.order(piece)].tolist()
+    for stripe in range(plan.stripe_count):
+        read = [firsts[t.shard_name] + i for t in plan.tasks(stripe) for i in range(t.start, t.end)]
+        lanes[stripe % 2] += np.array(read)[plan.order(stripe)].tolist()
     assert len(lanes[0]) > len(lanes[1])
     for at in range(0, len(lanes[0]), 4):
         batch = lanes[0][at : at + 4] + lanes[1][at : at + 4]
@@ -192,6 +269,7 @@ def test_local_workers_listen_on_loopback_only(results):
     assert results["devices"] == {b"lo\0"}
 
 
+@pytest.mark.system
 def test_two_workers_predict_what_one_does_in_the_same_order(tmp_path, folder, results):
     tables = []
     for workers in (1, 2):
@@ -203,6 +281,7 @@ def test_two_workers_predict_what_one_does_in_the_same_order(tmp_path, folder, r
     assert_close([tables[1]["prediction"]], [tables[0]["prediction"]])
 
 
+@pytest.mark.system
 def test_mnist_reaches_95_percent_on_two_workers(tmp_path, mnist):
     model = EXAMPLES / "mnist.py"
     options = {"epochs": 3, "batch_size": 64, "workers": 2, "saved_model": False}

@@ -179,6 +179,7 @@ def test_evaluation_data_that_numbers_its_classes_differently_is_refused(tmp_pat
         trainer.train(REGRESSION, tmp_path / "train", tmp_path / "out", eval_data=tmp_path / "test")
 
 
+@pytest.mark.system
 def test_mnist_sorted_by_class_reaches_95_percent(tmp_path, mnist):
     model = EXAMPLES / "mnist.py"
     trainer.train(model, mnist / "train", tmp_path, epochs=3, **QUICK)

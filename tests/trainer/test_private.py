@@ -84,7 +84,7 @@ def test_a_layer_can_get_its_inputs_unconverted():
 
 def test_the_optimizer_counts_and_steps_as_we_take_it_to(model):
     optimizer, steps = model.optimizer, []
-    with private_keras.replacing_update_step(optimizer, lambda *step: steps.append(step)):
+    with private_keras.replacing_method(optimizer, "update_step", lambda *s: steps.append(s)):
         for _ in range(3):
             optimizer.apply([tf.ones((1, 1))], model.trainable_variables)
     assert [(float(gradient[0, 0]), float(rate)) for gradient, _, rate in steps] == [(1, 0.5)]

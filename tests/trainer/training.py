@@ -13,6 +13,7 @@ from trainer.training.checkpoints import CheckpointStore
 MODELS = Path(__file__).parent / "models"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COUNTING = MODELS / "counting.py"
+LIKE_FIT = MODELS / "like_fit.py"
 REGRESSION = MODELS / "regression.py"
 
 IDS = np.arange(100)
@@ -43,7 +44,7 @@ def variant(folder, source, name="model.py"):
 
 def stored(output, name="model.npz"):
     """The arrays of the newest checkpoint."""
-    with np.load(CheckpointStore(output).latest().folder / name) as arrays:
+    with np.load(Path(CheckpointStore(output).latest().path, name)) as arrays:
         return [arrays[key] for key in arrays.files]
 
 

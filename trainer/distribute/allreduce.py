@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.data.feeds import Feed
+from trainer.distribute import xla
 from trainer.distribute.group import Group
-from trainer.distribute.replicas import shared_state, spread_seeds
+from trainer.distribute.replicas import has_shared_state, shared_state, spread_seeds
 from trainer.layers.rows import RowGradient, RowTrainer
 from trainer.model import variables
 from trainer.model.modelfile import blame, overrides
@@ -24,11 +25,14 @@ class AllReduceLearner:
     """Trains a compiled model. Every worker takes every step: one that is out of data steps on
     the feed's sample with a weight of zero, so no model ever meets an empty batch."""
 
-    def __init__(self, model: keras.Model, group: Group, feed: Feed) -> None:
+    def __init__(
+        self, model: keras.Model, group: Group, feed: Feed, jit_compile: bool | None = None
+    ) -> None:
+        """Without `jit_compile`, one worker uses XLA if Keras would, and the job suits it."""
         self.model, self._group, self._feed = model, group, feed
         self._own_step = overrides(model, "train_step")
         if group.size > 1:
-            check_distributable(model)
+            check_distributable(model, feed.spec)
         variables.build(model, feed.sample)
         self._rows = RowTrainer(
             model, model.optimizer, all_reduce=group.all_reduce if group.size > 1 else None
@@ -41,12 +45,8 @@ class AllReduceLearner:
         self._adopt_chiefs_state()
         self._upcoming = 0  # The size of the next global batch.
         self._logs: dict[str, Any] = {}
-        if group.size > 1:
-            number = tf.TensorSpec((), tf.float32)
-            self._step = compiled(model, self._step_together, feed.spec, number, number, xla=False)
-        else:
-            step = model.train_step if self._own_step else self._step_alone
-            self._step = compiled(model, step, feed.spec, xla=not self._rows.layers)
+        self._must_use_xla = bool(jit_compile)
+        self._step = self._compile(jit_compile)
         self._tally = Tally(model, group)
 
     def begin_epoch(self, epoch: int, position: dict[str, Any] | None) -> None:
@@ -61,13 +61,18 @@ class AllReduceLearner:
         records, mine = self._upcoming, self._next_count()
         batch = self._feed.take() if mine else self._feed.sample
         with blame("A training step failed"):
-            if self._group.size == 1:
-                self._logs = self._step(batch)
-                self._upcoming = self._next_count()
-            else:
-                share = tf.constant(mine / records, tf.float32)
-                following = tf.constant(self._next_count(), tf.float32)
-                self._upcoming = int(self._step(batch, share, following))
+            try:
+                if self._group.size == 1:
+                    self._logs = self._step(batch)
+                    self._upcoming = self._next_count()
+                else:
+                    share = tf.constant(mine / records, tf.float32)
+                    following = tf.constant(self._next_count(), tf.float32)
+                    self._upcoming = int(self._step(batch, share, following))
+            except tf.errors.InvalidArgumentError as error:
+                if self._must_use_xla and "XLA" in error.message:
+                    raise xla.refusal(xla.gist(error)) from error
+                raise
         return records
 
     def results(self) -> dict[str, Any]:
@@ -97,15 +102,53 @@ class AllReduceLearner:
         batch = self._feed.peek()
         return 0 if batch is None else count_examples(batch)
 
+    def _compile(self, jit_compile: bool | None) -> Any:
+        model, spec, alone = self.model, self._feed.spec, self._group.size == 1
+        if jit_compile and model.run_eagerly:
+            raise xla.refusal("the model has run_eagerly=True")
+        if jit_compile and self._rows.layers:
+            raise xla.refusal("trainer.layers.Embedding keeps its rows in hash tables")
+        if jit_compile and not alone and has_shared_state(model):
+            raise xla.refusal("the workers exchange state, as of BatchNormalization, inside it")
+        if not alone:
+            number = tf.TensorSpec((), tf.float32)
+            return compiled(model, self._step_together, spec, number, number)
+        step = model.train_step if self._own_step else self._step_alone
+        if jit_compile is None and model.jit_compile and not self._rows.layers and xla.suits(spec):
+            return xla.with_fallback(model, step, spec)
+        return compiled(model, step, spec, xla=bool(jit_compile))
+
     def _step_alone(self, batch: Any) -> dict[str, Any]:
-        self._learn(batch, None, [])
+        predictions, loss, gradients = self._backward(batch, None)
+        self._apply(*gradients)
+        update_metrics(self.model, batch, predictions, loss)
         return {}
 
     def _step_together(self, batch: Any, share: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
-        # The next batch's size rides along with the gradients, so a step is one exchange.
-        return self._learn(batch, share, [following])[0]
+        """`share` is this worker's fraction of the global batch, and `following` the size of its
+        next batch. That is summed with the gradients, so that a step is one exchange."""
 
-    def _learn(self, batch: Any, share: tf.Tensor | None, riders: list[tf.Tensor]) -> list[Any]:
+        def own_gradients(batch: Any, share: tf.Tensor) -> tuple[list, list[RowGradient]]:
+            predictions, loss, gradients = self._backward(batch, share)
+            tf.cond(
+                share > 0,
+                lambda: update_metrics(self.model, batch, predictions, loss),
+                lambda: None,
+            )
+            return gradients
+
+        local = (
+            tf.function(own_gradients, jit_compile=True) if self._must_use_xla else own_gradients
+        )
+        dense, sparse = local(batch, share)
+        keep = tf.cast(share > 0, tf.int32)  # Adam would move the sample's rows on a zero gradient.
+        sparse = [RowGradient(*(x[: keep * tf.shape(x)[0]] for x in one)) for one in sparse]
+        *dense, upcoming = self._group.all_reduce([*dense, following])
+        self._apply(dense, sparse)
+        return upcoming
+
+    def _backward(self, batch: Any, share: tf.Tensor | None) -> tuple[Any, tf.Tensor, Any]:
+        """The predictions, the loss, and the gradients of the variables and of Embedding rows."""
         model, rows = self.model, self._rows
         features, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         alone = share is None
@@ -115,26 +158,14 @@ class AllReduceLearner:
             loss = compute_loss(model, features, labels, predictions, weights, training=True)
             mine = loss if alone else loss * tf.cast(share, loss.dtype)
             scaled = model.optimizer.scale_loss(mine)
-        trainable = model.trainable_variables
-        dense, sparse = rows.gradients(tape, scaled, trainable, lookups)
-        if share is not None:  # Adam would move the stand-in's rows even on a zero gradient.
-            keep = tf.cast(share > 0, tf.int32)
-            sparse = [RowGradient(*(x[: keep * tf.shape(x)[0]] for x in one)) for one in sparse]
-        sums = self._group.all_reduce([*dense, *riders])
+        return predictions, loss, rows.gradients(tape, scaled, model.trainable_variables, lookups)
+
+    def _apply(self, dense: list, sparse: list[RowGradient]) -> None:
         # Clipping happens inside the optimizer, so it sees the global gradient.
-        model.optimizer.apply(rows.apply(sums[: len(dense)], sparse), trainable)
-
-        def score() -> None:
-            update_metrics(model, batch, predictions, loss)
-
-        if share is None:
-            score()
-        else:
-            tf.cond(share > 0, score, lambda: None)
-        return sums[len(dense) :]
+        self.model.optimizer.apply(self._rows.apply(dense, sparse), self.model.trainable_variables)
 
 
-def check_distributable(model: keras.Model) -> None:
+def check_distributable(model: keras.Model, spec: Any) -> None:
     if overrides(model, "train_step"):
         raise DataprepError(
             f"{type(model).__name__} has its own train_step, which can't be run on several "
@@ -142,8 +173,10 @@ def check_distributable(model: keras.Model) -> None:
             "into compute_loss."
         )
     losses = [getattr(model, "loss", None), compiled_loss(model)]
-    if any(getattr(loss, "reduction", None) == "sum" for loss in tf.nest.flatten(losses)):
+    reductions = {getattr(loss, "reduction", None) for loss in tf.nest.flatten(losses)}
+    has_weights = keras.utils.unpack_x_y_sample_weight(spec)[2] is not None
+    if refused := reductions & ({"sum", "mean_with_sample_weight"} if has_weights else {"sum"}):
         raise DataprepError(
-            'A loss with reduction="sum" would train differently on several workers. '
+            f'A loss with reduction="{refused.pop()}" would train differently on several workers. '
             "Use the default reduction, and scale the learning rate."
         )

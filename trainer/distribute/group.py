@@ -7,7 +7,9 @@ between them, so saving a model or reading a metric never waits for another work
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.confine import confined
 
 _BROADCAST_WORDS = 1 << 23
+_SECONDS_PER_HEARTBEAT = 1
 
 
 class Group:
@@ -28,6 +31,7 @@ class Group:
         self.rank = rank
         self.size = strategy.num_replicas_in_sync if strategy else 1
         self.is_chief = rank == 0
+        self._options: Any = None
         self._sum_words = tf.function(
             lambda words: self.all_reduce([words])[0],
             input_signature=[tf.TensorSpec([None], tf.int64)],
@@ -50,7 +54,7 @@ class Group:
             )
         if len(cluster.members) == 1:
             return cls()
-        _take_one_gpu(cluster)
+        has_own_gpu = _take_one_gpu(cluster)
         options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
         with confined(cluster):
             try:
@@ -60,7 +64,16 @@ class Group:
                     f"The workers in TF_CONFIG can't be joined: {error}. "
                     "Run each job in a new process that has not used TensorFlow yet."
                 ) from error
-        return cls(strategy, cluster.rank)
+        group = cls(strategy, cluster.rank)
+        group.choose_transport(has_own_gpu)
+        return group
+
+    def choose_transport(self, has_own_gpu: bool) -> None:
+        """TensorFlow uses NCCL only when asked, and NCCL needs a different GPU for each worker."""
+        if all(self.gather(has_own_gpu)):
+            collectives = tf.distribute.experimental
+            nccl = collectives.CommunicationImplementation.NCCL
+            self._options = collectives.CommunicationOptions(implementation=nccl)
 
     def all_reduce(self, values: Sequence[Any]) -> list[Any]:
         """Each tensor's sum over the workers, inside a `tf.function`. None stays None, and
@@ -75,7 +88,7 @@ class Group:
                     place
                 )
         for places in packs.values():
-            pack = self._strategy.run(_sum_replicas, args=([values[i] for i in places],))
+            pack = self._strategy.run(self._sum_replicas, args=([values[i] for i in places],))
             for place, total in zip(places, pack, strict=True):
                 sums[place] = total
         return sums
@@ -97,6 +110,35 @@ class Group:
         merged = self._merge(everyone)
         return [json.loads(merged[at : at + n]) for at, n in zip(starts, lengths, strict=False)]
 
+    def from_chief(self, work: Callable[[], Any]) -> Any:
+        """The small JSON value that `work` gives on the chief, where alone it runs.
+
+        Waiting for a lock or an upload may outlast the timeout of a sum, so the chief keeps telling
+        the others that it is alive. `work` must not use the group.
+        """
+        if self.size == 1:
+            return work()
+        self.sum([0])  # Traces the sum in this thread.
+        if not self.is_chief:
+            while not self.sum([0])[0]:
+                pass
+            return self.gather(None)[0]
+        done = threading.Event()
+
+        def send_heartbeats() -> None:
+            while not done.wait(_SECONDS_PER_HEARTBEAT):
+                self.sum([0])
+
+        with ThreadPoolExecutor(1) as thread:
+            heartbeats = thread.submit(send_heartbeats)
+            try:
+                result = work()
+            finally:
+                done.set()
+        heartbeats.result()
+        self.sum([1])
+        return self.gather(result)[0]
+
     def broadcast(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The chief's arrays, bit for bit. The others pass arrays of the same shapes and types."""
         if self.size == 1:
@@ -112,24 +154,26 @@ class Group:
             for array, start in zip(arrays, starts, strict=False)
         ]
 
+    def _sum_replicas(self, values: list[Any]) -> list[Any]:
+        # A sum needs its terms to name a device, which those made outside the strategy don't.
+        placed = tf.nest.map_structure(tf.identity, values, expand_composites=True)
+        context = tf.distribute.get_replica_context()
+        return context.all_reduce(tf.distribute.ReduceOp.SUM, placed, self._options)
+
     def _merge(self, data: bytes | bytearray) -> bytes:
-        """Overlays equally long buffers, of which at most one is not zero at any place."""
+        """Sums the workers' buffers, which are equally long, and of which one fills each place."""
         words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
         steps = range(0, len(words), _BROADCAST_WORDS)
         parts = (self._sum_words(words[at : at + _BROADCAST_WORDS]).numpy() for at in steps)
         return b"".join(parts)
 
 
-def _sum_replicas(values: list[Any]) -> list[Any]:
-    # A sum needs its parts to name a device, which those made outside the strategy don't.
-    placed = tf.nest.map_structure(tf.identity, values, expand_composites=True)
-    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, placed)
-
-
-def _take_one_gpu(cluster: Cluster) -> None:
-    """Workers on one host take its GPUs in turn."""
-    if gpus := tf.config.list_physical_devices("GPU"):
-        hosts = [address.rpartition(":")[0] for address in cluster.members]
+def _take_one_gpu(cluster: Cluster) -> bool:
+    """Workers on one host take its GPUs in turn. Tells whether this one has a GPU to itself."""
+    gpus = tf.config.list_physical_devices("GPU")
+    hosts = [address.rpartition(":")[0] for address in cluster.members]
+    if gpus:
         gpu = gpus[hosts[: cluster.rank].count(hosts[cluster.rank]) % len(gpus)]
         tf.config.set_visible_devices(gpu, "GPU")
         tf.config.experimental.set_memory_growth(gpu, True)
+    return hosts.count(hosts[cluster.rank]) <= len(gpus)

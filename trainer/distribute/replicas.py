@@ -33,13 +33,12 @@ def shared_state(model: keras.Model, group: Group, share: tf.Tensor) -> Iterator
     Changes to a non-trainable weight with `aggregation="sum"` or `"mean"` are combined.
     """
     active = tf.sign(share)
-    combined = [one for one in model.non_trainable_weights if one.aggregation in ("sum", "mean")]
+    combined = _aggregated_weights(model)
     before = [tf.identity(variable.value) for variable in combined]
     with contextlib.ExitStack() as stack:
-        for layer in layers_of(model):
-            if isinstance(layer, keras.layers.BatchNormalization):
-                moments = functools.partial(_moments, layer.axis, group, active)
-                stack.enter_context(replacing_moments(layer, moments))
+        for layer in _batch_normalizations(model):
+            moments = functools.partial(_moments, layer.axis, group, active)
+            stack.enter_context(replacing_moments(layer, moments))
         yield
     changes = [
         tf.cast(variable.value - old, tf.float64)
@@ -48,6 +47,18 @@ def shared_state(model: keras.Model, group: Group, share: tf.Tensor) -> Iterator
     ]
     for variable, old, change in zip(combined, before, group.all_reduce(changes), strict=True):
         variable.assign(old + tf.cast(change, old.dtype))
+
+
+def has_shared_state(model: keras.Model) -> bool:
+    return bool(_batch_normalizations(model) or _aggregated_weights(model))
+
+
+def _batch_normalizations(model: keras.Model) -> list[keras.Layer]:
+    return [one for one in layers_of(model) if isinstance(one, keras.layers.BatchNormalization)]
+
+
+def _aggregated_weights(model: keras.Model) -> list[keras.Variable]:
+    return [one for one in model.non_trainable_weights if one.aggregation in ("sum", "mean")]
 
 
 def _moments(

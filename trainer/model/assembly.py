@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -21,18 +20,17 @@ from readers.schema import Schema
 from trainer.data.columns import LabelPipeline, feature_columns
 from trainer.data.pipeline import Pipeline, UserPipeline
 from trainer.mode import Mode
-from trainer.model import exports, preprocessing, variables
+from trainer.model import preprocessing, variables
 from trainer.model.card import Card
 from trainer.model.modelfile import ModelFile, overrides
+from trainer.model.weights import load_weights
 from trainer.training.job import Assignment
 
 
 class Assembly:
     """A model and its input pipelines, from the user's file, which lies at `path`."""
 
-    def __init__(self, job: Any, *earlier: Any) -> None:
-        if earlier:
-            job = Assignment(earlier[0], earlier[1], card=earlier[2])
+    def __init__(self, job: Assignment) -> None:
         if keras.backend.backend() != "tensorflow":
             raise DataprepError("Keras must run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
         self._options = options = job.options
@@ -70,10 +68,10 @@ class Assembly:
         dataset_fn = self._recorded(self.file.dataset_fn)
         return UserPipeline(reader, mode, dataset_fn, self._card.inputs, fill_nulls)
 
-    def load(self, weights: str | Path, features: Any) -> None:
+    def load(self, weights: str, features: Any) -> None:
         if not self.model.built or overrides(self.model, "call"):
             variables.build_weights(self.model, features)
-        exports.load_weights(self.model, Path(weights))
+        load_weights(self.model, weights)
 
     def card(self, data: Reader, features_spec: Any) -> Card:
         """What a later job needs to assemble this model again. `data` is the training data.

@@ -6,7 +6,6 @@ import ast
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from dataprep.statistics.fitted import FittedStats
@@ -14,12 +13,11 @@ from readers.base import Reader
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from readers.schema import Schema, schema_from_json, schema_to_json
-from trainer.training import checkpoints
+from trainer.training.checkpoints import FOLDER, MODEL
 
 VERSION = 2
 NAME = "model.json"
 STATS = "stats.json"
-MODEL = "model.keras"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +59,7 @@ class Card:
     def beside(cls, weights: str) -> Card:
         """The card for a Keras file in an output folder, or for a checkpoint; else a blank one."""
         folder = storage.parent(weights)
-        if storage.basename(folder) == checkpoints.FOLDER:
+        if storage.basename(folder) == FOLDER:
             folder = storage.parent(folder)
         if not storage.is_file(path := storage.join(folder, NAME)):
             return cls()
@@ -100,22 +98,6 @@ def as_literal(params: Any) -> str | None:
     except (ValueError, SyntaxError):
         return None
     return text
-
-
-def find_weights(path: Path) -> Path:
-    """The Keras file or the checkpoint folder that holds the weights that `path` names."""
-    if path.is_file():
-        return path
-    if (path / checkpoints.INDEX).exists():
-        return checkpoints.read_checkpoint(path).folder
-    if (path / MODEL).is_file():
-        return path / MODEL
-    if (latest := checkpoints.CheckpointStore(path).latest()) is not None:
-        return latest.folder
-    raise DataprepError(
-        f"{path} holds no trained model. Give the --output of `dataprep train`, one of its "
-        "checkpoint folders, or a .keras or .weights.h5 file."
-    )
 
 
 def check_classes(trained: list[str] | None, reader: Reader) -> None:

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import ast
 import logging
-from pathlib import Path
 
 from dataprep.progress import OnProgress
 from dataprep.runtime.userfile import Bundle
 from dataprep.statistics.fitted import FittedStats, fit_stats
 from readers.base import Reader
 from readers.errors import DataprepError
-from trainer.model.card import Card, find_weights
+from trainer.model.card import Card
 from trainer.options import TrainOptions
+from trainer.training.checkpoints import find_weights
 
 log = logging.getLogger("dataprep")
 
@@ -25,7 +25,7 @@ def starting_card(
 ) -> Card:
     """What a training starts from: the record of the run that it resumes, or new statistics."""
     try:
-        weights = str(find_weights(Path(options.output)))
+        weights = find_weights(str(options.output))
     except DataprepError:
         resumed = Card()
     else:
@@ -43,7 +43,7 @@ def starting_card(
 
 def _with_inherited(stats: FittedStats, init_from: str) -> FittedStats:
     """The rows of a trained embedding stand for the vocabulary that it was trained with."""
-    inherited = Card.beside(str(find_weights(Path(init_from)))).stats
+    inherited = Card.beside(find_weights(init_from)).stats
     if inherited is None:
         return stats
     log.info("Features that %s was trained on keep its statistics.", init_from)

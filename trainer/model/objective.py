@@ -29,13 +29,24 @@ def compile_model(
     if not model.compiled:
         model.compile(optimizer=optimizer)
     elif optimizer is not None:
-        model.optimizer = optimizer
+        model.optimizer = _scaling_like(model, optimizer)
     # Keras's own compile would apply a loss to each output apart, and would name these
     # functions in every saved model, which then loads only where the model file is.
     if loss is not None:
         set_compiled_loss(model, FileLoss(loss))
     if eval_metrics_fn is not None:
         set_compiled_metrics(model, FileMetrics(eval_metrics_fn))
+
+
+def _scaling_like(model: keras.Model, optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Wraps the optimizer for loss scaling where the model's own `compile` did so, or would."""
+    scaling, own = keras.optimizers.LossScaleOptimizer, model.optimizer
+    if isinstance(optimizer, scaling):
+        return optimizer
+    if isinstance(own, scaling):
+        return scaling(optimizer, own.initial_scale, own.dynamic_growth_steps)
+    is_half = own is None and model.dtype_policy.name == "mixed_float16"
+    return scaling(optimizer) if is_half else optimizer
 
 
 def required_parameters(function: Callable[..., Any]) -> list[str]:
@@ -88,6 +99,8 @@ class FileLoss:
         self._weighs = "sample_weight" in inspect.signature(loss).parameters
 
     def __call__(self, labels: Any, predictions: Any, weights: Any = None) -> tf.Tensor:
+        if not isinstance(self._loss, keras.Loss):
+            predictions = tf.nest.map_structure(_in_full_precision, predictions)
         if self._weighs:
             return _mean(self._loss(labels, predictions, sample_weight=weights))
         values = _numbers("loss", self._loss(labels, predictions))
@@ -95,8 +108,9 @@ class FileLoss:
             return _mean(values)
         if values.shape.rank == 0 or tf.nest.is_nested(weights):
             raise DataprepError(
-                "dataset_fn gives weights that can't be applied to this loss. Have `loss` return "
-                "a value per example, or give it a third parameter named `sample_weight`."
+                "The weights from dataset_fn or --class-weights can't be applied to this loss. "
+                "Have `loss` return a value per example, or give it a third parameter named "
+                "`sample_weight`."
             )
         weights = tf.cast(weights, values.dtype)
         while weights.shape.rank > values.shape.rank:
@@ -104,6 +118,12 @@ class FileLoss:
         while weights.shape.rank < values.shape.rank:
             weights = weights[..., None]
         return _mean(values * weights)
+
+
+def _in_full_precision(output: Any) -> Any:
+    """Keras's losses do this for themselves. Under mixed precision a function would underflow."""
+    is_half = getattr(output, "dtype", None) in (tf.float16, tf.bfloat16)
+    return tf.cast(output, keras.config.floatx()) if is_half else output
 
 
 def _numbers(role: str, values: Any) -> tf.Tensor:

@@ -9,14 +9,14 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.model.modelfile import blame
-from trainer.training.scoring import compiled, count_examples
+from trainer.training.scoring import compiled, count_examples, infer
 
 
 class Predictor:
     """The outputs of a built model as NumPy arrays, for batches that `spec` describes."""
 
     def __init__(self, model: keras.Model, spec: Any) -> None:
-        self._step = compiled(model, lambda batch: model.predict_step((batch,)), spec, xla=False)
+        self._step = compiled(model, lambda batch: infer(model, batch), spec)
 
     def __call__(self, features: Any) -> Any:
         with blame("Prediction failed"):

@@ -98,9 +98,13 @@ def assign(variables: Sequence[keras.Variable], arrays: Sequence[np.ndarray]) ->
 
 
 def save_arrays(path: str | os.PathLike[str], arrays: Sequence[np.ndarray]) -> None:
-    np.savez(path, *arrays, allow_pickle=False)
+    # Before NumPy 2.2, savez takes `allow_pickle=False` for one more array to store.
+    if any(array.dtype.hasobject for array in arrays):
+        raise DataprepError("A variable of strings can't go into a checkpoint. Use a constant.")
+    np.savez(path, *arrays)
 
 
 def load_arrays(path: str | os.PathLike[str]) -> list[np.ndarray]:
     with np.load(path, allow_pickle=False) as stored:
-        return [stored[f"arr_{number}"] for number in range(len(stored.files))]
+        count = sum(name.startswith("arr_") for name in stored.files)
+        return [stored[f"arr_{number}"] for number in range(count)]

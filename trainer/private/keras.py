@@ -52,12 +52,19 @@ def without_training_state(model: Any) -> contextlib.AbstractContextManager[None
     return _shadowing(model, optimizer=None, compiled=False)
 
 
+def replacing_method(
+    owner: Any, name: str, function: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, Keras calls `function` in place of that method of one layer or optimizer."""
+    _member(owner, name)
+    return _shadowing(owner, **{name: function})
+
+
 def replacing_moments(
     layer: Any, moments: Callable[[Any, Any], Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Inside, a BatchNormalization takes its mean and variance from `moments(inputs, mask)`."""
-    _member(layer, "_moments")
-    return _shadowing(layer, _moments=moments)
+    return replacing_method(layer, "_moments", moments)
 
 
 def pass_inputs_unconverted(layer: Any) -> None:
@@ -81,15 +88,13 @@ def assuming_applied_gradients(
     return _shadowing(optimizer, _iterations=count)
 
 
-def replacing_update_step(
-    optimizer: Any, update_step: Callable[..., None]
-) -> contextlib.AbstractContextManager[None]:
-    _member(optimizer, "update_step")
-    return _shadowing(optimizer, update_step=update_step)
-
-
 def uses_weight_decay(optimizer: Any, variable: Any) -> bool:
     return _member(optimizer, "_use_weight_decay")(variable)
+
+
+def ema_swap_state(callback: Any) -> dict[str, bool]:
+    """The attribute that tells a SwapEMAWeights whether the model now holds the averages."""
+    return {"_ema_weights_in_model": _member(callback, "_ema_weights_in_model")}
 
 
 def global_seed_generator() -> Any:

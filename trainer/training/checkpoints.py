@@ -1,15 +1,20 @@
-"""Checkpoints on disk. Each is a folder that appears whole, by one rename, or not at all.
+"""Checkpoints, on a disk or in a store. Each is a folder that appears whole or not at all.
 
 OUTPUT/checkpoints/step-000000120/checkpoint.json    the version, the state, each file's CRC
 OUTPUT/checkpoints/step-000000120/*                  whatever the learner saved
+
+In a store, a folder without its checkpoint.json is an upload or a removal that was cut short. There
+the folder's name ends in a random suffix, so no file is ever written twice: a chief that was cut
+off, and whose requests arrive after its successor's, can't damage what the successor wrote.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
+import math
+import os
 import re
 import time
 import zlib
@@ -17,77 +22,86 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dataprep.publish.locking import BusyError, locked
 from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
+from trainer.training import transfer
 
 VERSION = 1
 FOLDER = "checkpoints"
 INDEX = "checkpoint.json"
-_NAME = re.compile(r"step-(\d+)")
+MODEL = "model.keras"
+_NAME = re.compile(r"step-(\d+)(-[0-9a-f]+)?")
 _LOCK_WAIT_SECONDS = 20
+_LEASE_WAIT_SECONDS = 120
 
 
 class Checkpoint(NamedTuple):
-    folder: Path
+    path: str
     state: dict[str, Any]
 
 
 class CheckpointStore:
     """`keep` is how many checkpoints stay; 0 keeps all."""
 
-    def __init__(self, output: str | Path, keep: int = 0) -> None:
-        self.folder = Path(output, FOLDER)
+    def __init__(self, output: str | os.PathLike[str], keep: int = 0) -> None:
+        self.output = os.fspath(output)
+        self.folder = storage.join(self.output, FOLDER)
+        self.check_lock: Callable[[], None] = lambda: None
         self._keep = keep
-        self._damaged: list[Path] = []
+        self._damaged: list[str] = []
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps a second job out. The lock ends with its process, however that ends."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with open(self.folder / ".lock", "w") as file:
-            # The chief of a job that was just killed may need a moment to go.
-            deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-            while not _try_lock(file):
-                if time.monotonic() > deadline:
-                    raise DataprepError(
-                        f"Another job is training into {self.folder.parent}. "
-                        "Wait for it, or choose another --output."
-                    )
-                time.sleep(0.2)
+        """Keeps a second job out. Inside, `check_lock` raises if another has taken over."""
+        storage.make_folder(self.folder)
+        # The chief of a job that was just killed may need a moment to go. One on another machine
+        # goes only when it finds that the rest of its job has.
+        wait = _LEASE_WAIT_SECONDS if storage.is_remote(self.output) else _LOCK_WAIT_SECONDS
+        deadline = time.monotonic() + wait
+        with contextlib.ExitStack() as stack:
+            while True:
+                try:
+                    self.check_lock = stack.enter_context(locked(self.output))
+                    break
+                except BusyError:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.5)
             yield
 
-    def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> None:
-        """`write` puts the files into the folder that it is given."""
-        draft, final = self.folder / ".partial", self.folder / f"step-{step:09d}"
-        storage.remove_tree(str(draft))
-        draft.mkdir(parents=True)
-        write(draft)
-        files = {}
-        for file in sorted(draft.iterdir()):
-            storage.sync(str(file))
-            files[file.name] = _checksum(file)
-        content = json.loads(json.dumps({"files": files, "state": state}))
-        index = {"version": VERSION, "digest": digest(content), **content}
-        storage.write_atomically(str(draft / INDEX), json.dumps(index).encode())
-        while self._damaged:
-            self._remove(self._damaged.pop())
-        draft.rename(final)
-        storage.sync(str(self.folder))
+    def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> str:
+        """`write` puts the files into the local folder that it is given. Gives the new path."""
+        suffix = f"-{os.urandom(4).hex()}" if storage.is_remote(self.folder) else ""
+        path = storage.join(self.folder, f"step-{step:09d}{suffix}")
+        with transfer.draft_folder(self.folder) as draft:
+            write(draft)
+            files = {file.name: _checksum(str(file)) for file in sorted(draft.iterdir())}
+            content = json.loads(json.dumps({"files": files, "state": state}))
+            index = {"version": VERSION, "digest": digest(content), **content}
+            (draft / INDEX).write_text(json.dumps(index))
+            while self._damaged:
+                self._remove(self._damaged.pop())
+            transfer.put_folder(draft, path, marker=INDEX, check=self.check_lock)
         if self._keep:
-            for old in self._folders()[self._keep :]:
-                self._remove(old)
+            older = self._paths(before=step)
+            kept = list(filter(_is_committed, older))[: self._keep - 1]
+            for old in older:
+                if old not in kept:
+                    self._remove(old)
+        return path
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if none was ever written."""
         self._damaged = []
         problem = None
-        for folder in self._folders():
+        for path in filter(_is_committed, self._paths()):
             try:
-                return read_checkpoint(folder)
+                return read_checkpoint(path)
             except CorruptDataError as error:
                 problem = error
-                self._damaged.append(folder)
+                self._damaged.append(path)
                 logging.getLogger("dataprep").warning("%s Trying the one before it.", error)
         if problem is not None:
             raise CorruptDataError(
@@ -96,57 +110,64 @@ class CheckpointStore:
             )
         return None
 
-    def _folders(self) -> list[Path]:
+    def _paths(self, before: float = math.inf) -> list[str]:
         """Newest first."""
-        matches = filter(None, map(_NAME.fullmatch, storage.names_in(str(self.folder))))
+        matches = filter(None, map(_NAME.fullmatch, storage.names_in(self.folder)))
         newest_first = sorted(matches, key=lambda match: -int(match[1]))
-        return [self.folder / match[0] for match in newest_first]
+        return [
+            storage.join(self.folder, match[0]) for match in newest_first if int(match[1]) < before
+        ]
 
-    def _remove(self, folder: Path) -> None:
-        # Renamed first, so that a kill can't leave half a checkpoint under a real name.
-        trash = self.folder / ".removed"
-        storage.remove_tree(str(trash))
-        folder.rename(trash)
-        storage.remove_tree(str(trash))
+    def _remove(self, path: str) -> None:
+        self.check_lock()
+        transfer.remove_folder(path, marker=INDEX)
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
     """Checks every file of a checkpoint, and gives its state."""
+    path, name = os.fspath(folder), INDEX
 
     def damaged(problem: str) -> CorruptDataError:
-        return CorruptDataError(f"The checkpoint {folder} is damaged: {problem}.")
+        return CorruptDataError(f"The checkpoint {path} is damaged: {problem}.")
 
     try:
-        index = json.loads((folder / INDEX).read_bytes())
-        check_version(folder, index["version"], VERSION)
+        index = json.loads(storage.read_bytes(storage.join(path, INDEX)))
+        check_version(path, index["version"], VERSION)
         content = {"files": index["files"], "state": index["state"]}
         if digest(content) != index["digest"]:
             raise damaged(f"{INDEX} has changed")
         for name, checksum in content["files"].items():
-            if _checksum(folder / Path(name).name) != checksum:
+            if _checksum(storage.join(path, storage.basename(name))) != checksum:
                 raise damaged(f"{name} has changed")
-    except FileNotFoundError as error:
-        raise damaged(f"{Path(error.filename).name} is missing") from None
+    except FileNotFoundError:
+        raise damaged(f"{name} is missing") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise damaged(f"{INDEX} can't be read") from None
-    return Checkpoint(folder, content["state"])
+    return Checkpoint(path, content["state"])
 
 
-def _checksum(path: Path) -> str:
-    crc = 0
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-        return f"{file.tell()}:{crc:08x}"
+def find_weights(path: str) -> str:
+    """The Keras file or the checkpoint folder that holds the weights that `path` names."""
+    if storage.is_file(path):
+        return path
+    if storage.is_file(storage.join(path, INDEX)):
+        return read_checkpoint(path).path
+    if storage.is_file(model := storage.join(path, MODEL)):
+        return model
+    if (latest := CheckpointStore(path).latest()) is not None:
+        return latest.path
+    raise DataprepError(
+        f"{path} holds no trained model. Give the --output of `dataprep train`, one of its "
+        "checkpoint folders, or a .keras or .weights.h5 file."
+    )
 
 
-def _try_lock(file: Any) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # Many FUSE mounts have no locks, and are still good for checkpoints.
-        logging.getLogger("dataprep").warning(
-            "%s can't be locked. Make sure that no other job writes there.", file.name
-        )
-    return True
+def _is_committed(path: str) -> bool:
+    return not storage.is_remote(path) or storage.is_file(storage.join(path, INDEX))
+
+
+def _checksum(path: str) -> str:
+    size = crc = 0
+    for block in transfer.read_blocks(path):
+        size, crc = size + len(block), zlib.crc32(block, crc)
+    return f"{size}:{crc:08x}"

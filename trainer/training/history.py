@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import math
 from collections.abc import Mapping
@@ -9,8 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from readers.errors import require
 from readers.io import storage
+from trainer.training.checkpoints import CheckpointStore
+from trainer.training.transfer import scratch_folder
 
 VERSION = 1
 _MAX_PLOTS = 12
@@ -44,30 +50,33 @@ def describe(metrics: Mapping[str, Any]) -> str:
 class History:
     """`step` is the step that the run resumed from, up to which TensorBoard has its events."""
 
-    def __init__(self, output: Path, tensorboard_dir: Any, step: int) -> None:
-        self._output, self._logged_step = output, step
-        self._writers = {}
+    def __init__(self, store: CheckpointStore, tensorboard_dir: str | None, step: int) -> None:
+        self._store, self._tensorboard_dir, self._logged_step = store, tensorboard_dir, step
+        self._resources = contextlib.ExitStack()
+        self._writers: dict[str, tf.summary.SummaryWriter] = {}
         if tensorboard_dir is not None:
-            import tensorflow as tf
-
             require("tensorboard", "train")
-            self._writers = {
-                run: tf.summary.create_file_writer(str(Path(tensorboard_dir, run)))
-                for run in ("train", "validation")
-            }
+            # TensorFlow can't write to most stores, so there the event files are copied after it.
+            self._events = Path(tensorboard_dir)
+            if storage.is_remote(tensorboard_dir):
+                self._events = self._resources.enter_context(scratch_folder())
+            for run in ("train", "validation"):
+                self._writers[run] = tf.summary.create_file_writer(str(self._events / run))
+                self._resources.callback(self._writers[run].close)
+
+    def close(self) -> None:
+        self._resources.close()
 
     def record(self, state: TrainState) -> None:
         content = {"version": VERSION, "epochs": state.history, "evaluations": state.evaluations}
         # JSON has no NaN or infinity, so they become text.
         content = json.loads(json.dumps(content), parse_constant=lambda name: str(float(name)))
-        text = json.dumps(content, indent=1)
-        storage.write_atomically(str(self._output / "history.json"), text.encode(), durable=False)
-        if self._writers:
-            self._to_tensorboard(state)
+        self._store.check_lock()
+        _write(self._store.output, "history.json", json.dumps(content, indent=1).encode())
+        if self._tensorboard_dir is not None:
+            self._to_tensorboard(state, self._tensorboard_dir)
 
-    def _to_tensorboard(self, state: TrainState) -> None:
-        import tensorflow as tf
-
+    def _to_tensorboard(self, state: TrainState, folder: str) -> None:
         for name, runs in _curves(state).items():
             for run, points in runs.items():
                 with self._writers[run].as_default():
@@ -75,8 +84,10 @@ class History:
                         if step > self._logged_step:
                             tf.summary.scalar(name, value, step)
         self._logged_step = state.step
-        for writer in self._writers.values():
+        for run, writer in self._writers.items():
             writer.flush()
+            for file in (self._events / run).iterdir() if storage.is_remote(folder) else ():
+                _write(storage.join(folder, run), file.name, file.read_bytes())
 
     def plot(self, state: TrainState) -> None:
         figures = require("matplotlib.figure", "train")
@@ -91,7 +102,13 @@ class History:
                 axes.plot(*zip(*points, strict=True), marker=".", label=run)
             axes.grid(alpha=0.3)
             axes.legend()
-        figure.savefig(self._output / "history.png")
+        figure.savefig(image := io.BytesIO(), format="png")
+        _write(self._store.output, "history.png", image.getvalue())
+
+
+def _write(folder: str, name: str, content: bytes) -> None:
+    storage.make_folder(folder)
+    storage.write_atomically(storage.join(folder, name), content, durable=False)
 
 
 def _curves(state: TrainState) -> dict[str, dict[str, list[tuple[int, float]]]]:

@@ -38,7 +38,7 @@ def identify(model: keras.Model, path: str, data: Reader, options: TrainOptions)
     }
 
 
-def check_same(stored: dict[str, Any], current: dict[str, Any], output: Path) -> None:
+def check_same(stored: dict[str, Any], current: dict[str, Any], output: str) -> None:
     for key, difference in _MUST_MATCH.items():
         if stored[key] != current[key]:
             raise DataprepError(

@@ -6,13 +6,12 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
-from readers.io import access
+from readers.io import access, storage
 from trainer.model.card import Card
 
 
@@ -28,21 +27,18 @@ class Assignment:
     eval_data: Reader | None = None
     card: Card = field(default_factory=Card)
     bundle: Bundle | None = None
-    token: Path | None = None
+    token: str | None = None
     stores: list[access.Access] = field(default_factory=access.live)
 
     def model_file(self) -> str:
         return self.options.model if self.bundle is None else str(self.bundle.locate())
 
-    @contextlib.contextmanager
-    def model_path(self) -> Iterator[str]:
-        yield self.model_file()
-
     def check_output_is_shared(self) -> None:
-        if self.token is not None and not self.token.exists():
+        if self.token is not None and not storage.is_file(self.token):
             raise DataprepError(
-                f"The workers don't see the driver's {self.token.parent}, so the checkpoints "
-                "would be lost. Choose an --output on a file system that every machine mounts."
+                f"The workers don't see the driver's {storage.parent(self.token)}, so the "
+                "checkpoints would be lost. Choose an --output in a store such as s3://, or on a "
+                "file system that every machine mounts."
             )
 
 
@@ -50,11 +46,11 @@ Job = Assignment
 
 
 @contextlib.contextmanager
-def token_in(folder: Path) -> Iterator[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    token = folder / f".launched-{uuid.uuid4().hex}"
-    token.touch()
+def token_in(folder: str) -> Iterator[str]:
+    storage.make_folder(folder)
+    token = storage.join(folder, f".launched-{uuid.uuid4().hex}")
+    storage.write_bytes(token, b"")
     try:
         yield token
     finally:
-        token.unlink(missing_ok=True)
+        storage.remove(token)

@@ -12,6 +12,7 @@ import numpy as np
 from readers.errors import DataprepError
 from trainer.distribute.group import Group
 from trainer.model import variables
+from trainer.private.keras import ema_swap_state
 
 _WRITERS = (
     keras.callbacks.ModelCheckpoint,
@@ -52,14 +53,7 @@ class Listeners:
         )
 
     def to_json(self) -> dict[str, dict[str, Any]]:
-        return {
-            key: {
-                name: np.asarray(value).item()
-                for name in _REMEMBERED
-                if isinstance(value := getattr(one, name, None), int | float | np.number)
-            }
-            for key, one in self._mine.items()
-        }
+        return {key: _memory(one) for key, one in self._mine.items()}
 
     def save(self, folder: Path) -> None:
         for key, one in self._mine.items():
@@ -77,6 +71,16 @@ class Listeners:
                 setattr(one, name, value)
             if (best := folder / f"best-{key}.npz").exists():
                 one.best_weights = variables.load_arrays(best)
+
+
+def _memory(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    if isinstance(callback, keras.callbacks.SwapEMAWeights):
+        return ema_swap_state(callback)
+    return {
+        name: np.asarray(value).item()
+        for name in _REMEMBERED
+        if isinstance(value := getattr(callback, name, None), int | float | np.number)
+    }
 
 
 def _watches_batches(callback: keras.callbacks.Callback) -> bool:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import keras
+import numpy as np
 
 from dataprep.progress import OnProgress, Progress
 from readers.errors import DataprepError
+from readers.wording import counted
 from trainer.distribute.group import Group
 from trainer.layers.rows import RowTrainer
 from trainer.model.modelfile import blame
@@ -21,8 +24,10 @@ from trainer.training.checkpoints import Checkpoint, CheckpointStore
 from trainer.training.history import TrainState, describe
 from trainer.training.listeners import Listeners
 from trainer.training.scoring import Scores, plain
+from trainer.training.transfer import local_copy
 
 _SECONDS_BETWEEN_UPDATES = 0.2
+_STEPS_BETWEEN_LOSS_CHECKS = 100
 log = logging.getLogger("dataprep")
 
 
@@ -83,6 +88,8 @@ def fit(
 ) -> TrainState:
     """Trains until `epochs` epochs are finished, or a callback stops it.
 
+    A loss or a weight that stops being finite raises, and never reaches a checkpoint.
+
     identity: stored in each checkpoint, to say what is being trained.
     on_scores: called on the chief after each new entry in the history or the evaluations.
     epoch_records, epoch_steps: the expected size of an epoch, for progress and callbacks.
@@ -124,18 +131,19 @@ class _Run:
     state: TrainState
     evaluation_time: float = math.inf
     progress_time: float = 0
+    last_checkpoint: str | None = None
+    finite_weights: list[keras.Variable] = field(default_factory=list)
 
     def train(self, resume: Checkpoint | None) -> None:
-        self.learner.model.stop_training = False
+        model = self.learner.model
+        model.stop_training = False
+        # A weight that starts out infinite, such as a mask or a running minimum, may stay so.
+        self.finite_weights = list(filter(_is_finite, model.weights))
         position = None
-        if resume is not None:
-            self.learner.restore(resume.folder)
-            self.state = TrainState(**resume.state["progress"])
-            position = resume.state["position"]
-            self.listeners.prepare_to_resume()
-        self._call("on_train_begin")
-        if resume is not None:
-            self.listeners.restore(resume.state["callbacks"], resume.folder)
+        if resume is None:
+            self._call("on_train_begin")
+        else:
+            position = self._resume(resume)
         if self.evaluate and self.schedule.evaluation_throttle_secs:
             self.evaluation_time = time.monotonic() + self.schedule.evaluation_start_delay_secs
         while self.state.epoch < self.epochs and not self.state.stopped:
@@ -144,8 +152,21 @@ class _Run:
                 self._step()
             self._end_epoch()
             position = None
+        model.optimizer.finalize_variable_values(model.trainable_weights)  # Puts in the EMA.
         history = self.state.history
         self._call("on_train_end", dict(history[-1]["metrics"]) if history else {})
+
+    def _resume(self, checkpoint: Checkpoint) -> Any:
+        """Gives the position in the epoch that was under way, if one was."""
+        self.state = TrainState(**checkpoint.state["progress"])
+        with local_copy(checkpoint.path) as folder:
+            self.learner.restore(folder)
+            self._check_weights()
+            self.listeners.prepare_to_resume()
+            self._call("on_train_begin")
+            self.listeners.restore(checkpoint.state["callbacks"], folder)
+        self.last_checkpoint = checkpoint.path
+        return checkpoint.state["position"]
 
     def _begin_epoch(self, position: Any) -> None:
         optimizer = self.learner.model.optimizer
@@ -172,8 +193,7 @@ class _Run:
         now = time.monotonic()
         if self.progress and now >= self.progress_time:
             self.progress_time = now + _SECONDS_BETWEEN_UPDATES
-            stage = f"Epoch {state.epoch + 1} of {self.epochs}"
-            self.progress(Progress(stage, state.epoch_records, self.epoch_records))
+            self._report(self.epoch_records)
         timed = False
         if watched or self.evaluation_time < math.inf:
             # Clocks and callbacks may differ between workers, and all must act alike.
@@ -181,16 +201,23 @@ class _Run:
             state.stopped, timed = (votes > 0 for votes in self.group.sum(wishes))
         if state.stopped or not self.learner.has_step():
             return  # The end of the epoch evaluates and saves.
+        saves = _is_due(state.step, schedule.checkpoint_steps)
+        if saves or _is_due(state.step, _STEPS_BETWEEN_LOSS_CHECKS):
+            self._check_loss(self.learner.results())
         if self.evaluate and (timed or _is_due(state.step, schedule.evaluation_steps)):
             scores = self._evaluate()
             state.evaluations.append({"step": state.step, "metrics": scores})
             self._announce(f"Step {state.step}", scores)
-        if _is_due(state.step, schedule.checkpoint_steps):
+        if saves:
+            self._check_weights()
             self._checkpoint(self.learner.position())
 
     def _end_epoch(self) -> None:
         state = self.state
+        self._report(state.epoch_records)
         metrics = self.learner.results()
+        self._check_loss(metrics)
+        self._check_weights()
         if self.evaluate:
             metrics |= self._evaluate()
         logs = dict(metrics)
@@ -201,12 +228,36 @@ class _Run:
         state.history.append({**counts, "metrics": plain(logs)})
         state.epoch_step = state.epoch_records = 0
         self._checkpoint(None)
-        trained = f"{counts['records']:,} examples"
+        trained = counted(counts["records"], "example")
         if self.epoch_records not in (None, counts["records"]):
-            trained += f" from {self.epoch_records:,} records"
+            trained += f" from {counted(self.epoch_records or 0, 'record')}"
         self._announce(f"Epoch {state.epoch} of {self.epochs}, {trained}", metrics)
-        if self.group.is_chief and not math.isfinite(metrics.get("loss", 0)):
-            log.warning("The loss is %s. Check the data and the learning rate.", metrics["loss"])
+        if self.group.is_chief and not np.isfinite(metrics.get("val_loss", 0)).all():
+            log.warning("val_loss is %s. Check the evaluation data.", metrics["val_loss"])
+
+    def _report(self, total: int | None) -> None:
+        if self.progress:
+            stage = f"Epoch {self.state.epoch + 1} of {self.epochs}"
+            self.progress(Progress(stage, self.state.epoch_records, total))
+
+    def _check_loss(self, metrics: dict[str, Any]) -> None:
+        """The loss is the mean over the epoch so far, so one bad batch shows until its end."""
+        if not np.isfinite(metrics.get("loss", 0)).all():
+            raise self._diverged(f"the loss is {metrics['loss']}")
+
+    def _check_weights(self) -> None:
+        broken = next((one.path for one in self.finite_weights if not _is_finite(one)), None)
+        if broken := next(filter(None, self.group.gather(broken)), None):
+            raise self._diverged(f"{broken} holds NaN or infinity")
+
+    def _diverged(self, sign: str) -> DataprepError:
+        advice = "Look for NaN or infinity in the data, lower the learning rate, or set clipnorm."
+        if last := self.last_checkpoint:
+            advice += (
+                f" The last good checkpoint is {last}. Resuming keeps its learning rate; for "
+                "another, give it as --init-from with a new --output."
+            )
+        return DataprepError(f"Training diverged by step {self.state.step:,}: {sign}. {advice}")
 
     def _evaluate(self) -> dict[str, Any]:
         assert self.evaluate is not None
@@ -225,7 +276,7 @@ class _Run:
             self.on_scores(self.state)
 
     def _checkpoint(self, position: Any) -> None:
-        if self.store is None or not self.group.is_chief:
+        if (store := self.store) is None:
             return
 
         def write(folder: Path) -> None:
@@ -238,11 +289,16 @@ class _Run:
             "position": position,
             "callbacks": self.listeners.to_json(),
         }
-        self.store.save(self.state.step, state, write)
+        save = functools.partial(store.save, self.state.step, state, write)
+        self.last_checkpoint = self.group.from_chief(save)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         with blame(f"A callback failed in {hook}"):
             getattr(self.listeners.each, hook)(*arguments)
+
+
+def _is_finite(weight: keras.Variable) -> bool:
+    return "float" not in weight.dtype or bool(np.isfinite(weight.numpy()).all())
 
 
 def _is_due(step: int, every: int) -> bool:

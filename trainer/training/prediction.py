@@ -6,7 +6,6 @@ import collections
 import functools
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -41,7 +40,7 @@ def run_prediction(
     pipeline = assembly.pipeline(job.data, Mode.PREDICTION)
     size = worker_batch_size(job.options.batch_size, group)
     spec, sample = pipeline.sample(size)
-    assembly.load(Path(job.options.checkpoint), sample)
+    assembly.load(job.options.checkpoint, sample)
     predictor = Predictor(assembly.model, spec)
     tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
     waiting = _KeyQueue()

@@ -18,7 +18,7 @@ from trainer.data.windows import share_of_batch
 from trainer.distribute.group import Group
 from trainer.model import variables
 from trainer.model.modelfile import blame, overrides
-from trainer.private.keras import loss_tracker
+from trainer.private.keras import compute_loss, loss_tracker
 
 
 class Scores(NamedTuple):
@@ -37,13 +37,37 @@ def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: np.asarray(value).tolist() for name, value in logs.items()}
 
 
-def compiled(model: keras.Model, function: Callable[..., Any], *specs: Any, xla: bool) -> Any:
-    """The function as a graph, traced once. `xla` allows XLA, which Keras picks on a GPU."""
+def compiled(
+    model: keras.Model, function: Callable[..., Any], *specs: Any, xla: bool = False
+) -> Any:
+    """The function as a graph, traced once."""
     if model.run_eagerly:
         return function
-    graph = tf.function(function, autograph=True, jit_compile=xla and model.jit_compile)
+    graph = tf.function(function, autograph=True, jit_compile=xla)
     with blame("The model can't be traced by tf.function"):
         return graph.get_concrete_function(*specs)
+
+
+def infer(model: keras.Model, features: Any) -> Any:
+    """The model's outputs in inference mode.
+
+    Keras's own steps say nothing of `training` to a `call` that lacks the parameter, and the
+    augmentation layers inside it then stay on.
+    """
+    if overrides(model, "predict_step"):
+        return model.predict_step((features,))
+    return model(features, training=False)
+
+
+def score(model: keras.Model, batch: Any) -> dict[str, Any]:
+    """Adds a batch to the metrics, in inference mode. Gives the logs of a model's own step."""
+    if overrides(model, "test_step"):
+        return model.test_step(batch)
+    features, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    predictions = model(features, training=False)
+    loss = compute_loss(model, features, labels, predictions, weights, training=False)
+    update_metrics(model, batch, predictions, loss)
+    return {}
 
 
 def update_metrics(model: keras.Model, batch: Any, predictions: Any, loss: tf.Tensor) -> None:
@@ -125,12 +149,7 @@ class Evaluator:
         variables.build(model, sample)
         self._group = group
         self._own_step = overrides(model, "test_step")
-
-        def step(batch: Any) -> dict[str, Any]:
-            logs = model.test_step(batch)
-            return logs if self._own_step else {}
-
-        self._step = compiled(model, step, spec, xla=False)
+        self._step = compiled(model, lambda batch: score(model, batch), spec)
         self._tally = Tally(model, group)
 
     def run(self, batches: Iterable[Any]) -> Scores:
@@ -151,24 +170,18 @@ def with_progress(
     batches: Iterable[Any], stage: str, tasks: list[Task], group: Group, progress: OnProgress | None
 ) -> Iterator[Any]:
     """Reports the chief's progress, which stands for the others' too, as the shares are equal."""
-    total, done, due = sum(task.end - task.start for task in tasks), 0, 0.0
+    (total,) = group.sum([sum(task.end - task.start for task in tasks)])
+    done, due = 0, 0.0
     for batch in batches:
         yield batch
         done += count_examples(batch)
         if progress and group.is_chief and time.monotonic() >= due:
             due = time.monotonic() + 0.2
-            progress(Progress(stage, done * group.size, total * group.size))
+            progress(Progress(stage, min(done * group.size, total), total))
+    if progress and group.is_chief:
+        progress(Progress(stage, total, total))
 
 
 def worker_batch_size(batch_size: int, group: Group) -> int:
     """This worker's share of a batch to evaluate or predict."""
     return max(share_of_batch(batch_size, group.rank, group.size), 1)
-
-
-def predictions(model: keras.Model, spec: Any, batches: Iterable[Any]) -> Iterator[Any]:
-    """The model's outputs for batches of features, as NumPy arrays."""
-    step = compiled(model, lambda features: model.predict_step((features,)), spec, xla=False)
-    for batch in batches:
-        with blame("Prediction failed"):
-            outputs = step(batch)
-        yield tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)

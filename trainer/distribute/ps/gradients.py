@@ -20,7 +20,7 @@ from trainer.distribute.replicas import SEED_STRIDE
 from trainer.layers.rows import RowTrainer
 from trainer.model.variables import seed_states
 from trainer.private.keras import compute_loss, global_seed_generator
-from trainer.training.scoring import update_metrics
+from trainer.training.scoring import score, update_metrics
 
 
 class Gradients:
@@ -75,7 +75,7 @@ class Scoring:
 
     def __call__(self, order: Order) -> tuple[tf.Tensor, tf.Tensor]:
         with _scope(self._counters, self._seeds, order, _regularized(self._model)) as scope:
-            self._model.test_step(order.batch)
+            score(self._model, order.batch)
         return order.version, _counts(scope, self._counters)
 
 

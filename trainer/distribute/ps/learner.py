@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.data.feeds import Feed
+from trainer.distribute import xla
 from trainer.distribute.allreduce import check_distributable
 from trainer.distribute.group import Group
 from trainer.distribute.ps.dispatch import Dispatcher
@@ -43,7 +44,7 @@ class ServerLearner:
         group: Group,
         feed: Feed,
     ) -> None:
-        _check(model)
+        _check(model, feed.spec, options)
         self.model, self._feed, self._options = model, feed, options
         variables.build(model, feed.sample)
         self._rows = RowTrainer(model, model.optimizer)
@@ -167,8 +168,10 @@ def make_evaluator(
     return _WorkerEvaluator(coordinator, options.worker_timeout, model, group, spec)
 
 
-def _check(model: keras.Model) -> None:
-    check_distributable(model)
+def _check(model: keras.Model, spec: Any, options: TrainOptions) -> None:
+    check_distributable(model, spec)
+    if options.jit_compile:
+        raise xla.refusal("its variables are on the parameter servers")
     if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
         raise DataprepError(
             "Parameter servers can't follow the changing loss scale of mixed_float16. "

@@ -20,7 +20,7 @@ from trainer.layers.rows import RowGradient, RowTrainer, add_up
 from trainer.private.keras import (
     applied_gradients,
     assuming_applied_gradients,
-    replacing_update_step,
+    replacing_method,
 )
 
 
@@ -165,4 +165,4 @@ def _scaling_rate(
         with assuming_applied_gradients(optimizer, count):
             update_step(gradient, variable, rate)
 
-    return replacing_update_step(optimizer, step)
+    return replacing_method(optimizer, "update_step", step)

@@ -1,0 +1,193 @@
+"""What a finished run leaves: `predict`, `model.keras` and every endpoint give the same answers."""
+
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import trainer
+from readers.errors import DataprepError
+from tests.trainer.training import IDS, X, Y, variant, write_shards
+
+pytestmark = pytest.mark.slow
+
+AUGMENTING = """
+    def layers():
+        return [
+            keras.layers.RandomFlip(),
+            keras.layers.RandomTranslation(0.3, 0.3),
+            keras.layers.Flatten(),
+            keras.layers.Dropout(0.5),
+            keras.layers.Dense(1),
+        ]
+
+    def dataset_fn(dataset, mode):
+        image = lambda x: (x[:, None] * tf.range(3.0))[..., None]
+        return dataset.map(parse).map(lambda row: (image(row["x"]), row["y"]))
+"""
+SEQUENTIAL = """
+    def custom_model():
+        return keras.Sequential([keras.Input((3, 3, 1), name="image"), *layers()])
+"""
+# Its `call` has no `training`, so Keras's own predict_step would leave the augmentation on.
+SUBCLASSED = """
+    class custom_model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.chain = layers()
+
+        def call(self, x):
+            for layer in self.chain:
+                x = layer(x)
+            return x
+"""
+TABULAR = """
+    del dataset_fn
+
+    def custom_model():
+        inputs = {
+            "Home Town": keras.Input((1,), dtype="string", name="Home Town"),
+            "class": keras.Input((1,), dtype="int64", name="class"),
+            "Age": keras.Input((1,), name="Age"),
+            "Age_missing": keras.Input((1,), name="Age_missing"),
+        }
+        town = keras.layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
+        kind = keras.layers.IntegerLookup(vocabulary=[1, 2], output_mode="one_hot")
+        age = keras.layers.Normalization(mean=1.0, variance=4.0)(inputs["Age"])
+        columns = [town(inputs["Home Town"]), kind(inputs["class"]), age, inputs["Age_missing"]]
+        row = keras.ops.concatenate([keras.ops.cast(one, "float32") for one in columns], 1)
+        return keras.Model(inputs, keras.layers.Dense(1)(row))
+
+    loss = keras.losses.MeanSquaredError()
+"""
+RAGGED = """
+    from trainer.layers import Embedding
+
+    def custom_model():
+        ids = keras.Input((None,), dtype="int64", ragged=True, name="ids")
+        x = keras.Input((3,), name="x")
+        rows = Embedding(1, combiner="sum")(ids)
+        return keras.Model([x, ids], {"rows": rows, "sum": rows + keras.layers.Dense(1)(x)})
+
+    def dataset_fn(dataset, mode):
+        ids = lambda n: tf.RaggedTensor.from_row_lengths(tf.range(n % 3), [n % 3])
+        examples = dataset.map(parse).map(lambda row: (row["x"], ids(row["id"]), row["y"]))
+        pair = lambda features, y: features if mode == "prediction" else (features, y)
+        return examples.batch(1).map(lambda x, i, y: pair((x, i.merge_dims(0, 1)), y)).unbatch()
+
+    def loss(labels, predictions):
+        return tf.square(labels - predictions["sum"])[:, 0]
+
+    del eval_metrics_fn
+"""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frameworks():
+    global tf, keras
+    import keras
+    import tensorflow as tf
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("serving") / "data")
+
+
+def train_and_predict(folder, source, data, **options):
+    """The SavedModel, and what `predict` wrote."""
+    model = variant(folder, source)
+    result = trainer.train(model, data, folder / "out", **options)
+    trainer.predict(model, folder / "out", data, folder / "p.parquet")
+    return tf.saved_model.load(result.saved_model), pq.read_table(folder / "p.parquet")
+
+
+def assert_agree(expected, *answers):
+    assert np.std(expected) > 0.01
+    for answer in answers:
+        np.testing.assert_allclose(np.ravel(answer), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(SEQUENTIAL, "image"), (SUBCLASSED, "features")],
+    ids=["sequential", "subclassed"],
+)
+def test_an_augmenting_model_is_served_without_its_augmentation(tmp_path, data, kind, name):
+    served, table = train_and_predict(tmp_path, AUGMENTING + kind, data)
+    images = tf.constant((X[:, :, None] * np.arange(3, dtype="float32"))[..., None])
+    named = served.signatures["serving_default"](**{name: images})
+    assert list(named) == ["prediction"]
+    expected = table["prediction"].to_numpy()
+    assert_agree(expected, served.serve(images), served.serve(images), named["prediction"])
+    scores = trainer.evaluate(tmp_path / "model.py", tmp_path / "out", data).metrics
+    assert scores["error"] == pytest.approx(np.mean(abs(expected - Y)), rel=1e-5)
+    if kind is SEQUENTIAL:
+        assert_agree(
+            expected, keras.saving.load_model(tmp_path / "out/model.keras")(images, training=False)
+        )
+
+
+def test_a_tabular_model_is_served_by_column_and_from_examples(tmp_path):
+    towns, kinds, known = np.array(["a", "b", "c"])[IDS % 3], IDS % 4, IDS % 5 > 0
+    ages = pa.array(X[:, 0], mask=~known)
+    labels = pa.array(Y, mask=IDS == 0)
+    rows = pa.table({"Home Town": towns, "class": kinds, "Age": ages, "unused": IDS, "y": labels})
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    served, table = train_and_predict(tmp_path, TABULAR, tmp_path / "rows.parquet", label="y")
+
+    columns = {"Home Town": towns, "class": kinds, "Age": X[:, 0] * known}
+    columns["Age_missing"] = np.float32(~known)
+    features = {name: tf.constant(column[:, None]) for name, column in columns.items()}
+    names = {"Home Town": "Home_Town", "class": "class_"}
+    by_name = served.signatures["serving_default"](
+        **{names.get(k, k): v for k, v in features.items()}
+    )
+    examples = []
+    for number in IDS:  # As a client writes them: with no label, and no feature for a null.
+        feature = (example := tf.train.Example()).features.feature
+        feature["Home Town"].bytes_list.value.append(towns[number].encode())
+        feature["class"].int64_list.value.append(kinds[number])
+        if known[number]:
+            feature["Age"].float_list.value.append(X[number, 0])
+        examples.append(example.SerializeToString())
+    assert_agree(
+        table["prediction"].to_numpy(),
+        keras.saving.load_model(tmp_path / "out/model.keras")(features),
+        served.serve(features),
+        by_name["prediction"],
+        served.serve_examples(examples)["prediction"],
+        served.signatures["serve_examples"](examples=tf.constant(examples))["prediction"],
+    )
+
+
+def test_ragged_inputs_and_several_outputs_are_named(tmp_path, data):
+    served, table = train_and_predict(tmp_path, RAGGED, data)
+    ids = tf.ragged.range(IDS % 3)
+    tensors = {"x": tf.constant(X), "ids_values": ids.values, "ids_row_splits": ids.row_splits}
+    named = served.signatures["serving_default"](**tensors)
+    assert sorted(named) == sorted(table.column_names) == ["rows", "sum"]
+    for name in named:
+        assert_agree(table[name].to_numpy(), named[name], served.serve((X, ids))[name])
+
+
+def test_an_export_that_differs_fails_the_run_and_replaces_nothing(tmp_path, data, caplog):
+    source = """
+        class Odd(keras.Layer):
+            def call(self, x):
+                return {}
+
+        def custom_model():
+            return keras.Sequential([keras.Input((3,)), keras.layers.Dense(1), Odd()])
+    """
+    random = variant(tmp_path, source.format("x + tf.random.normal(tf.shape(x))"))
+    assert trainer.train(random, data, tmp_path / "out").saved_model
+    assert "random even with training=False" in caplog.text
+    shutil.copytree(tmp_path / "out", tmp_path / "before")
+    frozen = variant(tmp_path, source.format("x + (1 if tf.executing_eagerly() else 0)"))
+    with pytest.raises(DataprepError, match="serve gives another 'prediction'"):
+        trainer.train(frozen, data, tmp_path / "out", epochs=2)
+    for name in ("model.keras", "saved_model/fingerprint.pb"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()

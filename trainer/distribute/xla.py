@@ -1,0 +1,57 @@
+"""Whether a training step is compiled by XLA, and what happens when that fails."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer.training.scoring import compiled
+
+
+def suits(spec: Any) -> bool:
+    """XLA has no strings or ragged tensors, and compiles again for each new shape of a batch."""
+    return all(
+        isinstance(one, tf.TensorSpec)
+        and one.dtype != tf.string
+        and one.shape[1:].is_fully_defined()
+        for one in tf.nest.flatten(spec)
+    )
+
+
+def with_fallback(
+    model: keras.Model, step: Callable[[Any], Any], spec: Any
+) -> Callable[[Any], Any]:
+    """The step under XLA, or without it from the first batch that XLA fails on.
+
+    XLA compiles before it runs anything, so the step that failed has changed no variable.
+    """
+    graph, plain = compiled(model, step, spec, xla=True), None
+
+    def run(batch: Any) -> Any:
+        nonlocal plain
+        if plain is None:
+            try:
+                return graph(batch)
+            except tf.errors.OpError:
+                logging.getLogger("dataprep").info("XLA can't compile this model. Going without.")
+                plain = compiled(model, step, spec)
+        return plain(batch)
+
+    return run
+
+
+def gist(error: tf.errors.OpError) -> str:
+    """The line of TensorFlow's long message that says what XLA lacks."""
+    lines = [line.strip() for line in error.message.splitlines() if "XLA" in line]
+    return lines[0][:300].rstrip(".")
+
+
+def refusal(reason: str) -> DataprepError:
+    return DataprepError(
+        f"XLA can't compile this training step: {reason}. Leave out --jit-compile."
+    )

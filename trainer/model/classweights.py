@@ -1,0 +1,116 @@
+"""`--class-weights`: reading the option, and turning it into a weight for each example.
+
+The option is read in the launching process, so TensorFlow is imported only where it is used.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from readers.errors import DataprepError, UsageError
+
+BALANCED = "balanced"
+
+
+def parse_class_weights(given: Mapping[Any, float] | str) -> dict[str, float] | str:
+    """`BALANCED`, or the weights by the number or the name of each class, as text."""
+    if given == BALANCED:
+        return BALANCED
+    wrong = UsageError(
+        f'--class-weights takes "{BALANCED}", or classes with weights of 0 or more, each once, '
+        f'as in "0=1,1=5" or "cat=2"; got {given!r}.'
+    )
+    try:
+        if isinstance(given, str):
+            entries = re.split("[,;]", given.strip().strip("{}"))
+            pairs = [re.split("[=:](?=[^=:]*$)", entry) for entry in entries]
+        else:
+            pairs = [[str(name), str(weight)] for name, weight in given.items()]
+        weights = {name.strip().strip("'\""): float(weight) for name, weight in pairs}
+    except (ValueError, AttributeError):
+        raise wrong from None
+    if not 0 < len(weights) == len(pairs) or not all(0 <= w < math.inf for w in weights.values()):
+        raise wrong
+    return weights
+
+
+def by_number(weights: Mapping[str, float], class_names: Sequence[str] | None) -> dict[int, float]:
+    """Where the data's classes have names, such as folders, a name comes before a number."""
+    names = list(class_names or ())
+    numbered = {}
+    for key, weight in weights.items():
+        if key in names:
+            numbered[names.index(key)] = weight
+        elif re.fullmatch("-?[0-9]+", key) and (not names or 0 <= int(key) < len(names)):
+            numbered[int(key)] = weight
+        else:
+            known = f"Its classes are {', '.join(names)}." if names else "Give the label's number."
+            raise DataprepError(f"--class-weights names {key!r}, no class of the data. {known}")
+    return numbered
+
+
+def count_classes(batches: Iterable[Any]) -> collections.Counter[int]:
+    counts: collections.Counter[int] = collections.Counter()
+    for batch in batches:
+        check_labels(batch)
+        counts.update(_classes(batch[1]).numpy().tolist())
+    return counts
+
+
+def balance(counts: Mapping[int, int]) -> dict[int, float]:
+    """Each class weighs the same in all, and the mean weight of an example is 1."""
+    total = sum(counts.values())
+    return {number: total / (len(counts) * count) for number, count in sorted(counts.items())}
+
+
+def check_labels(batch: Any) -> None:
+    """Refuses a batch whose labels aren't one class for each example."""
+    labels = batch[1] if isinstance(batch, tuple) and len(batch) > 1 else None
+    values = np.asarray(labels if hasattr(labels, "__array__") else None)
+    if values.ndim in (1, 2) and values.dtype.kind in "biuf":
+        if values.ndim == 2 and values.shape[1] > 1:
+            if np.allclose(values.sum(axis=1), 1, atol=1e-2):
+                return
+        elif (values % 1 == 0).all():
+            return
+    raise DataprepError(
+        "--class-weights needs one label for each example: a whole number, or a one-hot row. "
+        "For other labels, have dataset_fn give (features, labels, weights)."
+    )
+
+
+def weigher(weights: Mapping[int, float]) -> Callable[..., Any]:
+    """For `Dataset.map`: adds the weights to a batch, or multiplies those that it has.
+
+    A class that isn't listed weighs 1, as in Keras.
+    """
+    import keras
+    import tensorflow as tf
+
+    numbers = sorted(weights)
+
+    def weigh(features: Any, labels: Any, own: Any = None) -> tuple[Any, Any, Any]:
+        classes, listed = _classes(labels), tf.constant(numbers, tf.int64)
+        values = tf.constant([weights[number] for number in numbers], keras.config.floatx())
+        places = tf.minimum(tf.searchsorted(listed, classes), len(numbers) - 1)
+        found = tf.where(tf.gather(listed, places) == classes, tf.gather(values, places), 1)
+        if own is not None:
+            found *= tf.cast(tf.reshape(own, [-1]), found.dtype)
+        return features, labels, found
+
+    return tf.autograph.experimental.do_not_convert(weigh)
+
+
+def _classes(labels: Any) -> Any:
+    import tensorflow as tf
+
+    rows = tf.reshape(labels, [tf.shape(labels)[0], -1])
+    return tf.cond(
+        tf.shape(rows)[1] > 1, lambda: tf.argmax(rows, 1), lambda: tf.cast(rows[:, 0], tf.int64)
+    )

@@ -1,0 +1,185 @@
+"""The SavedModel: its endpoints, and the check that they compute what the trained model does.
+
+serve              takes and gives what the model does, for Python
+serving_default    takes and gives named tensors, for TensorFlow Serving and the like
+serve_examples     with --label: takes serialized Examples, and gives the same named tensors
+"""
+
+from __future__ import annotations
+
+import keyword
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from readers.errors import DataprepError
+from trainer.model.modelfile import blame
+from trainer.outputs import Predicted
+from trainer.private.keras import without_training_state
+from trainer.training.scoring import infer
+
+_UNNAMED = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
+# Of an output's largest value. Graph optimizers reorder sums, and round half precision elsewhere.
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 2e-2
+_CALLS_TO_SHOW_RANDOMNESS = 20
+
+
+class Examples(NamedTuple):
+    """`parse` turns serialized Examples into features. `records` is a real batch of them, and
+    `features` what training made of it."""
+
+    parse: Callable[[tf.Tensor], Any]
+    records: tf.Tensor
+    features: Any
+
+
+def export(model: keras.Model, spec: Any, examples: Examples | None, folder: Path) -> None:
+    """`spec` describes a batch of features."""
+    inputs = _Inputs(model, spec)
+    endpoints = {
+        "serve": (lambda features: infer(model, features), [inputs.named_spec]),
+        "serving_default": (
+            lambda *tensors: _named(infer(model, inputs.features(tensors))),
+            inputs.tensor_specs,
+        ),
+    }
+    if examples is not None:
+        endpoints["serve_examples"] = (
+            lambda records: _named(infer(model, examples.parse(records))),
+            [tf.TensorSpec([None], tf.string, "examples")],
+        )
+    with blame("The model can't be exported as a SavedModel"), without_training_state(model):
+        archive = keras.export.ExportArchive()
+        archive.track(model)
+        for name, (function, signature) in endpoints.items():
+            graph = tf.function(function, input_signature=signature, autograph=False)
+            graph.get_concrete_function()
+            archive.add_endpoint(name, graph)
+        archive.write_out(str(folder), verbose=False)
+
+
+def check_export(
+    folder: Path, model: keras.Model, spec: Any, features: Any, examples: Examples | None
+) -> None:
+    """Loads the SavedModel, and compares each endpoint with `model` on a real batch."""
+    with blame("The SavedModel doesn't load or run, so nothing was exported"):
+        loaded = tf.saved_model.load(str(folder))
+        tensors = _Inputs(model, spec).tensors(features)
+        answers = [
+            ("serve", features, _named(loaded.serve(features))),
+            ("serving_default", features, loaded.signatures["serving_default"](**tensors)),
+        ]
+        if examples is not None:
+            parsed = loaded.signatures["serve_examples"](examples=examples.records)
+            answers.append(("serve_examples", examples.features, parsed))
+    for endpoint, batch, served in answers:
+        expected = _named(infer(model, batch))
+        if (name := _first_difference(served, expected, model)) is None:
+            continue
+        repeats = (_named(infer(model, batch)) for _ in range(_CALLS_TO_SHOW_RANDOMNESS))
+        if any(_first_difference(again, expected, model) for again in repeats):
+            logging.getLogger("dataprep").warning(
+                "The model's outputs are random even with training=False, so its SavedModel can't "
+                "be compared with it. If that is not meant, pass `training` on to every layer."
+            )
+            return
+        raise DataprepError(
+            f"The SavedModel's {endpoint} gives another {name!r} than the trained model, so "
+            "nothing was exported. Look for Python state that `call` reads and tf.function would "
+            "freeze. With --no-saved-model, the same command writes model.keras alone."
+        )
+
+
+def _first_difference(
+    found: Mapping[str, Any], expected: Mapping[str, Any], model: keras.Model
+) -> str | None:
+    half = model.compute_dtype in ("float16", "bfloat16")
+    for name, tensor in expected.items():
+        ours, theirs = np.asarray(found[name]), np.asarray(tensor)
+        if ours.shape == theirs.shape and tensor.dtype.is_floating:
+            ours, theirs = ours.astype(float), theirs.astype(float)
+            largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            margin = largest * (_HALF_PRECISION_TOLERANCE if half else _TOLERANCE)
+            same = np.allclose(ours, theirs, rtol=0, atol=margin, equal_nan=True)
+        else:
+            same = np.array_equal(ours, theirs)
+        if not same:
+            return name
+    return None
+
+
+def _named(outputs: Any) -> dict[str, tf.Tensor]:
+    """The outputs, under the names of the columns that `predict` writes."""
+    tensors = tf.nest.flatten(outputs)
+    places = tf.nest.pack_sequence_as(outputs, list(np.arange(len(tensors))[:, None]))
+    return {name: tensors[place[0]] for name, place in Predicted(places).named_arrays()}
+
+
+class _Inputs:
+    """A model's features as a flat list of dense tensors, each with a name."""
+
+    def __init__(self, model: keras.Model, spec: Any) -> None:
+        self._spec = spec
+        self.tensor_specs: list[tf.TensorSpec] = []
+        named = []
+        for name, one in zip(_names(model, spec), tf.nest.flatten(spec), strict=True):
+            components = tf.nest.flatten(one, expand_composites=True)
+            for suffix, component in zip(_suffixes(one), components, strict=True):
+                self.tensor_specs.append(
+                    tf.TensorSpec(component.shape, component.dtype, self._unique(name + suffix))
+                )
+            named.append(self.tensor_specs[-1] if isinstance(one, tf.TensorSpec) else one)
+        self.named_spec = tf.nest.pack_sequence_as(spec, named)
+
+    def features(self, tensors: Any) -> Any:
+        return tf.nest.pack_sequence_as(self._spec, list(tensors), expand_composites=True)
+
+    def tensors(self, features: Any) -> dict[str, tf.Tensor]:
+        values = tf.nest.flatten(features, expand_composites=True)
+        return {spec.name: value for spec, value in zip(self.tensor_specs, values, strict=True)}
+
+    def _unique(self, name: str) -> str:
+        """TensorFlow takes only names that a Python parameter could have."""
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        name = name if name[:1].isalpha() else f"input_{name}"
+        while keyword.iskeyword(name) or name in (spec.name for spec in self.tensor_specs):
+            name += "_"
+        return name
+
+
+def _names(model: keras.Model, spec: Any) -> list[str]:
+    """A feature is named by its key, or else by its `keras.Input`, or else by its place."""
+    by_path = list(_paths(spec, ()))
+    declared = [one.name for one in getattr(model, "inputs", None) or ()]
+    if isinstance(spec, Mapping) or len(declared) != len(by_path):
+        return by_path
+    return [
+        path if _UNNAMED.fullmatch(name) else name
+        for name, path in zip(declared, by_path, strict=True)
+    ]
+
+
+def _paths(spec: Any, path: tuple[str, ...]) -> Iterator[str]:
+    """In the order of `tf.nest.flatten`."""
+    if isinstance(spec, Mapping):
+        for key in sorted(spec):
+            yield from _paths(spec[key], (*path, str(key)))
+    elif isinstance(spec, tuple | list):
+        for place, one in enumerate(spec):
+            yield from _paths(one, (*(path or ["features"]), str(place)))
+    else:
+        yield "_".join(path) or "features"
+
+
+def _suffixes(spec: Any) -> list[str]:
+    if isinstance(spec, tf.SparseTensorSpec):
+        return ["_indices", "_values", "_dense_shape"]
+    if isinstance(spec, tf.RaggedTensorSpec) and spec.ragged_rank:
+        return ["_values", "_row_splits", *(f"_row_splits_{n}" for n in range(1, spec.ragged_rank))]
+    return [""]

@@ -1,0 +1,90 @@
+"""Puts the trained model into the output folder, as `model.keras` and as a SavedModel."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from readers.base import Reader
+from readers.errors import DataprepError
+from readers.io import storage
+from trainer.data.columns import LabelPipeline
+from trainer.data.pipeline import read_tasks
+from trainer.mode import Mode
+from trainer.model import serving
+from trainer.model.assembly import Assembly
+from trainer.model.modelfile import blame
+from trainer.private.keras import without_training_state
+from trainer.training import transfer
+from trainer.training.checkpoints import MODEL, CheckpointStore
+
+SAVED_MODEL = "saved_model"
+_GRAPH_FILE = "saved_model.pb"
+_CHECKED_EXAMPLES = 32
+
+
+def check_saveable(model: keras.Model) -> None:
+    """Finds before the training what would otherwise fail after it."""
+    with blame(f"The model can't be saved as {MODEL}"), without_training_state(model):
+        keras.saving.serialize_keras_object(model)
+
+
+def export(
+    model: keras.Model, store: CheckpointStore, write_saved_model: Callable[[Path], bool] | None
+) -> bool:
+    """Replaces the earlier exports, once both new ones are made. Tells if there is a SavedModel.
+
+    `write_saved_model` is given the local folder that holds the new `model.keras`.
+    """
+    with transfer.draft_folder(store.output) as draft:
+        # The optimizer's state is in the checkpoints. Left out here, it can't triple the file's
+        # size, nor make it need the user's classes to load.
+        with blame(f"The model can't be saved as {MODEL}"), without_training_state(model):
+            model.save(draft / MODEL)
+        served = write_saved_model is not None and write_saved_model(draft)
+        store.check_lock()
+        target = storage.join(store.output, SAVED_MODEL)
+        transfer.remove_folder(target, marker=_GRAPH_FILE)
+        store.check_lock()
+        transfer.put_file(draft / MODEL, storage.join(store.output, MODEL))
+        if served:
+            transfer.put_folder(
+                draft / SAVED_MODEL, target, marker=_GRAPH_FILE, check=store.check_lock
+            )
+    return served
+
+
+def write_saved_model(
+    assembly: Assembly, data: Reader, spec: Any, features: Any, draft: Path, *, rebuild: bool
+) -> bool:
+    """Writes it into `draft`, and checks it on `features`, a real batch that `spec` describes.
+
+    `rebuild` exports a copy of the model, for variables that live on other machines. A model that
+    can't be a SavedModel is still trained, so that only warns; one that differs is an error.
+    """
+    trained = assembly.model
+    if rebuild:
+        assembly.rebuild()
+        assembly.load(str(draft / MODEL), features)
+    examples = _examples(assembly, data)
+    try:
+        serving.export(assembly.model, spec, examples, draft / SAVED_MODEL)
+    except DataprepError as error:
+        logging.getLogger("dataprep").warning("%s", error)
+        return False
+    serving.check_export(draft / SAVED_MODEL, trained, spec, features, examples)
+    return True
+
+
+def _examples(assembly: Assembly, data: Reader) -> serving.Examples | None:
+    training, prediction = (assembly.pipeline(data, m) for m in (Mode.TRAINING, Mode.PREDICTION))
+    if not (isinstance(training, LabelPipeline) and isinstance(prediction, LabelPipeline)):
+        return None
+    batches = map(training.labelled, read_tasks(training.reader, training.reader.tasks()))
+    records = tf.constant(next(filter(len, batches))[:_CHECKED_EXAMPLES].to_pylist())
+    return serving.Examples(prediction.parse, records, training.parse(records)[0])
