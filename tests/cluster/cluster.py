@@ -5,7 +5,9 @@ with two slots, so that either can hold a whole job once the other is lost.
 """
 
 import contextlib
+import importlib.util
 import json
+import os
 import sys
 
 from tests.cluster.hosts import ADDRESSES, Host, Network
@@ -43,6 +45,7 @@ class Cluster:
         java = f"-Djava.io.tmpdir={home}/tmp -XX:-UsePerfData -XX:TieredStopAtLevel=1"
         self._environment = {
             "AWS_ENDPOINT_URL": f"http://{ADDRESSES['head']}:{S3_PORT}",
+            "SPARK_HOME": os.path.dirname(importlib.util.find_spec("pyspark").origin),
             "SPARK_CONF_DIR": str(home),
             "SPARK_WORKER_DIR": str(home / "work"),
             "JAVA_TOOL_OPTIONS": f"{java} -XX:+UseSerialGC",

@@ -159,9 +159,9 @@ def test_a_packed_environment_runs_where_its_python_is_not_installed(cluster, co
     pack = f"""
         micromamba create -qy -p ./env --override-channels -c conda-forge python=3.13 pip
         env/bin/pip install -q --no-compile -c {ROOT}/constraints.txt "./source[s3]"
-        tar -C env -cf env.tar .
+        tar -C env -I "gzip -1" -cf env.tar.gz .
     """
     subprocess.run(["bash", "-ec", pack], cwd=disk, check=True, timeout=600)
     python = {"PYSPARK_PYTHON": "./env/bin/python", "PYSPARK_DRIVER_PYTHON": "env/bin/python"}
-    convert_files("packed", "--archives", "env.tar#env", **python).succeed()
+    convert_files("packed", "--archives", "env.tar.gz#env", **python).succeed()
     assert_same_shards(cluster, "packed", "local")
