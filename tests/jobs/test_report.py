@@ -15,6 +15,7 @@ from jobs.report.page import render
 from jobs.report.text import describe
 from readers import tfrecord
 from tests.commands import fail, run, succeed
+from tests.dataprep.statistics.test_stats import foreign
 from tests.readers.examples.protos import serialize
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
@@ -86,6 +87,39 @@ def test_many_classes_and_shards_are_summed_up(tmp_path):
     assert "300, the smallest with 1; the 20 largest:\n    7 " in describe(found)
     page = render("many", found)
     assert all(text in page for text in ("100 · 25.1%", "290 more", "one shard in 2"))
+
+
+def rectangles(page):
+    found = re.findall(r'<rect x="(.*?)" y="(.*?)" width="(.*?)" height="(.*?)"', page)
+    return [tuple(map(float, one)) for one in found]
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [
+        {"bbox": [20.0, 10.0, 100.0, 50.0]},
+        {"bbox": [40, 20, 200, 100], "width": [400], "height": [200]},
+        {"xmin": [20], "ymin": [10], "xmax": [120], "ymax": [60]},
+        {"box/xmin": [0.1], "box/ymin": [0.1], "box/xmax": [0.6], "box/ymax": [0.6]},
+    ],
+)
+def test_boxes_lie_on_their_objects(tmp_path, boxes):
+    Image.new("L", (200, 100)).save(file := io.BytesIO(), "PNG")
+    record = serialize(data=[file.getvalue()], label=[MARKUP.encode()], **boxes)
+    page = render("boxes", dataprep.stats(foreign(tmp_path / "a.tfrecord", [record]), thumbnails=1))
+    assert 'viewBox="0 0 200 100"' in page
+    assert rectangles(page) == [(20, 10, 100, 50)]
+    assert f"<title>{html.escape(MARKUP)}</title></rect>" in page
+
+
+def test_a_baseline_is_drawn_beside_the_data(tmp_path):
+    for name, kinds in (("old", "aaab"), ("new", "abbb")):
+        (tmp_path / f"{name}.csv").write_text("kind,same\n" + ",1\n".join([*kinds * 100, ""]))
+    done = succeed("report", "new.csv", "--baseline", "old.csv", cwd=tmp_path)
+    assert (done["ok"], done["failed"]) == (False, ["kind"])
+    page = (tmp_path / "report.html").read_text()
+    assert all(text in page for text in ("75.0% → 25.0%", "25.0% → 75.0%"))
+    assert page.count('<article class="failed">') == 1
 
 
 @pytest.mark.slow

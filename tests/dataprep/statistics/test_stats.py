@@ -13,6 +13,7 @@ import dataprep
 from dataprep import passes
 from readers import DataprepError, tfrecord
 from tests.readers.examples.protos import serialize
+from tests.readers.examples.test_sequences import sequence
 
 
 def converted(folder, columns, **options):
@@ -117,6 +118,13 @@ def test_foreign_files_need_no_schema(tmp_path):
     foreign(tmp_path / "c.tfrecord", [serialize(z=[1]), serialize(z=[b"1"])])
     with pytest.raises(DataprepError, match=r"c\.tfrecord, record 1: Feature 'z' is int64"):
         dataprep.stats(tmp_path)
+
+
+def test_feature_lists_are_described_by_their_values_and_steps(tmp_path):
+    records = [sequence({"label": [1]}, x=[[1, 2], [3]]), sequence({"label": [0]})]
+    found = dataprep.stats(foreign(tmp_path / "a.tfrecord", records)).features
+    assert (found["label"].present, found["x"].present, found["x"].values.mean) == (2, 1, 2)
+    assert (found["x.row_lengths"].lengths.max, found["x.row_lengths"].values.mean) == (2, 1.5)
 
 
 def test_what_is_not_described_is_said(tmp_path):
