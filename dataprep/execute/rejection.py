@@ -7,8 +7,9 @@ import re
 
 from dataprep.encoding.rows import SchemaConflictError
 from dataprep.options import ConvertOptions
-from dataprep.plan.job import Piece
-from dataprep.runtime.pool import Crash
+from dataprep.plan.job import ConvertTask
+from dataprep.runtime.processes import Crash
+from dataprep.runtime.userfile import UserCodeError
 from readers.errors import DataprepError
 
 # These say that the machine is in trouble, not the input.
@@ -45,14 +46,22 @@ def check_rejected(rejected: list[dict[str, str]], options: ConvertOptions) -> N
         )
 
 
-def after_crash(piece: Piece, crashes: list[Crash]) -> Piece | None:
-    """The piece to run once its worker has died, or None to give up.
+def after_crash(task: ConvertTask, crashes: list[Crash]) -> ConvertTask | None:
+    """The task to run once its worker has died, or None to give up.
 
-    One death may be the machine's doing. A second on the same input is that input's.
+    One death may be the machine's doing. A second on the same input is that input's, and so is a
+    timeout.
     """
     last = crashes[-1]
-    blamed = dict(piece.crashes)
+    blamed = dict(task.crashes)
     again = sum(crash.place == last.place for crash in crashes) > 1
-    if again and last.place is not None and last.place not in blamed:
-        return piece._replace(crashes=(*piece.crashes, (last.place, last.how)))
-    return piece if sum(crash.place not in blamed for crash in crashes) < 4 else None
+    if (again or last.timed_out) and last.place is not None and last.place not in blamed:
+        return task._replace(crashes=(*task.crashes, (last.place, last.how)))
+    return task if sum(crash.place not in blamed for crash in crashes) < 4 else None
+
+
+def crash_error(name: str, how: str) -> UserCodeError:
+    """The error for an input that `after_crash` has blamed."""
+    if "--input-timeout" in how:
+        return UserCodeError(f"The hook hung on {name}: it {how}.")
+    return UserCodeError(f"The hook crashed its process on {name}, twice: it {how}.")

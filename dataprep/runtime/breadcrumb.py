@@ -1,25 +1,54 @@
-"""A number that a worker keeps in memory shared with its parent, which outlives a segfault."""
+"""What a worker is doing, in memory shared with its parent, which can read it even when the worker
+has crashed or is stuck."""
 
 from __future__ import annotations
 
 import mmap
 import os
+import struct
+import time
+from typing import Any, NamedTuple
 
-SIZE = 8
+_INPUT, _SECONDS = struct.Struct("=q256p"), struct.Struct("=d")
+_LIMIT_AT, _HEARTBEAT_AT = _INPUT.size, _INPUT.size + _SECONDS.size
+_ALL = struct.Struct("=q256pdd")
 
-_cell = memoryview(bytearray(SIZE)).cast("q")
-
-
-def share_breadcrumb(descriptor: int) -> None:
-    global _cell
-    _cell = memoryview(mmap.mmap(descriptor, SIZE)).cast("q")
-
-
-def leave_breadcrumb(place: int | None) -> None:
-    """Say which input this process is on, or that it is on none."""
-    _cell[0] = 0 if place is None else place + 1
+_memory: Any = bytearray(_ALL.size)  # Outside a worker, nobody reads it.
 
 
-def find_breadcrumb(descriptor: int) -> int | None:
-    stored = memoryview(os.pread(descriptor, SIZE, 0)).cast("q")[0]
-    return stored - 1 if stored else None
+class Breadcrumb(NamedTuple):
+    """place, name: the input that the user's code has in hand. The place is None between inputs.
+    limit: the seconds that one input may take, or 0. heartbeat: a `time.monotonic()`."""
+
+    place: int | None
+    name: str
+    limit: float
+    heartbeat: float
+
+
+def leave_breadcrumb(place: int | None, name: str = "") -> None:
+    """Say which input of its task this process is on, or that it is on none."""
+    _INPUT.pack_into(_memory, 0, -1 if place is None else place, name.encode("utf-8", "replace"))
+
+
+def limit_input_time(seconds: float | None) -> None:
+    """Have this process killed if it stays on one input for longer, until its task ends."""
+    _SECONDS.pack_into(_memory, _LIMIT_AT, seconds or 0)
+
+
+def beat() -> None:
+    _SECONDS.pack_into(_memory, _HEARTBEAT_AT, time.monotonic())
+
+
+def share(descriptor: int) -> None:
+    global _memory
+    _memory = mmap.mmap(descriptor, _ALL.size)
+
+
+def clear(descriptor: int) -> None:
+    os.pwrite(descriptor, _ALL.pack(-1, b"", 0, time.monotonic()), 0)
+
+
+def read(descriptor: int) -> Breadcrumb:
+    place, name, *times = _ALL.unpack(os.pread(descriptor, _ALL.size, 0))
+    return Breadcrumb(None if place < 0 else place, name.decode(errors="replace"), *times)

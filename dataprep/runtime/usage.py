@@ -102,7 +102,7 @@ class Recorder:
         stamp = _stamp(path)
         if writing or self._stamps.get(key) != stamp:
             self._stamps[key] = stamp
-            now = WRITTEN if writing else _path_digest(kind, path)
+            now = WRITTEN if writing else path_digest(kind, path)
             self._used[key] = _merged(before or now, now)
             self._changed.add(key)
 
@@ -179,11 +179,11 @@ def _digest_now(key: str, folder: str) -> str:
         return _variable_digest(name)
     if kind == "module":
         spec = _find_module(name, [folder, *sys.path] if folder else sys.path)
-        return _path_digest("file", spec.origin) if spec and spec.origin else MISSING
-    return _path_digest(kind, name.replace(_HERE, folder, 1) if name.startswith(_HERE) else name)
+        return path_digest("file", spec.origin) if spec and spec.origin else MISSING
+    return path_digest(kind, name.replace(_HERE, folder, 1) if name.startswith(_HERE) else name)
 
 
-def _path_digest(kind: str, path: str) -> str:
+def path_digest(kind: str, path: str) -> str:
     try:
         if kind == "folder":
             names = sorted(name for name in os.listdir(os.fsencode(path)) if name != b"__pycache__")

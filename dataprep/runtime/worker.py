@@ -1,73 +1,111 @@
-"""The worker process: it runs the tasks that its parent sends, and ends when the parent does."""
+"""The worker process: it calls the functions that its parent sends, one at a time."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import pickle
-import queue
 import sys
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
-from dataprep.runtime.breadcrumb import leave_breadcrumb, share_breadcrumb
+from dataprep.progress import Progress
+from dataprep.runtime import breadcrumb
 from readers.errors import DataprepError, UnexpectedError
 from readers.io.allocator import keep_freed_memory
 
-_busy = threading.Event()
+_HEARTBEAT_SECONDS = 0.5
+
+_parent: Connection
+_sending = threading.Lock()
 
 
-def main(channel: int, breadcrumb: int) -> None:
-    connection = Connection(channel)
-    os.set_inheritable(channel, False)
-    share_breadcrumb(breadcrumb)
+class Result(NamedTuple):
+    value: Any
+
+
+class WorkerTraceback(Exception):
+    """Where an error arose in another process, shown as its cause."""
+
+
+class Failure(NamedTuple):
+    """An error in a form that is sure to unpickle, with its traceback for `--debug`."""
+
+    error: Exception
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        plain: Exception = UnexpectedError(f"A task failed: {type(error).__name__}: {error}")
+        if isinstance(error, OSError) and error.errno:
+            plain = OSError(error.errno, error.strerror, error.filename)
+        elif isinstance(error, DataprepError):
+            kind = next(k for k in type(error).__mro__ if k.__init__ is Exception.__init__)  # type: ignore[misc]
+            plain = kind(str(error))
+        return cls(plain, "".join(traceback.format_exception(error)))
+
+    def to_error(self) -> Exception:
+        self.error.__cause__ = WorkerTraceback(self.traceback)
+        return self.error
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle for another process, with functions and classes that it couldn't import."""
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise DataprepError(
+            f"The job can't be sent between processes: {error}. Readers and hooks must pickle, "
+            "so they should open files and connections on first use."
+        ) from error
+
+
+def report(progress: Progress) -> None:
+    """In a worker: pass progress on to the parent."""
+    _send(dumps(progress))
+
+
+def _send(message: bytes) -> None:
+    with _sending, contextlib.suppress(OSError):  # With the parent gone, the guard ends us.
+        _parent.send_bytes(message)
+
+
+def _beat() -> None:
+    while True:
+        breadcrumb.beat()
+        time.sleep(_HEARTBEAT_SECONDS)
+
+
+def main(channel: str, shared_memory: str, *preload: str) -> None:
+    global _parent
+    _parent = Connection(int(channel))
+    os.set_inheritable(int(channel), False)
+    breadcrumb.share(int(shared_memory))
+    threading.Thread(target=_beat, daemon=True).start()
     keep_freed_memory()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    # Loaded while the parent is still planning.
-
-    messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, messages), daemon=True).start()
+    for module in preload:
+        importlib.import_module(module)
     shared: Any = None
-    while (message := messages.get()) is not None:
-        _busy.set()
+    while True:
         try:
-            path, new_shared, call = pickle.loads(message)
+            path, new_shared, call = _parent.recv()
+        except (EOFError, OSError):
+            return
+        try:
             # What was pickled by name must be importable as it was for the parent.
             sys.path += [folder for folder in path if folder not in sys.path]
             if new_shared is not None:
                 shared = pickle.loads(new_shared)
             function, item = pickle.loads(call)
-            reply = (None, function(shared, item))
+            reply = dumps(Result(function(shared, item)))
         except Exception as error:
-            reply = (_portable(error), traceback.format_exc())  # type: ignore[assignment]
-        leave_breadcrumb(None)
-        _busy.clear()
-        try:
-            connection.send(reply)
-        except OSError:
-            return
-
-
-def _listen(connection: Connection, messages: queue.SimpleQueue[bytes | None]) -> None:
-    try:
-        while True:
-            messages.put(connection.recv_bytes())
-    except (EOFError, OSError):
-        if _busy.is_set():
-            os._exit(1)
-        messages.put(None)
-
-
-def _portable(error: Exception) -> Exception:
-    """The error in a form that is sure to unpickle."""
-    if isinstance(error, OSError) and error.errno:
-        return OSError(error.errno, error.strerror, error.filename)
-    if isinstance(error, DataprepError):
-        kind = next(k for k in type(error).__mro__ if k.__init__ is Exception.__init__)  # type: ignore[misc]
-        return kind(str(error))
-    return UnexpectedError(f"A task failed: {type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+            reply = dumps(Failure.of(error))
+        breadcrumb.leave_breadcrumb(None)
+        _send(reply)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import pyarrow as pa
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
+from dataprep.spark import private
 from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
 from readers.tables.base import check_columns
@@ -22,11 +22,11 @@ _WIDER = {
 
 
 def spark_schema(schema: pa.Schema) -> StructType:
-    return from_arrow_schema(pa.schema({f.name: _nearest(f.type) for f in schema}))
+    return private.from_arrow_schema(pa.schema({f.name: _nearest(f.type) for f in schema}))
 
 
 def arrow_schema(schema: StructType) -> pa.Schema:
-    return to_arrow_schema(schema, timezone="UTC")
+    return private.to_arrow_schema(schema)
 
 
 def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

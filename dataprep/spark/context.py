@@ -1,16 +1,22 @@
-"""Gets a Spark context: the caller's, spark-submit's, or one of our own."""
+"""Gets a Spark context (the caller's, spark-submit's or our own), and waits for its executors."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 
 from pyspark import SparkConf, SparkContext
 
+from dataprep.spark import private
 from readers.errors import DataprepError
+
+_SECONDS_FOR_EXECUTORS = 120
+_SECONDS_FOR_ONE_MORE = 5
 
 
 @contextlib.contextmanager
@@ -19,7 +25,7 @@ def spark_context(master: str | None = None, workers: int | None = None) -> Iter
 
     With no `master`, and none from spark-submit or Spark's configuration, it is `local[workers]`.
     """
-    if (running := SparkContext._active_spark_context) is not None:
+    if (running := private.active_context()) is not None:
         if master and master != running.master:
             raise DataprepError(
                 f"A Spark session on {running.master} is running, so {master} "
@@ -30,7 +36,7 @@ def spark_context(master: str | None = None, workers: int | None = None) -> Iter
     _check_java()
 
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-    SparkContext._ensure_initialized()  # Only then does SparkConf show spark-submit's settings.
+    private.start_jvm()
     conf = SparkConf()
     if master:
         conf.setMaster(master)
@@ -46,6 +52,41 @@ def spark_context(master: str | None = None, workers: int | None = None) -> Iter
         yield context
     finally:
         context.stop()
+
+
+def is_local(context: SparkContext) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", context.master or ""))
+
+
+def wait_for_slots(context: SparkContext, wanted: int) -> int:
+    """Wait until Spark can run that many tasks at once. Gives how many it can."""
+    deadline = time.monotonic() + (0 if is_local(context) else _SECONDS_FOR_EXECUTORS)
+    while (slots := private.count_slots(context)) < wanted:
+        if time.monotonic() >= deadline:
+            raise DataprepError(
+                f"All {wanted} workers must run at once, and {context.master} has room for "
+                f"{slots} tasks. Lower --workers, or give Spark more executors, with dynamic "
+                "allocation off."
+            )
+        time.sleep(0.5)
+    return slots
+
+
+def wait_for_executors(context: SparkContext) -> int:
+    """Wait for the executors that the job asked for, or until no more come. Gives their number."""
+    if is_local(context):
+        return 1
+    wait_for_slots(context, 1)
+    # A standalone cluster that is given no number starts all the executors it has room for.
+    asked = int(context.getConf().get("spark.executor.instances", "0"))
+    count, deadline = 0, 0.0
+    while True:
+        if count != (count := private.count_executors(context)):
+            patience = _SECONDS_FOR_EXECUTORS if asked else _SECONDS_FOR_ONE_MORE
+            deadline = time.monotonic() + patience
+        if 0 < asked <= count or time.monotonic() > deadline:
+            return count
+        time.sleep(0.5)
 
 
 def _check_java() -> None:

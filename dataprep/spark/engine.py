@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import logging
+import os
 import pickle
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
-from pyspark import AccumulatorParam, InheritableThread, SparkContext
+from pyspark import BarrierTaskContext, SparkContext
 
-from dataprep.runtime.pool import AfterCrash, Worker, dumps, retry_twice
-from readers.errors import DataprepError, UnexpectedError
+from dataprep.progress import OnProgress
+from dataprep.runtime.engines import Host
+from dataprep.runtime.processes import Call, Worker
+from dataprep.runtime.supervisor import AfterCrash, retry_twice, run_task
+from dataprep.runtime.worker import dumps
+from dataprep.spark.actions import map_rdd
+from dataprep.spark.context import spark_context, wait_for_executors, wait_for_slots
 
 _PARTITIONS_PER_CORE = 4
 _MOST_ITEMS_PER_PARTITION = 8
@@ -21,13 +30,10 @@ _BYTES_PER_WAVE = 128 << 20
 _SECONDS_IDLE = 10
 
 
-class _Appending(AccumulatorParam[list[Any]]):
-    def zero(self, value: list[Any]) -> list[Any]:
-        return []
-
-    def addInPlace(self, value1: list[Any], value2: list[Any]) -> list[Any]:
-        value1 += value2
-        return value1
+@contextlib.contextmanager
+def start(workers: int | None, master: str | None, preload: str | None) -> Iterator[SparkEngine]:
+    with spark_context(master, workers) as context:
+        yield SparkEngine(context, workers)
 
 
 class SparkEngine:
@@ -56,113 +62,97 @@ class SparkEngine:
         broadcast.destroy()
 
     def _run_wave(self, shared: Any, wave: list[tuple[int, bytes]]) -> Iterator[tuple[int, Any]]:
-        context = self._context
-        cores = max(self._workers or 0, context.defaultParallelism)
+        cores = max(self._workers or 0, self._context.defaultParallelism)
         count = max(
             min(len(wave), _PARTITIONS_PER_CORE * cores), len(wave) // _MOST_ITEMS_PER_PARTITION
         )
-        # Results come back as partitions finish, for the progress bar and to stop at an error.
-        early = context.accumulator([], _Appending())
-        engine = self._id
-
-        def run_partition(partitions: Iterable[list[tuple[int, bytes]]]) -> Iterator[Any]:
-            from dataprep.spark.engine import run_items
-
-            mine = [item for items in partitions for item in items]
-            outcomes = run_items(engine, shared.value, mine)
-            early.add(outcomes)
-            yield from outcomes
-
         # Neighbouring items are alike in size, so dealing them out evens the partitions.
-        dealt = [wave[start::count] for start in range(count)]
-        rdd = context.parallelize(dealt, count).mapPartitions(run_partition)
-        tag = f"dataprep-{uuid.uuid4().hex}"
+        rdd = self._context.parallelize([wave[start::count] for start in range(count)], count)
+        for _, results in map_rdd(rdd, partial(_run_items, self._id, shared)):
+            yield from results
 
-        job: Future[list[Any]] = Future()
+    def default_ranks(self) -> int:
+        """One for each task that can run at once."""
+        wait_for_executors(self._context)
+        return wait_for_slots(self._context, 1)
 
-        def collect() -> None:
-            try:
-                context.addJobTag(tag)
-                context.setJobDescription(f"dataprep: {len(wave):,} tasks")
-                job.set_result(rdd.collect())
-            except BaseException as error:
-                job.set_exception(error)
-
-        given: set[int] = set()
-        InheritableThread(collect).start()
-        try:
-            seen = 0
-            while not wait([job], 0.2).done:
-                fresh = early.value[seen:]
-                seen += len(fresh)
-                yield from _first_of_each(fresh, given)
-            if (failure := job.exception()) is not None:
-                raise spark_failure(failure) from failure
-            yield from _first_of_each(job.result(), given)
-        finally:
-            while not job.done():
-                context.cancelJobsWithTag(tag)
-                wait([job], 1)
+    def run_together(
+        self, function: Callable[[Host], Any], ranks: int, progress: OnProgress | None = None
+    ) -> list[Any]:
+        logging.getLogger("dataprep").info(
+            "Starting workers on %s. They log to their executors' stderr.", self._context.master
+        )
+        rdd = self._context.parallelize(range(ranks), ranks)
+        return run_barrier(rdd, lambda host, _: function(host))
 
 
-def _first_of_each(outcomes: list[tuple[int, Any]], given: set[int]) -> Iterator[tuple[int, Any]]:
-    """Of several attempts at an item, exactly one counts."""
-    for number, outcome in outcomes:
-        if isinstance(outcome, DataprepError):
-            raise outcome
-        if number not in given:
-            given.add(number)
-            yield number, outcome
+def run_barrier(rdd: Any, function: Callable[[Host, Iterable[Any]], Any]) -> list[Any]:
+    """`function(host, elements)` for all partitions at once, each a host with one rank.
+
+    Spark never retries such a stage: a lost task is a `WorkerLostError`.
+    """
+    wait_for_slots(rdd.context, rdd.getNumPartitions())
+    results = dict(map_rdd(rdd.barrier(), lambda elements: function(_this_host(), elements)))
+    return [results[rank] for rank in sorted(results)]
 
 
-def spark_failure(error: BaseException) -> DataprepError:
-    """A failed Spark job's cause, without the pages of Java and Python frames around it."""
-    lines = [line for line in str(error).splitlines() if line and not line[0].isspace()]
-    cause = "\n".join(line for line in lines[:8] if not line.startswith(("Traceback", "Driver")))
-    if "No module named" in cause:
-        cause += "\nInstall dataprep for the executors' Python, or ship it: see docs/clusters.md."
-    return DataprepError(f"The Spark job failed: {cause}")
+def _this_host() -> Host:
+    task = BarrierTaskContext.get()
+    rank = task.partitionId()
+    hosts = [info.address.rpartition(":")[0] or info.address for info in task.getTaskInfos()]
+    gpus = task.resources().get("gpu")
+    return Host(
+        [rank],
+        task.cpus(),
+        hosts[rank] if len(set(hosts)) > 1 else "127.0.0.1",
+        lambda value: [json.loads(text) for text in task.allGather(json.dumps(value))],
+        {"CUDA_VISIBLE_DEVICES": gpus.addresses[0]} if gpus else {},
+    )
+
+
+def scratch_folder() -> str | None:
+    """Where Spark spills on this executor. It is large, and Spark clears it after a kill."""
+    return os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
+
+
+def _run_items(job: str, shared: Any, lists: Iterable[list[tuple[int, bytes]]]) -> list[Any]:
+    results = []
+    with borrowed_worker(job) as worker:
+        for number, pickled in (item for items in lists for item in items):
+            function, item, after_crash = pickle.loads(pickled)
+            call = Call(function, shared.value, item)
+            results.append((number, run_task(worker, call, after_crash)))
+    return results
 
 
 # Spark reuses its Python processes. Keeping their worker a while spares the hook's imports.
-_kept: list[tuple[Worker, threading.Timer, str]] = []
-_keeping = threading.Lock()
+_kept: dict[str, tuple[Worker, threading.Timer]] = {}
 
 
-def _worker_for(engine: str) -> Worker:
-    """Another job's worker won't do: it may have imported an older form of the hook's siblings."""
-    with _keeping:
-        if not _kept:
-            return Worker()
-        worker, timer, owner = _kept.pop()
-    timer.cancel()
-    if owner == engine:
-        return worker
-    worker.close()
-    return Worker()
-
-
-def run_items(engine: str, shared: bytes, items: list[tuple[int, bytes]]) -> list[tuple[int, Any]]:
-    """Run on an executor. An error that a retry can't cure is returned; Spark retries the rest."""
-    worker = _worker_for(engine)
-    outcomes = []
+@contextlib.contextmanager
+def borrowed_worker(job: str) -> Iterator[Worker]:
+    """On an executor. Another job's worker won't do: it may have imported an older hook."""
+    worker = _take(job) or Worker()
+    for other in list(_kept):
+        _release(other)
     try:
-        for number, pickled in items:
-            function, item, after_crash = pickle.loads(pickled)
-            outcomes.append((number, worker.call(function, shared, item, after_crash)))
-    except UnexpectedError:
+        yield worker
+    except BaseException:
+        worker.close()
         raise
-    except DataprepError as error:
-        outcomes.append((number, error))
-    finally:
-        timer = threading.Timer(_SECONDS_IDLE, _release)
-        timer.daemon = True
-        _kept.append((worker, timer, engine))
-        timer.start()
-    return outcomes
+    timer = threading.Timer(_SECONDS_IDLE, _release, [job])
+    timer.daemon = True
+    _kept[job] = worker, timer
+    timer.start()
 
 
-def _release() -> None:
-    with _keeping:
-        if _kept:
-            _kept.pop()[0].close()
+def _take(job: str) -> Worker | None:
+    worker, timer = _kept.pop(job, (None, None))
+    if timer:
+        timer.cancel()
+    return worker
+
+
+def _release(job: str) -> None:
+    if worker := _take(job):
+        worker.close()

@@ -60,6 +60,7 @@ def test_missing_java_is_said_plainly(work):
 
 
 @pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.timeout(600)
 def test_all_engines_write_the_same_bytes_though_an_executor_is_lost(work):
     options = ["--hook", "code/hook.py", "--flat", "--records-per-file", "70"]

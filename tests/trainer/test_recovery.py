@@ -1,4 +1,4 @@
-"""Workers that are really killed or frozen, under each launcher."""
+"""Training whose workers are really killed. `test_restarts.py` has the policies' other cases."""
 
 import json
 import os
@@ -45,6 +45,7 @@ def command(data, output, **options):
 def run_marked(folder, arguments):
     """Runs a command, and checks that no process which it started is left."""
     environment = {**os.environ, "STARTED_BY_TEST": str(folder)}
+    del environment["TF_CPP_MIN_LOG_LEVEL"]
     done = commands.run(*arguments, env=environment, timeout=800)
 
     def left():
@@ -84,6 +85,7 @@ def test_a_killed_worker_is_restarted_and_the_weights_are_an_undisturbed_runs(tm
     done = run_marked(tmp_path, [*arguments, "--json"])
     assert "Worker 1 was ended by SIGKILL" in done.stderr
     assert "[worker 0] Resuming from step 18" in done.stderr
+    assert "absl" not in done.stderr and ".cc:" not in done.stderr
     result = json.loads(done.stdout)
     assert result["records"] == 2 * KEPT.sum()
     assert result["metrics"] == pytest.approx(calm["metrics"], rel=1e-5)
@@ -91,6 +93,7 @@ def test_a_killed_worker_is_restarted_and_the_weights_are_an_undisturbed_runs(tm
     assert_each_record_counted(tmp_path / "out", epochs=2)
 
 
+@pytest.mark.system
 def test_each_record_counts_once_when_a_killed_job_resumes_on_other_workers(tmp_path, data):
     output = tmp_path / "out"
     faults = plan_faults(tmp_path / "faults", "5-1-job")
@@ -106,18 +109,20 @@ def test_each_record_counts_once_when_a_killed_job_resumes_on_other_workers(tmp_
     assert_each_record_counted(output, epochs=2)
 
 
-def test_a_frozen_worker_is_noticed_and_one_workers_error_ends_the_job(tmp_path, data):
-    faults = plan_faults(tmp_path / "faults", "3-1-freeze", "5-1-raise")
-    arguments = command(data, tmp_path / "out", workers=2, model_params=faults, worker_timeout=30)
+@pytest.mark.system
+def test_one_workers_error_ends_the_job(tmp_path, data):
+    faults = plan_faults(tmp_path / "faults", "5-1-raise")
+    arguments = command(data, tmp_path / "out", workers=2, model_params=faults)
     done = run_marked(tmp_path, arguments)
     assert done.returncode == 1
-    assert done.stderr.count("Starting the workers again") == 1
+    assert "Starting the workers again" not in done.stderr
     message = done.stderr.rpartition("Error: A callback failed")[2]
     assert "counting.py" in message
     assert message.rstrip().endswith("ValueError: planned for step 5")
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.system
 def test_spark_submit_trains_mnist_past_a_killed_worker(tmp_path, mnist):
     (tmp_path / "code").mkdir()
     for name, source in [("mnist", EXAMPLES / "mnist.py"), ("counting", COUNTING)]:
@@ -149,6 +154,7 @@ def test_spark_submit_trains_mnist_past_a_killed_worker(tmp_path, mnist):
     assert result["metrics"]["val_accuracy"] >= 0.95
 
 
+@pytest.mark.system
 def test_on_spark_errors_reach_the_driver_and_missing_slots_are_named(tmp_path, data, spark):
     broken = tmp_path / "broken.py"
     broken.write_text("raise ValueError('no such café')")

@@ -39,6 +39,12 @@ class Cluster(NamedTuple):
         return json.dumps({"cluster": self.addresses, "task": task})
 
     @property
+    def name(self) -> str:
+        """This process, as messages call it."""
+        names = {"chief": "chief", "ps": f"server {self.number}"}
+        return names.get(self.role, f"worker {self.number}")
+
+    @property
     def port(self) -> int:
         return int(self.addresses[self.role][self.number].rpartition(":")[2])
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import os
 import pickle
-import re
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from dataprep.runtime.engines import Host
+from dataprep.runtime.supervisor import with_restarts
+from dataprep.runtime.worker import dumps
 from readers.errors import DataprepError
-from trainer.distribute.launch.spark import run_rank, wait_for_slots, with_restarts
+from trainer.distribute.launch import DEFAULT_TIMEOUT, run_ranks
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
@@ -33,13 +32,9 @@ from trainer.estimator.plan import (
 from trainer.estimator.xshards import XShards
 from trainer.mode import Mode
 
-T = TypeVar("T")
-
 PREDICTION = "prediction"
 # The number of the piece that holds only a partition's first row, and goes to every worker.
 _SAMPLE = -1
-_SECONDS_FOR_MORE_EXECUTORS = 3
-_OUR_ERROR = re.compile(r"\.(?:Dataprep|UserCode)Error: (.+?)(?:\n\n|\n\tat |\Z)", re.DOTALL)
 
 
 def holds(data: Any) -> bool:
@@ -54,35 +49,30 @@ def check_columns(data: Any, columns: Columns) -> None:
 
 def context_for(data: list[Any]) -> Any:
     """The SparkContext to train on: that of the data, or a running one that has a cluster."""
-    pyspark = sys.modules.get("pyspark")
-    context = pyspark and pyspark.SparkContext._active_spark_context
+    context = None
+    if "pyspark" in sys.modules:
+        from dataprep.spark import context as contexts
+        from dataprep.spark import private
+
+        context = private.active_context()
     if data and not context:
         raise DataprepError(
             "Training on Spark's data needs a running SparkContext. Spark Connect has none: "
             "use spark-submit or a classic session."
         )
-    return context if context and (data or not _is_local(context)) else None
-
-
-def _is_local(context: Any) -> bool:
-    return bool(re.fullmatch(r"local(\[.*\])?", context.master))
+    return context if context and (data or not contexts.is_local(context)) else None
 
 
 def count_nodes(context: Any) -> int:
-    if _is_local(context):
-        return 1
-    if instances := int(context.getConf().get("spark.executor.instances", "0")):
-        return instances
-    # Nothing says how many executors a standalone cluster will give; they register together.
-    wait_for_slots(context, 1)
-    count = 0
-    while count != (count := context._jsc.sc().getExecutorIds().size()):
-        time.sleep(_SECONDS_FOR_MORE_EXECUTORS)
-    return count
+    from dataprep.spark.context import wait_for_executors
+
+    return wait_for_executors(context)
 
 
 def run(context: Any, plan: Plan, sources: Mapping[Mode, Any], workers: int) -> Outcome:
     """Deal the rows evenly to the workers, whatever their partitions, and carry out the plan."""
+    from dataprep.spark.engine import run_barrier, scratch_folder
+
     pieces = context.emptyRDD()
     for mode, source in sources.items():
         data = plan.data[mode]
@@ -92,18 +82,13 @@ def run(context: Any, plan: Plan, sources: Mapping[Mode, Any], workers: int) -> 
     modes = [str(mode) for mode in sources]
     packed = context.broadcast(plan.pack())
 
-    def train(share: Iterable[tuple[Any, bytes]]) -> list[Outcome]:
-        # The file goes where Spark's own spills do, as /tmp may be small.
-        spill = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
-        with tempfile.NamedTemporaryFile(prefix="dataprep-", dir=spill) as file:
-            return [run_rank(work, (packed.value, _spool(share, modes, file)))]
-
-    def attempt() -> Outcome:
-        wait_for_slots(context, workers)
-        return _plainly(shares.barrier().mapPartitions(train).collect)[0]
+    def train(host: Host, share: Iterable[tuple[Any, bytes]]) -> Outcome:
+        with tempfile.NamedTemporaryFile(prefix="dataprep-", dir=scratch_folder()) as file:
+            job = dumps((work, (packed.value, _spool(share, modes, file))))
+            return run_ranks(job, workers, DEFAULT_TIMEOUT, host)[0]
 
     try:
-        return with_restarts(attempt, RESTARTS)
+        return with_restarts(lambda: run_barrier(shares, train)[0], RESTARTS)
     finally:
         packed.destroy()
 
@@ -134,8 +119,11 @@ def _pieces(source: Any, columns: Columns, mode: str, workers: int) -> Any:
     if isinstance(source, XShards):
         rows = source.rdd.mapPartitions(lambda shards: deal(map(columns.of_shard, shards)))
     else:
+        from dataprep.spark.private import without_pandas_warning
+
         selected = source.select(_as_struct(source, columns))
-        rows = selected.mapInArrow(deal_batches, "w long, p long, n long, chunk binary").rdd
+        with without_pandas_warning():
+            rows = selected.mapInArrow(deal_batches, "w long, p long, n long, chunk binary").rdd
     return rows.map(lambda row: ((row[0], mode, row[1], row[2]), bytes(row[3])))
 
 
@@ -214,7 +202,9 @@ def _blank(array: np.ndarray) -> np.ndarray:
 def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
     from pyspark.ml.functions import array_to_vector
     from pyspark.sql import functions, types
-    from pyspark.sql.pandas.types import from_arrow_type
+
+    from dataprep.spark import private
+    from dataprep.spark.actions import map_frame
 
     def outputs(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         predictor = None
@@ -222,19 +212,19 @@ def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
             predictor = predictor or _predictor(packed.value)
             yield _to_arrow(predictor.on_chunk(_chunk(batch, columns), columns))
 
-    def output_type(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for array in outputs(batch[0] for batch in batches):
-            yield pa.record_batch([[from_arrow_type(array.type).json()]], names=["type"])
+    def output_types(batches: Iterable[pa.RecordBatch]) -> list[pa.DataType]:
+        return [array.type for array in outputs(batch[0] for batch in batches)]
 
     _refuse_second_prediction(frame.columns)
     features = _as_struct(frame, columns)
     # Spark wants a column's type before its values, and only running the model tells.
-    found = _plainly(frame.select(features).limit(1).mapInArrow(output_type, "type string").collect)
+    probed = map_frame(frame.select(features).limit(1), output_types)
+    found = [kind for _, kinds in probed for kind in kinds]
     kind: Any = types.ArrayType(types.FloatType())
     if found:
-        field = {"name": "", "type": json.loads(found[0][0]), "nullable": True, "metadata": {}}
-        kind = types.StructField.fromJson(field).dataType
-    column = functions.arrow_udf(outputs, kind)(features)  # type: ignore[call-overload]
+        kind = private.from_arrow_schema(pa.schema({PREDICTION: found[0]}))[0].dataType
+    with private.without_pandas_warning():
+        column = functions.arrow_udf(outputs, kind)(features)  # type: ignore[call-overload]
     is_vector = isinstance(getattr(kind, "elementType", None), types.FractionalType)
     return frame.withColumn(PREDICTION, array_to_vector(column) if is_vector else column)
 
@@ -256,16 +246,3 @@ def _to_arrow(outputs: Chunk) -> pa.Array:
             np.arange(0, len(values) + 1, size, dtype=np.int32), values
         )
     return values
-
-
-def _plainly(action: Callable[[], T]) -> T:
-    """Run a Spark action, and take our own error out of the stack trace that a task's comes in."""
-    from py4j.protocol import Py4JJavaError
-    from pyspark.errors import PySparkException
-
-    try:
-        return action()
-    except (Py4JJavaError, PySparkException) as error:
-        if ours := _OUR_ERROR.search(str(error)):
-            raise DataprepError(ours[1].strip()) from None
-        raise

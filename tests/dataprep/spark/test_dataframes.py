@@ -122,6 +122,19 @@ def test_a_hook_file_runs_with_the_siblings_it_has_now(spark, tmp_path):
     assert not (tmp_path / "failed").exists()
 
 
+def test_a_hook_that_crashes_is_traced_to_its_row(spark, tmp_path):
+    def hook(row):
+        import ctypes
+
+        return {"id": row["id"] if row["id"] != 5 else ctypes.string_at(0)}
+
+    frame = spark.range(0, 8, numPartitions=2)
+    dataprep.convert(frame, tmp_path / "out", hook=hook, on_error="skip")
+    assert ids_of(tmp_path / "out") == [0, 1, 2, 3, 4, 6, 7]
+    (rejected,) = open_reader(tmp_path / "out").rejected()
+    assert rejected["name"] == "partition 1 row 1" and "SIGSEGV" in rejected["error"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -261,6 +274,7 @@ def test_credentials_can_be_kept_off_spark(spark, server, monkeypatch):
     assert SECRET.encode() not in pickle.dumps(open_reader(url))
 
 
+@pytest.mark.system
 def test_flights_through_odps_with_faults_on_both_engines(spark, server, shared_data, tmp_path):
     options = pyarrow.csv.ConvertOptions(null_values=["NA"], strings_can_be_null=True)
     flights = pyarrow.csv.read_csv(shared_data / "real" / "flights.csv.gz", convert_options=options)
@@ -320,6 +334,7 @@ def dataset_fn(dataset, mode, metadata):
 """
 
 
+@pytest.mark.system
 def test_training_from_odps_and_predicting_to_it(spark, server, tmp_path):
     import trainer
 
@@ -349,3 +364,11 @@ def test_training_from_odps_and_predicting_to_it(spark, server, tmp_path):
     trainer.predict(model, run, data, existing, key_columns=["id"], engine="spark", workers=1)
     assert server.rows(existing) == expected
     assert not [f for f in run.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
+
+
+def test_the_private_names_that_need_a_session(spark):
+    from dataprep.spark import private
+
+    context = spark.sparkContext
+    assert private.active_context() is context
+    assert (private.count_slots(context), private.count_executors(context)) == (2, 0)

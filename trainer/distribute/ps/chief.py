@@ -9,21 +9,21 @@ from functools import partial
 import tensorflow as tf
 
 from dataprep.progress import OnProgress
-from trainer.api import TrainResult
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.group import Group
 from trainer.distribute.launch.confine import confined
 from trainer.distribute.ps import nodes
 from trainer.distribute.ps.learner import ServerLearner, make_evaluator
 from trainer.distribute.ps.placement import Placement
-from trainer.training.job import Job
+from trainer.results import TrainResult
+from trainer.training.job import Assignment
 from trainer.training.runs import run_training
 
 # What a server says when it was restarted so quickly that no call found it gone.
 _FORGOTTEN = re.compile("Unable to find a context_id|relevant tensor remote_handle|unknown device")
 
 
-def lead(job: Job, cluster: Cluster, progress: OnProgress | None) -> TrainResult:
+def lead(job: Assignment, cluster: Cluster, progress: OnProgress | None) -> TrainResult:
     options = job.options
     tf.config.set_visible_devices([], "GPU")
     tf.get_logger().addFilter(_in_brief)

@@ -1,36 +1,30 @@
-"""Starts the chief, the servers and the workers: here, on Spark, or as TF_CONFIG says.
+"""Starts the chief, the servers and the workers: on an engine, or as TF_CONFIG says.
 
-Every role runs in a child process, and `_Host` watches those of one machine. TensorFlow can
-neither leave a cluster nor stop a server, so a fresh start always takes a fresh process.
+A lost worker is started again alone. The loss of a server or of the chief has all start again.
 """
 
 from __future__ import annotations
 
-import collections
 import importlib.util
 import logging
 import os
 import pickle
-import queue
-import sys
-import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dataprep.progress import OnProgress
-from dataprep.runtime.processes import describe_exit, usable_cores
+from dataprep.runtime.engines import ENGINES, Host, start_engine
+from dataprep.runtime.processes import Crash, usable_cores
+from dataprep.runtime.supervisor import AfterCrash, WorkerLostError, with_restarts
+from dataprep.runtime.worker import dumps, report
 from readers.errors import DataprepError, require
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch.faults import WorkerLostError, with_restarts
-from trainer.distribute.launch.process import Event, WorkerProcess, free_addresses, worker_error
+from trainer.distribute.launch.process import news_of, running, take_places
 from trainer.options import TrainOptions, flag
-from trainer.training.job import Job
+from trainer.private.tensorflow import skip_keras_import
+from trainer.training.job import Assignment
 
-Member = tuple[str, int]  # A role, and a number within it.
-CHIEF = ("chief", 0)
-
-# When a server dies, the chief's complaint may come before the news of the death.
-_SECONDS_FOR_THE_CAUSE = 1
 # A call holds one of a server's threads while it waits for calls that need others. With one
 # thread for each core, TensorFlow's default, a small machine would deadlock.
 _LEAST_THREADS = 8
@@ -47,198 +41,80 @@ def serve_if_asked(options: TrainOptions) -> bool:
     return True
 
 
-def train(job: Job, progress: OnProgress | None) -> Any:
+def train(job: Assignment, progress: OnProgress | None) -> Any:
     options = job.options
     if (cluster := _given_cluster(options)) is not None:
         return _follow(cluster, options, job, progress)
-    members = _members(options)
-    if options.engine == "spark":
-        return _train_on_spark(job, members)
-    share = max(usable_cores() // (options.workers or 1), 1)
-    threads = {"TF_NUM_INTRAOP_THREADS": os.environ.get("TF_NUM_INTRAOP_THREADS", str(share))}
+    counts = {"chief": 1, "ps": options.ps or 1, "worker": options.workers or 1}
+    ranks = max(counts.values())
+    with start_engine(options.engine, ranks, options.master) as engine:
+        limits = (dumps(job), options.worker_timeout, options.max_restarts)
 
-    def attempt() -> Any:
-        addresses = _by_role(dict(zip(members, free_addresses(len(members)), strict=True)))
-        return _Host(addresses, members, options, job, threads).run(progress)
+        def on_host(host: Host) -> Any:
+            return _run_places(take_places(host, counts), host, *limits)
 
-    return with_restarts(attempt, options.max_restarts)
+        attempt = partial(engine.run_together, on_host, ranks, progress)
+        return with_restarts(attempt, options.max_restarts)[0]
 
 
 def _follow(
-    cluster: Cluster, options: TrainOptions, job: Job | None, progress: OnProgress | None
+    cluster: Cluster, options: TrainOptions, job: Assignment | None, progress: OnProgress | None
 ) -> Any:
-    def attempt() -> Any:
-        members = [(cluster.role, cluster.number)]
-        return _Host(cluster.addresses, members, options, job, {}).run(progress)
-
-    # The host restarts a worker by itself.
+    host = Host([cluster.number], usable_cores(), progress=progress)
+    limits = (dumps(job), options.worker_timeout, options.max_restarts)
+    attempt = partial(_run_places, [cluster], host, *limits)
     return attempt() if cluster.role == "worker" else with_restarts(attempt, options.max_restarts)
 
 
-def _train_on_spark(job: Job, members: list[Member]) -> Any:
-    """The roles are dealt out to a barrier stage, with a worker and a server at most in a task."""
-    from dataprep.spark.context import spark_context
-    from trainer.distribute.launch import spark
-
-    options = job.options
-    tasks = max(number for _, number in members) + 1
-
-    def run_task(_: Any) -> list[Any]:
-        from pyspark import BarrierTaskContext
-
-        task = BarrierTaskContext.get()
-        mine = [member for member in members if member[1] == task.partitionId()]
-        ports = free_addresses(len(mine), spark.task_host(task))
-        shared = task.allGather(" ".join(ports))
-        everyone = sorted(members, key=lambda member: member[1])
-        addresses = _by_role(dict(zip(everyone, " ".join(shared).split(), strict=True)))
-        with spark.reported():
-            result = _Host(addresses, mine, options, job, spark.task_environment(task)).run(None)
-        return [result] if CHIEF in mine else []
-
-    with spark_context(options.master, tasks) as context:
-
-        def attempt() -> Any:
-            spark.wait_for_slots(context, tasks)
-            stage = context.parallelize(range(tasks), tasks).barrier()
-            return stage.mapPartitions(run_task).collect()[0]
-
-        log.info("Starting %d tasks on %s. They log to their executors.", tasks, context.master)
-        return spark.with_restarts(attempt, options.max_restarts)
+def _run_places(
+    places: list[Cluster], host: Host, job: bytes, timeout: float, restarts: int
+) -> Any:
+    """The chief's result, or None when the chief is elsewhere and has finished."""
+    if importlib.util.find_spec("tensorflow") is None:
+        require("tensorflow", "train")
+    threads = os.environ.get("TF_NUM_INTEROP_THREADS", max(usable_cores(), _LEAST_THREADS))
+    # Without GRPC_FAIL_FAST a call to a dead worker waits for it, and doesn't move on.
+    settings = {"TF_NUM_INTEROP_THREADS": str(threads), "GRPC_FAIL_FAST": "use_caller"}
+    host = host._replace(environment={**host.environment, **settings})
+    all_here = len(places) == sum(map(len, places[0].addresses.values()))
+    chief_is_here = any(place.role == "chief" for place in places)
+    policy = restart_workers_alone(places, restarts)
+    with running(places, _play_role, (job, timeout, all_here), host, timeout, policy) as finished:
+        return next(one for place, one in finished if place.role == "chief" or not chief_is_here)
 
 
-class _Host:
-    """The processes of one machine. A lost worker is started again alone. The loss of a server or
-    of the chief is a `WorkerLostError`."""
+def restart_workers_alone(places: Sequence[Cluster], restarts: int) -> AfterCrash:
+    """The restart policy for these processes of one host."""
+    left = {place.number for place in places if place.role == "worker"}
 
-    def __init__(
-        self,
-        addresses: dict[str, list[str]],
-        members: Sequence[Member],
-        options: TrainOptions,
-        job: Job | None,
-        environment: dict[str, str],
-    ) -> None:
-        if importlib.util.find_spec("tensorflow") is None:
-            require("tensorflow", "train")
-        self._addresses, self._members, self._options, self._job = addresses, members, options, job
-        threads = os.environ.get("TF_NUM_INTEROP_THREADS", max(usable_cores(), _LEAST_THREADS))
-        self._environment = {
-            **environment,
-            "TF_NUM_INTEROP_THREADS": str(threads),
-            # Without this a call to a dead worker waits for it, where it should fail and move on.
-            "GRPC_FAIL_FAST": "use_caller",
-        }
-        self._events: queue.Queue[Event] = queue.Queue()
-        self._running: dict[WorkerProcess, Member] = {}
-        self._restarts: collections.Counter[Member] = collections.Counter()
+    def after_crash(place: Cluster, crashes: list[Crash]) -> Cluster | None:
+        news = news_of(place, crashes[-1])
+        if place.role == "worker":
+            if len(crashes) <= restarts:
+                log.warning("%s Training goes on, and it is started again.", news)
+                return place
+            left.remove(place.number)
+            if left:
+                log.warning("%s It has no restart left, and training goes on without it.", news)
+                return None
+        raise WorkerLostError(news)
 
-    def run(self, progress: OnProgress | None) -> Any:
-        """The chief's result, or None when the chief is elsewhere and has finished."""
-        try:
-            for member in self._members:
-                self._start(member)
-            return self._watch(progress)
-        finally:
-            for process in self._running:
-                process.stop()
-
-    def _start(self, member: Member) -> None:
-        role, number = member
-        timeout = self._options.worker_timeout
-        all_here = len(self._members) == sum(map(len, self._addresses.values()))
-        name = {"chief": "chief", "ps": f"server {number}", "worker": f"worker {number}"}[role]
-        process = WorkerProcess(
-            name,
-            _lead if member == CHIEF else _serve,
-            (self._job, not all_here) if member == CHIEF else timeout,
-            Cluster(self._addresses, role, number),
-            self._events,
-            timeout=timeout,
-            join=False,
-            environment=self._environment,
-        )
-        self._running[process] = member
-        log.info("Started %s as process %d.", name, process.pid)
-
-    def _watch(self, progress: OnProgress | None) -> Any:
-        timeout = self._options.worker_timeout
-        complaint, deadline = "", 0.0
-        while True:
-            now = time.monotonic()
-            if complaint and now > deadline:
-                raise WorkerLostError(complaint)
-            for process in [one for one in self._running if now - one.heard > timeout]:
-                self._lose(process, f"has been frozen for {timeout:g} seconds (--worker-timeout)")
-            try:
-                process, kind, value = self._events.get(timeout=0.2)
-            except queue.Empty:
-                continue
-            member = self._running.get(process)
-            if member is None:
-                continue
-            if kind == "result" and (member == CHIEF or CHIEF not in self._members):
-                return pickle.loads(value)
-            if kind == "progress" and progress:
-                progress(value)
-            elif kind == "error":
-                raise worker_error(value)
-            elif kind == "lost":
-                complaint = f"The chief lost contact with a parameter server: {value}"
-                deadline = now + _SECONDS_FOR_THE_CAUSE
-            elif kind == "exit":
-                self._lose(process, describe_exit(value))
-
-    def _lose(self, process: WorkerProcess, how: str) -> None:
-        member = self._running.pop(process)
-        process.stop()
-        news = f"{process.name.capitalize()} {how}."
-        if member[0] != "worker":
-            raise WorkerLostError(news)
-        if self._restarts[member] < self._options.max_restarts:
-            self._restarts[member] += 1
-            log.warning("%s Training goes on, and it is started again.", news)
-            self._start(member)
-        elif any(role == "worker" for role, _ in self._running.values()):
-            log.warning("%s It has no restart left, and training goes on without it.", news)
-        else:
-            raise WorkerLostError(news)
+    return after_crash
 
 
-def _lead(order: tuple[Job, bool], _: None, progress: OnProgress) -> Any:
+def _play_role(order: tuple[bytes, float, bool], place: Cluster) -> Any:
+    job, timeout, all_here = order
+    if place.role != "chief":
+        skip_keras_import()  # It would double the time that a restarted worker is away.
+        from trainer.distribute.ps.nodes import serve
+
+        return serve(place, timeout)
     from trainer.distribute.ps import chief, nodes
 
-    job, others_are_elsewhere = order
-    result = chief.lead(job, _own_place(), progress)
-    if others_are_elsewhere:
-        nodes.dismiss(_own_place())
+    result = chief.lead(pickle.loads(job), place, report)
+    if not all_here:
+        nodes.dismiss(place)
     return result
-
-
-def _serve(timeout: float, *_: Any) -> None:
-    # TensorFlow imports Keras if it can, which would double the time that a worker is away.
-    sys.modules.setdefault("keras.src.optimizers", None)  # type: ignore[arg-type]
-    from trainer.distribute.ps import nodes
-
-    nodes.serve(_own_place(), timeout)
-
-
-def _own_place() -> Cluster:
-    cluster = Cluster.from_environment()
-    assert cluster is not None
-    return cluster
-
-
-def _members(options: TrainOptions) -> list[Member]:
-    counts = {"chief": 1, "ps": options.ps or 1, "worker": options.workers or 1}
-    return [(role, number) for role, count in counts.items() for number in range(count)]
-
-
-def _by_role(addresses: dict[Member, str]) -> dict[str, list[str]]:
-    roles = collections.defaultdict(list)
-    for (role, _), address in sorted(addresses.items()):
-        roles[role].append(address)
-    return dict(roles)
 
 
 def _given_cluster(options: TrainOptions) -> Cluster | None:
@@ -252,7 +128,7 @@ def _given_cluster(options: TrainOptions) -> Cluster | None:
             f"no other role; it has {counts}."
         )
     agrees = options.workers in (None, counts["worker"]) and options.ps in (None, counts["ps"])
-    if options.engine == "spark" or not agrees:
+    if ENGINES[options.engine].is_remote or not agrees:
         raise DataprepError(
             f"TF_CONFIG already names {counts['worker']} workers and {counts['ps']} servers. "
             "Unset it, or leave out --workers, --ps and --engine."

@@ -1,0 +1,85 @@
+"""Every use of pyspark's private names, and what differs between its versions.
+
+`tests/dataprep/spark/test_private.py` states what each must do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pyspark
+from py4j.protocol import Py4JError
+
+from dataprep.runtime.output import is_debug
+from readers.errors import DataprepError
+
+PANDAS_WARNING = "PySpark does not yet fully support pandas"
+
+
+@contextlib.contextmanager
+def _needing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, Py4JError) as error:
+        if isinstance(error, Py4JError) and "does not exist" not in str(error):
+            raise
+        raise DataprepError(
+            f"pyspark {pyspark.__version__} lacks {name}, which dataprep needs. "
+            "Upgrade dataprep, or use Spark 3.5 to 4.3."
+        ) from error
+
+
+def active_context() -> Any:
+    """The running SparkContext, or None. The public `getOrCreate` would start one."""
+    with _needing("SparkContext._active_spark_context"):
+        return pyspark.SparkContext._active_spark_context
+
+
+def start_jvm() -> None:
+    """Only once the JVM runs does SparkConf show spark-submit's settings."""
+    with _needing("SparkContext._ensure_initialized"):
+        start = pyspark.SparkContext._ensure_initialized
+    start()
+
+
+def count_slots(context: Any) -> int:
+    """How many tasks the executors that have registered can run at once."""
+    with _needing("SparkContext.maxNumConcurrentTasks"):
+        scala = context._jsc.sc()
+        return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+
+
+def count_executors(context: Any) -> int:
+    with _needing("SparkContext.getExecutorIds"):
+        return context._jsc.sc().getExecutorIds().size()
+
+
+def to_arrow_schema(schema: Any) -> Any:
+    """With times in UTC, which is the only choice before Spark 4.1."""
+    convert = _arrow_function("to_arrow_schema")
+    has_zone = "timezone" in inspect.signature(convert).parameters
+    return convert(schema, timezone="UTC") if has_zone else convert(schema)
+
+
+def from_arrow_schema(schema: Any) -> Any:
+    return _arrow_function("from_arrow_schema")(schema)
+
+
+def _arrow_function(name: str) -> Any:
+    with _needing(f"sql.pandas.types.{name}"):
+        from pyspark.sql.pandas import types
+
+        return getattr(types, name)
+
+
+@contextlib.contextmanager
+def without_pandas_warning() -> Iterator[None]:
+    """pyspark warns of pandas 3 also for Arrow batches, which never pass through pandas."""
+    with warnings.catch_warnings():
+        if not is_debug():
+            warnings.filterwarnings("ignore", PANDAS_WARNING)
+        yield
