@@ -5,36 +5,38 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow.compute as pc
 
 from dataprep.encoding.columns import encode_batch
 from dataprep.encoding.features import SchemaConflictError, is_narrowed
 from dataprep.encoding.objects import as_rows, as_table
+from dataprep.execute.classes import LABEL
 from dataprep.execute.conversion import Conversion, named, outputs
 from dataprep.execute.inputs import FileBatch, RowBatch
 from dataprep.execute.interim import leave_breadcrumb
-from dataprep.execute.labels import keeps_labels
+from dataprep.execute.labels import keeps_labels, rows_keep_labels
 from dataprep.execute.output import Records, Serialized
-from dataprep.execute.splitting import ABSENT
+from dataprep.execute.splitting import ABSENT, decode_feature
 from readers.errors import DataprepError
 from readers.schema import Feature, Schema
 
 Batch = FileBatch | RowBatch
+B = TypeVar("B", FileBatch, RowBatch)
 
 
 class _SplitFirst(Exception):
     """The hook leaves the `--split-by` column out, so its inputs must be divided by it."""
 
 
-def add_batch(conversion: Conversion, batch: Batch, *, has_classes: bool = False) -> None:
+def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) -> None:
     """To skip only the inputs at fault, a failure halves the batch."""
     name, output = batch.name, conversion.output
     try:
         made = _prepare(conversion, batch, has_classes)
     except _SplitFirst:
-        for part in _divided(conversion, batch):
+        for part in divided(conversion, batch):
             add_batch(conversion, part, has_classes=has_classes)
         return
     except DataprepError as error:
@@ -64,6 +66,8 @@ def add_batch(conversion: Conversion, batch: Batch, *, has_classes: bool = False
 def encode_table(conversion: Conversion, table: Any, split: Any, source: Schema) -> Records:
     """The features in `source` are stored as they were there: exactly, or as raw arrays."""
     options, column = conversion.job.options, conversion.output.split_column
+    if (labels := conversion.output.labels) is not None:
+        table = labels.of_table(table)
     exact = {n for n, f in source.items() if f.kind == "bytes" and f.dtype in ("double", "uint64")}
     raw = {name for name, feature in source.items() if feature.raw}
     encoded = encode_batch(
@@ -79,10 +83,10 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
     options, column = conversion.job.options, conversion.output.split_column
     source = (batch.schema if isinstance(batch, RowBatch) else None) or {}
     if conversion.hook is None and isinstance(batch, RowBatch) and batch.are_records:
-        if not options.raw_arrays:
+        if not (options.raw_arrays or _has_labels_to_number(conversion, batch)):
             splits = column.of_records(batch.values, batch.schema) if column else None
             return Records(batch.values, batch.schema, splits, frozenset(source))
-        if batch.schema is None:
+        if options.raw_arrays and batch.schema is None:
             raise SchemaConflictError(
                 "--raw-arrays needs the records' schema, and this dataset has none. "
                 "Give the arrays their shapes and types in a hook."
@@ -97,18 +101,29 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
         ]
         if column and split is ABSENT and column.name in given.schema.names and not all(has_column):
             raise _SplitFirst
-        return [conversion.output.serialize(row, split) for row in rows]
+        records = [conversion.output.serialize(row, split) for row in rows]
+        if has_classes and conversion.labels_passed and rows:
+            conversion.labels_passed = rows_keep_labels(given, rows)
+        return records
     table = as_table(result)
     if column and split is ABSENT and column.name in {*given.schema.names} - {*table.schema.names}:
         raise _SplitFirst
-    records = encode_table(conversion, table, split, source)
-    if isinstance(result, Mapping) and records.schema:
+    encoded = encode_table(conversion, table, split, source)
+    if isinstance(result, Mapping) and encoded.schema:
         lists = {name for name, values in result.items() if isinstance(values, list | tuple)}
-        conversion.output.features.plain_floats |= lists & records.schema.keys()
-    if has_classes and conversion.labels_passed and len(table):
+        conversion.output.features.plain_floats |= lists & encoded.schema.keys()
+    if has_classes and conversion.hook and conversion.labels_passed and len(table):
         stored = batch.values if source else None  # type: ignore[union-attr]
-        conversion.labels_passed = keeps_labels(given, table, stored, records.values)
-    return _with_source_features(records, source, given, table) if source else records
+        conversion.labels_passed = keeps_labels(given, table, stored, encoded.values)
+    return _with_source_features(encoded, source, given, table) if source else encoded
+
+
+def _has_labels_to_number(conversion: Conversion, batch: RowBatch) -> bool:
+    """Whether a dataset's labels are names for `--classes`. If they are numbers, check them."""
+    if (labels := conversion.output.labels) is None:
+        return False
+    table = decode_feature(batch.values, LABEL, batch.schema)
+    return labels.of_table(table) is not table
 
 
 def _keywords(conversion: Conversion, batch: Batch) -> dict[str, Any]:
@@ -125,7 +140,7 @@ def _rows_in(result: Any, name: str, raw_arrays: bool) -> list[Any] | None:
     return as_rows(result, raw_arrays)
 
 
-def _divided(conversion: Conversion, batch: Batch) -> Iterator[Batch]:
+def divided(conversion: Conversion, batch: B) -> Iterator[B]:
     """The batch's inputs by their own values of the `--split-by` column."""
     import numpy as np
 

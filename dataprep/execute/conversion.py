@@ -27,6 +27,7 @@ _RECORDS_AT_ONCE = 1024
 class Conversion:
     """Leaving it by an error removes what it wrote.
 
+    unsplit: the split of an input that has none: None, or `ABSENT` under `--split-by`.
     labels_passed: whether the hook's batches have all kept the source's labels.
     """
 
@@ -43,7 +44,7 @@ class Conversion:
         self.policy = ErrorPolicy(options)
         self.splitter = Splitter(options.split, options.split_key) if options.split else None
         self.labels_passed = True
-        self._unsplit = ABSENT if options.split_by else None
+        self.unsplit = ABSENT if options.split_by else None
         self._crashes = dict(task.crashes)
         self._place = 0
         limit_input_time(options.input_timeout)
@@ -60,6 +61,11 @@ class Conversion:
         if self.job.hook is None:
             return None
         self.hook = self.job.hook.load(inputs, self.job.options)
+        own, fixed = self.hook.class_names, self.job.options.classes
+        if own and fixed and own != list(fixed):
+            raise DataprepError(
+                "The hook's class_names differ from --classes. Make them equal, or leave one out."
+            )
         return self.hook.form
 
     def restart(self) -> None:
@@ -74,9 +80,12 @@ class Conversion:
     def finish(self, source_classes: list[str] | None = None) -> TaskResult:
         self.output.finish(self.result)
         self.result.rejected = self.policy.rejected
-        if self.hook is not None:
-            passed = self.labels_passed and self.output.all_passed
-            self.result.class_names = self.hook.class_names or (source_classes if passed else None)
+        own = self.hook.class_names if self.hook else None
+        passed = not self.hook or (
+            self.labels_passed and (self.hook.form == "batch" or self.output.all_passed)
+        )
+        fixed = list(self.job.options.classes or ())
+        self.result.class_names = fixed or own or (source_classes if passed else None)
         return self.result
 
     def reject(self, number: int, name: str, error: DataprepError) -> None:
@@ -101,7 +110,7 @@ class Conversion:
 
     def split_of(self, item: Item) -> Any:
         if self.splitter is None:
-            return getattr(item, "split", None) or self._unsplit
+            return getattr(item, "split", None) or self.unsplit
         return self.splitter.names[self.splitter.of_name(self.job.split_name(item))]
 
     def load(self, number: int, item: Item, loader: Loader) -> File | None:
@@ -120,7 +129,7 @@ class Conversion:
         """The number, name, value and split of each row or record."""
         output, column = self.output, self.job.options.split_by
         prefix, offset = f"{batch.shard} {batch.noun}", batch.offset
-        split = batch.split or self._unsplit
+        split = batch.split or self.unsplit
         numbers = batch.numbers.tolist()
         if not batch.are_records:
             for number, row in zip(numbers, output.rows_of(batch.values), strict=True):

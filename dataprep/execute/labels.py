@@ -6,6 +6,7 @@ names stay only where each record can be traced to an input with the same label.
 
 from __future__ import annotations
 
+import logging
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from dataprep.execute.classes import LABEL
 from dataprep.plan.job import TaskResult
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
+from readers.schema import Schema
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -68,6 +70,20 @@ class LabelNumbers:
             return table
         numbered = pa.array(labels, pa.list_(pa.int64()) if declared.num_fields else pa.int64())
         return table.set_column(table.schema.names.index(LABEL), LABEL, numbered)
+
+
+def check_labels(schema: Schema) -> None:
+    """Say so if `--classes` had nothing to number."""
+    if LABEL not in schema:
+        logging.getLogger("dataprep").warning(
+            "--classes names the values of the feature 'label', and no record has one. If the "
+            "class is in another column, have a hook give it as 'label'."
+        )
+    elif schema[LABEL].kind == "bytes" and not schema[LABEL].raw:
+        raise DataprepError(
+            "--classes can't number the text labels of records that come serialized. "
+            "Have the hook give dicts."
+        )
 
 
 def keeps_labels(given: Any, made: Any, records_in: pa.Array | None, records_out: pa.Array) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dataprep.encoding.features import SchemaBuilder
 from dataprep.encoding.rows import RowEncoder, describe_example
+from dataprep.execute.labels import LabelNumbers, check_labels
 from dataprep.execute.splitting import SplitColumn
 from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.provenance.log import InputLog
@@ -59,6 +60,7 @@ class Output:
         self.encoder = RowEncoder(options.exact, options.raw_arrays)
         self.features = SchemaBuilder()
         self.split_column = SplitColumn(options.split_by) if options.split_by else None
+        self.labels = LabelNumbers(options.classes) if options.classes else None
         self.given: bytes | None = None
         self.earlier: set[int] = set()
         self.source_schema: Schema | None = None
@@ -87,7 +89,7 @@ class Output:
         """Under `--split-by`, `split` is the input's own value of that column, or `ABSENT`."""
         features: Any
         if type(value) is dict or isinstance(value, Mapping):
-            record, features = self._encode(value)
+            record, features = self._encode(self.labels.of_row(value) if self.labels else value)
         elif isinstance(value, bytes | bytearray | memoryview):
             value = record = bytes(value)
             is_given = record == self.given or (self.earlier and hash(record) in self.earlier)
@@ -101,7 +103,8 @@ class Output:
             raise DataprepError(f"The hook gave a {type(value).__name__}. It must give {_RETURNS}.")
         check_record_size(len(record))
         if self.split_column is not None:
-            split = self.split_column.of_output(value, split, self.given)
+            given = None if self._log.streamed else self.given  # A stream holds many inputs.
+            split = self.split_column.of_output(value, split, given)
         return record, features, split
 
     def _is_given(self, example: Any, record: bytes) -> bool:
@@ -206,6 +209,8 @@ class Output:
 
 def complete_schema(job: Job, schema: Schema | None) -> Schema | None:
     """The schema of all tasks together, with the types of the columns that had only nulls."""
+    if job.options.classes and schema is not None:
+        check_labels(schema)
     if job.hook is None or schema is None or all(feature.kind for feature in schema.values()):
         return schema
     import pyarrow as pa

@@ -25,6 +25,10 @@ MAX_SPLITS = 64
 _SPLIT_NAME = re.compile(r"(?!index$)[a-z0-9][a-z0-9_-]{0,63}", re.IGNORECASE | re.ASCII)
 
 
+class MissingSplitError(SchemaConflictError):
+    """A record lacks the `--split-by` column. The input that it was made of may have it."""
+
+
 class Splitter:
     """Gives each key its split's place in `names`, which is the same in every release."""
 
@@ -70,7 +74,7 @@ class Splitter:
         if isinstance(batch, pa.Array):
             if self._key is None:
                 return batch
-            batch = _decoded(batch, self._key, None)
+            batch = decode_feature(batch, self._key, None)
         if self._key not in batch.schema.names:
             raise DataprepError(
                 "Give --split-key with the column that identifies a sample"
@@ -104,10 +108,10 @@ class SplitColumn:
         """The record's value, or else its input's: `own`, or that in the record `given`."""
         value = self._in_record(output) if isinstance(output, bytes) else output.get(self.name, own)
         if value is ABSENT:
-            value = own if given is None else self._in_record(given)
-        if value is ABSENT and not isinstance(output, bytes):
-            raise self._missing(output)
-        return self.of_value(None if value is ABSENT else value)
+            value = self._in_record(given) if own is ABSENT and given is not None else own
+        if value is ABSENT:
+            raise self._missing(self._features(output) if isinstance(output, bytes) else output)
+        return self.of_value(value)
 
     def of_table(self, table: Any) -> list[str]:
         """An error about one row has that row's index as `row`."""
@@ -126,7 +130,7 @@ class SplitColumn:
         return [names[text] for text in texts]
 
     def of_records(self, records: pa.Array, schema: Schema | None) -> list[str]:
-        return self.of_table(_decoded(records, self.name, schema))
+        return self.of_table(decode_feature(records, self.name, schema))
 
     def check_count(self, splits: Collection[str | None]) -> None:
         if len(splits) > MAX_SPLITS:
@@ -136,15 +140,21 @@ class SplitColumn:
             )
 
     def _in_record(self, record: bytes) -> Any:
-        from readers.examples import decode_record
-
-        values = decode_record(record).get(self.name, [ABSENT])
+        values = self._features(record).get(self.name, [ABSENT])
         return values[0] if len(values) == 1 else values
 
+    def _features(self, record: bytes) -> dict[str, Any]:
+        from readers.examples import decode_record
+
+        try:
+            return decode_record(record)
+        except DataprepError:  # A hook may give any bytes.
+            return {}
+
     def _missing(self, names: Iterable[str]) -> DataprepError:
-        return SchemaConflictError(
+        return MissingSplitError(
             f"--split-by names {self.name!r}, which this record doesn't have. "
-            f"It has: {', '.join(names):.500}."
+            f"It has: {', '.join(names) or 'no features':.500}."
         )
 
 
@@ -164,7 +174,7 @@ def split_names(job: Job, parts: Iterable[Part]) -> list[str | None]:
     return [*names] or [None]
 
 
-def _decoded(records: pa.Array, name: str, schema: Schema | None) -> pa.RecordBatch:
+def decode_feature(records: pa.Array, name: str, schema: Schema | None) -> pa.RecordBatch:
     """The feature as a column, or all features if there is none of that name."""
     from readers.examples import decode_batch, infer_schema
 

@@ -6,12 +6,12 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from dataprep.execute.conversion import Conversion as Attempt
 from dataprep.execute.inputs import FileBatch, RowBatch, by_split, numbered, read_ranges, resized
-from dataprep.execute.splitting import ABSENT
+from dataprep.execute.splitting import ABSENT, MissingSplitError
 from dataprep.execute.stream import Input, Stream, add_streams
 from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.plan.planning import FILES_PER_BATCH
@@ -34,7 +34,7 @@ def convert_task(job: Job, task: ConvertTask, log: InputLog | None = None) -> Ta
                 _add_files(conversion, cast("list[Item]", task.content), loader)
             return conversion.finish(list(job.labels) or None)
         assert job.reader is not None
-        classes = job.reader.metadata.class_names if job.hook else None
+        classes = job.reader.metadata.class_names
         _add_rows(conversion, read_ranges(job, cast("list[Task]", task.content)), bool(classes))
         return conversion.finish(classes)
 
@@ -112,11 +112,19 @@ def _takes_annotations(conversion: Attempt, are_given: bool) -> bool:
     return are_given and hook.annotations is not None
 
 
+def _batch_labels(conversion: Attempt) -> Mapping[str, int]:
+    """The hook's `class_names` number the class folders, unless they are other names for them."""
+    folders = conversion.job.labels
+    names = (conversion.hook and conversion.hook.class_names) or []
+    if folders.keys().isdisjoint(names):
+        return folders
+    if missing := [name for name in folders if name not in names]:
+        raise DataprepError(f"The hook's class_names lack the class {missing[0]!r}. Add it.")
+    return {name: label for label, name in enumerate(names)}
+
+
 def _file_batches(conversion: Attempt, items: list[Item], loader: Loader) -> Iterator[FileBatch]:
-    assert conversion.hook is not None
-    labels, size = conversion.job.labels, conversion.job.options.batch_size
-    if names := conversion.hook.class_names:
-        labels = {name: label for label, name in enumerate(names)}
+    labels, size = _batch_labels(conversion), conversion.job.options.batch_size
     waiting: dict[Any, FileBatch] = {}
     count = total_bytes = 0
     for number, item in enumerate(items):
@@ -167,7 +175,7 @@ def _add_rows(conversion: Attempt, batches: Iterator[RowBatch], has_classes: boo
     size = conversion.job.options.batch_size if form == "batch" else None
     batches = by_split(resized(itertools.chain([first], batches), size), conversion.splitter)
     if form == "stream":
-        add_streams(conversion, _row_streams(conversion, batches))
+        _add_row_streams(conversion, batches)
     elif form == "data":
         for batch in batches:
             for number, name, value, split in conversion.each_row(batch):
@@ -179,8 +187,8 @@ def _add_rows(conversion: Attempt, batches: Iterator[RowBatch], has_classes: boo
             add_batch(conversion, batch, has_classes=has_classes)
 
 
-def _row_streams(conversion: Attempt, batches: Iterator[RowBatch]) -> list[Stream]:
-    """The batches are held only if they will be needed twice, or out of order."""
+def _add_row_streams(conversion: Attempt, batches: Iterable[RowBatch]) -> None:
+    """The batches are held only if they may be needed twice, or out of order."""
 
     def read(mine: Iterable[RowBatch], start: int, end: int) -> Iterator[Input]:
         for batch in mine:
@@ -188,11 +196,23 @@ def _row_streams(conversion: Attempt, batches: Iterator[RowBatch]) -> list[Strea
             if first < last:
                 yield from conversion.each_row(batch[first:last])
 
+    def streams(batches: Iterable[RowBatch]) -> list[Stream]:
+        splits: dict[Any, list[RowBatch]] = {}
+        for batch in batches:
+            splits.setdefault(batch.split or conversion.unsplit, []).append(batch)
+        return [Stream(functools.partial(read, mine), split) for split, mine in splits.items()]
+
     job = conversion.job
-    unsplit = ABSENT if job.options.split_by else None
-    if job.splits == [None] and not conversion.policy.skips:
-        return [Stream(functools.partial(read, batches), unsplit)]
-    splits: dict[Any, list[RowBatch]] = {}
-    for batch in batches:
-        splits.setdefault(batch.split or unsplit, []).append(batch)
-    return [Stream(functools.partial(read, mine), split) for split, mine in splits.items()]
+    if job.splits == [None] and not (conversion.policy.skips or job.options.split_by):
+        add_streams(conversion, [Stream(functools.partial(read, batches), None)])
+        return
+    batches = list(batches)
+    try:
+        add_streams(conversion, streams(batches))
+    except MissingSplitError:
+        from dataprep.execute.batches import divided
+
+        if job.options.split_by not in batches[0].table().schema.names:
+            raise
+        conversion.restart()
+        add_streams(conversion, streams(part for b in batches for part in divided(conversion, b)))
