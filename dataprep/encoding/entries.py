@@ -82,6 +82,13 @@ def as_array(name: str, value: Any) -> Any:
         ) from None
 
 
+def lone_surrogate(name: str, error: UnicodeEncodeError) -> DataprepError:
+    return DataprepError(
+        f"Feature {name!r} has the lone surrogate {error.object[error.start]!r}, which UTF-8 "
+        "can't hold. Mend it in the hook: text.encode(errors='replace').decode()."
+    )
+
+
 def _is_masked(value: Any) -> bool:
     return hasattr(value, "mask") and not callable(value.mask)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dataprep.encoding.entries import as_array
+from dataprep.encoding.entries import as_array, lone_surrogate
 from readers.errors import DataprepError
 
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
@@ -73,6 +73,8 @@ def _column(name: str, values: Any) -> Any:
 
 def _of_arrays(array: Any, name: str) -> pa.Array:
     """A column with a row for each index of the first axis."""
+    if not array.dtype.isnative:  # As in MNIST's files and in FITS. Arrow refuses them.
+        array = array.astype(array.dtype.newbyteorder("="))
     column = _inferred(name, array.ravel())
     for size in reversed(array.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, size)
@@ -151,6 +153,8 @@ def _is_pair(item: Any) -> bool:
 def _explained(name: str, value: Any) -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError as error:
+        raise lone_surrogate(name, error) from None
     except _REFUSALS as error:
         raise DataprepError(
             f"Feature {name!r} is a {type(value).__name__} that can't be stored ({error}). "

@@ -9,7 +9,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from dataprep.encoding.entries import Entries, entry_start, raw_array, stored_value, varint
+from dataprep.encoding.entries import (
+    Entries,
+    entry_start,
+    lone_surrogate,
+    raw_array,
+    stored_value,
+    varint,
+)
 from dataprep.encoding.features import Description, describe
 from dataprep.encoding.features import SchemaConflictError as SchemaConflictError
 from readers.errors import DataprepError
@@ -72,10 +79,7 @@ class RowEncoder:
         strays = {letter for letter in error.object if "\ud800" <= letter <= "\udfff"}
         if error.object is value and strays <= self.name_letters:
             return value.encode("utf-8", "surrogateescape")
-        raise DataprepError(
-            f"Feature {name!r} has the lone surrogate {error.object[error.start]!r}, which UTF-8 "
-            "can't hold. Mend it in the hook: text.encode(errors='replace').decode()."
-        ) from None
+        raise lone_surrogate(name, error) from None
 
     def _through_arrow(self, name: str, value: Any) -> Entries:
         import pyarrow as pa

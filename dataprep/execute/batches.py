@@ -55,8 +55,9 @@ def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) ->
             count = len(made.values)
             output.write_batch(batch.numbers, batch.split, made, one_to_one=not conversion.hook)
         else:
-            count = len(made)
-            output.write_group(int(batch.numbers[0]), int(batch.numbers[-1]), made)
+            count, numbers = len(made), batch.numbers
+            ranked = ((numbers[at * len(batch) // count], one) for at, one in enumerate(made))
+            output.write_group(int(numbers[0]), int(numbers[-1]), ranked)
     except DataprepError as error:
         raise named(error, name) from None
     conversion.result.converted += min(count, len(batch))

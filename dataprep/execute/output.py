@@ -118,11 +118,11 @@ class Output:
         self._write(number, *serialized)
         self._log.wrote(number, split, record)
 
-    def write_group(self, first: int, last: int, group: Iterable[Serialized]) -> None:
-        """Records made of the inputs `first` to `last`."""
+    def write_group(self, first: int, last: int, group: Iterable[tuple[int, Serialized]]) -> None:
+        """Records made of the inputs `first` to `last`, each with the one that ranks it."""
         written = defaultdict(list)
-        for record, features, split in group:
-            self._write(last, record, features, split)
+        for number, (record, features, split) in group:
+            self._write(number, record, features, split)
             written[split].append(record)
         for split, records in written.items():
             self._log.wrote_group(first, last, split, records)

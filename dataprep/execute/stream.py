@@ -103,7 +103,7 @@ class _Run:
         self.taken_at_last_record = 0
         self.name = "its start"
         self._conversion, self._stream, self.writes = conversion, stream, writes
-        self._waiting: list[Serialized] = []
+        self._waiting: list[tuple[int, Serialized]] = []
         self._waiting_bytes = 0
         rejected = set(conversion.log.rejections)
         inputs = (one for one in stream.read(start, end) if one[0] not in rejected)
@@ -187,7 +187,7 @@ class _Run:
             return
         serialized = conversion.output.serialize(value, split)
         if self.writes:
-            self._waiting.append(serialized)
+            self._waiting.append((self._span()[1], serialized))
             self._waiting_bytes += len(serialized[0])
             if len(self._waiting) >= _RECORDS_PER_WRITE or self._waiting_bytes >= _BYTES_PER_WRITE:
                 leave_breadcrumb(None)
