@@ -199,13 +199,13 @@ class _Frame(NamedTuple):
         header = b""
         if self.kind is not None:
             if self.single or (size and not self.framed):
-                header = _field_start(FIRST, size)
-            header = _field_start(LIST_TAGS[self.kind], len(header) + size) + header
+                header = field_start(FIRST, size)
+            header = field_start(LIST_TAGS[self.kind], len(header) + size) + header
         key = self.name.encode()
         header = (
-            _field_start(FIRST, len(key)) + key + _field_start(SECOND, len(header) + size) + header
+            field_start(FIRST, len(key)) + key + field_start(SECOND, len(header) + size) + header
         )
-        return _field_start(FIRST, len(header) + size) + header
+        return field_start(FIRST, len(header) + size) + header
 
     def headers(self, sizes: Sequence[int], room: int) -> _Headers:
         """A cell for each size, with `room` for a short payload."""
@@ -229,7 +229,7 @@ def _round_up(width: int, unit: int) -> int:
     return -(-width // unit) * unit
 
 
-def _field_start(tag: int, size: int) -> bytes:
+def field_start(tag: int, size: int) -> bytes:
     start = bytearray([tag])
     while size >= 0x80:
         start.append(size & 0x7F | 0x80)

@@ -15,10 +15,10 @@ from dataprep.encoding.objects import as_rows, as_table
 from dataprep.execute.classes import LABEL
 from dataprep.execute.conversion import Conversion, named, outputs
 from dataprep.execute.inputs import FileBatch, RowBatch
-from dataprep.execute.interim import leave_breadcrumb
 from dataprep.execute.labels import keeps_labels, rows_keep_labels
 from dataprep.execute.output import Records, Serialized
 from dataprep.execute.splitting import ABSENT, decode_feature
+from dataprep.runtime.breadcrumb import leave_breadcrumb
 from readers.errors import DataprepError
 from readers.schema import Feature, Schema
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from dataprep.execute.hooks import Hook
 from dataprep.execute.inputs import File, RowBatch
-from dataprep.execute.interim import crash_error, leave_breadcrumb, limit_input_time
 from dataprep.execute.output import Output
-from dataprep.execute.rejection import ErrorPolicy
+from dataprep.execute.rejection import ErrorPolicy, crash_error
 from dataprep.execute.splitting import ABSENT, Splitter
 from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.provenance.log import InputLog
+from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
 from dataprep.runtime.userfile import UserCodeError, user_error
 from readers.errors import DataprepError, UnreadableFileError
 from readers.files.base import Item, Loader

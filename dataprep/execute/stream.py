@@ -15,8 +15,8 @@ from typing import Any
 
 from dataprep.encoding.features import SchemaConflictError
 from dataprep.execute.conversion import Conversion, named
-from dataprep.execute.interim import leave_breadcrumb
 from dataprep.execute.output import Serialized
+from dataprep.runtime.breadcrumb import leave_breadcrumb
 from dataprep.runtime.userfile import user_error
 from readers.errors import DataprepError
 

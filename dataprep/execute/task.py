@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from dataprep.execute.conversion import Conversion as Attempt
+from dataprep.execute.conversion import Conversion
 from dataprep.execute.inputs import FileBatch, RowBatch, by_split, numbered, read_ranges, resized
 from dataprep.execute.splitting import ABSENT, MissingSplitError
 from dataprep.execute.stream import Input, Stream, add_streams
@@ -28,7 +28,7 @@ _BYTES_PER_BATCH = 64 << 20
 
 
 def convert_task(job: Job, task: ConvertTask, log: InputLog | None = None) -> TaskResult:
-    with Attempt(job, task, log or InputLog()) as conversion:
+    with Conversion(job, task, log or InputLog()) as conversion:
         if job.loader is not None:
             with contextlib.closing(job.loader()) as loader:
                 _add_files(conversion, cast("list[Item]", task.content), loader)
@@ -43,30 +43,9 @@ def convert_batches(
     job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch], source: str
 ) -> TaskResult:
     """A task whose rows come from elsewhere than a reader, as a DataFrame's partition does."""
-    with Attempt(job, task, InputLog()) as conversion:
+    with Conversion(job, task, InputLog()) as conversion:
         _add_rows(conversion, numbered(batches, source, 0, 0), has_classes=False)
         return conversion.finish()
-
-
-class Conversion:
-    """The earlier form of `convert_batches`."""
-
-    def __init__(self, job: Job, task: ConvertTask) -> None:
-        self._job, self._task, self._source = job, task, ""
-        self._batches: list[pa.RecordBatch] = []
-
-    def __enter__(self) -> Conversion:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def add_batch(self, batch: pa.RecordBatch, source: str, first: int) -> None:
-        self._batches.append(batch)
-        self._source = source
-
-    def finish(self) -> TaskResult:
-        return convert_batches(self._job, self._task, self._batches, self._source)
 
 
 def convert_piece(job: Job, task: ConvertTask) -> TaskResult:
@@ -75,7 +54,7 @@ def convert_piece(job: Job, task: ConvertTask) -> TaskResult:
     return result
 
 
-def _add_files(conversion: Attempt, items: list[Item], loader: Loader) -> None:
+def _add_files(conversion: Conversion, items: list[Item], loader: Loader) -> None:
     form = conversion.load_hook("samples" if isinstance(items[0], Sample) else "files")
     annotated = _takes_annotations(conversion, getattr(items[0], "rows", None) is not None)
     if form == "stream":
@@ -98,7 +77,7 @@ def _row(item: Any, data: Any, labels: Any) -> dict[str, Any]:
     return data if isinstance(item, Sample) else file_row(item, data, labels)
 
 
-def _takes_annotations(conversion: Attempt, are_given: bool) -> bool:
+def _takes_annotations(conversion: Conversion, are_given: bool) -> bool:
     """Refuse annotations that the hook can't get, and a hook that needs some and gets none."""
     if (hook := conversion.hook) is None:
         return False
@@ -112,7 +91,7 @@ def _takes_annotations(conversion: Attempt, are_given: bool) -> bool:
     return are_given and hook.annotations is not None
 
 
-def _batch_labels(conversion: Attempt) -> Mapping[str, int]:
+def _batch_labels(conversion: Conversion) -> Mapping[str, int]:
     """The hook's `class_names` number the class folders, unless they are other names for them."""
     folders = conversion.job.labels
     names = (conversion.hook and conversion.hook.class_names) or []
@@ -123,7 +102,7 @@ def _batch_labels(conversion: Attempt) -> Mapping[str, int]:
     return {name: label for label, name in enumerate(names)}
 
 
-def _file_batches(conversion: Attempt, items: list[Item], loader: Loader) -> Iterator[FileBatch]:
+def _file_batches(conversion: Conversion, items: list[Item], loader: Loader) -> Iterator[FileBatch]:
     labels, size = _batch_labels(conversion), conversion.job.options.batch_size
     waiting: dict[Any, FileBatch] = {}
     count = total_bytes = 0
@@ -141,7 +120,7 @@ def _file_batches(conversion: Attempt, items: list[Item], loader: Loader) -> Ite
 
 
 def _file_streams(
-    conversion: Attempt, items: list[Item], loader: Loader, annotated: bool
+    conversion: Conversion, items: list[Item], loader: Loader, annotated: bool
 ) -> list[Stream]:
     def read(numbers: list[int], start: int, end: int) -> Iterator[Input]:
         rejected = set(conversion.log.rejections)
@@ -167,7 +146,7 @@ def _file_streams(
     ]
 
 
-def _add_rows(conversion: Attempt, batches: Iterator[RowBatch], has_classes: bool) -> None:
+def _add_rows(conversion: Conversion, batches: Iterator[RowBatch], has_classes: bool) -> None:
     if (first := next(batches, None)) is None:
         return
     form = conversion.load_hook("records" if first.are_records else "rows")
@@ -187,7 +166,7 @@ def _add_rows(conversion: Attempt, batches: Iterator[RowBatch], has_classes: boo
             add_batch(conversion, batch, has_classes=has_classes)
 
 
-def _add_row_streams(conversion: Attempt, batches: Iterable[RowBatch]) -> None:
+def _add_row_streams(conversion: Conversion, batches: Iterable[RowBatch]) -> None:
     """The batches are held only if they may be needed twice, or out of order."""
 
     def read(mine: Iterable[RowBatch], start: int, end: int) -> Iterator[Input]:

@@ -134,18 +134,21 @@ def test_a_key_that_is_missing_or_rounded_is_refused(parquet, out):
 
 
 @pytest.mark.slow
-def test_kills_in_every_stage_change_nothing(parquet, tmp_path, out):
+def test_kills_in_the_midst_of_it_change_nothing(parquet, tmp_path, out):
     keys = keys_of(12_000, 7000)
     table = parquet({"id": range(len(keys)), "key": keys})
     options = ("--dedup", "key", "--shuffle-memory", 152 * 500, "--workers", 1, "--no-sync")
     commands.succeed("convert", table, tmp_path / "undisturbed", *options)
     assert ids_of(tmp_path / "undisturbed") == firsts(keys)
-    for stage in ("keys", "merge", "filter"):
+
+    def kill_after(stage):
+        """The job is killed once a task of that stage has finished."""
         with faults.start("convert", table, out, *options) as job:
-            faults.wait_for(
-                lambda: job.poll() is not None or any(out.glob(f"_staging/*/{stage}-*"))
-            )
-        assert not (out / "manifest.json").exists() or stage == "filter"
-    done = commands.run("convert", table, out, *options)
-    assert done.returncode == 0 or "already exists" in done.stderr, done.stderr
+            notes = f"_staging/*/{stage}-*.json"
+            faults.wait_for(lambda: job.poll() is not None or any(out.glob(notes)))
+        assert any(out.glob(notes)) and not (out / "manifest.json").exists()
+
+    kill_after("keys")
+    kill_after("merge")
+    commands.succeed("convert", table, out, *options)
     assert tree(out / "data") == tree(tmp_path / "undisturbed" / "data")
