@@ -2,41 +2,67 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from readers.datasets.manifest import dataset_root
 from readers.errors import DataprepError
-from readers.files.tar_headers import is_header
+from readers.files import kinds
+from readers.files.archives.tar_headers import is_header
+from readers.files.inputs import path_of
+from readers.files.listing import Listing, ListingFullError, decode_name
+from readers.files.scanning import Scanner, Selection
+from readers.files.split_folders import split_of_folder
+from readers.files.stored import Archive, StoredFile, list_archive
 from readers.formats.shard import HEAD_BYTES
 from readers.formats.table import FORMATS, format_of
 from readers.io import storage
-from readers.io.compressed import compression_of, inflate_head, open_inflated
+from readers.io.compressed import compression_of, inflate_head
+from readers.io.scratch import Scratch
 
 _FILES_SAMPLED = 16
-_RECORD_NAME = re.compile(rf"\.({'|'.join(FORMATS)})s?(-\d+-of-\d+)?(\.gz|\.zlib|\.zz)?$")
-_NAMES = {
-    "tar": r"\.(tar(\.gz|\.bz2|\.xz)?|tgz|tbz2?|txz)$",
-    "zip": r"\.zip$",
-    "parquet": r"\.(parquet|pq)$",
-    "csv": r"\.(csv|tsv|tab|psv)(\.gz|\.bz2|\.xz)?$",
-    "jsonl": r"\.(jsonl|ndjson)(\.gz|\.bz2|\.xz)?$",
-}
-# One such file is a table. A folder of them is more likely one sample per file.
-_NAMES_WHEN_GIVEN = {"csv": r"\.txt(\.gz|\.bz2|\.xz)?$", "jsonl": r"\.json(\.gz|\.bz2|\.xz)?$"}
+# An archive's first files, up to either limit, show whether it may hold a table.
+_PEEK_FILES, _PEEK_BYTES = 64, 16 << 20
+_JSON_HEAD_BYTES, _LONGEST_FIRST_LINE = 64 << 10, 256 << 20
+_FEW_DOCUMENTS = 4
+_JSON_DOCUMENT = "JSON document"
+# The tables that were read as such before file hooks could rely on getting any other file whole.
+_ALWAYS_TABLES = re.compile(
+    r"\.(parquet|pq)$|\.(csv|tsv|tab|psv|jsonl|ndjson|txt|json)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE
+)
 
 
-def detect_reader(paths: list[str]) -> str:
+class Wanted(enum.Enum):
+    ANYTHING = "whatever the source is"
+    FILES = "files, because an option for files was given"
+    WHOLE_FILES = "files for a hook, which can open any format"
+
+
+def detect_reader(
+    paths: list[str], wanted: Wanted = Wanted.ANYTHING, selection: Selection | None = None
+) -> str:
     """The name of the reader for these files and folders."""
     given = [path for path in paths if not storage.is_hidden(storage.basename(path))] or paths
-    kinds = {_reader_for(path): path for path in _sample(given)}
-    if len(kinds) > 1:
-        found = ", ".join(f"{path} ({kind})" for kind, path in kinds.items())
+    given = _without_side_files(given)
+    found = {_kind_of_source(path, wanted, len(given) == 1): path for path in _sample(given)}
+    for kind, path in found.items():
+        if kind in kinds.UNREAD:
+            raise DataprepError(
+                f"{kinds.unread_problem(path, kind)}, or pass --reader folder to store each file "
+                "whole, as one record."
+            )
+    if len(found) > 1:
+        listed = ", ".join(f"{path} ({kind})" for kind, path in found.items())
         raise DataprepError(
-            f"The sources are of different kinds: {found}. Give one kind at a time, "
+            f"The sources are of different kinds: {listed}. Give one kind at a time, "
             "or --reader folder to take each file as one input."
         )
-    return next(iter(kinds))
+    kind = next(iter(found))
+    if kind in kinds.ARCHIVES and wanted is Wanted.ANYTHING:
+        return _table_in(_archives(given, kind), kind, selection or Selection()) or kind
+    return kind
 
 
 def record_format(path: str) -> str | None:
@@ -44,17 +70,23 @@ def record_format(path: str) -> str | None:
     head = _head(path)
     if format := format_of(head):
         return format
-    if named := _RECORD_NAME.search(path.lower()):
+    if named := kinds.RECORD_NAME.search(path.lower()):
         return named[1]
     if len(head) < 32 and not inflate_head(head, 1):  # A writer that was given no records.
-        wrapped = bool(compression_of(head)) or head.startswith(b"\x78\x9c")
+        wrapped = compression_of(head) not in (None, "zstd") or head.startswith(b"\x78\x9c")
         if wrapped or not head:
             return next(name for name, row in FORMATS.items() if row.stream_suffixes or not wrapped)
     return None
 
 
-def _sample(paths: list[str]) -> list[str]:
-    return paths[:: -(-len(paths) // _FILES_SAMPLED) or 1]
+def archive_kind(path: str) -> str | None:
+    """Whether a file is a tar or a zip, by its name or else by its first bytes."""
+    kind = kinds.kind_of_name(path) or _kind_of_content(StoredFile(path, 0, ""))
+    return kind if kind in kinds.ARCHIVES else None
+
+
+def _sample(items: Sequence[str]) -> Sequence[str]:
+    return items[:: -(-len(items) // _FILES_SAMPLED) or 1]
 
 
 def _head(path: str) -> bytes:
@@ -62,34 +94,209 @@ def _head(path: str) -> bytes:
         return file.read(HEAD_BYTES)
 
 
-def _reader_for(path: str) -> str:
-    if not storage.is_folder(path):
-        return _named(path, _NAMES_WHEN_GIVEN) or _reader_for_file(path)
+def _without_side_files(paths: list[str]) -> list[str]:
+    """A shell's `*` brings a README, or TFDS's JSON files, along with the shards."""
+    data = [path for path in paths if not _is_document(path)]
+    has_shards = data and kinds.kind_of_name(data[0]) in ("dataset", *kinds.ARCHIVES)
+    return data if has_shards else paths
+
+
+def _is_document(path: str) -> bool:
+    return kinds.is_note(path) or kinds.split_suffix(path)[1] in kinds.DOCUMENTS
+
+
+def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
+    if storage.is_folder(path):
+        return _kind_of_folder(path, wanted)
+    file, suffix = StoredFile(path, 0, ""), kinds.split_suffix(path)[1]
+    kind = {"txt": "csv", "json": "jsonl"}.get(suffix) or _kind_of_file(file)
+    kind = _for(wanted, path, kind)
+    if kind == "jsonl" and suffix == "json" and is_alone and _is_one_nested_line(file):
+        raise DataprepError(
+            f"{kinds.unread_problem(path, _JSON_DOCUMENT)}, or pass --reader jsonl to read it as "
+            "one row. A COCO file goes to --annotations."
+        )
+    return kind
+
+
+def _for(wanted: Wanted, path: str, kind: str) -> str:
+    """The kind that a file counts as. With no reader that is wanted, it is just a file."""
+    if kind in kinds.ARCHIVES:
+        is_known = wanted is not Wanted.WHOLE_FILES or kind == "tar" or kinds.kind_of_name(path)
+        return kind if is_known else "folder"
+    if wanted is Wanted.WHOLE_FILES:
+        is_hives = kind == "parquet" and not kinds.kind_of_name(path)
+        is_table = kind in kinds.TABLES and (is_hives or _ALWAYS_TABLES.search(path))
+        return kind if is_table or kind == "dataset" else "folder"
+    return "folder" if wanted is Wanted.FILES or kind in kinds.UNREAD_ALONE else kind
+
+
+def _kind_of_folder(path: str, wanted: Wanted) -> str:
     root = dataset_root(path)
     if root == path:
         return "dataset"
     files = [f for f in storage.walk(path) if not storage.is_hidden(f.path[len(path) + 1 :])]
     if not files and root is None:
         raise DataprepError(f"{path} holds no files but hidden ones. Check the path.")
-    votes = Counter(map(_reader_for_file, _sample([f.path for f in files if f.size])))
-    if not votes:
-        return "dataset" if all(_RECORD_NAME.search(f.path) for f in files) else "folder"
-    return max(votes, key=lambda kind: (votes[kind], kind != "folder"))
+    if not any(file.size for file in files):
+        return "dataset" if all(kinds.RECORD_NAME.search(f.path) for f in files) else "folder"
+    if wanted is Wanted.FILES:  # Tables beside the archives may be their annotations.
+        files = [f for f in files if kinds.kind_of_name(f.path) not in kinds.TABLES] or files
+    stored = {file.path: StoredFile(*file) for file in files if file.size}
+    return _vote(stored, lambda file: _for(wanted, file.path, _kind_of_file(file)), wanted)
 
 
-def _named(path: str, patterns: dict[str, str]) -> str | None:
-    return next((k for k, pattern in patterns.items() if re.search(pattern, path.lower())), None)
+def _vote(
+    files: dict[str, StoredFile], kind_of: Callable[[StoredFile], str], wanted: Wanted
+) -> str:
+    """The kind of most files. Documents that only describe the others have no vote."""
 
+    def winner(paths: Sequence[str]) -> str:
+        votes = Counter(kind_of(files[path]) for path in _sample(paths))
+        if votes["jsonl"]:  # A file of one line may be a sample, or a table's short last part.
+            votes["jsonl"] += votes.pop("one object", 0)
+        votes["folder"] += votes.pop("one object", 0)
+        return max(votes, key=lambda kind: (votes[kind], kind != "folder"))
 
-def _reader_for_file(path: str) -> str:
-    if kind := _named(path, _NAMES):
+    if wanted is Wanted.WHOLE_FILES:
+        return winner(list(files))
+    paths = [path for path in files if kinds.is_plain(path) or not kinds.is_note(path)]
+    data = [path for path in paths if kinds.is_plain(path) or not _is_document(path)]
+    documents = len(paths) - len(data)
+    if not data or documents > max(_FILES_SAMPLED, len(data)):
+        return winner(paths or list(files))
+    kind = winner(data)
+    if documents <= len(data) or kind not in ("csv", "jsonl", "folder", *kinds.ARCHIVES):
         return kind
-    if record_format(path):
+    size = sum(files[path].size for path in data)
+    are_minor = 2 * size > sum(files[path].size for path in paths)
+    return kind if kind != "folder" and documents <= _FEW_DOCUMENTS and are_minor else winner(paths)
+
+
+def _kind_of_file(file: StoredFile) -> str:
+    kind = kinds.kind_of_name(file.path)
+    if kind in (*kinds.ARCHIVES, *kinds.TABLES):
+        return kind
+    if kinds.split_suffix(file.path)[1] == "json":
+        return _kind_of_json(file)
+    if file.member is not None:
+        has_suffix = kinds.split_suffix(file.path)[1]
+        return kind or (None if has_suffix else _kind_of_content(file)) or "folder"
+    if record_format(file.path):
         return "dataset"
-    head = _head(path)
-    if head.startswith(b"PAR1"):
-        return "parquet"
+    return _kind_of_content(file) or kind or "folder"
+
+
+def _kind_of_content(file: StoredFile) -> str | None:
+    has_suffix = kinds.split_suffix(file.path)[1]
+    with file.open(buffered=False, seeks=False) as stream:
+        head = stream.read(HEAD_BYTES)
+    if kind := kinds.kind_of_content(head):
+        return kind
+    if head.startswith(b"PK\3\4") and not has_suffix:
+        return "zip"
     if compression_of(head):
-        with open_inflated(path) as file:
-            head = file.read(HEAD_BYTES)
-    return "tar" if is_header(head[:512]) else "folder"
+        try:
+            with file.open_inflated() as stream:
+                head = stream.read(HEAD_BYTES)
+        except DataprepError:  # Whoever reads it says what is wrong with it.
+            return None
+    if is_header(head[:512]):
+        return "tar"
+    # Hive and Spark name text parts without a suffix.
+    is_json = not has_suffix and head.startswith(b"{") and _kind_of_json(file) == "jsonl"
+    return "jsonl" if is_json else None
+
+
+def _kind_of_json(file: StoredFile) -> str:
+    try:
+        with file.open_inflated() as stream:
+            head = stream.readline(_LONGEST_FIRST_LINE)
+            head += stream.read(_JSON_HEAD_BYTES)
+    except DataprepError:
+        return "folder"
+    if re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head):
+        return _JSON_DOCUMENT
+    return ("folder", "one object", "jsonl")[kinds.json_lines_in(head)]
+
+
+def _is_one_nested_line(file: StoredFile) -> bool:
+    """Whether a file is what `json.dump` makes of a whole dataset."""
+    with file.open_inflated() as stream:
+        line = stream.readline(_LONGEST_FIRST_LINE)
+        is_all = not stream.read(_JSON_HEAD_BYTES).strip()
+    return is_all and re.search(rb'":\s*(\[\s*)?[{\[]', line) is not None
+
+
+def _archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
+    for path in _sample(paths):
+        if storage.is_file(path):
+            yield storage.info(path)
+            continue
+        files = (f for f in storage.walk(path) if not storage.is_hidden(f.path[len(path) + 1 :]))
+        yield from map(storage.info, _sample([f.path for f in files if not _is_beside(f.path)]))
+
+
+def _is_beside(path: str) -> bool:
+    return _is_document(path) or kinds.kind_of_name(path) in kinds.TABLES
+
+
+def _table_in(archives: Iterable[storage.FileInfo], kind: str, selection: Selection) -> str | None:
+    """The kind of the table that these archives hold, if that is all that they do."""
+    found = set()
+    for file in archives:
+        archive = Archive(file, archive_kind(file.path) or kind, selection)
+        listing, scratch = Listing(file.path, _PEEK_FILES), Scratch()
+        try:
+            is_whole = _peek(archive, listing, scratch)
+        except DataprepError:  # The reader says what is wrong with it.
+            return None
+        table = _table_of(archive, listing)
+        if table and not is_whole:
+            table = _table_of(archive, list_archive(archive))
+        if table is None:
+            return None
+        found.add(table)
+    return found.pop() if len(found) == 1 else None
+
+
+def _peek(archive: Archive, listing: Listing, scratch: Scratch) -> bool:
+    """List an archive's first files, and say whether those are all."""
+
+    def admit(into: Listing, name: bytes) -> bool:
+        is_sample = kinds.is_plain(text := decode_name(name))
+        is_sample |= kinds.kind_of_name(text) in kinds.ARCHIVES
+        if is_sample and sum(member.size for member in listing.members()) > _PEEK_BYTES:
+            listing.limit = len(listing) + 1
+        return archive.selection.admit(into, name)
+
+    try:
+        Scanner(listing, archive.selection, scratch, admit).add_archive(
+            archive.file.path, archive.kind
+        )
+    except ListingFullError:
+        return False
+    return True
+
+
+def _table_of(archive: Archive, listing: Listing) -> str | None:
+    members = (m for m in listing.members() if m.size and not m.name.endswith("_SUCCESS"))
+    files = {path_of(archive.file.path, member): member for member in members}
+    stored = {path: StoredFile.of(path, member, archive) for path, member in files.items()}
+    kind = _vote(stored, _kind_of_file, Wanted.ANYTHING) if stored else None
+    if kind == _JSON_DOCUMENT and len(stored) <= _FEW_DOCUMENTS:
+        raise DataprepError(
+            f"{kinds.unread_problem(next(iter(stored)), kind)}, or pass --reader {archive.kind} "
+            "to store each file whole, as one record."
+        )
+    if kind not in kinds.TABLES:
+        return None
+    data = [member.name for path, member in files.items() if not _is_document(path)]
+    tables = [name for name in data if kinds.kind_of_name(name) in (kind, None)]
+    tables = [name for name in tables if not kinds.is_plain(name)]
+    if data and 2 * len(tables) <= len(data):
+        return None
+    # Tables in folders such as walk/ and run/ may as well be samples of those classes.
+    folders = {storage.basename(name.rpartition("/")[0]) for name in tables}
+    classes = [name for name in folders if name and "=" not in name and not split_of_folder(name)]
+    return kind if len(classes) < 2 or kind != "csv" else None

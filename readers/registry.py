@@ -10,8 +10,11 @@ from typing import Any
 
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
+from readers.io import storage
 from readers.io.access import Access
+from readers.io.numbering import check_numbering, warn_of_gaps
 from readers.io.sources import expand_sources, source_list
+from readers.options import parse_flag
 
 ENTRY_POINT_GROUP = "dataprep.readers"
 
@@ -19,14 +22,17 @@ Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Reader
 
 _factories: dict[str, str | Callable[..., Any]] = {
     "dataset": "readers.datasets.dataset:DatasetReader",
-    "tar": "readers.files.tar:TarReader",
-    "zip": "readers.files.zip:ZipReader",
+    "tar": "readers.files.archive:TarReader",
+    "zip": "readers.files.archive:ZipReader",
     "folder": "readers.files.folder:FolderReader",
     "parquet": "readers.tables.parquet:ParquetReader",
-    "csv": "readers.tables.csv:CsvReader",
-    "jsonl": "readers.tables.jsonl:JsonLinesReader",
+    "orc": "readers.tables.orc:OrcReader",
+    "arrow": "readers.tables.arrow:ArrowReader",
+    "csv": "readers.tables.text.csv:CsvReader",
+    "jsonl": "readers.tables.text.jsonl:JsonLinesReader",
     "odps": "readers.odps:OdpsReader",
 }
+_DESCRIPTIONS = {"datasets": "records of a dataset", "odps": "rows from ODPS"}
 
 
 def register_reader(name: str, factory: Callable[..., Any]) -> None:
@@ -51,6 +57,33 @@ def open_reader(
     `storage_options` go to the client of the source's store. `cache_dir` keeps up to `cache_size`
     of remote data on this machine. All three stay with the reader, and with its pickled copies.
     """
+    return _open(uri, False, reader, storage_options, cache_dir, cache_size, **options)
+
+
+def open_for_file_hook(uri: Source, **options: Any) -> Reader:
+    """`open_reader` for a hook that takes `(file_object, filename)`, and so can open any format."""
+    return _open(uri, True, **options)
+
+
+def read_as(reader: Reader) -> str:
+    """What a source was taken for, such as "files in 3 tars" or "CSV in 1 zip"."""
+    if describe := getattr(reader, "_describe", None):
+        return describe()
+    kind = type(reader._inner if isinstance(reader, _ForeignReader) else reader)
+    path = f"{kind.__module__}:{kind.__name__}"
+    return _DESCRIPTIONS.get(path.split(".")[1] if path.startswith("readers.") else "", path)
+
+
+def _open(
+    uri: Source,
+    for_file_hook: bool,
+    /,
+    reader: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    **options: Any,
+) -> Reader:
     if hasattr(uri, "read_records"):
         if reader or options or storage_options or cache_dir or cache_size:
             raise DataprepError("Reader options apply to a path or URL, not to an open reader.")
@@ -66,7 +99,7 @@ def open_reader(
     is_plugin = scheme_reader or (reader and reader not in _built_in())
     is_stored = not is_plugin or storage_options or cache
     access = Access(uris if is_stored else (), storage_options, cache)
-    name = reader or scheme_reader or _detect(uris)
+    name = reader or scheme_reader or _detect(uris, for_file_hook, options)
     factory = _factory(name)
     # An earlier plugin may have options of these names.
     own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
@@ -74,6 +107,10 @@ def open_reader(
     options |= {key: value for key, value in own.items() if key in taken and value is not None}
     _check_options(name, factory, options)
     opened = _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
+    if not (reader or scheme_reader or for_file_hook) and hasattr(opened, "is_strict"):
+        opened.is_strict = True
+    if not (reader or scheme_reader) and hasattr(opened, "input_files"):
+        opened.input_files()  # A missing file is refused on opening.
     if access.urls:
         vars(opened)["_access"] = access
     return opened
@@ -96,10 +133,25 @@ def _reader_of_scheme(uri: str) -> str | None:
     return scheme if is_url and (scheme in _factories or scheme in _plugins()) else None
 
 
-def _detect(uris: list[str]) -> str:
-    from readers.detect import detect_reader
+def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) -> str:
+    from readers.detect import Wanted, detect_reader
+    from readers.files.scanning import Selection
 
-    return detect_reader(expand_sources(uris))
+    selection = Selection.parse(**{k: v for k, v in options.items() if hasattr(Selection, k)})
+    are_samples = parse_flag("group_by_key", options.get("group_by_key", False))
+    wanted = Wanted.WHOLE_FILES if for_file_hook else Wanted.ANYTHING
+    if selection.nested or are_samples or options.get("annotations"):
+        wanted = Wanted.FILES
+    paths = expand_sources(uris)
+    name = detect_reader(paths, wanted, selection)
+    if name != "folder":
+        named = set(paths)
+        patterns = [uri for uri in map(storage.normalize, uris) if uri not in named]
+        for pattern in patterns:
+            check_numbering(paths, pattern)
+        if not patterns:
+            warn_of_gaps(paths)
+    return name
 
 
 def _factory(name: str) -> Callable[..., Any]:

@@ -1,179 +1,217 @@
-"""What the tar, zip and folder readers share: all but listing a source and loading a file."""
+"""What the tar, zip and folder readers share: all but finding and listing their sources."""
 
 from __future__ import annotations
 
 import functools
 import os
-import shutil
-import tempfile
 import threading
-import weakref
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from readers.base import Metadata, Reader, Task, check_range, digest
-from readers.errors import DataprepError, UnreadableFileError, corrupt
-from readers.files.listing import Listing, Member, encode_name, is_dot_file
+from readers.errors import DataprepError
+from readers.files import kinds
+from readers.files.annotations.files import AnnotationFiles
+from readers.files.catalog import Catalog, label_of
+from readers.files.listing import Listing, decode_name, encode_name
+from readers.files.loader import Loader as Loader
 from readers.files.samples import Grouper, Sample
+from readers.files.samples import Item as Item
+from readers.files.scanning import Scanner, Selection
 from readers.io import storage
-from readers.io.limits import MAX_RECORD_BYTES
+from readers.io.scratch import Scratch
 from readers.io.sources import expand_sources
 from readers.options import parse_flag
+from readers.wording import counted
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Item = Member | Sample
-
 _BYTES_PER_BATCH = 4 << 20
-_READ_AHEAD_BYTES = 128 << 10  # Small files share a system call.
+# A limited listing takes up to this many more files, for those that the catalog may remove.
+_SPARE_FILES = 64
 _LISTING_LOCK = threading.RLock()
 
 
-class Loader:
-    """Loads members' bytes, keeping the file open between those that share it."""
-
-    def __init__(self) -> None:
-        self._path = ""
-        self._file: BinaryIO | None = None
-        self._ahead, self._ahead_offset = b"", 0
-
-    def load(self, member: Member) -> bytes:
-        if member.size > MAX_RECORD_BYTES:
-            raise UnreadableFileError(
-                f"{member.name} has {member.size:,} bytes, over the limit of "
-                f"{MAX_RECORD_BYTES:,} for one input. Cut it into several files."
-            )
-        data = self._read(member)
-        if len(data) != member.size:
-            raise corrupt(member.path, member.offset, f"{member.name} changed since it was listed")
-        return data
-
-    def load_sample(self, sample: Sample) -> dict[str, Any]:
-        return {"__key__": sample.name} | {ext: self.load(m) for ext, m in sample.members.items()}
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def _read(self, member: Member) -> bytes:
-        if self._file is None or member.path != self._path:
-            self.close()
-            self._path, self._file, self._ahead = member.path, storage.open_read(member.path), b""
-        _, _, offset, size = member
-        if size > _READ_AHEAD_BYTES // 8:
-            return storage.read_at(self._file, offset, size)
-        at = offset - self._ahead_offset
-        if not 0 <= at <= len(self._ahead) - size:
-            self._ahead = storage.read_at(self._file, offset, _READ_AHEAD_BYTES)
-            self._ahead_offset, at = offset, 0
-        return self._ahead[at : at + size]
-
-
-def class_of(name: str) -> str | None:
-    """The name of the folder that a file is in."""
-    folder = name.rpartition("/")[0].rpartition("/")[2]
-    return None if folder in ("", ".") else folder
-
-
-def file_row(member: Member, data: bytes, labels: Mapping[str, int]) -> dict[str, Any]:
-    row: dict[str, Any] = {"data": data, "filename": member.name}
-    if labels:
-        row["label"] = labels.get(class_of(member.name) or "")
+def file_row(item: Item, data: Any, labels: Mapping[str, int]) -> dict[str, Any]:
+    """The row of a loaded file or sample. `labels` has the number of each class."""
+    if isinstance(item, Sample):
+        row = data
+    else:
+        row = {"data": data, "filename": item.name}
+        if labels:
+            row["label"] = label_of(item.name, labels)
+    if item.features is None:
+        return row
+    row = row | item.features
+    label = row.get("label")
+    if isinstance(label, str):
+        row["label"] = labels.get(label)
+    elif isinstance(label, list):
+        row["label"] = [labels.get(one) if isinstance(one, str) else one for one in label]
     return row
+
+
+class _Listed(NamedTuple):
+    listings: dict[str, Listing]
+    catalog: Catalog
+    samples: dict[str, list[Sample]]
+    extensions: set[str]
+    copies: list[str]
 
 
 class FileReader(Reader):
     """Rows of `data`, `filename` and `label`, the number of the file's folder in `class_names`.
 
     With `group_by_key`, a row is a sample: `__key__`, and each file's bytes by its extension.
-    With `dot_files`, hidden files are read instead of skipped.
+    docs/sources.md describes the options.
     """
 
+    kind: ClassVar[str]
     loader: ClassVar[type[Loader]] = Loader
+    # Set where the reader was detected, and no hook takes the files: see `Catalog`.
+    is_strict = False
 
     def __init__(
-        self, uri: Any, *, group_by_key: bool | str = False, dot_files: bool | str = False
+        self,
+        uri: Any,
+        *,
+        group_by_key: bool | str = False,
+        dot_files: bool | str = False,
+        nested: bool | str = False,
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
+        annotations: str | os.PathLike[str] | None = None,
+        annotation_key: str | None = None,
+        annotation_label: str | None = None,
+        annotation_options: str | Mapping[str, Any] | None = None,
     ) -> None:
         self.group_by_key = parse_flag("group_by_key", group_by_key)
-        self.dot_files = parse_flag("dot_files", dot_files)
+        self.selection = Selection.parse(nested, members, name_encoding, dot_files)
+        self._annotations = AnnotationFiles.parse(
+            annotations, annotation_key, annotation_label, annotation_options
+        )
         paths = expand_sources(uri)
         self.folders = [path for path in paths if storage.is_folder(path)]
+        self._left_out: Counter[str] = Counter()
         self.sources = self._find_sources(paths)
-        self._listings: dict[str, Listing] = {}
-        self._samples: dict[str, list[Sample]] = {}
-        self._grouper = Grouper()
+        self._scratch = Scratch()
+        self._made: _Listed | None = None
 
     @abstractmethod
+    def _find_sources(self, paths: list[str]) -> list[str]:
+        """The archives or folders that are listed one by one."""
+
+    @abstractmethod
+    def _scan(self, source: str, scanner: Scanner) -> None: ...
+
+    def _source_files(self) -> Iterable[storage.FileInfo]:
+        return map(storage.info, self.sources)
+
     def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
         """Fill the empty `listing` of a source.
 
-        A source that can't be read by offset is copied, inflated, to a new file named by `spool()`.
+        What can't be read by offset is copied, inflated, to a new file named by `spool()`.
         """
+        if self._annotations and listing.limit:  # They may be the last file of all.
+            listing.limit = None
+        if source == self.sources[0]:
+            listing.skipped.update(self._left_out)
+        most = (listing.limit or 0) + _SPARE_FILES
 
-    def _find_sources(self, paths: list[str]) -> list[str]:
-        """Archives: those named, and those in the folders named."""
-        found = []
-        for path in paths:
-            if storage.is_folder(path):
-                files = (file.path for file in storage.walk(path))
-                found += [file for file in files if not storage.is_hidden(file[len(path) + 1 :])]
-            else:
-                found.append(path)
-        return found
-
-    def _admit(self, listing: Listing, name: bytes) -> bool:
-        """Whether a file is an input. If not, it is counted."""
-        if not self.dot_files and is_dot_file(name):
-            listing.skipped["dot files"] += 1
-        elif self.group_by_key and b"." not in name.rpartition(b"/")[2]:
-            listing.skipped["files without an extension"] += 1
-        else:
+        def admit(into: Listing, name: bytes) -> bool:
+            reason = self.selection.reason_to_skip(name)
+            if reason is None and self.group_by_key and b"." not in name.rpartition(b"/")[2]:
+                reason = "files without an extension"
+            if reason and not (self._annotations and self._annotations.names(decode_name(name))):
+                into.skipped[reason] += 1
+                return False
+            if self.is_strict and into.limit and into.limit < most:
+                into.limit += not kinds.is_plain(decode_name(name))
             return True
-        return False
+
+        self._scan(source, Scanner(listing, self.selection, spool, admit))
+
+    @property
+    def needs_catalog(self) -> bool:
+        """Whether no input can be served before all are listed."""
+        return self.is_strict or self._annotations is not None
+
+    def catalog(
+        self,
+        listings: Mapping[str, Listing],
+        *,
+        split_folders: bool = False,
+        keep_splits: bool = False,
+    ) -> Catalog:
+        """Make sense of finished listings, and remove from them what is no input."""
+        return Catalog(
+            listings,
+            reader=self.kind if self.is_strict else None,
+            are_samples=self.group_by_key,
+            annotations=self._annotations,
+            split_folders=split_folders,
+            keep_splits=keep_splits,
+        )
+
+    def _describe(self) -> str:
+        inputs = "samples" if self.group_by_key else "files"
+        return f"{inputs} in {counted(len(self.sources), self.kind)}"
+
+    def annotation_files(self) -> list[storage.FileInfo]:
+        """The annotations' files, unless they are found among the source's."""
+        return self._annotations.stored if self._annotations else []
 
     def temporary_file(self) -> str:
-        """A path on local disk that is cleared away with this reader."""
-        folder = tempfile.mkdtemp(prefix="dataprep-")
-        weakref.finalize(self, _remove_if_owner, folder, os.getpid())
-        return os.path.join(folder, "inflated")
+        """A path on local disk that is cleared away with this reader, or with its process."""
+        return self._scratch()
 
-    def listing(self, source: str) -> Listing:
+    @property
+    def _listed(self) -> _Listed:
         with _LISTING_LOCK:
-            listing = self._listings.get(source)
-            # The inflated copy that another process made may be gone, or on another machine.
-            if listing is None or not (
-                storage.is_remote(listing.path) or os.path.exists(listing.path)
-            ):
-                listing = Listing(source)
-                self.scan(source, listing, self.temporary_file)
-                if self.group_by_key:
-                    self._samples[source] = self._grouper.group(listing.members(), source)
-                self._listings[source] = listing
-            return listing
+            # The inflated copies that another process made may be gone, or on another machine.
+            if self._made is None or not all(map(os.path.exists, self._made.copies[:1])):
+                self._made = self._list()
+            return self._made
 
-    def _count(self, source: str) -> int:
-        listing = self.listing(source)
-        return len(self._samples[source]) if self.group_by_key else len(listing)
+    def _list(self) -> _Listed:
+        copies: list[str] = []
+
+        def spool() -> str:
+            copies.append(self.temporary_file())
+            return copies[-1]
+
+        listings = {source: Listing(source) for source in self.sources}
+        for source, listing in listings.items():
+            self.scan(source, listing, spool)
+        catalog, grouper = self.catalog(listings, keep_splits=self._made is not None), Grouper()
+        samples = {
+            source: grouper.group(listing.members(), source)
+            for source, listing in listings.items()
+            if self.group_by_key
+        }
+        return _Listed(listings, catalog, samples, grouper.extensions, copies)
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
-        return {source: (0, self._count(source)) for source in self.sources}
+        listed = self._listed
+        inputs = listed.samples if self.group_by_key else listed.listings
+        return {source: (0, len(one)) for source, one in inputs.items()}
 
     def read_records(self, task: Task) -> Iterator[dict[str, Any]]:
-        source = task.shard_name
-        known = source in self._listings or source in self.sources
-        check_range(task, {source: (0, self._count(source))} if known else {})
-        loader = self.loader()
+        listed, source = self._listed, task.shard_name
+        inputs = (listed.samples if self.group_by_key else listed.listings).get(source)
+        check_range(task, {} if inputs is None else {source: (0, len(inputs))})
+        blank = dict.fromkeys(self.metadata.column_names or ())
+        join, labels, loader = listed.catalog.join, self._labels, Loader()
         try:
             if self.group_by_key:
-                blank = dict.fromkeys(self.metadata.column_names or ())
-                for sample in self._samples[source][task.start : task.end]:
-                    yield blank | loader.load_sample(sample)
+                for sample in listed.samples[source][task.start : task.end]:
+                    yield blank | file_row(join(sample, source), loader.load_sample(sample), labels)
             else:
-                for member in self._listings[source].members(task.start, task.end):
-                    yield file_row(member, loader.load(member), self._labels)
+                for member in listed.listings[source].members(task.start, task.end):
+                    yield blank | file_row(join(member, source), loader.load(member), labels)
         finally:
             loader.close()
 
@@ -194,39 +232,33 @@ class FileReader(Reader):
 
     @functools.cached_property
     def _labels(self) -> dict[str, int]:
-        names = class_names(map(self.listing, self.sources))
-        return {name: label for label, name in enumerate(names)}
+        return {name: label for label, name in enumerate(self._listed.catalog.class_names)}
 
     @functools.cached_property
     def metadata(self) -> Metadata:
         import pyarrow as pa
 
         if self.group_by_key:
-            self.create_shards()
-            files = [(name, pa.large_binary()) for name in sorted(self._grouper.extensions)]
-            return Metadata.of_table(pa.schema([("__key__", pa.string()), *files]))
-        columns = [("data", pa.large_binary()), ("filename", pa.string())]
-        columns += [("label", pa.int64())] if self._labels else []
+            files = dict.fromkeys(sorted(self._listed.extensions), pa.large_binary())
+            columns = {"__key__": pa.string(), **files}
+        else:
+            columns = {"data": pa.large_binary(), "filename": pa.string()}
+            columns |= {"label": pa.int64()} if self._labels else {}
+        columns |= self._listed.catalog.feature_types
         return Metadata.of_table(pa.schema(columns), list(self._labels) or None)
 
     @property
     def skipped(self) -> Mapping[str, int]:
-        return dict(sum((self.listing(source).skipped for source in self.sources), Counter()))
+        return dict(sum((one.skipped for one in self._listed.listings.values()), Counter()))
 
     def fingerprint(self) -> str:
-        files = [(storage.basename(f.path), f.size, f.stamp) for f in self._stamped_files()]
-        return digest([self.group_by_key, self.dot_files, files])
-
-    def _stamped_files(self) -> Iterable[storage.FileInfo]:
-        return map(storage.info, self.sources)
+        stored = (*self._source_files(), *self.annotation_files())
+        files = [(storage.basename(file.path), file.size, file.stamp) for file in stored]
+        added = {k: v for k, v in self.selection.changed().items() if k != "dot_files"}
+        # Without the later options, this is the fingerprint that the first release recorded.
+        return digest([self.group_by_key, self.selection.dot_files, files, *added.items()])
 
 
 def class_names(listings: Iterable[Listing]) -> list[str]:
-    """The folders that hold the files, in natural order."""
-    found = {class_of(member.name) for listing in listings for member in listing.members()}
-    return sorted(filter(None, found), key=storage.natural_key)
-
-
-def _remove_if_owner(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked loader worker must not take it from the others.
-        shutil.rmtree(folder, ignore_errors=True)
+    found = {storage.basename(name.rpartition("/")[0]) for one in listings for name in one.names()}
+    return sorted(found - {"", "."}, key=storage.natural_key)

@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 
-from readers.errors import UnreadableFileError
-from readers.files.base import FileReader, Loader
-from readers.files.listing import Listing, Member, encode_name
+from readers.files.base import FileReader
+from readers.files.listing import Member, Packing
+from readers.files.scanning import Scanner
 from readers.io import storage
-
-
-class _FolderLoader(Loader):
-    """A member's `path` is the folder that its name starts from."""
-
-    def _read(self, member: Member) -> bytes:
-        path = storage.join(member.path, member.name)
-        try:
-            return storage.read_bytes(path)
-        except (FileNotFoundError, PermissionError) as error:
-            # With the whole folder gone, as with a lost mount, the file is not at fault.
-            if not storage.is_folder(member.path):
-                raise
-            raise UnreadableFileError(f"{path} can't be read: {error.strerror}.") from None
+from readers.io.stamps import stamp_of
 
 
 class FolderReader(FileReader):
@@ -31,24 +18,35 @@ class FolderReader(FileReader):
     so that `cats/ dogs/` and `*/*.jpg` keep their classes.
     """
 
-    loader = _FolderLoader
+    kind = "folder"
 
     def _find_sources(self, paths: list[str]) -> list[str]:
-        self._paths = paths
+        self._paths, folders = paths, set(self.folders)
         self._files: dict[str, list[storage.FileInfo]] = {}
         for path in paths:
-            if storage.is_folder(path):
+            if path in folders:
                 self._files.setdefault(path, []).extend(storage.walk(path))
             else:
                 self._files.setdefault(storage.parent(path), []).append(storage.info(path))
         return list(self._files)
 
-    def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
-        listing.path = top = source if self._paths == [source] else storage.parent(source)
-        for file in self._files[source]:
-            name = file.path[len(top) :].lstrip("/")
-            if self._admit(listing, encode_name(name)):
-                listing.add(encode_name(name), 0, file.size)
+    def root_of(self, source: str) -> str:
+        """The folder that the names of a source's files start from."""
+        return source if self._paths == [source] else storage.parent(source)
 
-    def _stamped_files(self) -> Iterable[storage.FileInfo]:
+    def stamped_files(self, source: str) -> Iterator[tuple[storage.FileInfo, int]]:
+        """Each file of a source with its stamp, which is 0 if it has gone since it was found."""
+        for file in self._files[source]:
+            try:
+                yield file, stamp_of(file)
+            except FileNotFoundError:
+                yield file, 0
+
+    def _scan(self, source: str, scanner: Scanner) -> None:
+        root = self.root_of(source)
+        for file, stamp in self.stamped_files(source):
+            name = file.path[len(root) :].lstrip("/")
+            scanner.add_loose(Member(name, root, stamp, file.size, Packing.LOOSE))
+
+    def _source_files(self) -> Iterable[storage.FileInfo]:
         return (file for files in self._files.values() for file in files)

@@ -2,22 +2,51 @@
 
 from __future__ import annotations
 
+import bisect
+import enum
+import itertools
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 _DOT_FILE = re.compile(rb"(?:^|/)\.(?!\.?/)")
 
 
+class Packing(enum.IntEnum):
+    """How a member's `path` and `offset` lead to its bytes."""
+
+    RANGE = 0  # They lie at that offset of the file `path`.
+    ZIPPED = 1  # `offset` is the member's number in the directory of the zip `path`.
+    LOOSE = 2  # `path` is the folder that its name starts from, and `offset` the file's stamp.
+
+
 class Member(NamedTuple):
-    """A file called `name`, whose `size` bytes are found by `offset` in the file `path`."""
+    """A file called `name`, of `size` bytes.
+
+    archive_stamp: the stamp of the archive that holds it, if that lies among a folder's files.
+    split: its split, under `--split folders`.
+    rows, features: its rows of `--annotations`, and the features that they give it with no hook.
+    """
 
     name: str
     path: str
     offset: int
     size: int
+    packing: Packing = Packing.RANGE
+    archive_stamp: int = 0
+    split: str | None = None
+    rows: list[dict[str, Any]] | None = None
+    features: dict[str, Any] | None = None
+
+
+class Place(NamedTuple):
+    """The fields that the members of one archive or folder share."""
+
+    path: str
+    packing: Packing = Packing.RANGE
+    archive_stamp: int = 0
 
 
 def is_dot_file(name: bytes) -> bool:
@@ -44,16 +73,27 @@ class Listing:
     """
 
     def __init__(self, path: str, limit: int | None = None) -> None:
-        self.path = path
         self.limit = limit
         self.skipped: Counter[str] = Counter()
+        self.places = [Place(path)]
+        self._place_starts = [0]
         self._names = bytearray()
         self._name_ends = array("q")
         self._offsets = array("q")
         self._sizes = array("q")
+        # For each removed member, how many members that stay come before it.
+        self._removed: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._sizes) - len(self._removed)
+
+    def enter(self, place: Place) -> None:
+        """Say where the members that are added from now on lie."""
+        if self._place_starts[-1] == len(self._sizes):
+            self.places[-1] = place
+        elif place != self.places[-1]:
+            self.places.append(place)
+            self._place_starts.append(len(self._sizes))
 
     def add(self, name: bytes, offset: int, size: int) -> None:
         if self.limit is not None and len(self._sizes) >= self.limit:
@@ -63,8 +103,37 @@ class Listing:
         self._offsets.append(offset)
         self._sizes.append(size)
 
+    def remove(self, reasons: Mapping[int, str]) -> None:
+        """Count the members with these numbers as skipped. It is done once, to a whole listing."""
+        assert not self._removed
+        self._removed = [number - earlier for earlier, number in enumerate(sorted(reasons))]
+        self.skipped.update(reasons.values())
+
+    def names(self) -> Iterator[str]:
+        """The members' names, in a third of the time that `members` takes."""
+        if self._removed:
+            return (member.name for member in self.members())
+        names, edges = self._names, itertools.pairwise(itertools.chain([0], self._name_ends))
+        return (names[start:end].decode("utf-8", "surrogateescape") for start, end in edges)
+
+    def member(self, number: int) -> Member:
+        return next(self.members(number, number + 1))
+
     def members(self, start: int = 0, end: int | None = None) -> Iterator[Member]:
-        at = self._name_ends[start - 1] if start else 0
-        for i in range(start, len(self) if end is None else end):
-            name = decode_name(self._names[at : (at := self._name_ends[i])])
-            yield Member(name, self.path, self._offsets[i], self._sizes[i])
+        end = len(self) if end is None else end
+        while start < end:
+            removed = bisect.bisect(self._removed, start)
+            first = start + removed
+            number = bisect.bisect(self._place_starts, first) - 1
+            # A run of members ends at the next removed one, or where the next place starts.
+            next_place = [at - removed for at in self._place_starts[number + 1 : number + 2]]
+            start = min([end, *self._removed[removed : removed + 1], *next_place])
+            path, packing, stamp = self.places[number]
+            at = self._name_ends[first - 1] if first else 0
+            for i in range(first, start + removed):
+                name = decode_name(self._names[at : (at := self._name_ends[i])])
+                yield Member(name, path, self._offsets[i], self._sizes[i], packing, stamp)
+
+
+# Tells whether a file of that name belongs in the listing. If not, it counts it there as skipped.
+Admit = Callable[[Listing, bytes], bool]

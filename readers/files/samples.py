@@ -5,21 +5,28 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from readers.errors import DataprepError
 from readers.files.listing import Member
+from readers.wording import counted
 
 
 class Sample(NamedTuple):
-    """The files with the key `name`, by their extensions."""
+    """The files with the key `name`, by their extensions. The other fields are as in `Member`."""
 
     name: str
     members: dict[str, Member]
+    split: str | None = None
+    rows: list[dict[str, Any]] | None = None
+    features: dict[str, Any] | None = None
 
     @property
     def size(self) -> int:
         return sum(member.size for member in self.members.values())
+
+
+Item = Member | Sample
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -65,8 +72,8 @@ def _group(members: Iterable[Member], source: str) -> list[Sample]:
         usual = max(shapes, key=lambda shape: (shapes[shape], len(shape)))
         odd = next(sample for sample in samples.values() if sample.members.keys() != usual)
         logging.getLogger("dataprep").warning(
-            "%s: %d samples don't have the usual files (%s). The first is %r, with %s.",
-            *(source, len(samples) - shapes[usual], ", ".join(sorted(usual))),
+            "%s has %s without the usual files (%s). The first is %r, with %s.",
+            *(source, counted(len(samples) - shapes[usual], "sample"), ", ".join(sorted(usual))),
             *(odd.name, ", ".join(odd.members)),
         )
     return list(samples.values())

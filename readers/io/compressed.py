@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import bisect
 import bz2
+import importlib
 import io
 import lzma
 import re
+import sys
 import threading
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,16 +18,30 @@ from readers.errors import DataprepError, corrupt
 from readers.io import storage
 from readers.io.limits import INFLATION_ALLOWANCE_BYTES, MAX_INFLATION_RATIO
 
+# A zstd file may open with a skippable frame, as those of pzstd do.
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _GZIP_OR_ZLIB = 47
 _STEP_BYTES = 1 << 20
+_STORED_STEP_BYTES = 64 << 10  # What is left of a step is copied at the end of every frame.
 _MARK_BYTES = 4 << 20
 
 
+class Entry(NamedTuple):
+    """A place where inflating can begin: the start of a zstd frame, or of a bzip2 or xz stream."""
+
+    inflated: int
+    stored: int
+
+
+START = Entry(0, 0)
+
+
 def compression_of(head: bytes) -> str | None:
-    """ "gzip", "bz2" or "xz", from a file's first ten bytes."""
+    """One of gzip, bz2, xz and zstd, from a file's first ten bytes."""
     match = _MAGIC.match(head)
     return match.lastgroup if match else None
 
@@ -46,22 +62,28 @@ def check_inflation(path: str, stored: int, inflated: int) -> None:
         )
 
 
-def open_inflated(path: str) -> BinaryIO:
-    """A file's content from the start, inflated if it is gzip, bzip2 or xz."""
-    file = storage.open_read(path)
-    compression = compression_of(file.read(10))
-    file.seek(0)
-    return io.BufferedReader(_Inflating(file, path, compression)) if compression else file
+def inflate(
+    file: BinaryIO, name: str, start: Entry = START, entries: list[Entry] | None = None
+) -> BinaryIO:
+    """The content of an open file, inflated if it is compressed. Closing it closes the file.
+
+    `entries`, given as `[START]`, gains places that can be a later call's `start`.
+    """
+    compression = compression_of(storage.read_at(file, 0, 10))
+    file.seek(start.stored)
+    if compression is None:
+        return file
+    if compression == "gzip":
+        return io.BufferedReader(_Inflating(gzip_ng.open(file), file, name))
+    streams = _Streams(file, compression, start, entries)
+    return io.BufferedReader(_Inflating(streams, file, name, start.inflated))
 
 
 class _Inflating(io.RawIOBase):
-    def __init__(self, file: BinaryIO, path: str, compression: str) -> None:
-        self._file, self._path, self._position = file, path, 0
-        self._stream: Any
-        if compression == "gzip":
-            self._stream = gzip_ng.open(file)
-        else:
-            self._stream = _Streams(file, compression)
+    """Reads `stream`, which inflates `file`, and names the place of any damage."""
+
+    def __init__(self, stream: Any, file: BinaryIO, name: str, position: int = 0) -> None:
+        self._stream, self._file, self._name, self._position = stream, file, name, position
 
     def readable(self) -> bool:
         return True
@@ -69,13 +91,13 @@ class _Inflating(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             data = self._stream.read(min(len(buffer), _STEP_BYTES))
-        except (EOFError, OSError, zlib_ng.error, lzma.LZMAError) as error:
+        except (EOFError, OSError, zlib_ng.error) as error:
             if getattr(error, "errno", None):
                 raise
             problem = f"the compressed stream is cut or damaged by here ({error})"
-            raise corrupt(self._path, self._file.tell(), problem) from None
+            raise corrupt(self._name, self._file.tell(), problem) from None
         self._position += len(data)
-        check_inflation(self._path, self._file.tell(), self._position)
+        check_inflation(self._name, self._file.tell(), self._position)
         buffer[: len(data)] = data
         return len(data)
 
@@ -87,29 +109,57 @@ class _Inflating(io.RawIOBase):
         super().close()
 
 
+def new_inflater(compression: str) -> tuple[Any, type[Exception]]:
+    """A decompressor of one bzip2, xz or zstd stream, and the error that it raises for damage."""
+    if compression == "bz2":
+        return bz2.BZ2Decompressor(), OSError
+    if compression == "xz":
+        return lzma.LZMADecompressor(), lzma.LZMAError
+    zstd = importlib.import_module(_ZSTD)
+    # `zstd --long` writes windows of up to 2 GiB, which a decompressor has to allow.
+    longest = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdDecompressor(options={longest: longest.bounds()[1]}), zstd.ZstdError
+
+
 class _Streams:
-    """bzip2 or xz streams end to end. `bz2.open` and `lzma.open` would take a damaged later
+    """bzip2, xz or zstd streams end to end. `bz2.open` and `lzma.open` would take a damaged later
     stream for trailing garbage, and end there without an error."""
 
-    def __init__(self, file: BinaryIO, compression: str) -> None:
-        self._file = file
-        self._new: Any = bz2.BZ2Decompressor if compression == "bz2" else lzma.LZMADecompressor
-        self._inflater = self._new()
+    def __init__(
+        self, file: BinaryIO, compression: str, start: Entry, entries: list[Entry] | None
+    ) -> None:
+        self._file, self._compression, self._entries = file, compression, entries
+        self._inflater, self._damage = new_inflater(compression)
+        self._inflated = start.inflated
 
     def read(self, size: int) -> bytes:
         while True:
             stored = b""
             if self._inflater.eof:
-                stored = self._inflater.unused_data.lstrip(b"\0")
-                while not stored:
-                    if not (stored := self._file.read(_STEP_BYTES)):
-                        return b""
-                    stored = stored.lstrip(b"\0")
-                self._inflater = self._new()
-            elif self._inflater.needs_input and not (stored := self._file.read(_STEP_BYTES)):
+                if not (stored := self._next_stream()):
+                    return b""
+            elif self._inflater.needs_input and not (stored := self._file.read(_STORED_STEP_BYTES)):
                 raise EOFError("it has no end marker")
-            if data := self._inflater.decompress(stored, size):
+            try:
+                data = self._inflater.decompress(stored, size)
+            except self._damage as error:
+                raise OSError(str(error)) from None
+            if data:
+                self._inflated += len(data)
                 return data
+
+    def _next_stream(self) -> bytes:
+        """Step over padding, and return the next stream's first bytes, if there is one."""
+        stored = self._inflater.unused_data.lstrip(b"\0")
+        while not stored:
+            if not (stored := self._file.read(_STORED_STEP_BYTES)):
+                return b""
+            stored = stored.lstrip(b"\0")
+        self._inflater, _ = new_inflater(self._compression)
+        entries = self._entries
+        if entries and self._inflated - entries[-1].inflated >= _MARK_BYTES:
+            entries.append(Entry(self._inflated, self._file.tell() - len(stored)))
+        return stored
 
 
 class _Mark(NamedTuple):

@@ -7,6 +7,8 @@ MAX_RECORDS_PER_CHUNK = 1 << 24
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_TAR_HEADER_BYTES = 16 << 20
 MAX_LINK_DEPTH = 40
+# How many archives deep a file may lie under --nested, the outermost included.
+MAX_ARCHIVE_DEPTH = 4
 # Past the first figure, an archive may inflate to the second times its own size.
 INFLATION_ALLOWANCE_BYTES = 1 << 30
 MAX_INFLATION_RATIO = 500

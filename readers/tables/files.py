@@ -15,13 +15,15 @@ import pyarrow as pa
 
 from readers.base import Task, check_count, check_range, digest
 from readers.errors import DataprepError
+from readers.files.scanning import Selection
+from readers.files.stored import StoredFile
 from readers.io import storage
 from readers.io.sources import source_list
-from readers.io.storage import FileInfo
 from readers.options import parse_flag
 from readers.tables.base import TableReader, check_columns, repeated
 from readers.tables.listing import list_files, partition_values
 from readers.tables.replay import Replay
+from readers.wording import counted
 
 TASK_BYTES = 32 << 20
 
@@ -36,7 +38,7 @@ class TableFile:
     sizes: about how many bytes each part has once read.
     """
 
-    info: FileInfo
+    info: StoredFile
     schema: pa.Schema
     first_rows: MutableSequence[int]
     sizes: MutableSequence[int]
@@ -61,8 +63,10 @@ class FileTableReader(TableReader):
     """Subclasses write `_survey` and `_read`.
 
     union_columns: accept files that lack some of the columns, which are then null in their rows.
+    members, name_encoding: which files of an archive to read, and how a zip's names are encoded.
     """
 
+    title: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
 
     def __init__(
@@ -72,22 +76,46 @@ class FileTableReader(TableReader):
         columns: str | Sequence[str] | None,
         as_vector: bool | str,
         union_columns: bool | str,
+        members: str | Sequence[str],
+        name_encoding: str,
         options: Any = None,
     ) -> None:
         super().__init__(columns=columns, as_vector=as_vector)
         self._sources = [storage.normalize(source) for source in source_list(uri)]
         self._union_columns = parse_flag("union_columns", union_columns)
         self._options = options
+        self._selection = Selection.parse(members=members, name_encoding=name_encoding)
         self._replay = Replay()
+        self._listed: tuple[list[StoredFile], collections.Counter[str]] | None = None
         self._made_plan: _Plan | None = None
 
     @abstractmethod
-    def _survey(self, files: list[FileInfo]) -> Sequence[TableFile]:
+    def _survey(self, files: list[StoredFile]) -> Sequence[TableFile]:
         """Find each file's columns and parts."""
 
     @abstractmethod
     def _read(self, file: Any, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
         """Rows `start` up to `end` of a file from `_survey`, with at least the columns `names`."""
+
+    def input_files(self) -> list[StoredFile]:
+        """The table's files, found without reading any."""
+        with _planning:
+            self._listed = self._listed or list_files(self._sources, self.suffixes, self._selection)
+        return self._listed[0]
+
+    def use_files(self, files: list[StoredFile]) -> None:
+        """Read these, and don't look for the source's."""
+        self._listed = files, collections.Counter()
+
+    def prepare(self, run: Any = None, limit: int | None = None) -> None:
+        """Survey the files now, instead of on first use."""
+        self._plan  # noqa: B018
+
+    def _describe(self) -> str:
+        files = self.input_files()
+        if archives := {file.archive for file in files if file.archive}:
+            return f"{self.title} in {counted(len(archives), archives.pop().kind)}"
+        return f"{self.title} in {counted(len(files), 'file')}"
 
     @property
     def _plan(self) -> _Plan:
@@ -97,7 +125,9 @@ class FileTableReader(TableReader):
         return self._made_plan
 
     def _make_plan(self) -> _Plan:
-        infos, skipped = list_files(self._sources, self.suffixes)
+        infos = self.input_files()
+        assert self._listed
+        skipped = self._listed[1].copy()
         files = {file.info.path: file for file in self._survey(infos)}
         partitions = partition_values(self._sources, list(files))
         schemas = {}
@@ -126,7 +156,7 @@ class FileTableReader(TableReader):
         return self._plan.skipped
 
     def fingerprint(self) -> str:
-        files = [file.info for file in self._plan.files.values()]
+        files = [file.info[:3] for file in self._plan.files.values()]
         return digest([type(self).__name__, files, str(self.schema), self.as_vector, self._options])
 
     def tasks(self, records_per_task: int | None = None) -> list[Task]:
@@ -152,14 +182,6 @@ class FileTableReader(TableReader):
                     batch, plan.schema, task.shard_name, plan.partitions[task.shard_name]
                 )
         check_count(task, count)
-
-
-def check_unchanged(file: FileInfo) -> None:
-    if not storage.is_file(file.path) or storage.info(file.path) != file:
-        raise DataprepError(
-            f"{file.path} was changed or removed during the job. "
-            "Run the job again once the file is finished."
-        )
 
 
 def _cuts(file: TableFile) -> list[int]:
@@ -202,7 +224,8 @@ def _common_schema(
             raise DataprepError(
                 f"Column {name!r} is in {next(iter(types))} but not in {lacking}. Choose the "
                 "shared columns with `columns`, or pass the reader option union_columns=true "
-                "to read it as null where it is missing."
+                "to read it as null where it is missing. In an archive, members=PATTERN chooses "
+                "the files."
             )
         (first_path, merged), *others = types.items()
         for path, other in others:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import glob
 import itertools
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,45 +12,58 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from readers.detect import archive_kind
 from readers.errors import DataprepError
+from readers.files import kinds
+from readers.files.inputs import path_of
+from readers.files.scanning import Selection
+from readers.files.stored import Archive, StoredFile, list_archive
 from readers.io import storage
+from readers.io.numbering import check_numbering
 from readers.io.sources import expand_sources
-from readers.io.storage import FileInfo
 
 # These formats keep replaced files beside the live ones, and only their log tells which is which.
 _TABLE_LOGS = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
-_COMPRESSION = re.compile(r"\.(gz|bz2|xz)$")
-_NOTES = ("readme", "license", "notice")
+# What Hugging Face keeps beside a dataset's files.
+_SIDE_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def list_files(
-    sources: Sequence[str], suffixes: Sequence[str]
-) -> tuple[list[FileInfo], collections.Counter[str]]:
-    """The data files that paths, globs and folders name, and counts of the files left out."""
-    files: list[FileInfo] = []
+    sources: Sequence[str], suffixes: Sequence[str], selection: Selection
+) -> tuple[list[StoredFile], collections.Counter[str]]:
+    """The data files that paths, globs and folders name, and counts of the files left out.
+
+    An archive stands for the files in it. In a folder, it does so only if no table lies loose.
+    """
+    files: list[StoredFile] = []
     skipped: collections.Counter[str] = collections.Counter()
     for path in expand_sources(sources):
         if storage.is_file(path):
-            found = [storage.info(path)]
+            kept = [StoredFile(*storage.info(path))]
             # A shell's `*` brings Spark's empty _SUCCESS along as if it had been typed.
-            typed = path in sources and found[0].size > 0
-            visible = [] if storage.is_hidden(storage.basename(path)) and not typed else found
-            kept = visible
-        else:
-            found = storage.walk(path)
-            if any(_TABLE_LOGS.search(file.path[len(path) :]) for file in found):
-                raise DataprepError(
-                    f"{path} is a Delta, Hudi or Iceberg table, whose folder also holds replaced "
-                    "rows. Load it with Spark and pass the DataFrame to dataprep.convert."
+            if storage.is_hidden(storage.basename(path)) and not (path in sources and kept[0].size):
+                skipped["hidden files"] += 1
+            elif not _has_suffix(path, suffixes) and (kind := archive_kind(path)):
+                files += _in_archive(
+                    Archive(storage.info(path), kind, selection), suffixes, skipped
                 )
-            visible = [file for file in found if not storage.is_hidden(file.path[len(path) :])]
-            kept = _of_kind(visible, suffixes)
-            # Some stores stamp a file one way in a listing and another way when asked about it.
-            if kept and storage.info(kept[0].path) != kept[0]:
-                kept = [storage.info(file.path) for file in kept]
-        skipped["hidden files"] += len(found) - len(visible)
-        skipped["files of another kind"] += len(visible) - len(kept)
+            else:
+                files += kept
+            continue
+        found = _visible(path, [StoredFile(*file) for file in storage.walk(path)], skipped)
+        archives = {f.path: k for f in found if (k := kinds.kind_of_name(f.path)) in kinds.ARCHIVES}
+        if archives and not any(_has_suffix(file.path, suffixes) for file in found):
+            skipped["files of another kind"] += len(found) - len(archives)
+            check_numbering(archives)
+            for one, kind in archives.items():
+                archive = Archive(storage.info(one), str(kind), selection)
+                files += _in_archive(archive, suffixes, skipped)
+            continue
+        kept = _of_kind(found, suffixes, skipped)
+        # Some stores stamp a file one way in a listing and another way when asked about it.
+        if kept and storage.info(kept[0].path) != kept[0][:3]:
+            kept = [StoredFile(*storage.info(file.path)) for file in kept]
         files += kept
     if not files:
         raise DataprepError(f"{', '.join(sources)}: there is no data file here. Check the path.")
@@ -61,16 +73,49 @@ def list_files(
     return files, +skipped
 
 
-def _of_kind(files: list[FileInfo], suffixes: Sequence[str]) -> list[FileInfo]:
-    names = [_COMPRESSION.sub("", storage.basename(file.path).lower()) for file in files]
-    parts = [os.path.splitext(name) for name in names]
-    any_named = any(suffix in suffixes for _, suffix in parts)
-    # Hive names its files without a suffix.
-    return [
-        file
-        for file, (stem, suffix) in zip(files, parts, strict=True)
-        if suffix in suffixes or (stem not in _NOTES and not (suffix and any_named))
-    ]
+def _in_archive(
+    archive: Archive, suffixes: Sequence[str], skipped: collections.Counter[str]
+) -> list[StoredFile]:
+    listing, path = list_archive(archive), archive.file.path
+    skipped.update(listing.skipped)
+    found = [StoredFile.of(path_of(path, member), member, archive) for member in listing.members()]
+    found.sort(key=lambda file: storage.natural_key(file.path))
+    return _of_kind(_visible(path, found, skipped), suffixes, skipped)
+
+
+def _visible(
+    folder: str, files: list[StoredFile], skipped: collections.Counter[str]
+) -> list[StoredFile]:
+    if any(_TABLE_LOGS.search(file.path[len(folder) :]) for file in files):
+        raise DataprepError(
+            f"{folder} is a Delta, Hudi or Iceberg table, whose folder also holds replaced "
+            "rows. Load it with Spark and pass the DataFrame to dataprep.convert."
+        )
+    visible = [file for file in files if not storage.is_hidden(file.path[len(folder) :])]
+    skipped["hidden files"] += len(files) - len(visible)
+    return visible
+
+
+def _has_suffix(path: str, suffixes: Sequence[str]) -> bool:
+    return f".{kinds.split_suffix(path)[1]}" in suffixes
+
+
+def _of_kind(
+    files: list[StoredFile], suffixes: Sequence[str], skipped: collections.Counter[str]
+) -> list[StoredFile]:
+    data = [file for file in files if storage.basename(file.path) not in _SIDE_FILES]
+    any_named = any(_has_suffix(file.path, suffixes) for file in data)
+
+    def is_data(path: str) -> bool:
+        suffix = kinds.split_suffix(path)[1]
+        # Hive names its files without a suffix.
+        is_other = kinds.is_note(path) or (suffix and any_named)
+        return f".{suffix}" in suffixes or not is_other
+
+    kept = [file for file in data if is_data(file.path)]
+    skipped["files of another kind"] += len(files) - len(kept)
+    check_numbering(file.path for file in kept)
+    return kept
 
 
 def partition_values(sources: Sequence[str], paths: Sequence[str]) -> dict[str, dict[str, Any]]:

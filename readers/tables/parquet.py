@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from readers.errors import CorruptDataError
+from readers.files.stored import StoredFile
 from readers.io import storage
-from readers.io.storage import FileInfo
-from readers.tables.files import FileTableReader, TableFile, check_unchanged
+from readers.tables.files import FileTableReader, TableFile
 
 _PART_BYTES = 1 << 20
 _BATCH_BYTES = 4 << 20
@@ -32,6 +32,7 @@ class _ParquetFile(TableFile):
 class ParquetReader(FileTableReader):
     """Rows of Parquet files, with the values that pyarrow reads. See docs/tables.md."""
 
+    title = "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
 
     def __init__(
@@ -41,10 +42,19 @@ class ParquetReader(FileTableReader):
         columns: str | Sequence[str] | None = None,
         as_vector: bool | str = False,
         union_columns: bool | str = False,
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
     ) -> None:
-        super().__init__(uri, columns=columns, as_vector=as_vector, union_columns=union_columns)
+        super().__init__(
+            uri,
+            columns=columns,
+            as_vector=as_vector,
+            union_columns=union_columns,
+            members=members,
+            name_encoding=name_encoding,
+        )
 
-    def _survey(self, files: list[FileInfo]) -> list[_ParquetFile]:
+    def _survey(self, files: list[StoredFile]) -> list[_ParquetFile]:
         # Threads hide an object store's delay.
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(_survey_file, files))
@@ -63,9 +73,10 @@ class ParquetReader(FileTableReader):
 
 
 @contextlib.contextmanager
-def _open(path: str) -> Iterator[Any]:
-    remote = storage.is_remote(path)
-    with storage.open_read(path, buffered=False) if remote else pa.OSFile(path) as source:
+def _open(file: StoredFile) -> Iterator[Any]:
+    path = file.path
+    is_local = file.member is None and not storage.is_remote(path)
+    with pa.OSFile(path) if is_local else file.open(buffered=False) as source:
         try:
             yield source
         except (pa.ArrowException, OSError) as error:
@@ -79,14 +90,14 @@ def _open(path: str) -> Iterator[Any]:
 
 
 @functools.lru_cache(maxsize=4)
-def _footer(file: FileInfo) -> pq.FileMetaData:
-    with _open(file.path) as source:
+def _footer(file: StoredFile) -> pq.FileMetaData:
+    with _open(file) as source:
         return pq.read_metadata(source)
 
 
-def _survey_file(info: FileInfo) -> _ParquetFile:
+def _survey_file(info: StoredFile) -> _ParquetFile:
     footer = _footer(info)
-    with _open(info.path) as source:
+    with _open(info) as source:
         schema = pq.ParquetFile(source, metadata=footer).schema_arrow
     first_rows, first_groups = [0], [0]
     sizes: list[int] = []
@@ -105,10 +116,10 @@ def _survey_file(info: FileInfo) -> _ParquetFile:
 
 
 def _decode(file: _ParquetFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-    check_unchanged(file.info)
+    file.info.check_unchanged()
     rows = file.first_rows[part + 1] - file.first_rows[part]
     batch_rows = min(max(rows * _BATCH_BYTES // max(file.sizes[part], 1), 1), _BATCH_ROWS)
-    with _open(file.info.path) as source:
+    with _open(file.info) as source:
         # With a buffer size, columns stream instead of being loaded a row group at a time.
         parquet = pq.ParquetFile(
             source,

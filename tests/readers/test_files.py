@@ -152,9 +152,9 @@ def test_bombs_and_sparse_files_are_refused(tmp_path, monkeypatch):
 def test_an_inflated_copy_is_shared_and_then_cleared(tmp_path):
     files = sorted_files(10)
     reader = open_reader(write_tar(tmp_path / "x.tgz", files, "w:gz"))
-    spool = reader.listing(reader.sources[0]).path
+    spool = reader._listed.copies[0]
     copy = pickle.loads(pickle.dumps(reader))
-    assert copy.listing(copy.sources[0]).path == spool
+    assert copy._listed.copies == [spool]
     del reader
     gc.collect()
     assert not os.path.exists(spool)
@@ -220,7 +220,7 @@ def test_grouping_never_gives_silent_halves(tmp_path, caplog):
         {"__key__": "v1.2/b", "jpg": b"1.2/b.jpg", "seg.cls": b"b.seg.cls"},
         {"__key__": "v1.2/c", "jpg": b"1.2/c.jpg", "seg.cls": None},
     ]
-    assert "1 samples don't have the usual files" in caplog.text
+    assert "1 sample without the usual files" in caplog.text
     assert reader.skipped == {"files without an extension": 1}
     with pytest.raises(DataprepError, match="has two 'jpg' files"):
         files_of(write_tar(tmp_path / "twice.tar", [("a.jpg", b"1")] * 2), group_by_key=True)

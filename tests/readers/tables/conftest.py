@@ -1,6 +1,6 @@
 import pytest
 
-from readers.tables import text
+from readers.tables.text import blocks
 
 
 @pytest.fixture
@@ -17,4 +17,4 @@ def write(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes a few lines span many blocks and batches."""
-    monkeypatch.setattr(text, "BLOCK_BYTES", 24)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 24)

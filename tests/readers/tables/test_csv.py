@@ -18,7 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from readers import CorruptDataError, DataprepError, Task, open_reader
-from readers.tables import dialect, text
+from readers.files import stored
+from readers.tables.text import blocks, dialect
 from tests.readers.tables.rows import refusal, rows, table
 
 
@@ -306,21 +307,21 @@ def test_any_cut_gives_what_python_wrote(tmp_path_factory, cells, end, quoting, 
     records = (saved([line], lineterminator="\r\n", quoting=quoting) for line in ["abc", *lines])
     path = tmp_path_factory.mktemp("csv") / "table.csv"
     path.write_bytes("".join(record[:-2] + end for record in records).encode())
-    with mock.patch.object(text, "BLOCK_BYTES", block):
+    with mock.patch.object(blocks, "BLOCK_BYTES", block):
         read = rows(path, step, delimiter=",")
     assert [[value or "" for value in row.values()] for row in read] == lines
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_shuffled_tasks_cost_their_own_rows(write, monkeypatch, compress):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 200)
     content = saved([["n", "x"], *([n, f"line\n{n}"] for n in range(1000))]).encode()
     reader = open_reader(write(compress(content)))
     tasks = reader.tasks(25)
     random.Random(0).shuffle(tasks)
     copy = pickle.loads(pickle.dumps(reader))
     with (
-        mock.patch.object(text, "open_inflated", wraps=text.open_inflated) as opened,
+        mock.patch.object(stored, "inflate", wraps=stored.inflate) as opened,
         mock.patch.object(dialect, "end_line", wraps=dialect.end_line) as parsed,
     ):
         for task in tasks:
@@ -333,7 +334,7 @@ def test_shuffled_tasks_cost_their_own_rows(write, monkeypatch, compress):
 def test_tasks_in_order_inflate_once_even_if_each_unpickles_the_reader(write, small_blocks):
     reader = open_reader(write(gzip.compress(saved([["n"], *zip(range(200))]).encode())))
     tasks, pickled = reader.tasks(7), pickle.dumps(reader)
-    with mock.patch.object(text, "open_inflated", wraps=text.open_inflated) as opened:
+    with mock.patch.object(stored, "inflate", wraps=stored.inflate) as opened:
         read = [row["n"] for task in tasks for row in pickle.loads(pickled).read_records(task)]
     assert (read, opened.call_count) == (list(range(200)), 1)
 

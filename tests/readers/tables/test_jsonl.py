@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from readers import open_reader
-from readers.tables import text
+from readers.tables.text import blocks
 from tests.readers.tables.rows import refusal, rows
 
 
@@ -33,7 +33,7 @@ ROWS = st.fixed_dictionaries(
 def test_any_cut_gives_what_python_wrote(tmp_path_factory, written, block, step):
     path = tmp_path_factory.mktemp("jsonl") / "table.jsonl"
     path.write_text("\n".join(map(json.dumps, written)))
-    with mock.patch.object(text, "BLOCK_BYTES", block):
+    with mock.patch.object(blocks, "BLOCK_BYTES", block):
         assert rows(path, step) == written
 
 

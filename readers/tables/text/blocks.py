@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import collections
 import contextlib
 import itertools
@@ -15,10 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from readers.errors import DataprepError
-from readers.io import storage
-from readers.io.compressed import compression_of, open_inflated
-from readers.io.storage import FileInfo
-from readers.tables.files import TableFile, check_unchanged
+from readers.files.stored import StoredFile
+from readers.io.compressed import compression_of
+from readers.tables.files import TableFile
 from readers.tables.replay import Replay
 
 BLOCK_BYTES = 256 << 10
@@ -57,10 +55,10 @@ class TextFile(TableFile):
     seekable: bool = True
 
     @classmethod
-    def begin(cls, info: FileInfo, encoding: str) -> Any:
+    def begin(cls, info: StoredFile, encoding: str) -> Any:
         """A file with no blocks yet."""
-        with storage.open_read(info.path, buffered=False) as file:
-            seekable = encoding == "utf-8" and not compression_of(file.read(10))
+        with info.open(buffered=False, seeks=False) as file:
+            seekable = encoding == "utf-8" and not (info.is_stream or compression_of(file.read(10)))
         rows, sizes = array("q", [0]), array("q")
         return cls(info, pa.schema([]), rows, sizes, encoding=encoding, seekable=seekable)
 
@@ -73,7 +71,7 @@ class TextFile(TableFile):
         self, start: int, end: int, replay: Replay, parse: Callable[[list[bytes]], pa.Table]
     ) -> Iterator[pa.Table]:
         """Rows `start` up to `end`, from `parse` of the blocks that hold them."""
-        check_unchanged(self.info)
+        self.info.check_unchanged()
         parts = self.parts(start, end)
         for first in parts[::BLOCKS_PER_BATCH]:
             after = min(first + BLOCKS_PER_BATCH, parts.stop)
@@ -89,7 +87,7 @@ class TextFile(TableFile):
     def _blocks(self, edges: array[int], replay: Replay) -> list[bytes]:
         begin, end = edges[0], edges[-1]
         if self.seekable:
-            with storage.open_read(self.info.path, buffered=False) as file:
+            with self.info.open(buffered=False) as file:
                 file.seek(begin)
                 data = file.read(end - begin)
         else:
@@ -105,7 +103,7 @@ class TextFile(TableFile):
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         """The inflated text as UTF-8, from its start."""
-        with open_inflated(self.info.path) as file:
+        with self.info.open_inflated() as file:
             if self.encoding == "utf-8":
                 yield file
                 return
@@ -117,16 +115,6 @@ class TextFile(TableFile):
                     f"{self.info.path} isn't {self.encoding} text: {error}. "
                     "Check the reader option `encoding`."
                 ) from None
-
-
-def parse_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-        return codecs.lookup(name).name.removesuffix("-sig")
-    except LookupError:
-        raise DataprepError(
-            f"encoding must name a text encoding, such as utf-8, cp1252 or utf-16; got {name!r}."
-        ) from None
 
 
 def check_utf8(data: bytes) -> None:

@@ -16,21 +16,11 @@ import pyarrow as pa
 import pyarrow.json
 
 from readers.errors import DataprepError
-from readers.io.storage import FileInfo
+from readers.files.scanning import parse_encoding
+from readers.files.stored import StoredFile
 from readers.tables.base import check_columns
-from readers.tables.cells import parse_types
 from readers.tables.files import FileTableReader, wider_type
-from readers.tables.inference import Column, Conversion
-from readers.tables.json_values import (
-    check_nesting,
-    filled_lines,
-    leaves,
-    may_be_non_finite,
-    rewrite,
-    wide_integers,
-    without_timestamps,
-)
-from readers.tables.text import (
+from readers.tables.text.blocks import (
     BadText,
     Block,
     TextFile,
@@ -38,7 +28,17 @@ from readers.tables.text import (
     cut_blocks,
     end_line,
     parse_ahead,
-    parse_encoding,
+)
+from readers.tables.text.cells import parse_types
+from readers.tables.text.inference import Column, Conversion
+from readers.tables.text.json_values import (
+    check_nesting,
+    filled_lines,
+    leaves,
+    may_be_non_finite,
+    rewrite,
+    wide_integers,
+    without_timestamps,
 )
 
 MAX_KEYS = 10_000
@@ -71,6 +71,7 @@ class _Parsed(NamedTuple):
 class JsonLinesReader(FileTableReader):
     """Rows of files with one JSON object on each line. docs/tables.md describes the options."""
 
+    title = "JSON Lines"
     suffixes = (".jsonl", ".ndjson", ".json")
 
     def __init__(
@@ -81,11 +82,22 @@ class JsonLinesReader(FileTableReader):
         as_vector: bool | str = False,
         types: str | Mapping[str, Any] | None = None,
         encoding: str = "utf-8",
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
     ) -> None:
-        super().__init__(uri, columns=columns, as_vector=as_vector, union_columns=True)
-        self._options = _Options(self.columns, parse_types(types), parse_encoding(encoding))
+        super().__init__(
+            uri,
+            columns=columns,
+            as_vector=as_vector,
+            union_columns=True,
+            members=members,
+            name_encoding=name_encoding,
+        )
+        self._options = _Options(
+            self.columns, parse_types(types), parse_encoding("encoding", encoding)
+        )
 
-    def _survey(self, files: list[FileInfo]) -> list[_JsonFile]:
+    def _survey(self, files: list[StoredFile]) -> list[_JsonFile]:
         keys = _Keys(self._options)
         surveyed = [_survey_file(info, self._options, keys) for info in files]
         if not any(file.first_rows[-1] for file in surveyed):
@@ -188,7 +200,7 @@ def _line_end(data: bytes, at_least: int) -> int | None:
     return data.find(b"\n", at_least) + 1 or None
 
 
-def _survey_file(info: FileInfo, options: _Options, keys: _Keys) -> _JsonFile:
+def _survey_file(info: StoredFile, options: _Options, keys: _Keys) -> _JsonFile:
     file: _JsonFile = _JsonFile.begin(info, options.encoding)
     with file.open() as stream:
         head = stream.read(len(codecs.BOM_UTF8))

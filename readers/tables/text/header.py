@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from readers.tables.base import repeated
-from readers.tables.cells import LOOKS_TYPED
-from readers.tables.dialect import Dialect
-from readers.tables.text import BadText, check_utf8
+from readers.tables.text.blocks import BadText, check_utf8
+from readers.tables.text.cells import LOOKS_TYPED
+from readers.tables.text.dialect import Dialect
 
 log = logging.getLogger("dataprep")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.csv
 
-from readers.tables.text import BadText, check_utf8, end_line
+from readers.tables.text.blocks import BadText, check_utf8, end_line
 
 _LINE_END = re.compile(rb"\r?\n|\r(?=[^\n])")
 _ESCAPE = re.compile(rb'\\(["\\])')

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from readers.tables.base import repeated
-from readers.tables.text import BadText
+from readers.tables.text.blocks import BadText
 
 MAX_NESTING = 64
 

@@ -11,7 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from readers.errors import DataprepError
-from readers.tables.cells import FLOAT, LOOKS_TYPED, Reading, fitting, readings_for, spelled_null
+from readers.tables.text.cells import (
+    FLOAT,
+    LOOKS_TYPED,
+    Reading,
+    fitting,
+    readings_for,
+    spelled_null,
+)
 
 log = logging.getLogger("dataprep")
 

@@ -12,14 +12,12 @@ from typing import Any
 import pyarrow as pa
 
 from readers.errors import DataprepError
-from readers.io.storage import FileInfo
+from readers.files.scanning import parse_encoding
+from readers.files.stored import StoredFile
 from readers.options import parse_count, parse_flag, parse_list
 from readers.tables.base import check_columns, repeated
-from readers.tables.cells import parse_types
 from readers.tables.files import FileTableReader
-from readers.tables.header import Header, HeaderOptions, read_header
-from readers.tables.inference import NULL_SPELLINGS, Column, Conversion, shown_decimal
-from readers.tables.text import (
+from readers.tables.text.blocks import (
     BLOCKS_PER_BATCH,
     MAX_RECORD_BYTES,
     BadText,
@@ -28,8 +26,10 @@ from readers.tables.text import (
     cut_blocks,
     end_line,
     parse_ahead,
-    parse_encoding,
 )
+from readers.tables.text.cells import parse_types
+from readers.tables.text.header import Header, HeaderOptions, read_header
+from readers.tables.text.inference import NULL_SPELLINGS, Column, Conversion, shown_decimal
 
 log = logging.getLogger("dataprep")
 
@@ -61,6 +61,7 @@ class _CsvFile(TextFile):
 class CsvReader(FileTableReader):
     """Rows of CSV or TSV files, plain or compressed. docs/tables.md describes the options."""
 
+    title = "CSV"
     suffixes = (".csv", ".tsv", ".tab", ".psv")
 
     def __init__(
@@ -82,6 +83,8 @@ class CsvReader(FileTableReader):
         skip_rows: int | str | None = None,
         ragged: str = "fail",
         encoding: str = "utf-8",
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
     ) -> None:
         layout = HeaderOptions(
             delimiter=None if delimiter is None else _parse_delimiter(delimiter),
@@ -98,7 +101,7 @@ class CsvReader(FileTableReader):
             )
         options = _Options(
             layout,
-            encoding=parse_encoding(encoding),
+            encoding=parse_encoding("encoding", encoding),
             types=parse_types(types),
             null_values=None if null_values is None else parse_list(null_values),
             decimal=None if decimal is None else _choose("decimal", decimal, ".", ","),
@@ -106,10 +109,16 @@ class CsvReader(FileTableReader):
             skip_ragged=_choose("ragged", ragged, "fail", "skip") == "skip",
         )
         super().__init__(
-            uri, columns=columns, as_vector=as_vector, union_columns=union_columns, options=options
+            uri,
+            columns=columns,
+            as_vector=as_vector,
+            union_columns=union_columns,
+            options=options,
+            members=members,
+            name_encoding=name_encoding,
         )
 
-    def _survey(self, files: list[FileInfo]) -> list[_CsvFile]:
+    def _survey(self, files: list[StoredFile]) -> list[_CsvFile]:
         options: _Options = self._options
         columns: dict[str, Column] = {}
         surveyed = [_survey_file(info, options, columns) for info in files]
@@ -165,7 +174,7 @@ def _parse_delimiter(value: str) -> str:
     return delimiter
 
 
-def _survey_file(info: FileInfo, options: _Options, columns: dict[str, Column]) -> _CsvFile:
+def _survey_file(info: StoredFile, options: _Options, columns: dict[str, Column]) -> _CsvFile:
     """Index a file, and show its values to `columns`, which gains those that are new."""
     file: _CsvFile = _CsvFile.begin(info, options.encoding)
     with file.open() as stream:

@@ -1,0 +1,83 @@
+"""Where the annotations are: in files of their own, or among the source's."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from readers.errors import DataprepError, UsageError
+from readers.files.inputs import Census, path_of
+from readers.files.listing import Member
+from readers.files.scanning import matches
+from readers.files.stored import StoredFile
+from readers.io import storage
+from readers.options import parse_params
+
+
+class Found(NamedTuple):
+    """A file of annotations. If it lies in the source, `source` and `folder` say where."""
+
+    file: StoredFile
+    source: str | None = None
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class AnnotationFiles:
+    """The reader options about annotations, and the files on a disk or store that they name."""
+
+    pattern: str
+    stored: list[storage.FileInfo]
+    key: str | None
+    label: str | None
+    options: dict[str, Any]
+
+    @classmethod
+    def parse(
+        cls,
+        pattern: str | os.PathLike[str] | None,
+        key: str | None,
+        label: str | None,
+        options: str | Mapping[str, Any] | None,
+    ) -> AnnotationFiles | None:
+        if pattern is None:
+            if key or label or options:
+                raise UsageError("The annotation_ reader options need --annotations.")
+            return None
+        text = os.fspath(pattern)
+        path = storage.normalize(text)
+        try:
+            stored = [storage.info(one) for one in storage.expand(path) if storage.is_file(one)]
+        except DataprepError:  # It may be a name inside the source.
+            stored = []
+        if isinstance(options, str):
+            options = parse_params("annotation_options", options)
+        return cls(
+            path if storage.is_remote(path) else text, stored, key, label, dict(options or {})
+        )
+
+    def names(self, name: str) -> bool:
+        """Whether a file of the source with this name holds the annotations."""
+        return not self.stored and matches(name, [self.pattern, glob.escape(self.pattern)])
+
+    def take_from(self, census: Census) -> list[Found]:
+        """The files of annotations. Those that lie in the source stop being its inputs."""
+        outside = {file.path: Found(StoredFile(*file)) for file in self.stored}
+
+        def is_wanted(member: Member) -> bool:
+            return storage.join(member.path, member.name) in outside or self.names(member.name)
+
+        inside = {}
+        for source, member in census.take(is_wanted, "annotation files"):
+            path = path_of(source, member)
+            file = outside[path].file if path in outside else StoredFile.of(path, member)
+            inside[path] = Found(file, source, member.name.rpartition("/")[0])
+        if not (outside or inside):
+            raise DataprepError(
+                f"--annotations {self.pattern}: there is no such file, and no table of that name "
+                "in the source. Check the path."
+            )
+        return list((outside | inside).values())

@@ -1,0 +1,157 @@
+"""Matches annotations with files, whichever has the folders or the suffix in its name."""
+
+from __future__ import annotations
+
+import collections
+import logging
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from readers.errors import DataprepError
+from readers.files.annotations.files import AnnotationFiles, Found
+from readers.files.split_folders import split_of_file, split_of_folder
+from readers.io import storage
+from readers.wording import counted
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from readers.files.annotations.sheets import Sheet
+
+log = logging.getLogger("dataprep")
+
+
+class Named(NamedTuple):
+    """A file or a sample of a source."""
+
+    source: str
+    name: str
+    split: str | None
+
+
+class Join:
+    """The rows of each file.
+
+    unmatched: how many files have no row, and how many rows have no file.
+    types: the features that the rows give a file. Each is a list if any file has several rows.
+    """
+
+    def __init__(
+        self, wanted: AnnotationFiles, found: Sequence[Found], files: Sequence[Named]
+    ) -> None:
+        from readers.files.annotations.sheets import read_sheet
+
+        names = {storage.basename(form) for file in files for form in _forms(file.name)}
+        sheets = [read_sheet(one.file, wanted, names) for one in found]
+        self._matches: dict[tuple[str, str], tuple[Sheet, str]] = {}
+        without_file: list[str] = []
+        for place, sheet in zip(found, sheets, strict=True):
+            claims = _claims(place, sheet, files)
+            without_file += [k for k, rows in sheet.rows.items() if k not in claims for _ in rows]
+            for key, claimants in claims.items():
+                for source, name, _ in claimants:
+                    earlier, _ = self._matches.setdefault((source, name), (sheet, key))
+                    if earlier is not sheet:
+                        raise DataprepError(
+                            f"{name} has rows in {found[sheets.index(earlier)].file.path} and in "
+                            f"{place.file.path}. Give --annotations a path that names one of them."
+                        )
+        if files and not self._matches:
+            raise DataprepError(
+                f"No row of {found[0].file.path} names a file of the source, such as "
+                f"{files[0].name}. Check that it describes these files."
+            )
+        without_row = [file.name for file in files if file[:2] not in self._matches]
+        self.unmatched = {
+            "files with no row": len(without_row),
+            "rows with no file": len(without_file),
+        }
+        for lone, noun, lack in ((without_row, "file", "row"), (without_file, "row", "file")):
+            if lone:
+                shown = ", ".join(map(repr, list(dict.fromkeys(lone))[:3]))
+                log.warning(
+                    "--annotations: %s with no %s, such as %s.",
+                    counted(len(lone), noun),
+                    lack,
+                    shown,
+                )
+        self._as_lists = any(sheet.has_lists for sheet in sheets)
+        self.types: dict[str, pa.DataType] = {}
+        for sheet in sheets:
+            self.types = sheet.types(self._as_lists) | self.types
+        self._blank = dict.fromkeys(self.types)
+        self.class_names = list(dict.fromkeys(n for sheet in sheets for n in sheet.class_names))
+        if any(sheet.class_names not in ([], self.class_names) for sheet in sheets):
+            self.class_names.sort(key=storage.natural_key)
+
+    def of(self, source: str, name: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """A file's rows, and its features."""
+        if (match := self._matches.get((source, name))) is None:
+            return [], self._blank
+        sheet, key = match
+        return sheet.rows[key], self._blank | sheet.features(key, self._as_lists)
+
+
+def _forms(name: str) -> list[str]:
+    """A name, and the same without its suffix."""
+    name = name.removeprefix("./")
+    stem, dot, suffix = name.rpartition(".")
+    return [name, stem] if dot and stem and "/" not in suffix else [name]
+
+
+def _endings(name: str) -> Iterator[str]:
+    """a/b/c, b/c and c."""
+    while name:
+        yield name
+        name = name.partition("/")[2]
+
+
+def _claims(place: Found, sheet: Sheet, files: Sequence[Named]) -> dict[str, list[Named]]:
+    """For each name in the sheet, the file that it stands for, or that with each suffix."""
+    own_split = next(filter(None, map(split_of_folder, place.folder.split("/")[::-1])), None)
+    files = [file for file in files if not own_split or file.split in (own_split, None)]
+    claims: dict[str, list[Named]] = collections.defaultdict(list)
+    left = []
+    for file in files:
+        keys = (key for form in _forms(file.name) for key in _endings(form) if key in sheet.rows)
+        if key := next(keys, None):
+            claims[key].append(file)
+        else:
+            left.append(file)
+    # The annotations may have more folders in their names than the source has.
+    longer = collections.defaultdict(list)
+    for key in sheet.rows.keys() - claims.keys() if left else ():
+        for ending in _endings(key):
+            longer[ending].append(key)
+    for file in left:
+        fitting = sorted(key for form in _forms(file.name) for key in longer.get(form, ()))
+        if len(fitting) > 1:
+            raise DataprepError(
+                f"{file.name} could be {fitting[0]!r} or {fitting[1]!r} of {place.file.path}. "
+                "Name the folder above as the source, so that the files' names tell them apart."
+            )
+        if fitting:
+            claims[fitting[0]].append(file)
+    return {key: _nearest(place, key, claimants) for key, claimants in claims.items()}
+
+
+def _nearest(place: Found, key: str, files: list[Named]) -> list[Named]:
+    """Of files in several folders, those beside the annotations, or in the split they are for."""
+    if len(files) == 1:
+        return files
+    inside = f"{place.folder}/" if place.folder else ""
+    split = split_of_file(place.file.path)
+    for is_near in (
+        lambda file: file.source == place.source and file.name.startswith(inside),
+        lambda file: f"{inside}{key}".removeprefix("./") in _forms(file.name),
+        lambda file: split is not None and file.split == split,
+    ):
+        files = list(filter(is_near, files)) or files
+    folders = {(file.source, file.name.rpartition("/")[0]): file.name for file in files}
+    if len(folders) > 1:
+        first, second = (f"{name} of {source}" for (source, _), name in list(folders.items())[:2])
+        raise DataprepError(
+            f"{key!r} in {place.file.path} could be {first} or {second}. Put the folders into its "
+            "names, or choose the files with a glob or the reader option members=PATTERN."
+        )
+    return files

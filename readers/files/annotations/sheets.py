@@ -1,0 +1,202 @@
+"""Reads a table or a COCO file as rows by file name, and gives a file's rows as features."""
+
+from __future__ import annotations
+
+import collections
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+import pyarrow as pa
+
+from readers.errors import DataprepError
+from readers.files import kinds
+from readers.files.annotations.files import AnnotationFiles
+from readers.files.stored import StoredFile
+from readers.io import storage
+from readers.registry import open_reader
+from readers.tables.base import check_columns
+from readers.tables.files import FileTableReader
+
+Row = dict[str, Any]
+
+_KEY_NAME = re.compile(r"file|image|img|path|name|^id$|_id$", re.IGNORECASE)
+_OWN_FEATURES = ("data", "filename", "__key__")
+_COCO_IMAGE = {"image_id": pa.int64(), "width": pa.int64(), "height": pa.int64()}
+_COCO_OBJECT = {
+    "bbox": pa.list_(pa.float64()),
+    "category_id": pa.int64(),
+    "area": pa.float64(),
+    "iscrowd": pa.int64(),
+    "keypoints": pa.list_(pa.float64()),
+    "caption": pa.string(),
+    "segmentation": pa.string(),
+}
+
+
+class Sheet(ABC):
+    """One file of annotations.
+
+    rows: the rows of each file, by its name as the annotations spell it.
+    class_names: what the text in the feature `label` may be, in the order of its numbers.
+    """
+
+    rows: dict[str, list[Row]]
+    class_names: list[str]
+
+    @property
+    def has_lists(self) -> bool:
+        return any(len(rows) > 1 for rows in self.rows.values())
+
+    @abstractmethod
+    def types(self, as_lists: bool) -> dict[str, pa.DataType]:
+        """Each feature's type, once `label` has been numbered."""
+
+    @abstractmethod
+    def features(self, key: str, as_lists: bool) -> Row: ...
+
+
+def read_sheet(file: StoredFile, wanted: AnnotationFiles, names: Collection[str]) -> Sheet:
+    """`names` has each file's name without its folder, with and without its suffix."""
+    kind = kinds.kind_of_name(file.path)
+    suffix = kinds.split_suffix(file.path)[1]
+    if suffix == "json":
+        with file.open_inflated() as stream:
+            text = stream.read()
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError):  # The JSON Lines reader says what is wrong, and where.
+            document = None
+        if isinstance(document, dict) and isinstance(document.get("images"), list):
+            return _Coco(file.path, document)
+        kind = "jsonl"
+    elif kind in kinds.UNREAD:
+        raise DataprepError(f"{kinds.unread_problem(file.path, kind)}.")
+    table = open_reader(file.path, reader=kind if kind in kinds.TABLES else "csv", **wanted.options)
+    assert isinstance(table, FileTableReader)
+    table.use_files([file])
+    batches = [batch for task in table.tasks() for batch in table.read_batches(task)]
+    return _Table(file.path, pa.Table.from_batches(batches, table.schema), wanted, names)
+
+
+def spelled(name: object) -> str:
+    """A file's name with forward slashes and no leading ones."""
+    return str(name).strip().replace("\\", "/").removeprefix("./").lstrip("/")
+
+
+class _Table(Sheet):
+    def __init__(
+        self, path: str, table: pa.Table, wanted: AnnotationFiles, names: Collection[str]
+    ) -> None:
+        columns = table.schema.names
+        check_columns(filter(None, (wanted.key, wanted.label)), columns)
+        key = wanted.key or _key_column(path, table, names)
+        self.rows = collections.defaultdict(list)
+        for row in table.to_pylist():
+            self.rows[spelled("" if row[key] is None else row[key])].append(row)
+        label = wanted.label or next((name for name in columns if name.lower() == "label"), None)
+        # Each feature's column.
+        self._columns = {
+            f"annotation_{name}" if name in (*_OWN_FEATURES, "label") else name: name
+            for name in columns
+            if name != key and not (name == label == "label")
+        }
+        self._columns |= {"label": label} if label else {}
+        self._types = {name: table[column].type for name, column in self._columns.items()}
+        self.class_names = []
+        if label:
+            is_list = isinstance(table[label].type, pa.ListType | pa.LargeListType)
+            chunks = [chunk.flatten() if is_list else chunk for chunk in table[label].chunks]
+            texts = {v for chunk in chunks for v in chunk.to_pylist() if isinstance(v, str)}
+            if texts:
+                self.class_names = sorted(texts, key=storage.natural_key)
+                self._types["label"] = pa.list_(pa.int64()) if is_list else pa.int64()
+
+    def types(self, as_lists: bool) -> dict[str, pa.DataType]:
+        return {name: pa.list_(type) if as_lists else type for name, type in self._types.items()}
+
+    def features(self, key: str, as_lists: bool) -> Row:
+        rows = self.rows[key]
+        if as_lists:
+            return {name: [row[column] for row in rows] for name, column in self._columns.items()}
+        return {name: rows[0][column] for name, column in self._columns.items()}
+
+
+def _key_column(path: str, table: pa.Table, names: Collection[str]) -> str:
+    """The column that names the most files. Of equals, the first that is called like a key."""
+    scores = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        if re.search(r"^(\w*string\w*|u?int\d+|dictionary.*)$", str(column.type)):
+            values = {storage.basename(spelled(value)) for value in column.unique().to_pylist()}
+            scores[name] = sum(value in names for value in values), bool(_KEY_NAME.search(name))
+    best = max(scores, key=scores.__getitem__, default=None)
+    if best is None or not scores[best][0]:
+        raise DataprepError(
+            f"No column of {path} holds the name of a file in the source, such as "
+            f"{max(names, key=len, default='')!r}. Its columns are: "
+            f"{', '.join(table.schema.names):.300}. Check that it describes these files."
+        )
+    return best
+
+
+class _Coco(Sheet):
+    """A row is one of `annotations`, with its category's name and its image's size added."""
+
+    def __init__(self, path: str, document: dict[str, Any]) -> None:
+        try:
+            categories = {one["id"]: str(one["name"]) for one in document.get("categories", ())}
+            self.class_names = list(dict.fromkeys(categories[id] for id in sorted(categories)))
+            images = {image["id"]: image for image in document["images"]}
+            self._images = {spelled(image["file_name"]): image for image in images.values()}
+            if len(self._images) < len(document["images"]):
+                raise ValueError("two images have the same id or file_name")
+            self.rows = {name: [] for name in self._images}
+            self._keys: set[str] = set()
+            for row in document.get("annotations", ()):
+                image = images[row["image_id"]]
+                self._keys.update(row)
+                if "category_id" in row and categories:
+                    row["category"] = categories[row["category_id"]]
+                row |= {k: image[k] for k in ("file_name", "width", "height") if k in image}
+                self.rows[spelled(image["file_name"])].append(row)
+        except (KeyError, TypeError, ValueError) as error:
+            problem = f"it lacks the key or id {error}" if isinstance(error, KeyError) else error
+            raise DataprepError(f"{path} isn't a whole COCO file: {problem}. Mend it.") from None
+        self._has_labels = bool(categories) and "category_id" in self._keys
+        self._is_numbered = all(isinstance(id, int) for id in images)
+        if not self._has_labels:
+            self.class_names = []
+
+    def types(self, as_lists: bool) -> dict[str, pa.DataType]:
+        objects = {key: pa.list_(type) for key, type in _COCO_OBJECT.items() if key in self._keys}
+        labels = {"label": pa.list_(pa.int64())} if self._has_labels else {}
+        return (
+            _COCO_IMAGE
+            | ({} if self._is_numbered else {"image_id": pa.string()})
+            | objects
+            | labels
+        )
+
+    def features(self, key: str, as_lists: bool) -> Row:
+        image, rows = self._images[key], self.rows[key]
+        made: Row = {"image_id": image["id"] if self._is_numbered else str(image["id"])}
+        made |= {name: image.get(name) for name in ("width", "height")}
+        for name in _COCO_OBJECT:
+            if name in self._keys:
+                made[name] = [_coco_value(name, row.get(name)) for row in rows]
+        if self._has_labels:
+            made["label"] = [row.get("category") for row in rows]
+        return made
+
+
+def _coco_value(name: str, value: Any) -> Any:
+    """The value with one type for all rows, since JSON writes 12.0 as 12."""
+    if name == "segmentation":  # Polygons for some objects, and a run-length mask for others.
+        return json.dumps(value, separators=(",", ":"))
+    if value is None:
+        return None
+    if name in ("bbox", "keypoints"):
+        return list(map(float, value))
+    return float(value) if name == "area" else int(value) if name == "iscrowd" else value

@@ -1,0 +1,80 @@
+"""The files in tars and in zips."""
+
+from __future__ import annotations
+
+import logging
+
+from readers.files import kinds
+from readers.files.base import FileReader
+from readers.files.scanning import Scanner
+from readers.io import storage
+from readers.io.numbering import check_numbering
+from readers.wording import counted
+
+
+class ArchiveReader(FileReader):
+    """The archives that are named, and those in the folders that are.
+
+    With `nested`, each of several archives is a folder too, for the files that lie at its top.
+    """
+
+    def _find_sources(self, paths: list[str]) -> list[str]:
+        self._folder_names: dict[str, str] = {}
+        for path in paths:
+            if path in self.folders:
+                for file in self._archives_in(path):
+                    self._folder_names[file] = file[len(path) + 1 :]
+            elif len(paths) == 1:
+                self._folder_names[path] = ""
+            elif self._is_archive(path):
+                self._folder_names[path] = storage.basename(path)
+        return list(self._folder_names)
+
+    def _archives_in(self, folder: str) -> list[str]:
+        found, hidden = [], []
+        for file in storage.walk(folder):
+            name = file.path[len(folder) + 1 :]
+            is_archive = kinds.kind_of_name(name) in kinds.ARCHIVES
+            if storage.is_hidden(name) and not (is_archive and self.selection.dot_files):
+                self._left_out["hidden files"] += 1
+                hidden += [file.path] if is_archive and "/." not in f"/{name}" else []
+            elif self._is_archive(file.path):
+                found.append(file.path)
+        if hidden:
+            logging.getLogger("dataprep").warning(
+                "Left out: %s under a name that starts with _, such as %s. To read such names, "
+                "pass the reader option dot_files=true.",
+                *(counted(len(hidden), "archive"), hidden[0]),
+            )
+        check_numbering(found)
+        return found
+
+    def _is_archive(self, path: str) -> bool:
+        """False, and counted, for a file that describes the archives beside it."""
+        name = storage.basename(path)
+        describes = kinds.is_note(name) or kinds.split_suffix(name)[1] in kinds.DOCUMENTS
+        if describes or kinds.kind_of_name(name) in kinds.TABLES or name == "_SUCCESS":
+            self._left_out["files beside the archives"] += 1
+            return False
+        return True
+
+    def _scan(self, source: str, scanner: Scanner) -> None:
+        kind = kinds.kind_of_name(source)
+        name = self._folder_names[source]
+        scanner.add_archive(
+            source,
+            kind if kind in kinds.ARCHIVES and len(self.sources) > 1 else self.kind,
+            name and f"{kinds.split_suffix(name)[0]}/",
+        )
+
+
+class TarReader(ArchiveReader):
+    """The files in tars: plain, gzip, bzip2, xz or zstd."""
+
+    kind = "tar"
+
+
+class ZipReader(ArchiveReader):
+    """The files in zips."""
+
+    kind = "zip"

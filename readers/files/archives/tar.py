@@ -1,0 +1,77 @@
+"""Tar archives: plain ones are read by offset; compressed ones are inflated once, to one file."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import BinaryIO
+
+from readers.files.archives import tar_headers
+from readers.files.archives.tar_links import resolve_links
+from readers.files.listing import Admit, Listing, Place, encode_name
+from readers.io import storage
+from readers.io.compressed import compression_of, inflate
+
+_SPOOL_STEP_BYTES = 1 << 20
+
+
+def list_tar(
+    file: BinaryIO, source: str, listing: Listing, admit: Admit, spool: Callable[[], str]
+) -> None:
+    """Fill an empty listing from an open tar. A compressed one is inflated to `spool()`."""
+    head = file.read(512)
+    if tar_headers.is_header(head) or not compression_of(head):
+        _list(lambda offset, size: storage.read_at(file, offset, size), source, listing, admit)
+        return
+    listing.enter(Place(path := spool()))
+    with inflate(file, source) as inflated, storage.open_write(path) as copy:
+        _list(_Copying(inflated, copy).read_at, source, listing, admit)
+
+
+def _list(
+    read_at: Callable[[int, int], bytes], source: str, listing: Listing, admit: Admit
+) -> None:
+    links: list[tar_headers.Entry] = []
+    # What follows the first link waits until the end, when every target is known.
+    waiting, unserved = Listing(source), Listing(source)
+    for entry in tar_headers.entries(read_at, source):
+        kind, name, _, offset, size = entry
+        if kind == tar_headers.FILE:
+            if not admit(listing, name):
+                unserved.add(name, offset, size)
+            elif links:
+                waiting.add(name, offset, size)
+            else:
+                listing.add(name, offset, size)
+        elif kind == tar_headers.SPECIAL:
+            listing.skipped["devices and other special entries"] += 1
+        elif kind != tar_headers.FOLDER:
+            links.append(entry)
+            if admit(listing, name):
+                waiting.add(name, offset, -1)
+    if links:
+        files = (part.members() for part in (listing, waiting, unserved))
+        targets = resolve_links(links, (m for m in itertools.chain(*files) if m.size >= 0), source)
+        for member in waiting.members():
+            if file := member if member.size >= 0 else targets.get(member.offset):
+                listing.add(encode_name(member.name), file.offset, file.size)
+            else:
+                listing.skipped["links to folders or to nothing in the archive"] += 1
+
+
+class _Copying:
+    """Reads forward through a stream, and copies all that it passes to a file."""
+
+    def __init__(self, stream: BinaryIO, copy: BinaryIO) -> None:
+        self._stream, self._copy = stream, copy
+        self._window, self._start = b"", 0
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        while offset + size > self._start + len(self._window):
+            if not (more := self._stream.read(_SPOOL_STEP_BYTES)):
+                break
+            self._copy.write(more)
+            self._copy.flush()
+            passed = min(offset - self._start, len(self._window))
+            self._window, self._start = self._window[passed:] + more, self._start + passed
+        return self._window[offset - self._start : offset - self._start + size]

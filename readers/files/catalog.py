@@ -1,0 +1,108 @@
+"""What a source's files are to one another: classes, splits, annotations, and what is no input."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from readers.files import split_folders as splitting
+from readers.files.annotations.files import AnnotationFiles
+from readers.files.annotations.join import Join, Named
+from readers.files.inputs import Census
+from readers.files.listing import Listing, Member
+from readers.files.samples import Sample, split_name
+from readers.io import storage
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_Item = TypeVar("_Item", Member, Sample)
+
+
+def label_of(name: str, labels: Mapping[str, int]) -> int | None:
+    """The number of a file's folder, or of the one above if that is a split, as in cat/train/."""
+    above, _, folder = name.rpartition("/")[0].rpartition("/")
+    label = labels.get(folder)
+    if label is None and above and splitting.split_of_folder(folder):
+        return labels.get(above.rpartition("/")[2])
+    return label
+
+
+class Catalog:
+    """Made from each source's finished listing, from which it removes what is no input.
+
+    reader: the reader's name, if READMEs are to be removed and files of many records refused.
+    split_folders: whether each file gets the split of its folder.
+    keep_splits: whether the caller splits somehow, and needs no warning that splits are merged.
+    """
+
+    def __init__(
+        self,
+        listings: Mapping[str, Listing],
+        *,
+        reader: str | None,
+        are_samples: bool,
+        annotations: AnnotationFiles | None,
+        split_folders: bool,
+        keep_splits: bool,
+    ) -> None:
+        census = Census(listings)
+        stored = annotations.take_from(census) if annotations else []
+        if reader and not are_samples:
+            census.remove_containers(reader, is_annotated=bool(annotations))
+        if reader:
+            census.remove_documents()
+        self._split_folders = splitting.split_folders({folder for _, folder in census.folders()})
+        self._source_splits = splitting.splits_of_files(listings)
+        self._gives_splits = split_folders
+        if split_folders:
+            census.remove_unsplit(lambda source, folder: self._split_of(source, folder) is not None)
+        census.apply()
+        found = (self._split_of(*place) for place in census.folders())
+        splits = splitting.in_order(filter(None, found))
+        if not (split_folders or keep_splits):
+            splitting.warn_of_merged_splits(splits)
+        self.splits = splits if split_folders else []
+        self.class_names = [] if are_samples else self._classes(f for _, f in census.folders())
+        self.unmatched: dict[str, int] = {}
+        self.feature_types: dict[str, pa.DataType] = {}
+        self._join = None
+        if annotations:
+            join = Join(annotations, stored, list(self._named(listings, are_samples)))
+            self._join, self.unmatched, self.feature_types = join, join.unmatched, join.types
+            if "label" in join.types:
+                self.class_names = join.class_names
+            elif len(self.class_names) == 1:  # Such as `images`.
+                self.class_names = []
+
+    def join(self, item: _Item, source: str) -> _Item:
+        """A file or sample of that source, with its split and its annotations."""
+        if self._gives_splits:
+            item = item._replace(split=self._split_of(source, item.name.rpartition("/")[0]))
+        if self._join:
+            rows, features = self._join.of(source, item.name)
+            item = item._replace(rows=rows, features=features)
+        return item
+
+    def _split_of(self, source: str, folder: str) -> str | None:
+        """The innermost split that a folder is in, or else that of its archive."""
+        while folder and folder not in self._split_folders:
+            folder = folder.rpartition("/")[0]
+        return self._split_folders[folder] if folder else self._source_splits[source]
+
+    def _classes(self, folders: Iterable[str]) -> list[str]:
+        names: dict[bool, set[str]] = collections.defaultdict(set)
+        for folder in set(folders):
+            is_split = folder in self._split_folders
+            holder = folder.rpartition("/")[0] if is_split else folder
+            names[is_split].add(storage.basename(holder))
+        # Splits lie in their classes' folders in some sources. One such folder is just the root.
+        found = names[False] | (names[True] if len(names[True]) > 1 else set())
+        return sorted(found - {"", "."}, key=storage.natural_key)
+
+    def _named(self, listings: Mapping[str, Listing], are_samples: bool) -> Iterator[Named]:
+        for source, listing in listings.items():
+            names = (split_name(name)[0] if are_samples else name for name in listing.names())
+            for name in dict.fromkeys(names):
+                yield Named(source, name, self._split_of(source, name.rpartition("/")[0]))

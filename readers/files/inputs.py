@@ -1,0 +1,199 @@
+"""Which of a source's files are inputs, and which describe them or hold many records themselves."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from readers.errors import DataprepError
+from readers.files import kinds
+from readers.files.listing import Listing, Member, Packing
+from readers.files.split_folders import in_no_split
+from readers.io import storage
+from readers.wording import counted
+
+_NOTE, _DOCUMENT, _SAMPLE = "note", "document", "sample"
+# More documents than this are the data, whatever their names.
+_MOST_DOCUMENTS = 16
+_LABELS = re.compile(r"annot|instances|label|caption|metadata", re.IGNORECASE)
+
+
+class _Group(NamedTuple):
+    """Files of one folder that are alike. `role` is one of the three above, or else their kind."""
+
+    source: str
+    folder: str
+    role: str
+    suffix: str
+
+
+class Census:
+    """The files of some listings, by folder and role. Removals take effect at `apply`."""
+
+    def __init__(self, listings: Mapping[str, Listing]) -> None:
+        self.listings = listings
+        # Most files are plainly samples, and are only counted. The others' numbers are kept.
+        self._plain: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._groups: dict[_Group, array[int]] = collections.defaultdict(lambda: array("q"))
+        self._reasons: dict[str, dict[int, str]] = collections.defaultdict(dict)
+        for source, listing in listings.items():
+            plain: dict[str, int] = collections.defaultdict(int)
+            for number, name in enumerate(listing.names()):
+                folder = name.rpartition("/")[0]
+                if kinds.is_plain(name):
+                    plain[folder] += 1
+                else:
+                    self._groups[_Group(source, folder, *_role(name))].append(number)
+            self._plain.update({(source, folder): count for folder, count in plain.items()})
+
+    def folders(self) -> set[tuple[str, str]]:
+        """Each folder that still holds a file, with its source."""
+        return {*self._plain, *(group[:2] for group in self._groups)}
+
+    def apply(self) -> None:
+        for source, reasons in self._reasons.items():
+            self.listings[source].remove(reasons)
+
+    def take(self, wanted: Callable[[Member], bool], reason: str) -> list[tuple[str, Member]]:
+        """Remove the tables and documents that are `wanted`, and return each with its source."""
+        taken = []
+        for group, numbers in list(self._groups.items()):
+            for number in numbers:
+                if wanted(member := self.listings[group.source].member(number)):
+                    self._reasons[group.source][number] = reason
+                    taken.append((group.source, member))
+            left = array("q", (n for n in numbers if n not in self._reasons[group.source]))
+            self._groups[group] = left
+            if not left:
+                del self._groups[group]
+        return taken
+
+    def remove_containers(self, reader: str, *, is_annotated: bool) -> None:
+        """Refuse files that hold many records, but for a few tables among the samples."""
+        whole = f"or pass --reader {reader} to store each file whole, as one record"
+        for group in self._with(kinds.ARCHIVES):
+            raise DataprepError(
+                f"{self._path(group)} is an archive among the source's files. Pass --nested to "
+                f"read the files in it, leave it out with the reader option members=PATTERN, "
+                f"{whole}."
+            )
+        total = self._plain.total() + self._count(self._groups) - self._count(self._with([_NOTE]))
+        if total == 1:
+            for group in self._groups:
+                kind = "JSON document" if group.suffix == "json" else group.role
+                if kind == "JSON document" or kind in kinds.UNREAD_ALONE:
+                    raise DataprepError(
+                        f"{kinds.unread_problem(self._path(group), kind)}, {whole}."
+                    )
+        groups = self._with([*kinds.TABLES, *kinds.UNREAD, "dataset"])
+        count = self._count(groups)
+        samples = total - count - min(self._count(self._with([_DOCUMENT])), 1 if count else 0)
+        if groups and count >= max(samples, 2 if samples else 1):
+            self._refuse(max(groups, key=lambda group: len(self._groups[group])), whole)
+        unread = [group for group in groups if group.role not in kinds.TABLES]
+        if unread and 2 * self._size(unread) > self._total_size() and count > 1:
+            self._refuse(unread[0], whole)
+        labels = [g for g in self._with([_DOCUMENT]) if g.suffix == "json"]
+        if self._count(labels) <= min(_MOST_DOCUMENTS, self._plain.total() - 1):
+            groups += [group for group in labels if _LABELS.search(self._first(group).name)]
+        if groups and not is_annotated:
+            self._warn_of_tables(groups)
+        self._remove(groups, "tables among the files")
+
+    def remove_documents(self) -> None:
+        """Remove READMEs, and the other documents that lie above the folders of the data."""
+        notes = self._with([_NOTE])
+        data = [group for group in self._groups if group.role != _NOTE]
+        above = set()
+        for source, folder in {*self._plain, *(group[:2] for group in data)}:
+            while folder and (source, folder := folder.rpartition("/")[0]) not in above:
+                above.add((source, folder))
+        suffixes = {group.suffix for group in data if group[:2] not in above}
+        documents = [
+            group
+            for group in self._with([_DOCUMENT])
+            if group[:2] in above and group[:2] not in self._plain and group.suffix not in suffixes
+        ]
+        notes = [group for group in notes if group[:2] in above or group.suffix not in suffixes]
+        total = self._plain.total() + self._count(data)
+        if total and self._count(notes) <= max(_MOST_DOCUMENTS, total):
+            self._remove(notes, "READMEs and other documents")
+        if self._count(documents) <= _MOST_DOCUMENTS:
+            self._remove(documents, "READMEs and other documents")
+
+    def remove_unsplit(self, has_split: Callable[[str, str], bool]) -> None:
+        """Remove the documents and tables that are in no split, and refuse other such files."""
+        outside = [group for group in self._groups if not has_split(*group[:2])]
+        side_files = [group for group in outside if group.role in (_NOTE, _DOCUMENT, *kinds.TABLES)]
+        if self._count(side_files) <= _MOST_DOCUMENTS and len(side_files) < len(self._groups) + len(
+            self._plain
+        ):
+            self._remove(side_files, "files in no split")
+        for source, folder in sorted(self.folders()):
+            if not has_split(source, folder):
+                members = enumerate(self.listings[source].members())
+                left = (m for number, m in members if number not in self._reasons[source])
+                member = next(m for m in left if m.name.rpartition("/")[0] == folder)
+                raise in_no_split(path_of(source, member))
+
+    def _refuse(self, group: _Group, whole: str) -> None:
+        path = self._path(group)
+        if group.role in kinds.UNREAD:
+            raise DataprepError(f"{kinds.unread_problem(path, group.role)}, {whole}.")
+        if group.role == "dataset":
+            raise DataprepError(f"{path} holds records. Unpack it and name it alone, {whole}.")
+        raise DataprepError(
+            f"{path} is a table, among files of other kinds or in a folder that may be its class. "
+            f"Pass --reader {group.role} to read the tables' rows, {whole}."
+        )
+
+    def _warn_of_tables(self, groups: list[_Group]) -> None:
+        logging.getLogger("dataprep").warning(
+            "Left out: %s among the files, such as %s. If a table describes them, join it with "
+            "--annotations %s.",
+            counted(self._count(groups), "table"),
+            *(self._path(groups[0]), self._first(groups[0]).name),
+        )
+
+    def _with(self, roles: Iterable[str]) -> list[_Group]:
+        wanted = set(roles)
+        return [group for group in self._groups if group.role in wanted]
+
+    def _count(self, groups: Iterable[_Group]) -> int:
+        return sum(len(self._groups[group]) for group in groups)
+
+    def _members(self, group: _Group) -> Iterator[Member]:
+        return map(self.listings[group.source].member, self._groups[group])
+
+    def _size(self, groups: Iterable[_Group]) -> int:
+        return sum(member.size for group in groups for member in self._members(group))
+
+    def _total_size(self) -> int:
+        return sum(m.size for listing in self.listings.values() for m in listing.members())
+
+    def _first(self, group: _Group) -> Member:
+        return next(self._members(group))
+
+    def _path(self, group: _Group) -> str:
+        return path_of(group.source, self._first(group))
+
+    def _remove(self, groups: Iterable[_Group], reason: str) -> None:
+        for group in groups:
+            self._reasons[group.source] |= dict.fromkeys(self._groups.pop(group), reason)
+
+
+def path_of(source: str, member: Member) -> str:
+    """A file's place, for a message: its path, or its archive's with its own name added."""
+    holder = member.path if member.packing == Packing.LOOSE else source
+    return storage.join(holder, member.name.removeprefix("./"))
+
+
+def _role(name: str) -> tuple[str, str]:
+    suffix = kinds.split_suffix(name)[1]
+    if kinds.is_note(name):
+        return _NOTE, suffix
+    return kinds.kind_of_name(name) or (_DOCUMENT if suffix in kinds.DOCUMENTS else _SAMPLE), suffix

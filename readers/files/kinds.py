@@ -1,0 +1,163 @@
+"""What a file is, by its name or by its first bytes. Nothing here opens a file.
+
+A kind is a reader's name, or a key of `UNREAD` for a format that we know of and don't read.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from typing import NamedTuple
+
+from readers.formats.table import FORMATS
+
+ARCHIVES = ("tar", "zip")
+TABLES = ("parquet", "orc", "arrow", "csv", "jsonl")
+
+
+class Unread(NamedTuple):
+    """A format that holds many records, and how to turn it into one that we read."""
+
+    suffixes: str
+    magic: bytes | None
+    remedy: str
+
+
+_UNPACK = "Unpack it first"
+_WITH_PANDAS = "Save its tables as Parquet or CSV first"
+UNREAD = {
+    "7z": Unread("7z", rb"7z\xbc\xaf\x27\x1c", f"{_UNPACK}, with 7z x"),
+    "rar": Unread("rar", rb"Rar!\x1a\x07", f"{_UNPACK}, with unrar x"),
+    "lz4": Unread("lz4", rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "Decompress it first, with lz4 -d"),
+    "Snappy": Unread("snappy sz", rb"\xff\x06\0\0sNaPpY", "Decompress it first"),
+    "Brotli": Unread("br", None, "Decompress it first, with brotli -d"),
+    "LZO": Unread("lzo", rb"\x89LZO\0", "Decompress it first, with lzop -d"),
+    "Unix compress": Unread("z", rb"\x1f\x9d\x90", "Decompress it first, with gzip -d"),
+    "Avro": Unread("avro", rb"Obj\x01", "Load it with Spark and convert the DataFrame"),
+    "Hadoop sequence": Unread("", rb"SEQ\x06", "Load it with Spark and convert the DataFrame"),
+    "spreadsheet": Unread("xlsx xlsm xlsb xls ods", None, "Save each sheet as CSV first"),
+    "HDF5": Unread("h5 hdf5 hdf", rb"\x89HDF\r\n\x1a\n", _WITH_PANDAS),
+    "MXNet RecordIO": Unread(
+        "rec",
+        rb"\x0a\x23\xd7\xce",
+        "It isn't the RecordIO of ElasticDL: convert the files that it was packed from",
+    ),
+    "SQLite": Unread("sqlite sqlite3", rb"SQLite format 3\0", "Read it with the SQLite plugin"),
+    "JSON document": Unread(
+        "", None, "Rewrite it with one object on each line, as jq -c '.[]' does"
+    ),
+    "Feather version 1": Unread("", rb"FEA1", "Save it again with pyarrow.feather first"),
+}
+# One of these alone is a whole dataset, but a folder of them usually has a sample in each.
+UNREAD_ALONE = {
+    "NumPy": Unread("npy npz", rb"\x93NUMPY", _WITH_PANDAS),
+    "pickle": Unread("pkl pickle", None, _WITH_PANDAS),
+    "MATLAB": Unread("mat", rb"MATLAB \d", _WITH_PANDAS),
+}
+
+_ALL_UNREAD = UNREAD | UNREAD_ALONE
+_COMPRESSED = ("gz", "bz2", "xz", "zst", "zstd")
+_SUFFIXES = {
+    **dict.fromkeys(("tar", "tgz", "tbz", "tbz2", "txz", "tzst"), "tar"),
+    "zip": "zip",
+    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
+    "orc": "orc",
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("csv", "tsv", "tab", "psv"), "csv"),
+    **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
+    **{suffix: kind for kind, row in _ALL_UNREAD.items() for suffix in row.suffixes.split()},
+}
+_MAGIC = {
+    "parquet": rb"PAR1",
+    # After "ORC" come a stripe's bytes, which unlike text soon hold a control character.
+    "orc": rb"ORC(?s:.{0,16})[\0-\x08]",
+    "arrow": rb"ARROW1\0\0|\xff{4}(?s:..)\0\0[\x04-\x20]\0\0\0",
+    **{kind: row.magic for kind, row in _ALL_UNREAD.items() if row.magic},
+}
+RECORD_NAME = re.compile(rf"\.({'|'.join(FORMATS)})s?(-\d+-of-\d+)?(\.gz|\.zlib|\.zz|\.zstd?)?$")
+
+# Suffixes of files that usually describe the data rather than being it.
+_DOCUMENTS = (
+    "txt md markdown rst rtf pdf doc docx html htm json yaml yml xml ini cfg toml py sh ipynb "
+    "names lst idx index tfindex pbtxt md5 sha1 sha256 log"
+)
+DOCUMENTS = frozenset(_DOCUMENTS.split())
+_NOTE = re.compile(
+    r"(read_?me|licen[cs]e|notice|copying|copyright|changelog|citation|(md5|sha\d+|check)sums?)"
+    r"([-_. ].*)?",
+    re.IGNORECASE,
+)
+_JUNK = re.compile(
+    rb"(?:^|/)(?:(?:thumbs\.db(?::encryptable)?|ehthumbs(?:_vista)?\.db|desktop\.ini|icon\r"
+    rb"|[^/]*:zone\.identifier|~\$[^/]*)$"
+    rb"|(?:__macosx|\$recycle\.bin|system volume information|@eadir)/)"
+)
+_JUNK_HINTS = (b".db", b".ini", b"\r", b"ier", b"ble")
+_JUNK_FOLDER_HINTS = re.compile(rb"[$@]|__M|m V")
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """A name's stem, and the suffix that tells its format: `a/b` and `csv` of a/b.CSV.gz."""
+    stem, dot, suffix = name.rpartition(".")
+    if not dot or "/" in suffix:
+        return name, ""
+    suffix = suffix.lower()
+    return split_suffix(stem) if suffix in _COMPRESSED else (stem, suffix)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_plain_suffix(suffix: str) -> bool:
+    """Whether all files whose names end in this suffix are samples, as those in `jpg` are."""
+    suffix = suffix.lower()
+    is_known = suffix in _SUFFIXES or suffix in DOCUMENTS or suffix in (*_COMPRESSED, "zlib", "zz")
+    return not is_known and "record" not in suffix
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name rules out a document and a file of many records. This is the quick test."""
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and "/" not in suffix and is_plain_suffix(suffix)
+
+
+def kind_of_name(name: str) -> str | None:
+    suffix = split_suffix(name)[1]
+    if "record" in suffix or suffix in ("zlib", "zz"):
+        return "dataset" if RECORD_NAME.search(name.lower()) else None
+    return _SUFFIXES.get(suffix)
+
+
+def kind_of_content(head: bytes) -> str | None:
+    """The kind of a binary table, or of an unread format, that begins with `head`."""
+    return next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def json_lines_in(head: bytes) -> int:
+    """How many objects a text opens with, each on a line of its own: 0, 1, or 2 for more."""
+    lines = head.removeprefix(b"\xef\xbb\xbf").lstrip().split(b"\n", 1)
+    rest = lines[1].lstrip() if len(lines) > 1 else b""
+    if not lines[0].startswith(b"{") or rest[:1] not in (b"", b"{"):
+        return 0
+    try:
+        json.loads(lines[0].decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return 0
+    return 2 if rest else 1
+
+
+def is_note(name: str) -> bool:
+    """Whether a file is a README, a licence or the like."""
+    is_text = (suffix := split_suffix(name)[1]) in DOCUMENTS or not suffix
+    return is_text and _NOTE.fullmatch(name.rpartition("/")[2]) is not None
+
+
+def is_junk(name: bytes) -> bool:
+    """Whether an operating system left this file, as Windows does Thumbs.db."""
+    may_be = name[-4:].lower().endswith(_JUNK_HINTS) or _JUNK_FOLDER_HINTS.search(name)
+    return bool(may_be and _JUNK.search(name.lower()))
+
+
+def unread_problem(name: str, kind: str) -> str:
+    """Why a file isn't read and what to do, as sentences without the last full stop."""
+    remedy = _ALL_UNREAD[kind].remedy
+    return f"{name} is in a format that dataprep doesn't read: {kind}. {remedy}"

@@ -1,0 +1,191 @@
+"""Lists the files of an archive: which are inputs, and with `nested`, those of archives in it."""
+
+from __future__ import annotations
+
+import codecs
+import fnmatch
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from readers.errors import DataprepError
+from readers.files import kinds
+from readers.files.archives.tar import list_tar
+from readers.files.archives.zip import list_zip
+from readers.files.listing import (
+    Admit,
+    Listing,
+    Member,
+    Packing,
+    Place,
+    decode_name,
+    encode_name,
+    is_dot_file,
+)
+from readers.files.loader import Loader, open_member
+from readers.io import storage
+from readers.io.compressed import check_inflation
+from readers.io.limits import MAX_ARCHIVE_DEPTH
+from readers.options import parse_flag, parse_list
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The reader options that say which files are inputs. docs/sources.md describes them."""
+
+    nested: bool = False
+    members: tuple[str, ...] = ()
+    name_encoding: str = "utf-8"
+    dot_files: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        nested: bool | str = False,
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
+        dot_files: bool | str = False,
+    ) -> Selection:
+        return cls(
+            parse_flag("nested", nested),
+            tuple(parse_list(members)),
+            parse_encoding("name_encoding", name_encoding),
+            parse_flag("dot_files", dot_files),
+        )
+
+    def changed(self) -> dict[str, Any]:
+        """The options that aren't at their defaults."""
+        return {k: value for k, value in vars(self).items() if value != getattr(Selection, k)}
+
+    def reason_to_skip(self, name: bytes) -> str | None:
+        if not self.dot_files:
+            if is_dot_file(name):
+                return "dot files"
+            if kinds.is_junk(name):
+                return "system files"
+        if self.members and not matches(decode_name(name), self.members):
+            return "files that `members` leaves out"
+        return None
+
+    def admit(self, listing: Listing, name: bytes) -> bool:
+        if reason := self.reason_to_skip(name):
+            listing.skipped[reason] += 1
+        return reason is None
+
+
+def parse_encoding(option: str, name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise DataprepError(
+            f"{option} must name a text encoding, such as utf-8, cp1252 or gbk; got {name!r}."
+        ) from None
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a name fits one of the globs, each of which may leave out the leading folders."""
+    return any(fnmatch.fnmatchcase(f"/{name}", f"*/{p.removeprefix('./')}") for p in patterns)
+
+
+class Scanner:
+    """Fills one source's listing.
+
+    spool: names a new file, for a copy of what can't be read by offset where it lies.
+    admit: as `Selection.admit`, which is the default.
+    """
+
+    def __init__(
+        self,
+        listing: Listing,
+        selection: Selection,
+        spool: Callable[[], str],
+        admit: Admit | None = None,
+    ) -> None:
+        self._listing, self._selection, self._spool = listing, selection, spool
+        self._admit = admit or selection.admit
+        self._outermost, self._unpacked = storage.FileInfo("", 0, ""), 0
+
+    def add_archive(self, path: str, kind: str, folder: str = "") -> None:
+        """List a whole source. With `nested`, the files at its top are put in `folder`."""
+        if not self._selection.nested:
+            self._list(path, None, kind, self._listing, self._admit)
+            return
+        self._outermost = storage.info(path)
+        for member in self._members(path, None, kind):
+            is_at_top = "/" not in member.name.removeprefix("./")
+            prefix = folder if is_at_top and not _is_archive(member.name) else ""
+            self._add(member, prefix, path, 1, 0)
+
+    def add_loose(self, member: Member) -> None:
+        """List a file of a folder, or with `nested`, the files in it if it is an archive."""
+        if self._selection.nested:
+            path = storage.join(member.path, member.name)
+            self._outermost, self._unpacked = storage.FileInfo(path, member.size, ""), 0
+        self._add(member, "", member.path, 0, Loader.stamp(member))
+
+    def _add(self, member: Member, prefix: str, holder: str, depth: int, stamp: int) -> None:
+        name = prefix + member.name.removeprefix("./") if prefix else member.name
+        kind = self._selection.nested and _is_archive(name) and kinds.kind_of_name(name)
+        if not kind or is_dot_file(encode_name(name)):
+            if self._admit(self._listing, encoded := encode_name(name)):
+                self._listing.enter(Place(member.path, member.packing, stamp if depth else 0))
+                self._listing.add(encoded, member.offset, member.size)
+            return
+        source = storage.join(holder, member.name)
+        if depth == MAX_ARCHIVE_DEPTH:
+            raise DataprepError(
+                f"{source} is an archive inside {depth} others, and --nested reads "
+                f"{MAX_ARCHIVE_DEPTH} deep. Unpack the outer ones first."
+            )
+        for inner in self._members(source, member, kind):
+            self._add(inner, f"{kinds.split_suffix(name)[0]}/", source, depth + 1, stamp)
+
+    def _members(self, source: str, archive: Member | None, kind: str) -> Iterable[Member]:
+        """All the files of an archive: a whole file, or a member of another."""
+        listing = Listing(source)
+        if archive is None or archive.packing == Packing.LOOSE:
+            self._list(source, None, kind, listing, _admit_all)
+        else:
+            if archive.packing == Packing.ZIPPED or kind == "zip":
+                archive = self._copied(archive)
+            self._list(source, archive, kind, listing, _admit_all)
+        self._listing.skipped.update(listing.skipped)
+        is_in_place = archive is not None and listing.places == [Place(source)]
+        for member in listing.members():
+            if archive is not None and is_in_place and archive.packing != Packing.LOOSE:
+                yield member._replace(path=archive.path, offset=archive.offset + member.offset)
+                continue
+            # Each layer may keep within the limit on inflation, and all together still be a bomb.
+            self._unpacked += member.size + 512
+            check_inflation(self._outermost.path, self._outermost.size, self._unpacked)
+            yield member
+
+    def _copied(self, member: Member) -> Member:
+        with open_member(member) as file, storage.open_write(path := self._spool()) as copy:
+            shutil.copyfileobj(file, copy, 1 << 20)
+        return Member(member.name, path, 0, member.size)
+
+    def _list(
+        self,
+        source: str,
+        member: Member | None,
+        kind: str,
+        listing: Listing,
+        admit: Admit,
+    ) -> None:
+        if kind == "zip":
+            path = member.path if member else source
+            list_zip(path, source, listing, admit, self._selection.name_encoding)
+            return
+        with open_member(member) if member else storage.open_read(source) as file:
+            list_tar(file, source, listing, admit, self._spool)
+
+
+def _is_archive(name: str) -> bool:
+    return kinds.kind_of_name(name) in kinds.ARCHIVES
+
+
+def _admit_all(listing: Listing, name: bytes) -> bool:
+    return True
