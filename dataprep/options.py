@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dataprep.runtime.engines import ENGINES
 from readers.errors import DataprepError, UsageError
 from readers.formats.table import DEFAULT_FORMAT, FORMATS
 from readers.options import check_integer, parse_list, parse_params, parse_size
@@ -22,7 +22,7 @@ _AT_LEAST = {
 }
 # These decide how the work is done, not what it writes, so a resumed job may change them.
 _FREE = (
-    *("workers", "engine", "master", "overwrite", "update", "dry_run"),
+    *("workers", "engine", "master", "overwrite", "append", "update", "dry_run"),
     *("on_error", "max_errors", "input_timeout", "sync"),
 )
 
@@ -61,7 +61,7 @@ class ConvertOptions:
     dedup: str | None = None
     raw_arrays: bool = False
     random_access: bool = False
-    classes: str | tuple[str, ...] | None = None
+    classes: tuple[str, ...] | None = None
 
     @classmethod
     def parse(cls, **given: Any) -> ConvertOptions:
@@ -92,16 +92,13 @@ class ConvertOptions:
         values["exact"] = tuple(parse_list(values.get("exact", ())))
         if isinstance(values.get("hook_params"), str):
             values["hook_params"] = parse_params("--hook-params", values["hook_params"])
-        if (classes := values.get("classes")) is not None:
-            is_path = isinstance(classes, str | os.PathLike)
-            values["classes"] = os.fspath(classes) if is_path else tuple(classes)
         return cls(**values)
 
     def __post_init__(self) -> None:
         _check_choice("format", self.format, tuple(FORMATS))
         compressions = tuple(dict.fromkeys(("auto", *FORMATS[self.format].compressions)))
         _check_choice(f"{self.format}'s compression", self.compression, compressions)
-        _check_choice("engine", self.engine, ("local", "spark"))
+        _check_choice("engine", self.engine, tuple(ENGINES))
         _check_choice("on_error", self.on_error, ("fail", "skip"))
         for name, least in _AT_LEAST.items():
             if (value := getattr(self, name)) is not None:
@@ -146,17 +143,22 @@ class ConvertOptions:
         return self.shuffle or self.dedup is not None
 
     @property
-    def sides(self) -> list[str | None]:
-        """The names of the splits, or None for a dataset that isn't split."""
-        return [name for name, _ in self.split] or [None]
-
-    @property
     def suffix(self) -> str:
         return FORMATS[self.format].suffix(self.compression)
 
     def identity(self) -> dict[str, Any]:
-        """The options that decide the output's bytes."""
-        return {name: value for name, value in vars(self).items() if name not in _FREE}
+        """The options that decide the output's bytes, but for `hook_params`, which aren't JSON."""
+        return {k: value for k, value in vars(self).items() if k not in (*_FREE, "hook_params")}
+
+    def as_typed(self) -> dict[str, Any]:
+        """Those of them that aren't at their defaults, as a user would give them."""
+        usual = ConvertOptions.parse().identity()
+        typed = {k: value for k, value in self.identity().items() if value and value != usual[k]}
+        if typed.pop("split_folders", False):
+            typed["split"] = "folders"
+        elif self.split:
+            typed["split"] = ",".join(f"{name}={share}" for name, share in self.split)
+        return typed
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataprep.progress import OnProgress, Progress
+from dataprep.provenance.ledger import read_checked
 from dataprep.runtime.engines import run_tasks
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
@@ -41,6 +42,12 @@ def verify(
             records += outcome
         if progress:
             progress(Progress("Verifying", done, len(paths), "shards"))
+    for root, manifest in reader.manifests.items():
+        for entry in (one for one in manifest.conversions if "ledger" in one):
+            try:
+                read_checked(root, entry)
+            except DataprepError as error:
+                problems[storage.join(root, entry["ledger"])] = str(error)
     for path in reader.strays():
         problems[path] = (
             f"{path} is among the shards but not in the manifest. Tools that read the whole "

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -111,6 +111,12 @@ class Reader(ABC):
         known = type(self).fingerprint is not Reader.fingerprint
         stamp = self.fingerprint() if known else ""
         return [Unit(name, stamp) for name in self.create_shards()]
+
+    def expect_at_most(self, records: int) -> None:  # noqa: B027
+        """A hint, before any planning, that only the first `records` will be read."""
+
+    def expect_only(self, shard_names: Collection[str]) -> None:  # noqa: B027
+        """A hint, before any planning, that only these shards will be read."""
 
     def _to_arrow(self, records: list[Any]) -> pa.Array | pa.RecordBatch:
         import pyarrow as pa

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dataprep.execute.hooks import Hook, HookSource
+from dataprep.execute.hooks import HookSource
 from dataprep.options import ConvertOptions
 from readers.base import Reader, Task
 from readers.datasets.manifest import Shard
-from readers.files.samples import Sample
 from readers.io import access, storage
 from readers.schema import Schema, schema_from_json, schema_to_json
 
@@ -28,7 +27,8 @@ class Job:
     labels: each class folder's number, where the records or the hook's batches have a label.
     renumber: gives a shard's batch the job's class numbers, where its own differ.
     shard_splits: the split of each of the reader's shards, where the source says it.
-    named_folders: the source folders whose own names begin their files' names.
+    folder_splits: the splits that the folders of its files name, in order.
+    named_folders: the names of source folders, where those begin their files' names.
     stores: the settings of the stores in use, which apply wherever they are unpickled.
     """
 
@@ -40,31 +40,31 @@ class Job:
     labels: Any = field(default_factory=dict)
     renumber: Callable[[str, Any], Any] | None = None
     shard_splits: dict[str, str] = field(default_factory=dict)
+    folder_splits: list[str] = field(default_factory=list)
     named_folders: frozenset[str] = frozenset()
     stores: list[access.Access] = field(default_factory=access.live)
-    _loaded: dict[str, Hook] = field(default_factory=dict)
 
     @property
     def splits(self) -> list[str | None]:
         """The splits that are known before any input is read, or None for an unsplit dataset."""
         names = [name for name, _ in self.options.split] or self.shard_splits.values()
-        return list(dict.fromkeys(names)) or [None]
+        return [*dict.fromkeys(names or self.folder_splits)] or [None]
 
     def split_name(self, item: Item) -> str:
         """The name whose hash decides a file's split: its name inside its archive or folder.
 
         A name gains its folder's once a second folder is given, and that must move no file.
         """
-        if not self.named_folders:
-            return item.name
-        member = next(iter(item.members.values())) if isinstance(item, Sample) else item
         folder, _, inside = item.name.partition("/")
-        return inside if storage.join(member.path, folder) in self.named_folders else item.name
+        return inside if folder in self.named_folders else item.name
 
-    def hook_for(self, inputs: str) -> Hook | None:
-        if self.hook is not None and inputs not in self._loaded:
-            self._loaded[inputs] = self.hook.load(inputs)
-        return self._loaded.get(inputs)
+
+class UnitShare(NamedTuple):
+    """So many neighbouring files of a task come from one unit. See `Fingerprint.archive`."""
+
+    unit: str
+    inputs: int
+    archive: int
 
 
 class ConvertTask(NamedTuple):
@@ -72,7 +72,10 @@ class ConvertTask(NamedTuple):
 
     crashes: the places in the task where a worker died, each with how it died.
     continues: whether it is the rest of the task before, which was cut to share out a slow hook.
-    units: for files, how many in turn come from each unit of the source, by the unit's name.
+    units: for files, where they come from.
+    stamp: for ranges, stays the same only while their rows do; empty where nothing can tell.
+    context: a digest of what the driver adds to the inputs, such as the class numbers.
+    earlier: for a task that is only checked, what an earlier run made of it.
     """
 
     number: int
@@ -80,7 +83,10 @@ class ConvertTask(NamedTuple):
     content: list[Item] | list[Task]
     crashes: tuple[tuple[int, str], ...] = ()
     continues: bool = False
-    units: tuple[tuple[str, int], ...] = ()
+    units: tuple[UnitShare, ...] = ()
+    stamp: str = ""
+    context: str = ""
+    earlier: TaskResult | None = None
 
     @property
     def name(self) -> str:
@@ -119,7 +125,8 @@ class TaskResult:
     narrowed, plain_floats: the features whose float64 values, or Python floats, became float32.
     duplicates, cuts: the records that `--dedup` removed, and where its sorted runs are cut.
     usage: the digest of each file, module and variable that the hook used.
-    pages: the files in the job's folder that hold its pages of the ledger.
+    page: the file in the job's folder that holds its page of the ledger.
+    stamp, context: its task's.
     """
 
     name: str
@@ -135,7 +142,9 @@ class TaskResult:
     duplicates: int = 0
     cuts: list[list[int]] = field(default_factory=list)
     usage: dict[str, str] = field(default_factory=dict)
-    pages: list[str] = field(default_factory=list)
+    page: str | None = None
+    stamp: str = ""
+    context: str = ""
 
     @property
     def inputs(self) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
 from dataprep.plan.job import Job, Part, Slice
@@ -155,6 +155,17 @@ def cut_ranges(ranges: Iterable[Task], step: int) -> Iterator[list[Task]]:
                 group, room = [], step
     if group:
         yield group
+
+
+def chosen_ranges(task: Task, chosen: Any, first: int) -> list[Task]:
+    """The parts of a range that are true in its shard's numpy mask, which starts at row `first`."""
+    import numpy as np
+
+    window = chosen[task.start - first : task.end - first]
+    if window.all():
+        return [task]
+    edges = (np.flatnonzero(np.diff(window, prepend=False, append=False)) + task.start).tolist()
+    return [Task(task.shard_name, *pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def first_records(ranges: Iterable[Task], limit: int | None) -> list[Task]:

@@ -1,11 +1,10 @@
-"""The driver's side of a conversion: run the tasks, arrange their parts into shards, commit."""
+"""The driver's side of a conversion: run the tasks, check their records, and commit them."""
 
 from __future__ import annotations
 
-import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from dataprep.encoding import advice
@@ -13,26 +12,28 @@ from dataprep.encoding.rows import SchemaConflictError
 from dataprep.execute import labels, splitting
 from dataprep.execute.output import complete_schema
 from dataprep.execute.rejection import after_crash, check_rejected
-from dataprep.execute.task import convert_piece
-from dataprep.plan import planning
-from dataprep.plan.job import Job, Part, Piece, Slice, TaskResult
+from dataprep.plan.job import ConvertTask, Job, Part, TaskResult
 from dataprep.progress import OnProgress, Progress
-from dataprep.publish import commit
-from dataprep.publish.staging import Staging
+from dataprep.provenance.decision import Decision, Kept
+from dataprep.provenance.recipe import Recipe, warn_of_varied
+from dataprep.provenance.task import Watched, check_task, run_task
+from dataprep.publish import accounts, appending, commit
+from dataprep.publish.accounts import Record
+from dataprep.publish.stages import Stages
+from dataprep.publish.staging import FutileError, Staging, allow_restart
+from dataprep.runtime import usage
 from dataprep.runtime.engines import Engine
-from dataprep.runtime.pool import AfterCrash, retry_twice
 from dataprep.summary import ConvertResult
-from dataprep.write.packing import Gather, gather
 from readers.datasets.manifest import Manifest, Shard
 from readers.errors import DataprepError
-from readers.io import storage
-from readers.schema import Schema, merge_schemas
+from readers.schema import Schema, merge_schemas, schema_from_json
+from readers.wording import counted
 
 _log = logging.getLogger("dataprep")
 
 
 class Driver:
-    """Runs one job in its staging folder. Tasks that `finished` has are not run again."""
+    """Runs one job in its staging folder. `finished` has what earlier runs of it left."""
 
     def __init__(
         self,
@@ -43,13 +44,51 @@ class Driver:
         finished: Mapping[str, TaskResult],
     ) -> None:
         self._job, self._options, self._staging = job, job.options, staging
-        self._engine, self._progress, self._finished = engine, progress, finished
-        self._syncing = ThreadPoolExecutor(1)
-        self._syncs: list[Any] = []
+        self._engine, self._progress = engine, progress
+        self._stages = Stages(job, engine, progress, finished)
+        self._used: dict[str, str] = {}
         self._resumed = 0
-        self._splits: list[str | None] = []
 
-    def convert(self, pieces: Iterable[Piece], total: Callable[[], int | None]) -> list[TaskResult]:
+    def close(self) -> None:
+        self._stages.close()
+
+    def check_finished(self, tasks: Iterable[ConvertTask], recipe: Recipe) -> None:
+        """Keep only the finished tasks that would come out the same now."""
+        finished, output = self._stages.finished, self._staging.output
+        earlier = {name: result for name, result in finished.items() if result.page}
+        if not earlier:
+            return
+        for name, result in earlier.items():
+            usage.merge(self._used, finished.pop(name).usage)
+        if changes := recipe.usage_differences(self._used, self._engine):
+            allow_restart(output, self._options, changes)
+            self._used = {}
+            self._staging.forget(earlier)
+            return
+        names, changed = [], {}
+
+        def checks() -> Iterable[ConvertTask]:
+            for task in tasks:
+                if task.name in earlier:
+                    names.append(task.name)
+                    yield task._replace(earlier=earlier[task.name])
+
+        shared = Watched(self._job, recipe.named)
+        for done, (at, verdict) in enumerate(self._engine.run(check_task, shared, checks(), after_crash)):
+            if verdict.holds:
+                finished[names[at]] = earlier[names[at]]
+            elif verdict.changed:
+                changed[at] = verdict.changed
+            self._progress(Progress("Checking", done + 1, len(earlier), "tasks"))
+        if changed:
+            allow_restart(output, self._options, [f"the inputs changed, first {changed[min(changed)]}"])
+
+    def convert(
+        self,
+        tasks: Iterable[ConvertTask],
+        total: Callable[[], int | None],
+        named: Mapping[str, str] | None = None,
+    ) -> list[TaskResult]:
         """Run the first stage, stopping as soon as the results so far can't be committed."""
         rejected: list[dict[str, str]] = []
         base = self._staging.base
@@ -60,86 +99,16 @@ class Driver:
             rejected.extend(result.rejected)
             check_rejected(rejected, self._options)
             schema = _merged(schema, result.schema, "Records of two tasks, or of an append, differ")
-            self._resumed += result.inputs if result is self._finished.get(result.name) else 0
+            usage.merge(self._used, result.usage)
+            self._resumed += result.inputs * (result is self._stages.finished.get(result.name))
 
-        return self._run("Converting", "inputs", convert_piece, pieces, total, check, after_crash)
-
-    def _run(
-        self,
-        stage: str,
-        unit: str,
-        function: Callable[[Job, Any], TaskResult],
-        tasks: Iterable[Piece] | Iterable[Gather],
-        total: Callable[[], int | None],
-        check: Callable[[TaskResult], None] = lambda _: None,
-        after_crash: AfterCrash = retry_twice,
-    ) -> list[TaskResult]:
-        """Each task's result, in the tasks' order."""
-        names: list[str] = []
-        results: dict[str, TaskResult] = {}
-        schemas: dict[Any, Schema] = {}
-        done_before = done_now = 0
-
-        def unfinished() -> Iterator[Piece | Gather]:
-            nonlocal done_before
-            for task in tasks:
-                names.append(name := task.name)
-                if name in self._finished:
-                    done_before += task.inputs
-                else:
-                    yield task
-
-        for _, result in self._engine.run(function, self._job, unfinished(), after_crash):
-            results[result.name] = result.share_schema(schemas)
-            check(result)
-            self._sync_early(result.parts)
-            done_now += result.inputs
-            self._progress(Progress(stage, done_before + done_now, total(), unit))
-        for name in names:
-            if name not in results:
-                results[name] = self._finished[name]
-                check(results[name])
-        return [results[name] for name in names]
-
-    def _sync_early(self, parts: list[Part]) -> None:
-        """Flush likely shards while the rest is converted, so that the commit waits less."""
-        options = self._options
-        if options.sync and not options.shuffle:
-            for shard, *_ in parts:
-                if shard.records == options.records_per_file or (
-                    not options.records_per_file and 2 * shard.size > (options.shard_size or 0)
-                ):
-                    path = storage.join(self._job.folder, shard.path)
-                    self._syncs.append(self._syncing.submit(storage.sync, path))
-
-    def _gather(self, stage: str, tasks: Iterable[Gather], records: int) -> list[list[Part]]:
-        return [r.parts for r in self._run(stage, "records", gather, tasks, lambda: records)]
-
-    def _shards(self, parts: list[Part]) -> list[Shard]:
-        options = self._options
-        plans: list[list[Slice]] = []
-        for side, split in enumerate(self._splits):
-            mine = [part for part in parts if part.shard.split == split]
-            if options.shuffle:
-                from dataprep.write.shuffling import shuffle
-
-                mine = shuffle(
-                    *(mine, options.seed, side, options.shuffle_memory),
-                    lambda tasks, records: self._gather("Shuffling", tasks, records),
-                )
-            plans += planning.plan_shards(mine, options)
-        ready = [planning.is_shard_already(slices, options) for slices in plans]
-        tasks = [
-            Gather(slices) for slices, is_ready in zip(plans, ready, strict=True) if not is_ready
-        ]
-        packed = iter(
-            self._gather("Packing", tasks, sum(task.inputs for task in tasks)) if tasks else ()
+        shared = Watched(self._job, named or {})
+        return self._stages.run(
+            *("Converting", "inputs", run_task, tasks, total),
+            shared=shared,
+            check=check,
+            after_crash=after_crash,
         )
-        return [
-            part.shard
-            for slices, is_ready in zip(plans, ready, strict=True)
-            for part in ([slices[0].part] if is_ready else next(packed))
-        ]
 
     def commit(
         self,
@@ -147,65 +116,146 @@ class Driver:
         skipped: Mapping[str, int],
         class_names: list[str] | None = None,
         empty_schema: Schema | None = None,
+        *,
+        record: Record | None = None,
+        allow_repeat: bool = False,
     ) -> ConvertResult:
-        """Make a dataset of the first stage's results, or an empty one with `empty_schema`."""
-        options, staging, base = self._options, self._staging, self._staging.base
-        rejected = [entry for result in results for entry in result.rejected]
-        check_rejected(rejected, options)
-        if rejected and not any(result.converted for result in results):
-            raise DataprepError(
-                f"Every input was rejected or dropped. The first: {rejected[0]['error']}"
-            )
-        schema = self._schema(results, class_names)
-        schema = complete_schema(self._job, schema)
-        if self._job.hook:
-            class_names = labels.agreed_class_names(results)
-        if options.dedup:
-            from dataprep.write import dedup
+        """Make a dataset of the first stage's results, or an empty one with `empty_schema`.
 
-            results = dedup.deduplicate(
-                self._job,
-                results,
-                schema,
-                (staging.output, base) if base else None,
-                lambda stage, unit, function, tasks, total: self._run(
-                    stage, unit, function, tasks, lambda: total
-                ),
+        With no `record` the rows are a DataFrame's. `allow_repeat` appends even a repeat of them.
+        """
+        job, options, staging, base = self._job, self._options, self._staging, self._staging.base
+        record = record or self._record_of_dataframe()
+        decision, kept = record.decision, record.decision.kept
+        unchanged = decision.changes.get("unchanged", 0)
+        rejected = [entry for result in results for entry in result.rejected]
+        self._check_fruitful(results, rejected, unchanged)
+        rejections = accounts.new_rejections(staging, rejected)
+        is_all_known = unchanged and not rejections[1] and len(rejected) == _inputs(results)
+        digest: dict[str, str] = {}
+        if base and (is_all_known or self._repeats(results, record, base, allow_repeat, digest)):
+            return self._add_nothing(results, skipped, decision)
+        held = _as_results(kept, class_names) if kept else []
+        if job.hook:
+            class_names = labels.agreed_class_names([*held, *results])
+        class_names = class_names or list(options.classes or ()) or None
+        schema = self._schema([*held, *results], class_names)
+        if options.dedup and results:
+            from dataprep.write.dedup import deduplicate
+
+            appended = (staging.output, base) if base else None
+            results = deduplicate(job, results, schema, appended, self._stages.run)
+        parts = [part for result in results for part in result.parts]
+        old = list(base.shards) if base else []
+        if kept:
+            old = self._stages.without(
+                staging.output, kept.manifest.shards, kept.removals, staging.inside
             )
-        self._splits = splitting.split_names(self._job, [p for r in results for p in r.parts])
-        advice.suggest_raw_arrays(schema)
-        shards = self._shards([part for result in results for part in result.parts])
-        summary = self._summary(results, shards, skipped)
-        if not shards:
-            _log.warning("No records came of this conversion.")
-        inside = staging.folder.removeprefix(f"{staging.output}/")
-        shards = [
-            s._replace(
-                path=f"{inside}/{s.path}", index_path=s.index_path and f"{inside}/{s.index_path}"
-            )
-            for s in shards
-        ]
+        sides = splitting.split_names(job, [*parts, *(Part(s, 0) for s in old if kept)])
+        splits = [name for name in sides if name]
+        if base and (parts or splits):
+            appending.check_splits(staging.output, base, splits)
+        shards = [shard.under(staging.inside) for shard in self._stages.shards(parts, sides)]
+        added = accounts.counts(
+            results, shards, splits, accounts.with_unchanged(skipped, unchanged)
+        )
+        entry = accounts.counts([*held, *results], old + shards, splits, skipped) if kept else added
+        used = self._all_used(kept)
+        entry = entry | accounts.stage_provenance(staging, record, results, used) | digest
         if base is not None and base.shards:
             both = base.schema is not None and schema is not None
             schema = _merged(base.schema, schema, "") if both or not shards else None
         manifest = Manifest(
-            options.format,
-            options.compression,
-            [*(base.shards if base else ()), *shards],
-            schema if shards or base else empty_schema,
+            *(options.format, options.compression, old + shards),
+            schema if old or shards or base else empty_schema,
             class_names or (base.class_names if base else None),
-            [n for n in self._splits if n],
-            self._stage_rejected(rejected, inside),
-            [*(base.conversions if base else ()), summary],
+            list(dict.fromkeys([*(base.splits if base else ()), *splits])),
+            accounts.stage_rejections(staging, *rejections),
+            [*(base.conversions if base else ()), entry],
         )
+        self._advise(results, manifest, added["narrowed"], is_update=kept is not None)
         self._progress(Progress("Committing", 0, len(shards), "shards"))
-        for sync in self._syncs:
-            sync.result()  # The system reports a failed write only once.
-        commit.commit(staging.output, manifest, base, options, staging.check_lock)
-        return result_of(staging.output, summary, self._resumed)
+        self._stages.wait_for_syncs()
+        receipt = record.receipt | {"used": used}
+        source = kept.manifest if kept else base
+        commit.commit(staging.output, manifest, source, options, staging.check_lock, receipt)
+        self._progress(Progress("Committing", len(shards), len(shards), "shards"))
+        removed = sum(map(len, kept.removals.values())) if kept else 0
+        return accounts.result_of(
+            staging.output, added, resumed=self._resumed, removed=removed, action=decision.action
+        )
 
-    def close(self) -> None:
-        self._syncing.shutdown(cancel_futures=True)
+    def _record_of_dataframe(self) -> Record:
+        staging, recipe = self._staging, Recipe(self._options, self._job.hook, {})
+        action = "append" if staging.base else "overwrite" if staging.existing else "create"
+        return Record(recipe, ["a DataFrame"], Decision(action))
+
+    def _check_fruitful(
+        self, results: list[TaskResult], rejected: list[dict[str, str]], unchanged: int
+    ) -> None:
+        check_rejected(rejected, self._options)
+        if unchanged or any(result.converted or result.parts for result in results):
+            return
+        if rejected:
+            raise DataprepError(
+                f"Every input was rejected or dropped. The first: {rejected[0]['error']}"
+            )
+        staging, options = self._staging, self._options
+        inputs = _inputs(results)
+        if (inputs or options.update) and not options.append and staging.holds_records():
+            cause = (
+                f"The hook gave no record for any of {counted(inputs, 'input')}: does it return one?"
+                if inputs
+                else "The source is empty."
+            )
+            raise FutileError(
+                f"{cause} The dataset in {staging.output} stays as it is. To have an empty one "
+                "there, delete it first."
+            )
+
+    def _repeats(
+        self,
+        results: list[TaskResult],
+        record: Record,
+        base: Manifest,
+        allow_repeat: bool,
+        digest: dict[str, str],
+    ) -> bool:
+        """Whether the dataset has these records. If their digest was taken, it goes in `digest`."""
+        is_blind = record.ledger is None or not all("ledger" in one for one in base.conversions)
+        if self._options.dedup or not (is_blind or record.decision.is_second_pass):
+            return False
+        from dataprep.provenance.repeats import Repeats
+
+        output, parts = self._staging.output, [p.shard for r in results for p in r.parts]
+        repeats = Repeats(self._job, self._engine, parts, output, base)
+        if record.decision.is_second_pass and (stored := repeats.count_stored()):
+            if stored < repeats.records:
+                raise FutileError(
+                    f"{output} has had these inputs with another hook or other options, and "
+                    f"{stored:,} of the {counted(repeats.records, 'record')} would be repeated. "
+                    "Give --update to replace the old records, or name only new inputs."
+                )
+            return True
+        is_repeat = repeats.equals_a_conversion(only_without_ledger=record.ledger is not None)
+        if "digest" in vars(repeats):
+            digest["digest"] = repeats.digest
+        if is_repeat and allow_repeat:
+            _log.warning("%s has these very records already, and gets them again.", output)
+        return is_repeat and not allow_repeat
+
+    def _add_nothing(
+        self, results: list[TaskResult], skipped: Mapping[str, int], decision: Decision
+    ) -> ConvertResult:
+        output = self._staging.output
+        self._staging.clear()
+        _log.warning("%s has all of this already. Nothing is added.", output)
+        unchanged = decision.changes.get("unchanged", 0)
+        unchanged += sum(result.converted + result.dropped for result in results)
+        failed = [TaskResult(result.name, rejected=result.rejected) for result in results]
+        counts = accounts.counts(failed, [], [], accounts.with_unchanged(skipped, unchanged))
+        changes = {"added": 0, "unchanged": unchanged}
+        return accounts.result_of(output, counts, action="nothing", changes=changes)
 
     def _schema(self, results: list[TaskResult], class_names: list[str] | None) -> Schema | None:
         schema = None
@@ -224,54 +274,50 @@ class Driver:
                 )
         if any(result.opaque for result in results):
             schema = None
-        if (base := self._staging.base) is not None and base.shards:
-            _check_appendable(self._staging.output, base, schema, class_names)
+        schema = complete_schema(self._job, schema)
+        base = self._staging.base
+        if base is not None and base.shards and any(result.parts for result in results):
+            appending.check_records(self._staging.output, base, schema, class_names)
         return schema
 
-    def _summary(
-        self,
-        results: list[TaskResult],
-        shards: list[Shard],
-        skipped: Mapping[str, int],
-    ) -> dict[str, Any]:
-        narrowed = dict.fromkeys(name for result in results for name in result.narrowed)
-        advice.warn_narrowed(narrowed, {n for r in results for n in r.plain_floats})
-        return {
-            "id": self._staging.job_id,
-            "records": sum(shard.records for shard in shards),
-            "shards": len(shards),
-            "bytes": sum(shard.size for shard in shards),
-            "splits": {
-                name: sum(shard.records for shard in shards if shard.split == name)
-                for name in self._splits
-                if name
-            },
-            "inputs": sum(result.inputs for result in results) + sum(skipped.values()),
-            "converted": sum(result.converted for result in results),
-            "dropped": sum(result.dropped for result in results),
-            "rejected": sum(len(result.rejected) for result in results),
-            "skipped": sum(skipped.values()),
-            "skipped_reasons": dict(sorted(skipped.items())),
-            "duplicates": sum(r.duplicates for r in results),
-            "narrowed": list(narrowed),
-        }
+    def _all_used(self, kept: Kept | None) -> dict[str, str]:
+        warn_of_varied(self._used)
+        used = dict(kept.used) if kept else {}
+        usage.merge(used, self._used)
+        return dict(sorted(used.items()))
 
-    def _stage_rejected(self, rejected: list[dict[str, str]], inside: str) -> str | None:
-        output, base = self._staging.output, self._staging.base
-        earlier = base.rejected if base else None
-        if not rejected:
-            return earlier
-        lines = storage.read_bytes(storage.join(output, earlier)) if earlier else b""
-        lines += "".join(f"{json.dumps(entry)}\n" for entry in rejected).encode()
-        path = f"{inside}/{commit.REJECTED}"
-        storage.write_atomically(storage.join(output, path), lines, durable=False)
-        return path
+    def _advise(
+        self, results: list[TaskResult], manifest: Manifest, narrowed: list[str], *, is_update: bool
+    ) -> None:
+        advice.warn_narrowed(narrowed, {name for one in results for name in one.plain_floats})
+        if any(result.parts for result in results):
+            advice.suggest_raw_arrays(manifest.schema)
+        elif not is_update:
+            _log.warning("No records came of this conversion.")
+        filled = {shard.split for shard in manifest.shards}
+        for name in manifest.splits:
+            if filled and name not in filled:
+                _log.warning("The split %r has no records. Check the rule that fills it.", name)
 
 
-def result_of(output: str, summary: Mapping[str, Any], resumed: int) -> ConvertResult:
-    return ConvertResult(
-        output=output, resumed=resumed, **{k: v for k, v in summary.items() if k != "id"}
-    )
+def _as_results(kept: Kept, source_classes: list[str] | None) -> list[TaskResult]:
+    """What an update keeps, as if tasks had just made it. Its parts stand for "some records"."""
+    old = kept.manifest
+    class_names = source_classes if old.class_names == kept.classes else old.class_names
+    some: list[Any] = [Part(Shard("", 0, 0, 0), 0)]
+    results = [TaskResult("", duplicates=sum(one.get("duplicates", 0) for one in old.conversions))]
+    for page in kept.pages:
+        result = TaskResult("", converted=page.converted, dropped=page.dropped)
+        if any(page.records.values()):
+            schema = schema_from_json(page.schema)
+            result = replace(result, parts=some, schema=schema, opaque=page.opaque)
+            result.narrowed, result.class_names = page.narrowed, class_names
+        results.append(result)
+    return results
+
+
+def _inputs(results: list[TaskResult]) -> int:
+    return sum(result.inputs for result in results)
 
 
 def _merged(earlier: Schema | None, later: Schema | None, what: str) -> Schema | None:
@@ -285,28 +331,3 @@ def _merged(earlier: Schema | None, later: Schema | None, what: str) -> Schema |
 
 def _has_feature(schema: Schema, name: str) -> bool:
     return any(feature == name or feature.startswith(f"{name}.") for feature in schema)
-
-
-def _check_appendable(
-    output: str, base: Manifest, schema: Schema | None, class_names: list[str] | None
-) -> None:
-    old_names, new_names = base.class_names or [], class_names or []
-    if new_names and new_names[: len(old_names)] != old_names:
-        raise SchemaConflictError(
-            f"{output} numbers its classes differently. Convert to a new folder."
-        )
-    if base.schema is None or schema is None:
-        if base.schema is not None or schema is not None:
-            _log.warning("The schema can't be checked, since some records came as plain bytes.")
-        return
-    problems = [
-        f"{n!r} is missing" for n, f in base.schema.items() if n not in schema and not f.nullable
-    ]
-    problems += [
-        f"{n!r} is new" for n, f in schema.items() if n not in base.schema and not f.nullable
-    ]
-    if problems:
-        raise SchemaConflictError(
-            f"The records don't have the features of {output}: {', '.join(problems)}. "
-            "Give them the same features, or convert to a new folder."
-        )

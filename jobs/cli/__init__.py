@@ -13,6 +13,7 @@ _COMMANDS = {
     "inspect": "jobs.cli.datasets:inspect",
     "head": "jobs.cli.datasets:head",
     "verify": "jobs.cli.datasets:verify",
+    "trace": "jobs.cli.trace:trace",
     "stats": "jobs.cli.stats:stats",
     "report": "jobs.cli.stats:report",
     "compare": "jobs.cli.stats:compare",

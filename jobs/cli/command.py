@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from dataprep.runtime.output import set_debug
 from jobs.display import printable
 from readers.errors import DataprepError
 
@@ -36,6 +37,7 @@ def reported(run: Callable[..., Result]) -> Callable[..., None]:
     @functools.wraps(run)
     def command(as_json: bool, debug: bool, **options: Any) -> None:
         _log_to_stderr()
+        set_debug(debug)
         started = time.monotonic()
         try:
             # What the user's code prints must not get between the result and its reader.

@@ -20,6 +20,7 @@ from readers.wording import byte_size, counted
 if TYPE_CHECKING:
     from readers.schema import Feature
 
+_SHOWN_ORIGINS = 3
 _SHOWN_VALUES = 12
 _SHOWN_CHARACTERS = 80
 
@@ -33,6 +34,7 @@ _data = click.argument("data", nargs=-1, required=True)
 def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
     """Show the size and the schema of a dataset or a source."""
     from readers.datasets.dataset import DatasetReader
+    from readers.datasets.origin import describe_origin, origins
 
     reader = readers.open_reader(list(data), **reader_options)
     counts = [count for _, count in reader.create_shards().values()]
@@ -63,6 +65,12 @@ def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
     lines += ["schema:"] * bool(types) + [
         f"  {name:{width}}  {text}" for name, text in types.items()
     ]
+    made = reader.manifests.values() if isinstance(reader, DatasetReader) else ()
+    fields["origins"] = found = [origin for manifest in made for origin in origins(manifest)]
+    if len(found) > _SHOWN_ORIGINS:
+        lines.append(f"origin: the last {_SHOWN_ORIGINS} of {len(found):,} conversions follow")
+    for origin in found[-_SHOWN_ORIGINS:]:
+        lines += ["origin:", *(f"  {label + ':':17}{text}" for label, text in describe_origin(origin))]
     fields |= {"schema": schema_to_json(metadata.schema), "columns": metadata.column_dtypes}
     return Result(fields, "\n".join(lines))
 
@@ -93,7 +101,11 @@ def _describe_feature(feature: Feature) -> str:
 @reported
 def head(data: tuple[str, ...], count: int, reader_options: dict[str, Any]) -> Result:
     """Show the first records. With --json they are whole, and bytes that aren't text are base64."""
+    from readers.datasets.folder_keys import with_folder_keys
+
     reader = readers.open_reader(list(data), **reader_options)
+    reader.expect_at_most(count)
+    reader = with_folder_keys(reader)
     tasks = (
         readers.Task(name, first, first + min(size, count))
         for name, (first, size) in reader.create_shards().items()

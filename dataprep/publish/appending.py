@@ -1,0 +1,94 @@
+"""What an append must share with its dataset, so that the old records keep their meaning."""
+
+from __future__ import annotations
+
+import logging
+
+from dataprep.encoding.rows import SchemaConflictError
+from dataprep.options import ConvertOptions
+from readers.datasets.manifest import Manifest
+from readers.datasets.origin import origins
+from readers.errors import DataprepError
+from readers.schema import DECIMAL, Feature, Schema, merge_schemas
+
+_SPLIT_RULE = ("split", "split_key", "split_by")
+# Values of these types are read the same once the type is unknown.
+_AS_STORED = (None, "int64", "float", "double", "binary", "large_binary")
+
+_log = logging.getLogger("dataprep")
+
+
+def check_options(output: str, base: Manifest, options: ConvertOptions) -> None:
+    """The checks that need no record."""
+    pairs: list[tuple[str, object, object]] = [
+        ("format", base.format, options.format),
+        ("compression", base.compression, options.compression),
+    ]
+    if options.split or (options.is_split and base.shards and not base.splits):
+        pairs.append(("splits", base.splits, [name for name, _ in options.split] or "others"))
+    rules = [rule for one in origins(base) if (rule := _split_rule(one["options"]))]
+    if rules and options.is_split:
+        pairs.append(("split rule", rules[0], _split_rule(options.as_typed())))
+    for what, old, new in pairs:
+        if old != new:
+            raise DataprepError(
+                f"{output} has the {what} {old!r}, and this append {new!r}. Give the same."
+            )
+    if options.split and not rules:
+        _log.warning("%s doesn't record its split's shares and key. Be sure to give the same.", output)
+
+
+def _split_rule(typed: dict[str, object]) -> str:
+    return " ".join(f"--{n.replace('_', '-')} {typed[n]}" for n in _SPLIT_RULE if n in typed)
+
+
+def check_splits(output: str, base: Manifest, splits: list[str]) -> None:
+    if bool(base.splits) != bool(splits) and (base.splits or base.shards):
+        raise SchemaConflictError(
+            f"{output} has the splits {base.splits!r}, and this append {splits!r}. Give the same."
+        )
+
+
+def check_records(
+    output: str, base: Manifest, schema: Schema | None, class_names: list[str] | None
+) -> None:
+    old_names, new_names = base.class_names or [], class_names or []
+    if new_names and new_names[: len(old_names)] != old_names:
+        raise SchemaConflictError(
+            f"{output} numbers its classes differently. Convert to a new folder."
+        )
+    if base.schema is None or schema is None:
+        if base.schema is not None or schema is not None:
+            _log.warning("The schema can't be checked, since some records came as plain bytes.")
+        return
+    problems = [
+        f"{n!r} is missing" for n, f in base.schema.items() if n not in schema and not f.nullable
+    ]
+    problems += [
+        f"{n!r} is new" for n, f in schema.items() if n not in base.schema and not f.nullable
+    ]
+    merged = merge_schemas(base.schema, schema)
+    problems += [
+        f"{name!r} is {_type(schema[name])} here and {_type(old)} there"
+        for name, old in base.schema.items()
+        if not _reads_the_same(old, merged[name])
+    ]
+    if problems:
+        raise SchemaConflictError(
+            f"The records don't have the features of {output}: {', '.join(problems)}. "
+            "Give them the same features, or convert to a new folder."
+        )
+
+
+def _reads_the_same(old: Feature, merged: Feature) -> bool:
+    """Whether the old records would still be decoded with their own type and shape."""
+    is_wider_decimal = all(DECIMAL.fullmatch(f.dtype or "") for f in (old, merged))
+    keeps_type = old.dtype == merged.dtype or old.dtype in _AS_STORED or is_wider_decimal
+    # One size that varies is found from the count of the values. Two can't be.
+    keeps_rank = len(old.shape) == len(merged.shape) and merged.shape.count(None) <= 1
+    return old.kind is None or (keeps_type and (keeps_rank or old.shape == merged.shape))
+
+
+def _type(feature: Feature) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
+    return f"{feature.dtype or feature.kind}{f'[{sizes}]' if sizes else ''}"
