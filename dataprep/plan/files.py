@@ -7,9 +7,7 @@ called any number of times after that.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import logging
 import os
 from array import array
 from collections import Counter, deque
@@ -18,23 +16,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from dataprep.execute.classes import merge_classes
-from dataprep.execute.inputs import record_editor
 from dataprep.plan import planning
 from dataprep.plan.job import ConvertTask, Job, UnitShare
 from dataprep.progress import OnProgress, Progress
-from dataprep.provenance.task import file_digests, rows_digest
-from dataprep.provenance.units import Fingerprint, TableFiles, unit_name
+from dataprep.provenance.task import file_digests
+from dataprep.provenance.units import Fingerprint, unit_name
 from dataprep.runtime.engines import ENGINES, Engine
-from readers.base import Reader, Task, digest
-from readers.datasets.dataset import DatasetReader
-from readers.files import split_folders
+from readers.base import digest
 from readers.files.base import FileReader
 from readers.files.catalog import Catalog
 from readers.files.folder import FolderReader
 from readers.files.listing import Listing, ListingFullError
 from readers.files.samples import Grouper, Item, split_name
 from readers.io import storage
-from readers.schema import Schema, schema_to_json
+from readers.schema import Schema
 
 
 class FileSource:

@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import logging
-import os
-from array import array
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dataprep.execute.classes import merge_classes
 from dataprep.execute.inputs import record_editor
 from dataprep.plan import planning
-from dataprep.plan.job import ConvertTask, Job, UnitShare
+from dataprep.plan.job import ConvertTask, Job
 from dataprep.progress import OnProgress, Progress
-from dataprep.provenance.task import file_digests, rows_digest
-from dataprep.provenance.units import Fingerprint, TableFiles, unit_name
+from dataprep.provenance.task import rows_digest
+from dataprep.provenance.units import Fingerprint, TableFiles
 from dataprep.runtime.engines import Engine
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
 from readers.files import split_folders
-from readers.files.base import FileReader
-from readers.files.catalog import Catalog
-from readers.files.folder import FolderReader
-from readers.files.listing import Listing, ListingFullError
-from readers.files.samples import Grouper, Item, split_name
-from readers.io import storage
 from readers.schema import Schema, schema_to_json
 
 

@@ -135,7 +135,9 @@ def _append(request: Request, manifest: Manifest) -> Decision:
 def _with_the_same_recipe(request: Request, ledgers: list[Ledger]) -> list[Ledger]:
     """Those whose hook would make the same records of the same inputs as this job's."""
     recipe, holds = request.recipe, {}
-    alike = [one for one in ledgers if not differences(one.recipe, recipe.stored, records_only=True)]
+    alike = [
+        one for one in ledgers if not differences(one.recipe, recipe.stored, records_only=True)
+    ]
     for used in {tuple(one.used.items()) for one in alike}:
         holds[used] = not recipe.usage_differences(dict(used), request.engine)
     return [one for one in alike if holds[tuple(one.used.items())]]
@@ -255,7 +257,9 @@ def _hindrance(job: Job, source: Source) -> str | None:
 def _numbers_hold(old: list[str] | None, new: list[str] | None) -> bool:
     """Whether each class that is in both has the same number."""
     numbers = {name: number for number, name in enumerate(new or ())}
-    return bool(old) == bool(new) and all(numbers.get(n, at) == at for at, n in enumerate(old or ()))
+    return bool(old) == bool(new) and all(
+        numbers.get(n, at) == at for at, n in enumerate(old or ())
+    )
 
 
 def _changes(

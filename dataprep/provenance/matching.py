@@ -98,7 +98,9 @@ def _listed(source: FileSource, prefixes: Any) -> tuple[_Files, dict[str, int]]:
 
 
 def _by_unit(mask: Any, counts: dict[str, int]) -> dict[str, Any]:
-    return dict(zip(counts, np.split(mask, np.cumsum(list(counts.values()), dtype=int)), strict=False))
+    return dict(
+        zip(counts, np.split(mask, np.cumsum(list(counts.values()), dtype=int)), strict=False)
+    )
 
 
 def _digests(source: FileSource, chosen: Any, counts: dict[str, int]) -> Any:
@@ -122,7 +124,9 @@ def new_files(source: FileSource, ledgers: list[Ledger]) -> Match:
             old.add(end - start, names=_hashes("", names), paths=_hashes(f"{root}/", names))
         present = np.asarray(columns.states) == PRESENT
         old.add(0, stamps=columns.stamps, digests=columns.digests, present=present.astype("u8"))
-    new, counts = _listed(source, lambda unit: {"names": "", "paths": f"{source.units[unit].root}/"})
+    new, counts = _listed(
+        source, lambda unit: {"names": "", "paths": f"{source.units[unit].root}/"}
+    )
     present = old["present"].astype(bool)
 
     def is_known(new_values: Any, old_values: Any) -> Any:

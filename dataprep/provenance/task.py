@@ -197,7 +197,9 @@ def check_task(shared: Watched, task: ConvertTask) -> Verdict:
     page = Page.from_bytes(data)
     if task.context != earlier.context:
         return Verdict(False, "the source's classes or types")
-    if changed := (_changed_rows(job.reader, task, page) if job.reader else _changed_file(task, page)):
+    if changed := (
+        _changed_rows(job.reader, task, page) if job.reader else _changed_file(task, page)
+    ):
         return Verdict(False, changed)
     if not earlier.rejected:
         return Verdict(True)

@@ -65,7 +65,9 @@ def _place(manifests: Any, path: str) -> tuple[str, dict[str, Any], int]:
     """A shard's dataset and conversion, and how many records that gave its split before it."""
     manifest: Manifest
     for root, manifest in manifests.items():
-        for entry, shards in zip(manifest.conversions, manifest.shards_by_conversion(), strict=True):
+        for entry, shards in zip(
+            manifest.conversions, manifest.shards_by_conversion(), strict=True
+        ):
             for at, shard in enumerate(shards):
                 if "ledger" in entry and storage.join(root, shard.path) == path:
                     before = (one.records for one in shards[:at] if one.split == shard.split)

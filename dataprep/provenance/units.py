@@ -100,7 +100,9 @@ def _of_datasets(reader: DatasetReader) -> dict[str, Fingerprint]:
     """The same bytes may get another meaning from their manifest or their side files."""
     splits, classes = reader.shard_splits(), reader.shard_classes()
     schemas = digest([schema_to_json(one.schema) for one in reader.manifests.values()])
-    numberings = {id(names): digest(names) for names in {id(n): n for n in classes.values()}.values()}
+    numberings = {
+        id(names): digest(names) for names in {id(n): n for n in classes.values()}.values()
+    }
     found = {}
     for name, checksum in reader.source_units():
         own = Fingerprint(checksum, checksum) if checksum else of_file(storage.info(name))

@@ -35,7 +35,9 @@ def check_options(output: str, base: Manifest, options: ConvertOptions) -> None:
                 f"{output} has the {what} {old!r}, and this append {new!r}. Give the same."
             )
     if options.split and not rules:
-        _log.warning("%s doesn't record its split's shares and key. Be sure to give the same.", output)
+        _log.warning(
+            "%s doesn't record its split's shares and key. Be sure to give the same.", output
+        )
 
 
 def _split_rule(typed: dict[str, object]) -> str:

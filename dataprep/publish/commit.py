@@ -45,7 +45,9 @@ def commit(
     links = {target: source for target, source in links.items() if target != source}
     if options.flat:
         links = {target: source for target, source in links.items() if "/" not in target}
-    obsolete = [p for p in (old.files() if old else dataset_files(output, options)) if p not in kept]
+    obsolete = [
+        p for p in (old.files() if old else dataset_files(output, options)) if p not in kept
+    ]
     _refuse_to_replace_strangers(output, links.keys() - obsolete)
     in_the_way = [path for path in obsolete if options.flat or path in links]
     if options.sync:
@@ -81,7 +83,9 @@ def _published(staged: Manifest, old: Manifest | None, options: ConvertOptions) 
         numbers[shard.split] += 1
         name = f"data-{number}{options.suffix}"
         index_path = shard.index_path and f"index/{folder}-{number}"
-        return shard._replace(path=name if options.flat else f"{folder}/{name}", index_path=index_path)
+        return shard._replace(
+            path=name if options.flat else f"{folder}/{name}", index_path=index_path
+        )
 
     *earlier, last = staged.conversions
     if "ledger" in last:

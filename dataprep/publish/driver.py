@@ -74,14 +74,18 @@ class Driver:
                     yield task._replace(earlier=earlier[task.name])
 
         shared = Watched(self._job, recipe.named)
-        for done, (at, verdict) in enumerate(self._engine.run(check_task, shared, checks(), after_crash)):
+        for done, (at, verdict) in enumerate(
+            self._engine.run(check_task, shared, checks(), after_crash)
+        ):
             if verdict.holds:
                 finished[names[at]] = earlier[names[at]]
             elif verdict.changed:
                 changed[at] = verdict.changed
             self._progress(Progress("Checking", done + 1, len(earlier), "tasks"))
         if changed:
-            allow_restart(output, self._options, [f"the inputs changed, first {changed[min(changed)]}"])
+            allow_restart(
+                output, self._options, [f"the inputs changed, first {changed[min(changed)]}"]
+            )
 
     def convert(
         self,

@@ -166,7 +166,9 @@ class _Run:
         return RangeSource(self._reader, self._units, job, self._engine, self._progress)
 
     def _decide(self, manifest: Manifest | None, job: Job, source: Source) -> Decision:
-        request = Request(self._output, manifest, job, self._recipe, self._scope, source, self._engine)
+        request = Request(
+            self._output, manifest, job, self._recipe, self._scope, source, self._engine
+        )
         return decide(request)
 
     def _dry_run(self) -> ConvertResult:
@@ -199,9 +201,13 @@ class _Run:
                 if decision.action != "nothing":
                     if staging.base and (known := decision.changes["unchanged"]):
                         had = counted(known, "input")
-                        _log.warning("%s has %s already, which it won't get again.", self._output, had)
+                        _log.warning(
+                            "%s has %s already, which it won't get again.", self._output, had
+                        )
                     driver.check_finished(source.tasks(), self._recipe)
-                    results = driver.convert(source.tasks(), lambda: source.total, self._recipe.named)
+                    results = driver.convert(
+                        source.tasks(), lambda: source.total, self._recipe.named
+                    )
             if before and reader.fingerprint() != before:
                 raise ChangedError(
                     "A source changed while it was read. Convert again with --overwrite."
@@ -212,7 +218,9 @@ class _Run:
                 result = self._nothing(staging, decision, skipped)
             else:
                 ledger = None if self._options.flat else self._ledger(source, decision)
-                record = accounts.Record(self._recipe, self._sources, decision, ledger, self._receipt)
+                record = accounts.Record(
+                    self._recipe, self._sources, decision, ledger, self._receipt
+                )
                 result = driver.commit(
                     results, skipped, source.class_names, source.empty_schema(), record=record
                 )
@@ -224,12 +232,17 @@ class _Run:
             unmatched=source.unmatched,
         )
 
-    def _nothing(self, staging: Staging, decision: Decision, skipped: Counter[str]) -> ConvertResult:
+    def _nothing(
+        self, staging: Staging, decision: Decision, skipped: Counter[str]
+    ) -> ConvertResult:
         staging.clear()
         if staging.base is not None:
             _log.warning("%s has all of this already. Nothing is added.", self._output)
             # A retry of the last append gets that append's own result.
-            last, is_stamped = staging.base.conversions[-1], all(u.stamp for u in self._units.values())
+            last, is_stamped = (
+                staging.base.conversions[-1],
+                all(u.stamp for u in self._units.values()),
+            )
             if last["id"] == staging.job_id and is_stamped:
                 return self._result_of(last, action="nothing")
         skipped = accounts.with_unchanged(skipped, decision.changes["unchanged"])

@@ -144,7 +144,9 @@ def check_folder(output: str) -> None:
     for name, key in ((JOB_FILE, "options"), (COMMIT_FILE, "summary")):
         with contextlib.suppress(*storage.NO_SUCH_FILE):
             # A power cut may leave ours empty.
-            if (text := storage.read_bytes(storage.join(output, name))) and key not in _parsed(text):
+            if (text := storage.read_bytes(storage.join(output, name))) and key not in _parsed(
+                text
+            ):
                 strangers.append(storage.basename(name))
     if strangers or storage.is_file(folder):
         raise OutputExistsError(

@@ -128,7 +128,9 @@ def _describe(result: ConvertResult) -> str:
         made = counted(result.records + result.duplicates, "record")
         removed = counted(result.duplicates, "duplicate")
         lines.append(f"{made} made = {result.records:,} written + {removed} removed")
-    lines += [f"Annotations: {kind}: {count:,}" for kind, count in result.unmatched.items() if count]
+    lines += [
+        f"Annotations: {kind}: {count:,}" for kind, count in result.unmatched.items() if count
+    ]
     if result.resumed:
         lines.append(f"An earlier run had finished {result.resumed:,} of the inputs.")
     return "\n".join(lines)

@@ -70,7 +70,10 @@ def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
     if len(found) > _SHOWN_ORIGINS:
         lines.append(f"origin: the last {_SHOWN_ORIGINS} of {len(found):,} conversions follow")
     for origin in found[-_SHOWN_ORIGINS:]:
-        lines += ["origin:", *(f"  {label + ':':17}{text}" for label, text in describe_origin(origin))]
+        lines += [
+            "origin:",
+            *(f"  {label + ':':17}{text}" for label, text in describe_origin(origin)),
+        ]
     fields |= {"schema": schema_to_json(metadata.schema), "columns": metadata.column_dtypes}
     return Result(fields, "\n".join(lines))
 
