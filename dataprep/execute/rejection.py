@@ -49,19 +49,24 @@ def check_rejected(rejected: list[dict[str, str]], options: ConvertOptions) -> N
 def after_crash(task: ConvertTask, crashes: list[Crash]) -> ConvertTask | None:
     """The task to run once its worker has died, or None to give up.
 
-    One death may be the machine's doing. A second on the same input is that input's, and so is a
-    timeout.
+    A first death may be the machine's doing, and a second that of a hook that leaks. With the
+    `journal`, the third attempt calls the hook on that input first, so a death then is the input's.
+    So is a timeout.
     """
-    last = crashes[-1]
+    *earlier, last = crashes
     blamed = dict(task.crashes)
-    again = sum(crash.place == last.place for crash in crashes) > 1
-    if (again or last.timed_out) and last.place is not None and last.place not in blamed:
+    is_sure = last.timed_out or (len(earlier) > 1 and earlier[-1].place == last.place)
+    if is_sure and last.place is not None and last.place not in blamed:
         return task._replace(crashes=(*task.crashes, (last.place, last.how)))
-    return task if sum(crash.place not in blamed for crash in crashes) < 4 else None
+    furthest, in_vain = -1, 0
+    for place in (crash.place for crash in crashes if crash.place not in blamed):
+        in_vain += place is None or place <= furthest
+        furthest = max(furthest, place or 0)
+    return task if in_vain < 4 else None
 
 
 def crash_error(name: str, how: str) -> UserCodeError:
     """The error for an input that `after_crash` has blamed."""
     if "--input-timeout" in how:
         return UserCodeError(f"The hook hung on {name}: it {how}.")
-    return UserCodeError(f"The hook crashed its process on {name}, twice: it {how}.")
+    return UserCodeError(f"The hook crashed its process on {name}, each time: it {how}.")

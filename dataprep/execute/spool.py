@@ -20,25 +20,25 @@ from dataprep.runtime.supervisor import run_task
 from dataprep.runtime.worker import dumps
 
 
-def convert_here(job: Job, number: int, batches: Iterable[pa.RecordBatch]) -> TaskResult:
-    return convert_batches(job, ConvertTask(number, 0, []), batches, f"partition {number}")
+def convert_here(job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch]) -> TaskResult:
+    return convert_batches(job, task, batches, f"partition {task.number}")
 
 
 def convert_in_worker(
-    job: Job, number: int, batches: Iterable[pa.RecordBatch], worker: Worker, file: IO[bytes]
+    job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch], worker: Worker, file: IO[bytes]
 ) -> TaskResult:
     """`file` is an empty temporary file with a name."""
     batches = iter(batches)
     if (first := next(batches, None)) is None:
-        return convert_here(job, number, [])
+        return convert_here(job, task, [])
     with pa.ipc.new_stream(file, first.schema) as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
     file.flush()
-    call = Call(partial(_convert_file, file.name), dumps(job), ConvertTask(number, 0, []))
+    call = Call(partial(_convert_file, file.name), dumps(job), task)
     return run_task(worker, call, after_crash)
 
 
 def _convert_file(path: str, job: Job, task: ConvertTask) -> TaskResult:
     with pa.OSFile(path) as file:
-        return convert_batches(job, task, pa.ipc.open_stream(file), f"partition {task.number}")
+        return convert_here(job, task, pa.ipc.open_stream(file))

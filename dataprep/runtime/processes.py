@@ -74,13 +74,14 @@ class Worker:
         self._lock = threading.RLock()
         self._killed = False
         self._memory = tempfile.TemporaryFile()  # noqa: SIM115
+        self._journal = tempfile.TemporaryFile()  # noqa: SIM115
         self._start()
 
     def _start(self) -> None:
         self.connection, theirs = Pipe()
         self._shared: bytes | None = None
         mark = f"DATAPREP_WORKER_{uuid.uuid4().hex}"
-        descriptors = (theirs.fileno(), self._memory.fileno())
+        descriptors = (theirs.fileno(), self._memory.fileno(), self._journal.fileno())
         breadcrumb.clear(self._memory.fileno())
         root = str(Path(__file__).resolve().parents[2])
         # -P keeps the working folder, with its own `trainer.py` or `jobs/`, off the path.
@@ -112,10 +113,13 @@ class Worker:
         with self._process.stdout as lines:
             output.relay(lines, f"[{self.name}] " if self.name else "")
 
-    def send(self, call: Call) -> None:
+    def send(self, call: Call, *, again: bool = False) -> None:
+        """With `again`, the call follows one that crashed, and keeps a `journal`."""
+        if not again:
+            self._journal.truncate(0)
         path = [os.path.abspath(folder) for folder in sys.path]
         shared = None if call.shared == self._shared else call.shared
-        message = (path, shared, pickle.dumps((call.function, call.item)))
+        message = (path, shared, pickle.dumps((call.function, call.item)), again)
         self._shared = call.shared
         breadcrumb.clear(self._memory.fileno())
         self._place: int | None = None
@@ -190,6 +194,7 @@ class Worker:
         self._wait()
         self.kill()
         self._memory.close()
+        self._journal.close()
 
     def _wait(self) -> int:
         with contextlib.suppress(subprocess.TimeoutExpired):

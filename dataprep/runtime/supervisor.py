@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress, Progress
 from dataprep.runtime.processes import Call, Crash, Worker
@@ -27,14 +27,6 @@ _SECONDS_FOR_THE_CAUSE = 2
 
 class WorkerLostError(DataprepError):
     """A worker died or stopped answering."""
-
-
-class Split(NamedTuple):
-    """A policy's answer for a task: run these items instead, each in a fresh worker and under the
-    same policy, and take `merge(their results)` as the task's result."""
-
-    items: Sequence[Any]
-    merge: Callable[[list[Any]], Any]
 
 
 def retry_twice(item: Any, crashes: list[Crash]) -> Any:
@@ -74,12 +66,11 @@ def supervise(
                     else:
                         running[worker] = call._replace(item=item)
                         worker.restart()
-                        worker.send(running[worker])
+                        worker.send(running[worker], again=True)
 
 
 def run_task(worker: Worker, call: Call, after_crash: AfterCrash) -> Any:
     """The result of one call, which the job can't do without."""
-    splits: list[Split] = []
 
     def insist(item: Any, crashes: list[Crash]) -> Any:
         if (item := after_crash(item, crashes)) is None:
@@ -88,18 +79,10 @@ def run_task(worker: Worker, call: Call, after_crash: AfterCrash) -> Any:
                 f"{crashes[-1].how}. Check that the hook file imports, and that the machine has "
                 "enough memory."
             )
-        if isinstance(item, Split):
-            splits.append(item)
-            return None
         return item
 
-    for _, result in supervise({worker: call}, insist):
-        return result
-    results = []
-    for item in splits[0].items:
-        worker.restart()
-        results.append(run_task(worker, call._replace(item=item), after_crash))
-    return splits[0].merge(results)
+    ((_, result),) = supervise({worker: call}, insist)
+    return result
 
 
 def with_restarts(attempt: Callable[[], T], restarts: int) -> T:

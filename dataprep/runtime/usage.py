@@ -119,6 +119,17 @@ def start(folder: str | os.PathLike[str] | None = None, *, all_modules: bool = F
     return _active[-1]
 
 
+def so_far() -> dict[str, str]:
+    """All that is recorded, in the order of first use."""
+    return _active[-1].collect() if _active else {}
+
+
+def adopt(used: Mapping[str, str]) -> None:
+    """Record what another process used on this one's behalf."""
+    for recorder in _active:
+        merge(recorder._used, used)
+
+
 def merge(into: dict[str, str], used: Mapping[str, str]) -> None:
     """Add one record to another. What has two digests in them is marked as `VARIED`."""
     for key, value in used.items():

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from dataprep.progress import Progress
-from dataprep.runtime import breadcrumb
+from dataprep.runtime import breadcrumb, journal
 from readers.errors import DataprepError, UnexpectedError
 from readers.io.allocator import keep_freed_memory
 
@@ -82,7 +82,7 @@ def _beat() -> None:
         time.sleep(_HEARTBEAT_SECONDS)
 
 
-def main(channel: str, shared_memory: str, *preload: str) -> None:
+def main(channel: str, shared_memory: str, journal_file: str, *preload: str) -> None:
     global _parent
     _parent = Connection(int(channel))
     os.set_inheritable(int(channel), False)
@@ -95,7 +95,7 @@ def main(channel: str, shared_memory: str, *preload: str) -> None:
     shared: Any = None
     while True:
         try:
-            path, new_shared, call = _parent.recv()
+            path, new_shared, call, again = _parent.recv()
         except (EOFError, OSError):
             return
         try:
@@ -103,6 +103,7 @@ def main(channel: str, shared_memory: str, *preload: str) -> None:
             sys.path += [folder for folder in path if folder not in sys.path]
             if new_shared is not None:
                 shared = pickle.loads(new_shared)
+            journal.current = journal.Journal(int(journal_file)) if again else None
             function, item = pickle.loads(call)
             reply = dumps(Result(function(shared, item)))
         except Exception as error:

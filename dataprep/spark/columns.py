@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import pyarrow as pa
-from pyspark.sql.types import StructType
+from pyspark.sql import Column, functions
+from pyspark.sql.types import ArrayType, DataType, DecimalType, DoubleType, StructType
 
 from dataprep.spark import private
 from readers.arrow.casts import cast_exactly
@@ -29,6 +32,39 @@ def arrow_schema(schema: StructType) -> pa.Schema:
     return private.to_arrow_schema(schema)
 
 
+def column(name: str) -> Column:
+    """By its whole name, dots included."""
+    return functions.col("`" + name.replace("`", "``") + "`")
+
+
+def without_decimals(kind: DataType) -> DataType:
+    if isinstance(kind, ArrayType):
+        return ArrayType(without_decimals(kind.elementType), kind.containsNull)
+    return DoubleType() if isinstance(kind, DecimalType) else kind
+
+
+def without_vectors(frame: Any, *, sparse: bool = False) -> Any:
+    """With ML vectors as arrays or, with `sparse`, as structs of `size`, `indices` and `values`."""
+    for field in frame.schema:
+        if field.dataType.simpleString() != "vector":
+            continue
+        vector = column(field.name)
+        if sparse:
+            stored = functions.unwrap_udt(vector)
+            every = functions.transform(stored["values"], lambda _, index: index)
+            plain = functions.struct(
+                functions.coalesce(stored["size"], functions.size(stored["values"])).alias("size"),
+                functions.coalesce(stored["indices"], every).alias("indices"),
+                stored["values"].alias("values"),
+            )
+        else:
+            from pyspark.ml.functions import vector_to_array
+
+            plain = vector_to_array(vector)
+        frame = frame.withColumn(field.name, functions.when(vector.isNotNull(), plain))
+    return frame
+
+
 def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """The columns that `schema` names, in its types."""
     check_columns(schema.names, batch.schema.names)
@@ -37,14 +73,14 @@ def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         source = batch.column(field.name)
         if isinstance(source, pa.ExtensionArray):
             source = source.storage
-        column = cast_exactly(source, field.type)
-        if column is None or (column.null_count and not field.nullable):
+        fitted = cast_exactly(source, field.type)
+        if fitted is None or (fitted.null_count and not field.nullable):
             raise DataprepError(
                 f"Column {field.name!r} is {source.type}, and Spark's {field.type} can't hold all "
-                "its values. Give it another type with .schema(...): a time as BIGINT or STRING "
+                "its values. Give it another type in a schema: a time as BIGINT or STRING "
                 "keeps its nanoseconds."
             )
-        columns.append(column)
+        columns.append(fitted)
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 

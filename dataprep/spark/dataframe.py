@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, functions
-from pyspark.sql.types import StructField, StructType
+from pyspark.sql import DataFrame
 
 from dataprep.encoding.columns import schema_of
 from dataprep.execute import spool
 from dataprep.execute.hooks import HookSource
 from dataprep.options import ConvertOptions
-from dataprep.plan.job import Job, TaskResult
+from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.progress import OnProgress, Progress
 from dataprep.spark.actions import map_frame, partition_number
-from dataprep.spark.columns import arrow_schema
+from dataprep.spark.columns import arrow_schema, column, without_vectors
 from dataprep.spark.engine import SparkEngine, borrowed_worker, scratch_folder
 from dataprep.spark.publishing import publish
 from dataprep.summary import ConvertResult
 from readers.errors import DataprepError
-from readers.options import parse_list
-from readers.schema import Schema
+from readers.options import parse_flag, parse_list
 from readers.tables.base import check_columns
+
+_OPTIONS = ("columns", "sparse_vectors")
+
+
+class Division(Protocol):
+    """Sends rows to splits by their values, as `partitionBy` needs."""
+
+    def arrange(self, frame: Any) -> Any:
+        """The DataFrame with each group's rows together, and a last column that tells its group."""
+
+    def divide(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
+        """On an executor: each group's name and rows, without that column."""
+
+    def split_of(self, group: str) -> str: ...
 
 
 def convert_dataframe(
@@ -35,47 +48,60 @@ def convert_dataframe(
     hook: HookSource | None,
     opening: dict[str, Any],
     progress: OnProgress,
+    *,
+    allow_repeat: bool = False,
+    division: Division | None = None,
 ) -> ConvertResult:
     frame = _chosen(frame, options, opening)
-    declared = declared_schema(frame.schema, options, hook)
+    frame = division.arrange(frame) if division else frame
+    declared = None if hook else schema_of(arrow_schema(frame.schema), exact=options.exact)
 
-    def convert(job: Job) -> Iterator[tuple[int, TaskResult]]:
-        done = 0
+    def convert(job: Job) -> list[TaskResult]:
+        done, partitions = 0, {}
         progress(Progress("Converting", done, None, "inputs"))
-        for number, result in map_frame(frame, partial(convert_partition, job)):
-            done += result.inputs
+        for number, results in map_frame(frame, partial(_convert_partition, job, division)):
+            partitions[number] = results
+            done += sum(result.inputs for _, result in results)
             progress(Progress("Converting", done, None, "inputs"))
-            yield number, result
         progress(Progress("Converting", done, done, "inputs"))
+        groups = [group for number in sorted(partitions) for group in partitions[number]]
+        for group, result in groups if division else ():
+            split = division and division.split_of(group)
+            result.parts = [p._replace(shard=p.shard._replace(split=split)) for p in result.parts]
+        return [result for _, result in groups]
 
     engine = SparkEngine(frame.sparkSession.sparkContext, options.workers)
-    return publish(output, options, hook, declared, convert, engine, progress)
+    return publish(
+        output, options, hook, declared, convert, engine, progress, allow_repeat=allow_repeat
+    )
 
 
-def declared_schema(
-    schema: StructType, options: ConvertOptions, hook: HookSource | None
-) -> Schema | None:
-    """The features that the columns become. Raises now if one can't be stored."""
-    return None if hook else schema_of(arrow_schema(schema), exact=options.exact)
+def _convert_partition(
+    job: Job, division: Division | None, batches: Iterable[pa.RecordBatch]
+) -> list[tuple[str, TaskResult]]:
+    """On an executor: what this attempt at the partition wrote, for one group after another."""
+    if division is None:
+        return [("", _convert(job, 0, batches))]
+    runs = (run for batch in batches for run in division.divide(batch))
+    return [
+        (group, _convert(job, place, (rows for _, rows in mine)))
+        for place, (group, mine) in enumerate(itertools.groupby(runs, lambda run: run[0]))
+    ]
 
 
-def is_vector(field: StructField) -> bool:
-    return type(field.dataType).__name__ == "VectorUDT"
-
-
-def convert_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> TaskResult:
-    """On an executor: what this attempt at the partition wrote."""
+def _convert(job: Job, place: int, batches: Iterable[pa.RecordBatch]) -> TaskResult:
+    task = ConvertTask(partition_number(), place, [])
     if job.hook is None:
-        return spool.convert_here(job, partition_number(), batches)
+        return spool.convert_here(job, task, batches)
     with (
         borrowed_worker(job.folder) as worker,
         tempfile.NamedTemporaryFile(prefix="dataprep-", dir=scratch_folder()) as file,
     ):
-        return spool.convert_in_worker(job, partition_number(), batches, worker, file)
+        return spool.convert_in_worker(job, task, batches, worker, file)
 
 
 def _chosen(frame: Any, options: ConvertOptions, opening: dict[str, Any]) -> DataFrame:
-    """The columns and rows to convert, with ML vectors as plain lists."""
+    """The columns and rows to convert, with ML vectors in plain types."""
     if not isinstance(frame, DataFrame) or ".connect." in type(frame).__module__:
         raise DataprepError(
             f"A Spark source must be a DataFrame of a classic session, not {type(frame)}. "
@@ -83,23 +109,16 @@ def _chosen(frame: Any, options: ConvertOptions, opening: dict[str, Any]) -> Dat
         )
     if frame.isStreaming:
         raise DataprepError("A streaming DataFrame has no end. Append its batches in foreachBatch.")
-    for name in opening.keys() - {"columns"}:
-        raise DataprepError(f"The option {name!r} is for readers, and a DataFrame has none.")
+    for name in opening.keys() - _OPTIONS:
+        raise DataprepError(
+            f"The option {name!r} is for readers. A DataFrame has: {', '.join(_OPTIONS)}."
+        )
     if options.master not in (None, master := frame.sparkSession.sparkContext.master):
         raise DataprepError(f"The DataFrame lives on {master}. Leave `master` out.")
     if "columns" in opening:
         names = parse_list(opening["columns"])
         check_columns(names, frame.columns)
-        frame = frame.select(*map(_column, names))
-    for field in filter(is_vector, frame.schema):
-        from pyspark.ml.functions import vector_to_array
-
-        vector = _column(field.name)
-        frame = frame.withColumn(
-            field.name, functions.when(vector.isNotNull(), vector_to_array(vector))
-        )
+        frame = frame.select(*map(column, names))
+    sparse = parse_flag("sparse_vectors", opening.get("sparse_vectors", False))
+    frame = without_vectors(frame, sparse=sparse)
     return frame.limit(options.limit) if options.limit else frame
-
-
-def _column(name: str) -> Any:
-    return functions.col("`" + name.replace("`", "``") + "`")

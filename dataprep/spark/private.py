@@ -58,6 +58,12 @@ def count_executors(context: Any) -> int:
         return context._jsc.sc().getExecutorIds().size()
 
 
+def replace_writer(frame_class: type[Any], writer_class: type[Any]) -> None:
+    """Have `df.write` give a subclass of `DataFrameWriter`, for which Spark has no setting."""
+    with _needing("DataFrame.write"):
+        frame_class.write = frame_class.write.getter(writer_class)
+
+
 def to_arrow_schema(schema: Any) -> Any:
     """With times in UTC, which is the only choice before Spark 4.1."""
     convert = _arrow_function("to_arrow_schema")

@@ -1,96 +1,190 @@
-"""Any reader's tasks as the partitions of a DataFrame."""
+"""Any reader's tasks as the partitions of a DataFrame, on every version of Spark."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
-from pyspark.sql.datasource import DataSourceReader, InputPartition
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
 from dataprep.encoding.columns import schema_of
-from dataprep.spark.columns import arrow_schema, fit_batch
+from dataprep.spark import private, sequences
+from dataprep.spark.columns import arrow_schema, fit_batch, spark_schema
 from readers.base import Reader, Task
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
 from readers.examples.errors import RowError
 from readers.examples.features import Examples
+from readers.files.base import FileReader
+from readers.options import check_integer, parse_list
+from readers.registry import open_reader
 from readers.schema import Schema, merge_schemas
+from readers.tables.base import check_columns
 
-RAW_SCHEMA = pa.schema({"record": pa.binary()})
+SAMPLE_RECORDS = 10_000
 
-_RAW_REMEDY = 'To read the records as bytes, add .option("raw", True).'
-_SAMPLE_REMEDY = 'Raise .option("sample_records", N), or name the columns with .schema(...).'
+_RAW_REMEDY = 'To read the records as bytes, pass raw=True, or .option("raw", True).'
+_SAMPLE_REMEDY = "Raise the option sample_records, or name the columns in a schema."
 _SHARDS_SAMPLED = 16
 
 
-class Scan(DataSourceReader):
-    """Serves a reader of rows."""
+def read_dataframe(
+    spark: SparkSession,
+    data: Any,
+    *,
+    columns: Sequence[str] | str | None = None,
+    schema: StructType | str | None = None,
+    raw: bool = False,
+    records_per_task: int | None = None,
+    sample_records: int = SAMPLE_RECORDS,
+    **options: Any,
+) -> DataFrame:
+    """A dataset, a folder of shards or a table as a DataFrame, with a partition for each task.
 
-    def __init__(self, reader: Reader, schema: StructType, records_per_task: int | None) -> None:
-        self._reader, self._schema = reader, arrow_schema(schema)
-        self._records_per_task = records_per_task
+    `data` and `options` are those of `readers.open_reader`. docs/spark-dataframes.md has the rest.
+    """
+    check_integer("sample_records", sample_records, least=1)
+    if columns is not None and (raw or schema is not None):
+        raise DataprepError("`columns` can't go with `schema` or `raw`, which name the columns.")
+    reader = open_reader(data, **options)
+    if isinstance(reader, FileReader):
+        raise DataprepError(f"{data} holds files, not rows or records. Convert it first.")
+    is_table = reader.metadata.arrow_schema is not None
+    if is_table and raw:
+        raise DataprepError(f"{data} is a table, which has no raw records. Leave `raw` out.")
+    if is_table and columns is not None and not isinstance(data, Reader):
+        reader = open_reader(data, columns=columns, **options)
+    scan = Scan(reader, columns) if is_table else ExampleScan(reader, columns, sample_records)
+    scan = RawScan(reader) if raw else scan
+    if isinstance(schema, str):
+        schema = spark.createDataFrame([], schema).schema
+    schema = schema or scan.schema()
+    tasks = list(reader.tasks(records_per_task))
+    sent = spark.sparkContext.broadcast((scan, arrow_schema(schema), tasks))
 
-    def partitions(self) -> Sequence[InputPartition]:
-        return [InputPartition(task) for task in self._reader.tasks(self._records_per_task)]
+    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        scan, wanted, tasks = sent.value
+        for batch in batches:
+            for number in batch[0].to_pylist():
+                yield from scan.read(tasks[number], wanted)
 
-    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        if partition.value is not None:  # Spark makes one up when there is no task.
-            for batch in self._rows(partition.value):
-                yield fit_batch(batch, self._schema)
-
-    def _rows(self, task: Task) -> Iterator[pa.RecordBatch]:
-        return self._reader.read_batches(task)
+    with private.without_pandas_warning():
+        return spark.range(0, len(tasks), 1, len(tasks) or 1).mapInArrow(read, schema)
 
 
-class RawScan(Scan):
-    def _rows(self, task: Task) -> Iterator[pa.RecordBatch]:
-        for records in self._reader.read_batches(task):
-            yield pa.RecordBatch.from_arrays([records], RAW_SCHEMA.names)
+@dataclass
+class Scan:
+    """Serves a reader of rows. It goes to the executors after `schema`, if that is called."""
+
+    reader: Reader
+    columns: Sequence[str] | str | None = None
+
+    def schema(self) -> StructType:
+        schema = spark_schema(self._all_columns())
+        names = parse_list(self.columns or schema.names)
+        check_columns(names, schema.names)
+        return StructType([schema[name] for name in names])
+
+    def read(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        return (fit_batch(batch, schema) for batch in self._rows(task, schema))
+
+    def _all_columns(self) -> pa.Schema:
+        return self.reader.metadata.arrow_schema
+
+    def _rows(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        return self.reader.read_batches(task)
 
 
-class ExampleScan(Scan):
-    """Decodes Examples by the manifest's schema, the `sampled` one, or else the DataFrame's.
+class _RecordScan(Scan):
+    """Spark's `partitionBy` moves columns from the records to `key=value` folders."""
 
-    With `whole`, a feature that the sample didn't show is an error and not left out.
+    @functools.cached_property
+    def _keys(self) -> dict[str, dict[str, pa.Scalar]]:
+        values: dict[str, dict[str, Any]] = getattr(self.reader, "folder_values", dict)()
+        names = dict.fromkeys(name for keys in values.values() for name in keys)
+        columns = {name: pa.array(keys.get(name) for keys in values.values()) for name in names}
+        return {
+            shard: {name: column[row] for name, column in columns.items()}
+            for row, shard in enumerate(values)
+        }
+
+    def _key_fields(self) -> dict[str, pa.DataType]:
+        keys = next(iter(self._keys.values()), {})
+        return {name: pa.string() if v.type == pa.null() else v.type for name, v in keys.items()}
+
+    def _with_keys(self, task: Task, columns: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
+        keys = self._keys.get(task.shard_name, {})
+        return pa.record_batch({name: pa.repeat(v, rows) for name, v in keys.items()} | columns)
+
+
+@dataclass
+class RawScan(_RecordScan):
+    name: str = "record"
+    with_keys: bool = False
+
+    def _all_columns(self) -> pa.Schema:
+        return pa.schema({self.name: pa.binary(), **(self._key_fields() if self.with_keys else {})})
+
+    def _rows(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        for records in self.reader.read_batches(task):
+            yield self._with_keys(task, {self.name: records}, len(records))
+
+
+@dataclass
+class ExampleScan(_RecordScan):
+    """Decodes records by the manifest's schema, or else a sample's, or else the DataFrame's.
+
+    as_text: whether a sample's bytes are taken for strings, as spark-tfrecord takes them.
     """
 
-    def __init__(
-        self,
-        reader: Reader,
-        schema: StructType,
-        records_per_task: int | None,
-        sampled: Schema | None,
-        whole: bool,
-    ) -> None:
-        super().__init__(reader, schema, records_per_task)
-        known = reader.metadata.schema or sampled or schema_of(self._schema)
-        self._features = {
-            name: feature
-            for name, feature in known.items()
-            if (feature.path[0] if feature.path else name) in schema.names
-        }
-        self._is_sampled, self._whole = sampled is not None, whole
+    sample_records: int = SAMPLE_RECORDS
+    as_text: bool = False
+    _sampled: Schema | None = None
 
-    def _rows(self, task: Task) -> Iterator[pa.RecordBatch]:
+    def _all_columns(self) -> pa.Schema:
+        if (features := self.reader.metadata.schema) is None:
+            features = self._sampled = {
+                name: replace(f, dtype="string") if self.as_text and f.kind == "bytes" else f
+                for name, f in sample_schema(self.reader, self.sample_records).items()
+            }
+        own = decode_batch([], features).schema
+        keys = [key for key in self._key_fields().items() if key[0] not in own.names]
+        return pa.schema([*own, *keys])
+
+    def _rows(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         start = task.start
-        for records in self._reader.read_batches(task):
+        for records in self.reader.read_batches(task):
             try:
-                batch = decode_batch(records, self._features)
+                columns = self._decode(records, schema)
             except RowError as error:
-                remedy = _SAMPLE_REMEDY if self._is_sampled else ""
+                remedy = _SAMPLE_REMEDY if self._sampled else ""
                 raise DataprepError(
                     f"{task.shard_name}: record {start + error.row}: {error} {remedy}".strip()
                 ) from None
-            if self._is_sampled and self._whole:
-                for name in set(Examples(records).names) - set(self._features):
+            if self._sampled and not self.columns:
+                examples = Examples(records)
+                names = infer_schema(records) if examples.sequences else examples.names
+                for name in set(names) - set(self._sampled):
                     raise DataprepError(
                         f"{task.shard_name} has the feature {name!r}, which the records that "
                         f"were sampled for the schema lack. {_SAMPLE_REMEDY}"
                     )
             start += len(records)
-            yield batch
+            yield self._with_keys(task, columns, len(records))
+
+    def _decode(self, records: pa.Array, schema: pa.Schema) -> dict[str, pa.Array]:
+        if (known := self.reader.metadata.schema or self._sampled) is None:
+            stored = pa.schema(field for field in schema if field.name not in self._key_fields())
+            if Examples(records).sequences:
+                return sequences.decode(records, stored)
+            known = schema_of(stored)
+        wanted = {n: f for n, f in known.items() if (f.path[0] if f.path else n) in schema.names}
+        batch = decode_batch(records, wanted)
+        return dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
 def sample_schema(reader: Reader, records: int) -> Schema:
@@ -110,7 +204,7 @@ def sample_schema(reader: Reader, records: int) -> Schema:
     schema = functools.reduce(merge_schemas, schemas) if schemas else {}
     if not schema:
         raise DataprepError(
-            "No record has a feature, so there are no columns. Name them with .schema(...). "
+            "No record has a feature, so there are no columns. Name them in a schema. "
             + _RAW_REMEDY
         )
     return schema

@@ -7,13 +7,13 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet as pq
+import pyspark
 import pytest
 
 import dataprep
 from readers import DataprepError, open_reader, recordio, tfrecord
-from readers.examples import decode_batch
-from tests import commands
+from readers.examples import decode_batch, decode_record
+from tests import commands, stored
 from tests.odps.server import SECRET
 from tests.readers.examples.protos import parse
 
@@ -35,9 +35,14 @@ ROWS = [
 ]
 
 
+needs_spark_4 = pytest.mark.skipif(pyspark.__version__ < "4", reason="formats need Spark 4")
+
+
 @pytest.fixture(scope="module")
 def spark(spark):
-    dataprep.register_spark_formats(spark)
+    spark.conf.set("spark.sql.parquet.outputTimestampType", "TIMESTAMP_MICROS")
+    if spark.version >= "4":
+        dataprep.register_spark_formats(spark)
     return spark
 
 
@@ -64,11 +69,18 @@ def test_every_type_comes_back_and_equals_a_conversion_from_parquet(spark, tmp_p
     frame = spark.createDataFrame(ROWS, TYPES)
     result = dataprep.convert(frame, tmp_path / "converted")
     assert (result.records, result.inputs) == (3, 3)
-    pq.write_table(frame.toArrow(), tmp_path / "rows.parquet")
-    dataprep.convert(tmp_path / "rows.parquet", tmp_path / "local", workers=1)
+    frame.coalesce(1).write.parquet(str(tmp_path / "rows"))
+    dataprep.convert(tmp_path / "rows", tmp_path / "local", workers=1)
+    assert records_of(tmp_path / "converted") == records_of(tmp_path / "local")
+    back = dataprep.read_dataframe(spark, tmp_path / "converted")
+    assert back.schema == frame.schema
+    assert back.collect() == frame.collect()
+    if spark.version < "4":
+        with pytest.raises(DataprepError, match=r"needs Spark 4.*read_dataframe"):
+            dataprep.register_spark_formats(spark)
+        return
     frame.write.format("tfrecord").mode("overwrite").save(str(tmp_path / "written"))
-    expected = records_of(tmp_path / "local")
-    assert records_of(tmp_path / "converted") == records_of(tmp_path / "written") == expected
+    assert records_of(tmp_path / "written") == records_of(tmp_path / "local")
     back = spark.read.format("tfrecord").load(str(tmp_path / "written"))
     assert back.schema == frame.schema
     assert back.collect() == frame.collect()
@@ -83,26 +95,42 @@ def test_rows_keep_their_order_across_partitions_and_shards(spark, tmp_path):
     assert table_of(out).to_pydict() == {"id": [*range(250), *range(500, 1000)]}
     assert [shard.records for shard in open_reader(out).shards] == [300, 300, 150]
     assert dataprep.verify(out).records == 750
-    back = spark.read.format("recordio").option("records_per_task", 200).load(str(out))
+    back = dataprep.read_dataframe(spark, out, records_per_task=200)
     assert back.rdd.getNumPartitions() == 5
     assert [row.id for row in back.collect()] == ids_of(out)
 
 
 def test_no_rows_still_have_their_columns(spark, tmp_path):
     assert dataprep.convert(spark.range(1).where("id < 0"), tmp_path / "out").records == 0
-    back = spark.read.format("recordio").load(str(tmp_path / "out"))
+    back = dataprep.read_dataframe(spark, tmp_path / "out")
     assert (back.columns, back.collect()) == (["id"], [])
+    if spark.version >= "4":
+        assert spark.read.format("recordio").load(str(tmp_path / "out")).collect() == []
 
 
-def test_ml_vectors_become_lists(spark, tmp_path):
+def test_read_dataframe_takes_tables_and_refuses_files(spark, tmp_path):
+    (tmp_path / "rows.csv").write_text("id,name,x\n1,a,0.5\n2,,1.5\n")
+    frame = dataprep.read_dataframe(spark, tmp_path / "rows.csv", columns=["x", "id"])
+    assert [tuple(row) for row in frame.collect()] == [(0.5, 1), (1.5, 2)]
+    with pytest.raises(DataprepError, match="no raw records"):
+        dataprep.read_dataframe(spark, tmp_path / "rows.csv", raw=True)
+    with pytest.raises(DataprepError, match="Convert it first"):
+        dataprep.read_dataframe(spark, tmp_path, reader="folder")
+
+
+def test_ml_vectors_become_lists_or_stay_sparse(spark, tmp_path):
     from pyspark.ml.linalg import Vectors
 
     vectors = [(Vectors.dense(1, 2),), (Vectors.sparse(2, {1: 5}),), (None,)]
     frame = spark.createDataFrame(vectors, ["features"]).coalesce(1)
     dataprep.convert(frame, tmp_path / "out")
     assert table_of(tmp_path / "out")["features"].to_pylist() == [[1, 2], [0, 5], None]
-    with pytest.raises(Exception, match="vector_to_array"):
-        frame.write.format("recordio").mode("append").save(str(tmp_path / "other"))
+    dataprep.convert(frame, tmp_path / "sparse", reader_options={"sparse_vectors": True})
+    assert table_of(tmp_path / "sparse")["features"].to_pylist() == [
+        {"size": 2, "indices": [0, 1], "values": [1, 2]},
+        {"size": 2, "indices": [1], "values": [5]},
+        None,
+    ]
 
 
 def test_a_hook_file_runs_with_the_siblings_it_has_now(spark, tmp_path):
@@ -148,6 +176,7 @@ def test_wrong_options_are_explained(spark, tmp_path, options, message):
         dataprep.convert(spark.range(3), tmp_path / "out", **options)
 
 
+@needs_spark_4
 def test_writes_append_or_overwrite_and_a_failed_one_changes_nothing(spark, tmp_path):
     out = tmp_path / "out"
 
@@ -164,37 +193,106 @@ def test_writes_append_or_overwrite_and_a_failed_one_changes_nothing(spark, tmp_
     itself = spark.read.format("recordio").load(str(out)).where("id % 2 = 1")
     write(itself, "overwrite", records_per_file=3)
     assert ids_of(out) == [1, 3, 5, 7]
-    assert sorted(path.name for path in out.iterdir()) == ["data", "manifest.json"]
+    assert not (out / "_staging").exists()
+    write(spark.range(1), "ignore")
+    with pytest.raises(DataprepError, match="already exists"):
+        write(spark.range(1), "errorifexists")
+    for _ in range(2):
+        write(spark.range(1), "append")
+    assert ids_of(out) == [1, 3, 5, 7, 0, 0]
     with pytest.raises(Exception, match="no option 'record_per_file'"):
         write(spark.range(1), "append", record_per_file=3)
 
 
-def test_only_the_accepted_attempt_of_the_latest_job_is_committed(tmp_path, monkeypatch):
-    from types import SimpleNamespace
-
-    from pyspark import TaskContext
-    from pyspark.sql.types import LongType, StructField, StructType
-
+def test_only_the_accepted_attempt_is_committed(tmp_path):
+    from dataprep.execute import spool
     from dataprep.options import ConvertOptions
-    from dataprep.spark.sink import Sink
+    from dataprep.plan.job import ConvertTask
+    from dataprep.runtime.engines import start_engine
+    from dataprep.spark.publishing import publish
 
-    monkeypatch.setattr(TaskContext, "_taskContext", SimpleNamespace(partitionId=lambda: 0))
-    out, schema = str(tmp_path / "out"), StructType([StructField("id", LongType())])
+    def convert(job):
+        accepted, _speculative = (
+            spool.convert_here(job, ConvertTask(0, 0, []), [pa.record_batch({"id": ids})])
+            for ids in ([3, 4], [5, 6])
+        )
+        return [accepted]
 
-    def attempt(sink, *ids):
-        return sink.write(iter([pa.record_batch({"id": ids})]))
-
-    earlier = Sink(out, ConvertOptions.parse(append=True, workers=1), None, schema)
-    lost = attempt(earlier, 1, 2)
-    later = Sink(out, ConvertOptions.parse(append=True, workers=1), None, schema)
-    accepted, _speculative = attempt(later, 3, 4), attempt(later, 5, 6)
-    with pytest.raises(DataprepError, match="Another job began"):
-        earlier.commit([lost])
-    earlier.abort([lost])
-    later.commit([accepted])
-    assert ids_of(out) == [3, 4]
+    with start_engine("local", 1, None) as engine:
+        publish(str(tmp_path), ConvertOptions.parse(), None, None, convert, engine, lambda _: None)
+    assert ids_of(tmp_path) == [3, 4]
 
 
+@needs_spark_4
+def test_a_spark_tfrecord_job_with_partitions(spark, tmp_path):
+    rows = [(1, Decimal("1.5"), "A", 7), (2, None, "x/y", 7), (3, None, "A", 8), (4, None, None, 7)]
+    frame = spark.createDataFrame(rows, "id long, price decimal(4,1), origin string, day int")
+    out = tmp_path / "out"
+    (out / "origin=B").mkdir(parents=True)
+    (out / "origin=B" / "part-00000.tfrecord").touch()
+    codec = "org.apache.hadoop.io.compress.GzipCodec"
+    writer = frame.write.format("tfrecords").option("recordType", "Example").option("codec", codec)
+    writer.partitionBy("origin", "day").save(str(out), mode="overwrite")
+    shards = sorted(out.glob("origin=*/**/part-*"))
+    assert [str(shard.parent.relative_to(out)) for shard in shards] == [
+        "origin=A/day=7",
+        "origin=A/day=8",
+        "origin=__HIVE_DEFAULT_PARTITION__/day=7",
+        "origin=x%2Fy/day=7",
+    ]
+    assert [path.name for path in out.glob("_*")] == ["_SUCCESS"]
+    assert shards[0].name.endswith(".tfrecord.gz")
+    assert list(map(stored.parse, stored.file_records(shards[0]))) == [{"id": [1], "price": [1.5]}]
+    assert sorted(map(tuple, spark.read.format("tfrecords").load(str(out)).collect())) == rows
+
+    more = frame.where("id = 1").withColumn("id", frame.id + 4).write.partitionBy("origin", "day")
+    for mode, ids in [("append", [1, 2, 3, 4, 5]), ("overwrite", [2, 3, 4, 5])]:
+        more.save(str(out), "tfrecords", mode, partitionOverwriteMode="dynamic")
+        assert sorted(parse(record)["id"][1][0] for record in records_of(out)) == ids
+
+
+def test_the_keys_of_another_tools_folders_are_columns(spark, tmp_path):
+    from dataprep.encoding.columns import encode_batch
+
+    for number, folder in enumerate(["origin=A/day=1", "origin=B/day=2"]):
+        (tmp_path / folder).mkdir(parents=True)
+        with tfrecord.Writer(str(tmp_path / folder / "part-0.tfrecord")) as writer:
+            writer.write_batch(encode_batch(pa.record_batch({"id": [number]})).records)
+
+    def load(**options):
+        return [tuple(row) for row in dataprep.read_dataframe(spark, tmp_path, **options).collect()]
+
+    assert load() == [(0, "A", 1), (1, "B", 2)]
+    assert load(schema="day string, id int") == [("1", 0), ("2", 1)]
+
+
+@needs_spark_4
+def test_sequence_examples_and_byte_arrays(spark, tmp_path):
+    from tests.readers.examples.test_sequences import sequence
+
+    schema = "name string, words array<array<string>>, times array<array<long>>"
+    rows = [("a", [["x", "y"], []], [[1], [2]]), (None, [], None)]
+    out = str(tmp_path / "out")
+    writer = spark.createDataFrame(rows, schema).write.format("tfrecord")
+    writer.option("recordType", "SequenceExample").save(out)
+    theirs = sequence({"name": [b"a"]}, words=[[b"x", b"y"], []], times=[[1], [2]])
+    assert decode_record(records_of(out)[0]) == decode_record(theirs)
+
+    def load(kind="SequenceExample", schema=None):
+        frame = spark.read.load(out, "tfrecord", schema, recordType=kind)
+        return [tuple(row) for row in frame.collect()]
+
+    assert load() == load(schema=schema) == rows
+    assert load(schema="times array<int>") == [([1, 2],), (None,)]
+    with pytest.raises(Exception, match="don't have exactly one value"):
+        load(schema="words array<string>")
+    raw = spark.read.format("tfrecord").option("recordType", "ByteArray").load(out)
+    assert raw.columns == ["byteArray"]
+    raw.write.format("tfrecord").option("recordType", "ByteArray").save(str(tmp_path / "copy"))
+    assert records_of(tmp_path / "copy") == records_of(out)
+
+
+@needs_spark_4
 def test_raw_records_pass_through(spark, tmp_path):
     records = [b"", b"\x00\xff", b"not an Example"]
     with recordio.Writer(str(tmp_path / "in.recordio")) as writer:
@@ -216,7 +314,7 @@ def test_a_feature_that_the_sample_missed_is_never_dropped(spark, tmp_path):
         writer.write_batch(encode_batch(rows).records)
 
     def load(schema=None, **options):
-        frame = spark.read.load(path, format="tfrecord", schema=schema, **options)
+        frame = dataprep.read_dataframe(spark, path, schema=schema, **options)
         return [tuple(row) for row in frame.collect()]
 
     assert load() == [(1, None), (2, None), (3, b"x")]
@@ -254,6 +352,7 @@ def test_types_that_spark_lacks_keep_their_values_or_are_refused():
         fitted(at=pa.array([1], pa.timestamp("ns")))
 
 
+@needs_spark_4
 def test_the_odps_format_takes_the_drivers_credentials_to_the_executors(spark, server):
     parts = {f"p={p}": pa.table({"id": range(p * 900, p * 900 + 900)}) for p in range(3)}
     url = server.create({"id": "bigint"}, parts, keys={"p": "string"})

@@ -1,0 +1,79 @@
+"""The names and options of the Spark formats, with spark-tfrecord's spellings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from readers.errors import DataprepError
+from readers.formats.table import FORMATS
+from readers.options import parse_count, parse_flag
+
+Parsers = Mapping[str, Callable[[str, str], Any]]
+
+# Spark's name for each shard format. "tfrecords" is that of TensorFlow's own connector.
+SHARD_FORMATS = {name: name for name in FORMATS} | {"tfrecords": "tfrecord"}
+
+_HADOOP = "org.apache.hadoop.io.compress."
+_CODECS = {
+    **dict.fromkeys(("gzip", f"{_HADOOP}GzipCodec"), "gzip"),
+    **dict.fromkeys(("deflate", f"{_HADOOP}DefaultCodec", f"{_HADOOP}DeflateCodec"), "zlib"),
+    **dict.fromkeys(("none", "uncompressed"), "none"),
+}
+
+
+def _text(option: str, value: str) -> str:
+    return value
+
+
+def _one_of(choices: Mapping[str, str], option: str, value: str) -> str:
+    for spelling, meaning in choices.items():
+        if spelling.lower() == value.strip().lower():
+            return meaning
+    raise DataprepError(f"{option} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+_positive = functools.partial(parse_count, least=1)
+_SHARDS: Parsers = {
+    "raw": parse_flag,
+    "codec": functools.partial(_one_of, _CODECS),
+    "recordType": functools.partial(
+        _one_of, {name: name for name in ("Example", "SequenceExample", "ByteArray")}
+    ),
+}
+_READ: Parsers = {"columns": _text, "records_per_task": _positive}
+READ_SHARDS: Parsers = {**_READ, **_SHARDS, "sample_records": _positive}
+READ_ODPS: Parsers = {
+    **_READ,
+    **dict.fromkeys(("partition", "where", "binary_columns", "compress", "retries"), _text),
+}
+WRITE: Parsers = {
+    **_SHARDS,
+    **dict.fromkeys(("compression", "shard_size", "shuffle_memory", "exact", "hook"), _text),
+    **dict.fromkeys(("hook_params", "split", "split_key", "split_by", "dedup", "on_error"), _text),
+    **dict.fromkeys(("records_per_file", "workers", "max_errors", "seed"), parse_count),
+    **dict.fromkeys(("batch_size", "maxRecordsPerFile"), parse_count),
+    **dict.fromkeys(("flat", "sync", "shuffle", "raw_arrays", "random_access"), parse_flag),
+    "sparse_vectors": parse_flag,
+    "partitionOverwriteMode": _text,
+}
+
+
+def parse(format: str, given: Mapping[str, str], parsers: Parsers) -> dict[str, Any]:
+    """The options' values. As everywhere in Spark, their names may be in any case."""
+    names, values = {name.lower(): name for name in parsers}, {}
+    for spelling, value in given.items():
+        if name := names.get(spelling.lower()):
+            values[name] = parsers[name](name, value)
+        elif spelling.lower() not in ("path", "paths"):
+            raise DataprepError(
+                f"The {format} format has no option {spelling!r} here. "
+                f"Its options are: {', '.join(sorted(parsers))}."
+            )
+    return values
+
+
+def record_type(format: str, given: Mapping[str, Any]) -> str | None:
+    """None unless the job was written for spark-tfrecord, whose choice of types then applies."""
+    return given.get("recordType", "Example" if format == "tfrecords" else None)
