@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pyarrow as pa
 from pyspark.sql import Column, functions
-from pyspark.sql.types import ArrayType, DataType, DecimalType, DoubleType, StructType
+from pyspark.sql.types import ArrayType, DataType, DecimalType, DoubleType, StructField, StructType
 
 from dataprep.spark import private
 from readers.arrow.casts import cast_exactly
@@ -43,26 +41,28 @@ def without_decimals(kind: DataType) -> DataType:
     return DoubleType() if isinstance(kind, DecimalType) else kind
 
 
-def without_vectors(frame: Any, *, sparse: bool = False) -> Any:
-    """With ML vectors as arrays or, with `sparse`, as structs of `size`, `indices` and `values`."""
-    for field in frame.schema:
-        if field.dataType.simpleString() != "vector":
-            continue
-        vector = column(field.name)
-        if sparse:
-            stored = functions.unwrap_udt(vector)
-            every = functions.transform(stored["values"], lambda _, index: index)
-            plain = functions.struct(
-                functions.coalesce(stored["size"], functions.size(stored["values"])).alias("size"),
-                functions.coalesce(stored["indices"], every).alias("indices"),
-                stored["values"].alias("values"),
-            )
-        else:
-            from pyspark.ml.functions import vector_to_array
+def is_vector(field: StructField) -> bool:
+    return field.dataType.simpleString() == "vector"
 
-            plain = vector_to_array(vector)
-        frame = frame.withColumn(field.name, functions.when(vector.isNotNull(), plain))
-    return frame
+
+def plain_column(field: StructField, *, sparse: bool = False) -> Column:
+    """An ML vector becomes an array or, with `sparse`, a struct of size, indices and values."""
+    vector = column(field.name)
+    if not is_vector(field):
+        return vector
+    if sparse:
+        stored = functions.unwrap_udt(vector)
+        every = functions.transform(stored["values"], lambda _, index: index)
+        plain = functions.struct(
+            functions.coalesce(stored["size"], functions.size(stored["values"])).alias("size"),
+            functions.coalesce(stored["indices"], every).alias("indices"),
+            stored["values"].alias("values"),
+        )
+    else:
+        from pyspark.ml.functions import vector_to_array
+
+        plain = vector_to_array(vector)
+    return functions.when(vector.isNotNull(), plain)
 
 
 def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

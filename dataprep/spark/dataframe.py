@@ -18,13 +18,13 @@ from dataprep.options import ConvertOptions
 from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.progress import OnProgress, Progress
 from dataprep.spark.actions import map_frame, partition_number
-from dataprep.spark.columns import arrow_schema, column, without_vectors
+from dataprep.spark.columns import arrow_schema, is_vector, plain_column
 from dataprep.spark.engine import SparkEngine, borrowed_worker, scratch_folder
 from dataprep.spark.publishing import publish
 from dataprep.summary import ConvertResult
 from readers.errors import DataprepError
 from readers.options import parse_flag, parse_list
-from readers.tables.base import check_columns
+from readers.tables.base import check_columns, repeated
 
 _OPTIONS = ("columns", "sparse_vectors")
 
@@ -115,10 +115,12 @@ def _chosen(frame: Any, options: ConvertOptions, opening: dict[str, Any]) -> Dat
         )
     if options.master not in (None, master := frame.sparkSession.sparkContext.master):
         raise DataprepError(f"The DataFrame lives on {master}. Leave `master` out.")
-    if "columns" in opening:
-        names = parse_list(opening["columns"])
-        check_columns(names, frame.columns)
-        frame = frame.select(*map(column, names))
+    names = parse_list(opening.get("columns", frame.columns))
+    check_columns(names, frame.columns)
+    for name in repeated(name for name in frame.columns if name in names):
+        raise DataprepError(f"Several columns are named {name!r}. Rename or drop all but one.")
     sparse = parse_flag("sparse_vectors", opening.get("sparse_vectors", False))
-    frame = without_vectors(frame, sparse=sparse)
+    fields = [frame.schema[name] for name in names]
+    if "columns" in opening or any(map(is_vector, fields)):
+        frame = frame.select(*(plain_column(f, sparse=sparse).alias(f.name) for f in fields))
     return frame.limit(options.limit) if options.limit else frame

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyspark
@@ -62,6 +63,32 @@ def replace_writer(frame_class: type[Any], writer_class: type[Any]) -> None:
     """Have `df.write` give a subclass of `DataFrameWriter`, for which Spark has no setting."""
     with _needing("DataFrame.write"):
         frame_class.write = frame_class.write.getter(writer_class)
+
+
+def with_arrow_column(
+    frame: Any, name: str, function: Callable[[Iterator[Any]], Iterator[Any]], of: Any, kind: Any
+) -> Any:
+    """With a new column, of the Arrow arrays that `function` gives for those of the column `of`.
+
+    Spark reads `function`'s annotations, which must be `Iterator[pa.Array]`.
+    """
+    from pyspark.sql import functions, types
+
+    def on_batches(batches: Iterable[Any]) -> Iterator[Any]:
+        import pyarrow as pa
+
+        kept, given = itertools.tee(batches)
+        for batch, made in zip(kept, function(one.columns[-1] for one in given), strict=True):
+            yield pa.record_batch([*batch.columns[:-1], made], batch.schema.names)
+
+    with without_pandas_warning():
+        if hasattr(functions, "arrow_udf"):  # From Spark 4.1 on, only that column need travel.
+            udf = functions.arrow_udf(function, kind)  # type: ignore[call-overload]
+            return frame.withColumn(name, udf(of))
+        both = frame.withColumn(name, of)
+        numbered = both.toDF(*(f"c{place}" for place in range(len(both.columns))))
+        schema = types.StructType(numbered.schema.fields[:-1]).add(numbered.columns[-1], kind)
+        return numbered.mapInArrow(on_batches, schema).toDF(*both.columns)
 
 
 def to_arrow_schema(schema: Any) -> Any:

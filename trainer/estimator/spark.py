@@ -152,14 +152,9 @@ def _as_struct(frame: Any, columns: Columns) -> Any:
     """The columns as one, with ML vectors as arrays. `mapInArrow` fails on a name with a dot."""
     from pyspark.sql import functions
 
-    selected = []
-    for name in columns.names:
-        column = frame[f"`{name.replace('`', '``')}`"]
-        if frame.schema[name].dataType.simpleString() == "vector":
-            from pyspark.ml.functions import vector_to_array
+    from dataprep.spark.columns import plain_column
 
-            column = functions.when(column.isNotNull(), vector_to_array(column))
-        selected.append(column.alias(name))
+    selected = (plain_column(frame.schema[name]).alias(name) for name in columns.names)
     return functions.struct(*selected).alias("row")
 
 
@@ -201,7 +196,7 @@ def _blank(array: np.ndarray) -> np.ndarray:
 
 def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
     from pyspark.ml.functions import array_to_vector
-    from pyspark.sql import functions, types
+    from pyspark.sql import types
 
     from dataprep.spark import private
     from dataprep.spark.actions import map_frame
@@ -223,10 +218,10 @@ def _predict_frame(packed: Any, columns: Columns, frame: Any) -> Any:
     kind: Any = types.ArrayType(types.FloatType())
     if found:
         kind = private.from_arrow_schema(pa.schema({PREDICTION: found[0]}))[0].dataType
-    with private.without_pandas_warning():
-        column = functions.arrow_udf(outputs, kind)(features)  # type: ignore[call-overload]
-    is_vector = isinstance(getattr(kind, "elementType", None), types.FractionalType)
-    return frame.withColumn(PREDICTION, array_to_vector(column) if is_vector else column)
+    frame = private.with_arrow_column(frame, PREDICTION, outputs, features, kind)
+    if isinstance(getattr(kind, "elementType", None), types.FractionalType):
+        return frame.withColumn(PREDICTION, array_to_vector(frame[PREDICTION]))
+    return frame
 
 
 def _refuse_second_prediction(names: Iterable[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+from collections.abc import Iterator
 from decimal import Decimal
 
 import pyarrow as pa
@@ -471,3 +472,21 @@ def test_the_private_names_that_need_a_session(spark):
     context = spark.sparkContext
     assert private.active_context() is context
     assert (private.count_slots(context), private.count_executors(context)) == (2, 0)
+
+
+def test_a_column_is_added_in_arrow_beside_any_others(spark):
+    from pyspark.ml.linalg import Vectors
+    from pyspark.sql.types import LongType
+
+    from dataprep.spark import private
+
+    def doubled(arrays: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        yield from (pc.multiply(array, 2) for array in arrays)
+
+    rows = [(3, Vectors.sparse(2, {1: 5}), MOMENT), (None, Vectors.dense(1, 2), None)]
+    frame = spark.createDataFrame(rows, ["id", "a.b", "at"]).coalesce(1)
+    both = private.with_arrow_column(frame, "twice", doubled, frame.id, LongType())
+    assert both.columns == ["id", "a.b", "at", "twice"]
+    assert list(map(tuple, both.collect())) == [
+        (*row, twice) for row, twice in zip(frame.collect(), [6, None], strict=True)
+    ]
