@@ -1,7 +1,7 @@
 """The input pipeline of `--label`: Examples or table rows, parsed a batch at a time.
 
 Rows are first encoded as Examples, so a table and the dataset converted from it give the model
-the very same tensors.
+the very same tensors. `stored` decodes what they hold as bytes.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -24,6 +25,7 @@ from readers.examples import decode_batch
 from readers.schema import Feature, Schema
 from readers.tables.base import check_columns
 from readers.tensorflow import from_batches
+from trainer.data import stored
 from trainer.data.matching import inputs_of, match, names_of
 from trainer.data.pipeline import Chunks, Pipeline
 from trainer.data.sources import columns_of, schema_of_reader
@@ -34,7 +36,7 @@ _DTYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
 _ZEROS = {"int64": 0, "float": 0.0, "bytes": b""}
 # What a null is parsed as, before its mask is taken. A stored NaN counts as missing too.
 _MARKS = {"int64": -0x7FFF_5EED_D1CE_0B0E, "float": math.nan, "bytes": b"\xff\x00null\x00\xfe"}
-_EXACT = {"double": tf.float64, "uint64": tf.uint64}
+_FILE_NAMES = ("filename", "__key__")
 
 
 def feature_columns(reader: Reader, label: str) -> Schema:
@@ -92,7 +94,9 @@ class LabelPipeline(Pipeline):
         check_columns(names, list(found))
         self._schema = {name: _agreed(name, found[name], columns.get(name)) for name in names}
         self._reported_nulls = False
-        super().__init__(source, _ExampleReader(source, self._schema), mode)
+        # An image that can't be decoded is reported by its file's name.
+        self._file_names = {n: found[n] for n in _FILE_NAMES if n in found and self._inputs.images}
+        super().__init__(source, _ExampleReader(source, self._file_names | self._schema), mode)
 
     def parsable(self, batch: Any) -> Any:
         return self.reader.encode(batch)
@@ -105,7 +109,8 @@ class LabelPipeline(Pipeline):
                 left -= min(left, len(chunk))
 
         parse = tf.autograph.experimental.do_not_convert(lambda records: self.parse(records))
-        return from_batches(wanted, self.reader, size).map(parse)
+        threads = tf.data.AUTOTUNE if self._inputs.images else None
+        return from_batches(wanted, self.reader, size).map(parse, threads)
 
     def labelled(self, records: pa.Array) -> pa.Array:
         if self._label is None or not self._schema[self._label].nullable:
@@ -126,53 +131,81 @@ class LabelPipeline(Pipeline):
         values = tf.io.parse_example(records, specs)
         for name, feature in self._schema.items():
             if name in self._inputs.masked:
-                values[name], values[name + MISSING] = _unmark(values[name], feature)
-            if feature.kind == "bytes" and feature.dtype in _EXACT and feature.fixed:
-                exact = _EXACT[feature.dtype]
-                raw = tf.io.decode_raw(values[name], tf.uint8, fixed_length=8)
-                values[name] = tf.bitcast(raw, exact)
+                values[name], values[name + MISSING] = _unmark(values[name], _as_stored(feature))
+            values[name] = stored.numbers(values[name], feature)
         features = self._inputs.arrange(values)
-        return features if self._label is None else (features, values[self._label])
+        if self._label is None:
+            return features
+        return features, _as_trained(values[self._label], self._schema[self._label])
 
     def _spec(self, name: str, feature: Feature) -> Any:
-        kind = feature.kind or "float"
+        if feature.raw and not feature.fixed:
+            return tf.io.FixedLenFeature((), tf.string, b"")
+        kind, feature, default = feature.kind or "float", _as_stored(feature), None
         if not feature.fixed:
             return tf.io.RaggedFeature(_DTYPES[kind])
-        default = None
         if name in self._inputs.masked or (self._fill_nulls and name != self._label):
             value = (_MARKS if name in self._inputs.masked else _ZEROS)[kind]
             default = np.full(feature.block, value, _DTYPES[kind].as_numpy_dtype)
         return tf.io.FixedLenFeature(feature.block, _DTYPES[kind], default)
 
-    def _explain(self, problem: str) -> str:
+    def _explain(self, problem: str, chunks: Chunks) -> str:
         if null := re.search(r"Feature: (.*) \(data type: \w+\) is required", problem):
             return (
                 f"The column {null[1]!r} has nulls in the {self.mode} data. Give the model an "
                 f"input named {null[1] + MISSING!r}, which tells it where they are, or pass "
                 "--fill-nulls to read them as 0 or ''."
             )
+        if self._inputs.images and (fault := self._first_bad_image(chunks)):
+            return fault
+        if self._inputs.images and "Incompatible shapes" in problem:
+            return (
+                f"The images of the {self.mode} data differ in size. Give keras.Input a height "
+                "and a width, and they are resized to it."
+            )
         return f"The {self.mode} data doesn't parse as its schema says: {problem}"
+
+    def _first_bad_image(self, chunks: Chunks) -> str | None:
+        """TensorFlow's error names no record, so this decodes them again one by one."""
+        images = self._inputs.images
+        schema = self._file_names | {name: self._schema[name] for name in images}
+        for records in map(self.labelled, chunks()):
+            for row in decode_batch(records, schema).to_pylist():
+                for name, target in images.items():
+                    try:
+                        stored.decode_image(row[name] or b"", target)
+                    except tf.errors.OpError:
+                        what = next((row[one] for one in self._file_names), "A record")
+                        return (
+                            f"{what} in the {self.mode} data has no whole PNG, JPEG, GIF or BMP "
+                            f"image in its column {name!r}. Remove it, or convert the data with "
+                            "a hook that leaves it out."
+                        )
+        return None
+
+
+def _as_stored(feature: Feature) -> Feature:
+    return Feature("bytes") if feature.raw else feature
 
 
 def _agreed(name: str, found: Feature, trained: Feature | None) -> Feature:
     """How to parse a column, given how it was in the training data."""
     if trained is None:
         return found
-    if found.kind is None or (found.kind == trained.kind and not trained.fixed):
+    if found.kind is None:
         return trained
-    if (found.kind == "bytes") != (trained.kind == "bytes") and not (
-        {found.dtype, trained.dtype} <= set(_EXACT)
-    ):
+    now, then = stored.kind_of(found), stored.kind_of(trained)
+    if (now == "bytes") != (then == "bytes"):
         raise DataprepError(
             f"The column {name!r} was {trained.dtype or trained.kind} in the training data and is "
             f"{found.dtype or found.kind} here. Read both with the same types."
         )
-    if (found.kind, trained.kind) == ("float", "int64"):
+    if (now, then) == ("float", "int64"):
         raise DataprepError(
             f"The column {name!r} held integers in the training data and holds floats here, "
             "which would be rounded. Read both with the same types."
         )
-    return found
+    return found if trained.fixed else replace(found, shape=trained.shape)
 
 
 def _unmark(values: tf.Tensor, feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
@@ -188,7 +221,10 @@ class _Inputs:
     """Which columns a model takes, and in what form.
 
     Inputs named after columns get those. One input of another name gets all the columns side by
-    side, as does a Sequential model. A subclassed model gets a dict of all of them.
+    side, as does a Sequential model; if it takes images, it gets the column of image files.
+    A subclassed model gets a dict of all of them.
+
+    images: for each column of image files, the input that takes their pixels.
     """
 
     def __init__(self, model: keras.Model, schema: Schema, label: str) -> None:
@@ -196,16 +232,23 @@ class _Inputs:
         self._targets = inputs_of(model)
         known = {label, *schema, *(name + MISSING for name in schema)}
         self._names = list(schema)
+        self.images: dict[str, Any] = {}
         if self._targets is not None:
             names = keras.tree.flatten(names_of(self._targets, known))
             if label in names:
                 raise DataprepError(
                     f"The label {label!r} is also an input of the model. Remove it."
                 )
+            targets = keras.tree.flatten(self._targets)
             if len(names) == 1 and names[0] not in schema:
-                self._check_side_by_side()
-            else:
-                self._names = names
+                names = self._for_one_input(targets[0])
+            self._names = names
+            self.images = {
+                name: target
+                for name, target in zip(names, targets, strict=False)
+                if name in schema and stored.may_be_image(schema[name])
+                if stored.takes_images(target)
+            }
         masks = [name for name in self._names if name not in schema and name.endswith(MISSING)]
         self.masked = [name.removesuffix(MISSING) for name in masks]
         wanted = {*self._names, *self.masked} - set(masks)
@@ -218,28 +261,32 @@ class _Inputs:
                     f"Remove the input {name + MISSING!r}."
                 )
 
-    def _check_side_by_side(self) -> None:
-        others = [
-            name
-            for name, f in self._schema.items()
-            if not f.fixed or (f.kind == "bytes" and f.dtype not in _EXACT)
-        ]
+    def _for_one_input(self, target: Any) -> list[str]:
+        features = self._schema.items()
+        files = [n for n, f in features if stored.may_be_image(f) and n not in _FILE_NAMES]
+        if len(files) == 1 and stored.takes_images(target):
+            return files
+        others = [n for n, f in features if not f.fixed or stored.kind_of(f) == "bytes"]
         if others and len(self._schema) > 1:
             raise DataprepError(
                 "The model's one input is named after no column, so it gets them all as a vector, "
                 f"and these are not numbers of a fixed size: {', '.join(others)}. Name the inputs "
                 "after columns, choose columns with --columns, or define dataset_fn."
+                + " For images, begin the model with keras.Input((HEIGHT, WIDTH, 3))."
+                * bool(files)
             )
+        return list(self._schema)
 
     def arrange(self, values: dict[str, Any]) -> Any:
         columns = {name: values[name] for name in self._names}
+        columns |= {n: stored.decode_images(columns[n], one) for n, one in self.images.items()}
         if self._targets is None:
             return {name: _as_trained(one, self._schema[name]) for name, one in columns.items()}
         return match(columns, self._targets, _fitted)
 
 
 def _as_trained(values: Any, trained: Feature) -> Any:
-    return tf.cast(values, tf.float32) if trained.kind == "float" else values
+    return values if values.dtype == tf.string else tf.cast(values, stored.model_dtype(trained))
 
 
 def _fitted(values: Any, target: Any) -> Any:
@@ -250,9 +297,15 @@ def _fitted(values: Any, target: Any) -> Any:
             "Give keras.Input the column's dtype."
         )
     values = tf.cast(values, target.dtype)
-    if isinstance(values, tf.RaggedTensor):
-        return values if getattr(target, "ragged", False) else values.to_tensor()
     shape = target.shape[1:]
-    if None not in shape and math.prod(shape) == math.prod(values.shape[1:]):
+    if isinstance(values, tf.RaggedTensor):
+        if getattr(target, "ragged", False):
+            return values
+        padded = values.to_tensor()
+        if shape[1:] and shape[0] is None and None not in shape[1:]:
+            rows = tf.shape(padded)[1] // math.prod(shape[1:])
+            return tf.reshape(padded, [tf.shape(padded)[0], rows, *shape[1:]])
+        return padded
+    if None not in (*shape, *values.shape[1:]) and math.prod(shape) == math.prod(values.shape[1:]):
         return tf.reshape(values, [-1, *shape])
     return values

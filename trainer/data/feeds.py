@@ -12,6 +12,7 @@ import pyarrow as pa
 from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
+from readers.files.base import FileReader
 from trainer.data.pipeline import Batches, Pipeline, read_tasks
 from trainer.data.windows import (
     MAX_WINDOW_RECORDS,
@@ -88,7 +89,7 @@ class WindowFeed(Feed):
         self.records = count_records(self._shards)
         capacity = int(options.window_mb * 2**20 / _record_bytes(pipeline.reader))
         capacity = group.gather(min(max(capacity, options.batch_size), MAX_WINDOW_RECORDS))[0]
-        tasks = _TASKS_PER_WINDOW[isinstance(pipeline.source, DatasetReader)]
+        tasks = _TASKS_PER_WINDOW[isinstance(pipeline.source, DatasetReader | FileReader)]
         self._layout = Layout.choose(
             self.records,
             capacity=capacity,

@@ -44,7 +44,7 @@ class Batches:
         self,
         chunks: Chunks,
         build: Callable[[Chunks], tf.data.Dataset],
-        explain: Callable[[str], str],
+        explain: Callable[[str, Chunks], str],
     ) -> None:
         # TensorFlow would turn a reader's error into text, and `ignore_errors` would drop it.
         failures: list[Exception] = []
@@ -59,7 +59,8 @@ class Batches:
 
         dataset = build(guarded).prefetch(tf.data.AUTOTUNE)
         self.spec = dataset.element_spec
-        self._iterator, self._failures, self._explain = iter(dataset), failures, explain
+        self._iterator, self._failures = iter(dataset), failures
+        self._explain = lambda problem: explain(problem, chunks)
 
     def __iter__(self) -> Iterator[Any]:
         try:
@@ -119,7 +120,8 @@ class Pipeline(ABC):
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset: ...
 
     @abstractmethod
-    def _explain(self, problem: str) -> str: ...
+    def _explain(self, problem: str, chunks: Chunks) -> str:
+        """The message for TensorFlow's `problem` with one of the records of `chunks`."""
 
 
 class UserPipeline(Pipeline):
@@ -181,7 +183,7 @@ class UserPipeline(Pipeline):
             )
         return (examples.skip(skip) if skip else examples).batch(size)
 
-    def _explain(self, problem: str) -> str:
+    def _explain(self, problem: str, chunks: Chunks) -> str:
         if "Cannot batch" in problem or "Cannot add tensor to the batch" in problem:
             problem += " Pad the examples to one shape in dataset_fn, or make them ragged."
         return f"dataset_fn failed on a record of the {self.mode} data: {problem}"

@@ -109,5 +109,5 @@ class _ColumnPipeline(Pipeline):
         spec = spec_of(self._arranged(self._first))
         return tf.data.Dataset.from_generator(chunks, output_signature=spec).rebatch(size)
 
-    def _explain(self, problem: str) -> str:
+    def _explain(self, problem: str, chunks: Chunks) -> str:
         return f"The columns of the {self.mode} data can't be read: {problem}"
