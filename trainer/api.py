@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import logging
 import os
@@ -14,11 +13,12 @@ from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress
 from dataprep.runtime.userfile import Bundle
-from readers.errors import DataprepError, require
+from readers.base import Reader
+from readers.errors import DataprepError, UsageError, require
 from readers.io import storage
-from readers.registry import Source, open_reader
-from trainer.compat import custom
-from trainer.data.sources import Opener, Selection, open_data, open_for_scoring, open_for_training
+from readers.registry import Source
+from trainer.data.opening import job_opener, reaching, scored_source
+from trainer.data.sources import Selection, open_data, open_for_scoring, open_for_training
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.faults import WorkerLostError, is_lost_peer
@@ -54,25 +54,34 @@ def train(
     checked = TrainOptions(model=model, output=output, **options)
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
         return TrainResult()
-    code = _code(checked)
-    opener = _opener(checked, code)
-    reader, own_split = open_for_training(data, opener)
-    if eval_data is None and (eval_data := own_split):
-        log.info("Evaluating on its split %r.", storage.basename(eval_data))
-    eval_reader = None
-    if eval_data is not None:
-        eval_reader = open_for_scoring(eval_data, opener)
-        check_classes(reader.metadata.class_names, eval_reader)
-    elif checked.evaluation_steps or checked.evaluation_throttle_secs:
-        raise DataprepError("Evaluation during training needs data. Give --eval-data.")
-    card = starting_card(checked, code, reader, progress)
     with contextlib.ExitStack() as stack:
+        places = (checked.output, checked.init_from, checked.tensorboard_log_dir)
+        stack.enter_context(reaching(checked, data, *places))
+        code = _code(checked)
+        reader, eval_reader = _training_data(checked, code, data, eval_data)
+        card = starting_card(checked, code, reader, progress)
         on_spark = checked.engine == "spark"
         token = stack.enter_context(token_in(str(checked.output))) if on_spark else None
         job = Assignment(checked, reader, eval_reader, card, _shipped(checked, code), token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
         return _run("runs:run_training", job, checked, progress)[0]
+
+
+def _training_data(
+    options: TrainOptions, code: Bundle, data: Source, eval_data: Source | None
+) -> tuple[Reader, Reader | None]:
+    opener = job_opener(options, code)
+    reader, own_split = open_for_training(data, opener)
+    if eval_data is None and (eval_data := own_split):
+        log.info("Evaluating on its split %r.", storage.basename(eval_data))
+    if eval_data is None:
+        if options.evaluation_steps or options.evaluation_throttle_secs:
+            raise DataprepError("Evaluation during training needs data. Give --eval-data.")
+        return reader, None
+    eval_reader = open_for_scoring(eval_data, opener)
+    check_classes(reader.metadata.class_names, eval_reader)
+    return reader, eval_reader
 
 
 @preserving_random_state()
@@ -85,12 +94,15 @@ def evaluate(
     **options: Any,
 ) -> EvaluateResult:
     """The loss and the metrics over every record of `data`. `checkpoint` is `train`'s output."""
-    checked, card = _as_trained(EvaluateOptions(model=model, checkpoint=checkpoint, **options))
-    code = _code(checked)
-    reader = open_for_scoring(data, _opener(checked, code))
-    check_classes(card.class_names, reader)
-    job = Assignment(checked, reader, card=card, bundle=_shipped(checked, code))
-    records, metrics = _run("runs:run_evaluation", job, checked, progress)[0]
+    checked = EvaluateOptions(model=model, checkpoint=checkpoint, **options)
+    with reaching(checked, data, checked.checkpoint):
+        checked, card = _as_trained(checked)
+        code = _code(checked)
+        with scored_source(data, checked, card, progress) as source:
+            reader = open_for_scoring(source, job_opener(checked, code))
+            check_classes(card.class_names, reader)
+            job = _scoring_job(checked, reader, card, code)
+            records, metrics = _run("runs:run_evaluation", job, checked, progress)[0]
     return EvaluateResult(records=records, metrics=metrics)
 
 
@@ -106,34 +118,48 @@ def predict(
 ) -> PredictResult:
     """Writes the model's outputs for `data`, in its order, to a Parquet or CSV file or an ODPS
     table; with no `output`, gives them to the model file's `PredictionOutputsProcessor`."""
-    checked, card = _as_trained(
-        PredictOptions(model=model, checkpoint=checkpoint, output=output, **options)
-    )
+    checked = PredictOptions(model=model, checkpoint=checkpoint, output=output, **options)
     if Cluster.from_environment() is not None:
         raise DataprepError(
             "predict needs one process that commits the output, and TF_CONFIG has none. "
             "Unset it, and use --workers or --engine spark."
         )
-    if checked.class_names is True:
-        if not card.class_names:
-            raise DataprepError(
-                "The training data had no class names. List them in the order of their labels: "
-                "--class-names cat,dog."
-            )
-        checked = dataclasses.replace(checked, class_names=card.class_names)
-    code = _code(checked)
-    reader = open_data(data, _opener(checked, code))
-    keys = Selection(reader, checked.key_columns) if checked.key_columns else None
-    processor = None
-    if output is None:
-        processor = getattr(code.load(), "PredictionOutputsProcessor", None)
-        # What a processor has done can't be undone, so a restart would repeat it.
-        checked = dataclasses.replace(checked, max_restarts=0)
-    job = Assignment(checked, reader, card=card, bundle=_shipped(checked, code))
-    with open_destination(output, processor=processor, overwrite=checked.overwrite) as destination:
-        counts = _run("prediction:run_prediction", (job, keys, destination), checked, progress)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(reaching(checked, data, checked.checkpoint, output))
+        checked, card = _as_trained(checked)
+        if checked.class_names is True:
+            checked = dataclasses.replace(checked, class_names=_trained_classes(card))
+        code = _code(checked)
+        processor = None
+        if output is None:
+            processor = getattr(code.load(), "PredictionOutputsProcessor", None)
+            # What a processor has done can't be undone, so a restart would repeat it.
+            checked = dataclasses.replace(checked, max_restarts=0)
+        destination = stack.enter_context(
+            open_destination(output, processor=processor, overwrite=checked.overwrite)
+        )
+        source = stack.enter_context(scored_source(data, checked, card, progress))
+        reader = open_data(source, job_opener(checked, code))
+        keys = Selection(reader, checked.key_columns) if checked.key_columns else None
+        order = (_scoring_job(checked, reader, card, code), keys, destination)
+        counts = _run("prediction:run_prediction", order, checked, progress)
         written = destination.commit(range(len(counts)))
     return PredictResult(records=sum(counts), escaped=written.escaped)
+
+
+def _trained_classes(card: Card) -> list[str]:
+    if not card.class_names:
+        raise UsageError(
+            "The training data had no class names. List them in the order of their labels: "
+            "--class-names cat,dog."
+        )
+    return card.class_names
+
+
+def _scoring_job(options: EvaluateOptions, data: Reader, card: Card, code: Bundle) -> Assignment:
+    # The hook has run, and a function might not pickle.
+    options = dataclasses.replace(options, hook=None, hook_params=None)
+    return Assignment(options, data, card=card, bundle=_shipped(options, code))
 
 
 def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
@@ -160,12 +186,6 @@ def _shipped(options: Options, code: Bundle) -> Bundle | None:
         return None
     code.announce("the executors")
     return code
-
-
-def _opener(options: Options, code: Bundle) -> Opener:
-    if code.mentions(custom.ROLE) and hasattr(code.load(), custom.ROLE):
-        return functools.partial(custom.open_custom, code, options=options.reader_options)
-    return functools.partial(open_reader, **options.reader_options)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -64,6 +64,9 @@ class Options:
     max_restarts: int = 3
     worker_timeout: float = 600
     reader_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    cache_dir: Location | None = None
+    cache_size: int | str | None = None
 
     def __post_init__(self) -> None:
         for name, least in _AT_LEAST.items():
@@ -158,9 +161,13 @@ class TrainOptions(Options, Order):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(Options):
     checkpoint: Location
+    hook: Location | Callable[..., Any] | None = None
+    hook_params: Mapping[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.hook_params and self.hook is None:
+            raise UsageError("--hook-params are a hook's arguments. Add --hook.")
         self._normalize("checkpoint")
 
 

@@ -12,6 +12,7 @@ import click
 from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
 from readers.options import parse_params
+from readers.wording import counted
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -66,6 +67,8 @@ _model = _all(
     _option("--model-def", "MODULE.NAME", "The model inside --model-zoo, in place of --model."),
     _option("--model-params", "'A=1;B=x'", "Arguments for `custom_model`."),
     _option("--data-reader-params", "'A=1;B=x'", "Options for the reader, all in one."),
+    _option("--cache-dir", "DIR", "Keep remote data here, for later epochs and runs."),
+    _option("--cache-size", "SIZE", "The most that --cache-dir may hold, such as 50GB."),
     _option("--label", "COLUMN", "The column to learn, for a file with no `dataset_fn`."),
     _option("--fill-nulls", bool, "Read a null feature as 0 or '' instead of failing."),
     _option("--batch-size", int, "Examples in a step, over all workers.  [default: 32]"),
@@ -77,6 +80,10 @@ _workers = _all(
     _option("--master", "URL", "The Spark master."),
     _option("--max-restarts", int, "Restarts after a lost worker.  [default: 3]"),
     _option("--worker-timeout", float, "Seconds until a silent worker is lost.  [default: 600]"),
+)
+_hook = _all(
+    _option("--hook", "FILE", "Put the data through this hook first, as `convert` would."),
+    _option("--hook-params", "'A=1;B=x'", "Arguments for the hook."),
 )
 _checkpoint = _option(
     "--checkpoint --checkpoint-dir-for-init",
@@ -145,17 +152,19 @@ def train(**options: Any) -> Result:
     if result.model is None:
         return Result(dataclasses.asdict(result), "The chief has finished.")
     lines = [
-        f"Trained on {result.records:,} examples in {result.steps:,} steps, "
+        f"Trained on {counted(result.records, 'example')} in {counted(result.steps, 'step')}, "
         f"to the end of epoch {result.epochs}"
         + (" (stopped early)." if result.stopped_early else "."),
         *_metric_lines(result.metrics),
         f"Model: {result.model}",
+        *([f"SavedModel: {result.saved_model}"] if result.saved_model else []),
     ]
     return Result(dataclasses.asdict(result), "\n".join(lines))
 
 
 @click.command(cls=_Command)
 @_data("--validation-data", "--evaluation-data-dir")
+@_hook
 @_checkpoint
 @_model
 @_workers
@@ -165,12 +174,13 @@ def train(**options: Any) -> Result:
 def evaluate(**options: Any) -> Result:
     """Score a trained model on every record of the data."""
     result = _call("evaluate", options)
-    lines = [f"Evaluated {result.records:,} examples.", *_metric_lines(result.metrics)]
+    lines = [f"Evaluated {counted(result.records, 'example')}.", *_metric_lines(result.metrics)]
     return Result(dataclasses.asdict(result), "\n".join(lines))
 
 
 @click.command(cls=_Command)
 @_data("--prediction-data", "--prediction-data-dir")
+@_hook
 @_checkpoint
 @_option("--output", "DEST", "A .parquet, .csv or .tsv file, or odps://project/table.")
 @_option("--key-columns --keys", "A,B", "Columns of the data to write beside the predictions.")
@@ -190,7 +200,7 @@ def evaluate(**options: Any) -> Result:
 def predict(**options: Any) -> Result:
     """Write a trained model's outputs, in the order of the data."""
     result = _call("predict", options)
-    return Result(dataclasses.asdict(result), f"Predicted {result.records:,} records.")
+    return Result(dataclasses.asdict(result), f"Predicted {counted(result.records, 'record')}.")
 
 
 def _call(name: str, options: dict[str, Any]) -> Any:

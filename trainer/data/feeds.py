@@ -29,7 +29,7 @@ from trainer.training.scoring import count_examples
 
 _CHUNK_BYTES = 1 << 20
 _PROBED_RECORDS = 32
-# Any range of a dataset is cheap to read. A table pays for each start, so it is cut coarsely.
+# Any range of records or files is cheap to read. A table pays for each start, so it gets few.
 _TASKS_PER_WINDOW = {True: 256, False: 16}
 
 

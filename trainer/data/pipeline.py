@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -20,6 +21,7 @@ from readers.errors import DataprepError
 from readers.io.allocator import keep_freed_memory
 from readers.tensorflow import from_batches
 from trainer.compat.rows import string_rows
+from trainer.data.matching import MATRIX, inputs_of
 from trainer.mode import Mode
 from trainer.model.modelfile import blame
 from trainer.model.objective import required_parameters
@@ -132,13 +134,20 @@ class UserPipeline(Pipeline):
         reader: Reader,
         mode: Mode,
         dataset_fn: Callable[..., Any],
-        inputs: int | None,
+        model: keras.Model,
+        inputs: int | None = None,
         fill_nulls: bool = False,
     ) -> None:
         super().__init__(reader, reader, mode)
-        self._dataset_fn, self._fill_nulls, self._inputs = dataset_fn, fill_nulls, inputs
-        named = "metadata" in inspect.signature(dataset_fn).parameters
-        self._metadata = [reader.metadata] * (named or len(required_parameters(dataset_fn)) > 2)
+        self._dataset_fn, self._fill_nulls = dataset_fn, fill_nulls
+        self._targets = inputs_of(model)
+        self._inputs = inputs or len(getattr(model, "inputs", None) or ())
+        parameters = inspect.signature(dataset_fn).parameters
+        named = "metadata" in parameters or len(required_parameters(dataset_fn)) > 2
+        self._arguments = [mode, reader.metadata] if named else [mode]
+        # ElasticDL's first files take the dataset alone.
+        if list(parameters) == required_parameters(dataset_fn) and len(parameters) == 1:
+            self._arguments = []
         self._as_strings = False
 
     def _examples(self, chunks: Chunks) -> tf.data.Dataset:
@@ -163,7 +172,7 @@ class UserPipeline(Pipeline):
 
     def _apply(self, records: tf.data.Dataset) -> tf.data.Dataset:
         with blame(f"dataset_fn failed in {self.mode} mode"):
-            examples = self._dataset_fn(records, self.mode, *self._metadata)
+            examples = self._dataset_fn(records, *self._arguments)
         if not isinstance(examples, tf.data.Dataset):
             raise DataprepError(f"dataset_fn must give a Dataset; it gave {examples!r:.80}.")
         _check_stages(examples, records, self.mode)
@@ -172,16 +181,29 @@ class UserPipeline(Pipeline):
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
         examples = self._examples(chunks)
         spec = examples.element_spec
-        if self.mode == Mode.PREDICTION:
-            is_pair = isinstance(spec, tuple) and len(spec) > 1
-            if is_pair and len(tf.nest.flatten(spec[0])) == self._inputs:
-                examples = examples.map(lambda features, *_: features)
-        elif isinstance(spec, tuple) and len(spec) > 3:
+        is_pair = isinstance(spec, tuple) and len(spec) > 1
+        if self.mode != Mode.PREDICTION and is_pair and len(spec) > 3:
             raise DataprepError(
                 f"dataset_fn gives {len(spec)} values for each example. Give (features, labels) "
                 "or (features, labels, weights), with several features in a dict or a tuple."
             )
-        return (examples.skip(skip) if skip else examples).batch(size)
+        batches = (examples.skip(skip) if skip else examples).batch(size)
+        if self.mode == Mode.PREDICTION and is_pair:
+            if len(tf.nest.flatten(spec[0])) != self._inputs:
+                return batches
+            batches, spec, is_pair = batches.map(lambda features, *_: features), spec[0], False
+        if (key := self._unknown_key(spec[0] if is_pair else spec)) is not None:
+            return batches.map(lambda x, *rest: (x[key], *rest) if rest else x[key])
+        return batches
+
+    def _unknown_key(self, features: Any) -> str | None:
+        """Keras 2 gave a dict's only value to a model's only input, whatever their names."""
+        target = self._targets
+        target = target[0] if isinstance(target, list) and len(target) == 1 else target
+        is_one = isinstance(target, keras.KerasTensor) and target is not MATRIX
+        if is_one and isinstance(features, dict) and len(features) == 1:
+            return next((key for key in features if key != target.name), None)
+        return None
 
     def _explain(self, problem: str, chunks: Chunks) -> str:
         if "Cannot batch" in problem or "Cannot add tensor to the batch" in problem:

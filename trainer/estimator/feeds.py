@@ -85,7 +85,7 @@ def reader_pipeline(data: ReaderData, mode: Mode, model: keras.Model) -> Pipelin
     if data.dataset_fn is None:
         return _ColumnPipeline(data.reader, mode, data.columns, model)
     inputs = len(getattr(model, "inputs", None) or [None])
-    return UserPipeline(data.reader, mode, data.dataset_fn, inputs)
+    return UserPipeline(data.reader, mode, data.dataset_fn, model, inputs)
 
 
 class _ColumnPipeline(Pipeline):

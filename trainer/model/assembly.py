@@ -66,7 +66,7 @@ class Assembly:
                 reader, mode, self.model, self.columns, label=label, fill_nulls=fill_nulls
             )
         dataset_fn = self._recorded(self.file.dataset_fn)
-        return UserPipeline(reader, mode, dataset_fn, self._card.inputs, fill_nulls)
+        return UserPipeline(reader, mode, dataset_fn, self.model, self._card.inputs, fill_nulls)
 
     def load(self, weights: str, features: Any) -> None:
         if not self.model.built or overrides(self.model, "call"):

@@ -1,0 +1,91 @@
+"""How a job reaches what its options name: stores, the model file's own reader, and a hook."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from dataprep.hooked import hooked_reader
+from dataprep.progress import OnProgress
+from dataprep.runtime.userfile import Bundle
+from readers.datasets.origin import data_origin
+from readers.errors import UsageError
+from readers.io import storage
+from readers.io.access import Access
+from readers.registry import Source, open_reader
+from trainer.compat import custom
+from trainer.data.sources import Opener
+from trainer.model.card import Card
+from trainer.options import EvaluateOptions, Location, Options
+
+log = logging.getLogger("dataprep")
+
+
+@contextlib.contextmanager
+def reaching(options: Options, data: Source, *places: Location | None) -> Iterator[Access]:
+    """Inside, `storage_options` apply to the job's own folders and files, as they do to its data."""
+    if hasattr(data, "read_records") and (options.cache_dir or options.cache_size):
+        raise UsageError("The data is an open reader. Give cache_dir to open_reader instead.")
+    access = Access(filter(None, places), options.storage_options)
+    yield access
+
+
+def job_opener(options: Options, code: Bundle) -> Opener:
+    if code.mentions(custom.ROLE) and hasattr(code.load(), custom.ROLE):
+        return functools.partial(custom.open_custom, code, options=_reader_options(options))
+    return functools.partial(open_reader, **_reader_options(options))
+
+
+def _reader_options(options: Options) -> dict[str, Any]:
+    own = {name: getattr(options, name) for name in ("storage_options", "cache_dir", "cache_size")}
+    return {name: value for name, value in own.items() if value} | dict(options.reader_options)
+
+
+@contextlib.contextmanager
+def scored_source(
+    data: Source, options: EvaluateOptions, trained: Card, progress: OnProgress | None
+) -> Iterator[Source]:
+    """The data to evaluate or predict: `data` itself, or the records that `--hook` makes of it."""
+    if options.hook is None:
+        yield data
+        return
+    with hooked_reader(
+        data,
+        options.hook,
+        hook_params=options.hook_params,
+        scratch=_shared_folder(options) if options.engine == "spark" else None,
+        engine=options.engine,
+        master=options.master,
+        workers=options.workers,
+        reader_options={} if hasattr(data, "read_records") else _reader_options(options),
+        progress=progress,
+    ) as reader:
+        then, now = _hooks(trained.origin), _hooks(data_origin(reader))
+        if then and not any(hook in then for hook in now):
+            log.warning(
+                "The training data was made by %s, and this data by %s. The results are wrong if "
+                "the two prepare a record differently.",
+                *(_describe(then[-1]), _describe(now[-1])),
+            )
+        yield reader
+
+
+def _shared_folder(options: EvaluateOptions) -> str:
+    """A folder that every executor must be able to reach in any case."""
+    output = os.fspath(getattr(options, "output", None) or "odps://")
+    is_file = not output.startswith("odps://")
+    return storage.parent(storage.normalize(output if is_file else options.checkpoint))
+
+
+def _hooks(origin: list[dict[str, Any]]) -> list[tuple[str, str, Any]]:
+    hooks = (made["hook"] for dataset in origin for made in dataset["conversions"])
+    return [(hook["name"], hook["digest"], hook.get("parameters")) for hook in hooks if hook]
+
+
+def _describe(hook: tuple[str, str, Any]) -> str:
+    name, digest, parameters = hook
+    return f"{name} ({digest[:12]})" + (f" with {parameters}" if parameters else "")
