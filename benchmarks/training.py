@@ -122,6 +122,7 @@ def _rates(
 def _fit_with_keras(model_file: str, data: str, batch_size: int) -> None:
     import tensorflow as tf
 
+    from dataprep.statistics.fitted import fit_stats
     from readers import open_reader
 
     file, reader = runpy.run_path(model_file), open_reader(data)
@@ -131,7 +132,7 @@ def _fit_with_keras(model_file: str, data: str, batch_size: int) -> None:
         model, examples = file["custom_model"](), file["dataset_fn"](records, "training")
     else:
         columns = {name: f for name, f in reader.metadata.schema.items() if name != "label"}
-        model = file["custom_model"](columns)
+        model = file["custom_model"](columns, fit_stats(reader))
         examples = records.map(_row_parser(columns), num_parallel_calls=tf.data.AUTOTUNE)
     metrics = list(file["eval_metrics_fn"]().values())
     model.compile(file["optimizer"](), file["loss"], metrics=metrics)

@@ -31,10 +31,12 @@ class FieldIds(keras.Layer):
         return keras.KerasTensor((None, len(fields)), dtype="int64")
 
 
-def custom_model(schema, width=8, hidden=(128, 64)):
-    """`schema` describes every column but the label. Lists and arrays are not used."""
+def custom_model(schema, stats, width=8, hidden=(128, 64)):
+    """`schema` describes every column but the label, and `stats` their values in the training
+    data. Lists and arrays are not used."""
     dtypes = {"int64": "int64", "bytes": "string", "float": "float32"}
     scalars = {name: feature for name, feature in schema.items() if feature.shape == ()}
+    scalars = {name: f for name, f in scalars.items() if f.kind != "float" or stats[name].count}
     inputs = {
         name: keras.Input(
             (1,), name=name, dtype="float32" if f.dtype == "double" else dtypes[f.kind]
@@ -50,9 +52,12 @@ def custom_model(schema, width=8, hidden=(128, 64)):
     terms = [linear, 0.5 * ops.sum(pairs, axis=1, keepdims=True)]
 
     deep = layers.Flatten()(factors)
-    if floats := [one for one in inputs.values() if one.dtype == "float32"]:
-        numbers = ops.concatenate(floats, axis=1)
-        numbers = ops.sign(numbers) * ops.log1p(ops.abs(numbers))  # They may span many magnitudes.
+    if floats := [name for name in inputs if inputs[name].dtype == "float32"]:
+        numbers = layers.Normalization(
+            mean=[stats[name].mean for name in floats],
+            variance=[stats[name].variance or 1 for name in floats],
+        )(ops.concatenate([inputs[name] for name in floats], axis=1))
+        numbers = ops.arcsinh(numbers)  # They may have outliers of many standard deviations.
         terms.append(layers.Dense(1, use_bias=False)(numbers))
         deep = ops.concatenate([deep, numbers], axis=1)
     for units in hidden:

@@ -19,8 +19,9 @@ from keras import layers, ops
 warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
 
 
-def custom_model(schema, buckets=2048, width=8, hidden=(128, 64)):
-    """`schema` describes every column but the label. Lists and arrays are not used."""
+def custom_model(schema, stats, buckets=2048, width=8, hidden=(128, 64)):
+    """`schema` describes every column but the label, and `stats` their values in the training
+    data. A text column keeps its `buckets` commonest values. Lists and arrays are not used."""
     scalars = {name: feature for name, feature in schema.items() if feature.shape == ()}
     texts = [name for name, f in scalars.items() if f.kind == "bytes" and f.dtype != "double"]
     numbers = [name for name in scalars if name not in texts]
@@ -36,23 +37,34 @@ def custom_model(schema, buckets=2048, width=8, hidden=(128, 64)):
 
     dense, wide = [side_by_side(nullable)] if nullable else [], []
     if numbers:
-        values = side_by_side(numbers)
-        tamed = ops.sign(values) * ops.log1p(ops.abs(values))  # Counts span many magnitudes.
-        dense.append(layers.BatchNormalization(momentum=0.9)(tamed))
+        known = [stats[name] if stats[name].count else None for name in numbers]
+        values = layers.Normalization(
+            mean=[one.mean if one else 0 for one in known],
+            variance=[(one and one.variance) or 1 for one in known],
+        )(side_by_side(numbers))
+        dense.append(ops.arcsinh(values))  # Counts have outliers of many standard deviations.
     if dense:
         wide.append(layers.Dense(1)(ops.concatenate(dense, axis=1)))
     if texts:
-        # One lookup serves all the columns, each with its own range of the table's rows.
-        ids = layers.Hashing(buckets)(side_by_side(texts))
-        ids = ids + np.arange(len(texts)) * buckets
-        weights = layers.Embedding(buckets * len(texts), 1, embeddings_initializer="zeros")(ids)
+        # One table serves all the columns, each with its own range of the rows.
+        lookups = [lookup(stats[name].most_common(buckets)) for name in texts]
+        sizes = [one.vocabulary_size() for one in lookups]
+        ids = [one(inputs[name]) for one, name in zip(lookups, texts, strict=True)]
+        ids = ops.concatenate(ids, axis=1) + np.cumsum([0, *sizes[:-1]])
+        weights = layers.Embedding(sum(sizes), 1, embeddings_initializer="zeros")(ids)
         wide.append(ops.sum(weights, axis=1))
-        dense.append(layers.Flatten()(layers.Embedding(buckets * len(texts), width)(ids)))
+        dense.append(layers.Flatten()(layers.Embedding(sum(sizes), width)(ids)))
 
     deep = ops.concatenate(dense, axis=1)
     for units in hidden:
         deep = layers.Dense(units, activation="relu")(deep)
     return keras.Model(inputs, layers.add([*wide, layers.Dense(1)(deep)]))
+
+
+def lookup(values):
+    """Keras takes neither an empty vocabulary, nor bytes, nor its own word for the unknown."""
+    words = [value for value in values if isinstance(value, str) and value != "[UNK]"]
+    return layers.StringLookup(vocabulary=words or [""])
 
 
 def optimizer():

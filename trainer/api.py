@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import os
 import pkgutil
+import warnings
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -195,7 +196,11 @@ class _Run:
     name: str
 
     def __call__(self, *arguments: Any) -> Any:
-        return pkgutil.resolve_name(f"trainer.training.{self.name}")(*arguments)
+        run = pkgutil.resolve_name(f"trainer.training.{self.name}")
+        with warnings.catch_warnings():
+            # Keras warns at each trace of a dict of one feature, which it then takes rightly.
+            warnings.filterwarnings("ignore", r"The structure of `inputs`.*\nExpected: \w+\n")
+            return run(*arguments)
 
 
 def _run(name: str, payload: Any, options: Options, progress: OnProgress | None) -> list[Any]:

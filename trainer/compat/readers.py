@@ -85,7 +85,3 @@ def create_data_reader(data_origin: str, records_per_task: Any = None, **options
 def as_string(value: Any) -> str | bytes:
     """A cell as ElasticDL's later readers gave it. A null is "None"."""
     return value if isinstance(value, bytes) else str(value)
-
-
-def row_columns(reader: Reader) -> list[str]:
-    return list(reader.metadata.column_names or ())

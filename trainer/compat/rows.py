@@ -9,11 +9,11 @@ import pyarrow as pa
 import tensorflow as tf
 
 from readers.base import Reader
-from trainer.compat.readers import as_string, row_columns
+from trainer.compat.readers import as_string
 
 
 def string_rows(batches: Callable[[], Iterable[pa.RecordBatch]], reader: Reader) -> tf.data.Dataset:
-    names = row_columns(reader)
+    names = reader.metadata.column_names or []
 
     def matrices() -> Iterator[np.ndarray]:
         for batch in filter(len, batches()):

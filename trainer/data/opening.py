@@ -27,7 +27,7 @@ log = logging.getLogger("dataprep")
 
 @contextlib.contextmanager
 def reaching(options: Options, data: Source, *places: Location | None) -> Iterator[Access]:
-    """Inside, `storage_options` apply to the job's own folders and files, as they do to its data."""
+    """Inside, `storage_options` apply to the job's own folders and files too."""
     if hasattr(data, "read_records") and (options.cache_dir or options.cache_size):
         raise UsageError("The data is an open reader. Give cache_dir to open_reader instead.")
     access = Access(filter(None, places), options.storage_options)

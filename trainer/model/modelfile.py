@@ -18,6 +18,9 @@ from readers.schema import Schema
 from trainer.distribute.launch.faults import is_lost_peer
 from trainer.model.objective import compile_model, required_parameters
 from trainer.options import Options, flag
+from trainer.private.keras import layers_of
+
+_ACTIVATIONS = ("relu", "relu6", "elu", "selu", "sigmoid", "tanh", "softplus", "softsign")
 
 
 @contextlib.contextmanager
@@ -55,9 +58,11 @@ class ModelFile:
                 "has them in the output folder of `train`: give that folder. For a training, "
                 "define custom_model in the file or in a sibling of it."
             )
-        with blame(f"custom_model failed with --model-params {self._options.model_params or {}}"):
-            model = make(**params)
-        return self._expect("custom_model", model, keras.Model)
+        given = self._options.model_params
+        with blame("custom_model failed" + (f" with --model-params {given}" if given else "")):
+            model = self._expect("custom_model", make(**params), keras.Model)
+        _use_keras_activations(model)
+        return model
 
     def compile(self, model: keras.Model, *, training: bool) -> None:
         """Gives the model this file's optimizer, loss and metrics. What the file lacks may come
@@ -130,6 +135,14 @@ class ModelFile:
                 f"it gave a {type(value).__name__}."
             )
         return value
+
+
+def _use_keras_activations(model: keras.Model) -> None:
+    """Keras 3 saves a model that has `tf.nn.relu`, as ElasticDL's do, and then won't load it."""
+    for layer in layers_of(model):
+        for name in _ACTIVATIONS:
+            if getattr(layer, "activation", None) is getattr(tf.nn, name):
+                layer.activation = keras.activations.get(name)
 
 
 def overrides(model: keras.Model, method: str) -> bool:

@@ -1,6 +1,7 @@
 """Tells the user's code from ours and from libraries, and shows its failures."""
 
 import os
+import re
 import sysconfig
 import traceback
 from pathlib import Path
@@ -14,6 +15,7 @@ _NOT_THE_USERS = (
     *(f"{Path(__file__).resolve().parents[3] / package}{os.sep}" for package in OUR_PACKAGES),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
+_INSTALLED = re.compile("/(site|dist)-packages/")
 
 
 class UserCodeError(DataprepError):
@@ -23,7 +25,7 @@ class UserCodeError(DataprepError):
 
 
 def is_users_code(filename: str) -> bool:
-    return not filename.startswith(_NOT_THE_USERS)
+    return not filename.startswith(_NOT_THE_USERS) and not _INSTALLED.search(filename)
 
 
 def user_error(what: str, error: BaseException) -> UserCodeError:
