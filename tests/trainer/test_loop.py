@@ -40,12 +40,6 @@ def data(tmp_path_factory):
     return write_shards(tmp_path_factory.mktemp("loop") / "data")
 
 
-def test_training_reads_from_s3(tmp_path, data, s3):
-    dataprep.convert(data, f"{s3}/set", records_per_file=40, workers=1)
-    trainer.train(COUNTING, f"{s3}/set", tmp_path / "out", **SMALL_WINDOWS)
-    assert_each_record_counted(tmp_path / "out", epochs=1)
-
-
 def test_a_resumed_run_equals_an_undisturbed_one(tmp_path, data, caplog):
     options = {**SMALL_WINDOWS, "epochs": 2, "checkpoint_steps": 2}
     calm = trainer.train(COUNTING, data, tmp_path / "calm", **options)

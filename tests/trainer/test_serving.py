@@ -131,6 +131,8 @@ def test_an_augmenting_model_is_served_without_its_augmentation(tmp_path, data, 
 
 
 def test_a_tabular_model_is_served_by_column_and_from_examples(tmp_path):
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
     towns, kinds, known = np.array(["a", "b", "c"])[IDS % 3], IDS % 4, IDS % 5 > 0
     ages = pa.array(X[:, 0], mask=~known)
     labels = pa.array(Y, mask=IDS == 0)
@@ -142,6 +144,9 @@ def test_a_tabular_model_is_served_by_column_and_from_examples(tmp_path):
     columns["Age_missing"] = np.float32(~known)
     features = {name: tf.constant(column[:, None]) for name, column in columns.items()}
     names = {"Home Town": "Home_Town", "class": "class_"}
+    graph = SavedModel.FromString((tmp_path / "out/saved_model/saved_model.pb").read_bytes())
+    declared = graph.meta_graphs[0].signature_def["serving_default"]  # What a server offers.
+    assert set(declared.inputs) == {names.get(name, name) for name in columns}
     by_name = served.signatures["serving_default"](
         **{names.get(k, k): v for k, v in features.items()}
     )
@@ -191,3 +196,25 @@ def test_an_export_that_differs_fails_the_run_and_replaces_nothing(tmp_path, dat
         trainer.train(frozen, data, tmp_path / "out", epochs=2)
     for name in ("model.keras", "saved_model/fingerprint.pb"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
+
+
+def test_odd_inputs_and_outputs_are_exported_and_python_is_not(tmp_path):
+    from trainer.model import serving
+
+    class Odd(keras.Model):
+        def call(self, inputs):
+            rows = inputs["A"] - inputs["a"]
+            if self.name == "python":
+                return tf.numpy_function(abs, [rows], tf.float32)
+            return {"ragged": tf.RaggedTensor.from_tensor(rows), "text": tf.as_string(rows)}
+
+    features = {"A": tf.constant(X), "a": tf.ones_like(X)}
+    spec = dict.fromkeys(features, tf.TensorSpec([None, 3]))
+    (model := Odd())(features)
+    serving.export(model, spec, None, tmp_path)
+    serving.check_export(tmp_path, model, spec, features, None)
+    named = tf.saved_model.load(tmp_path).signatures["serving_default"](A=X, a_=np.ones_like(X))
+    np.testing.assert_array_equal(named["ragged"].to_tensor(), X - 1)
+    (model := Odd(name="python"))(features)
+    with pytest.raises(DataprepError, match="calls Python"):
+        serving.export(model, spec, None, tmp_path / "python")

@@ -1,5 +1,6 @@
 """Data, model files and stored weights for the trainer's tests."""
 
+import io
 import textwrap
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataprep.encoding.columns import encode_batch
+from readers.io import storage
 from readers.recordio import Writer
 from trainer.training.checkpoints import CheckpointStore
 
@@ -44,7 +46,8 @@ def variant(folder, source, name="model.py"):
 
 def stored(output, name="model.npz"):
     """The arrays of the newest checkpoint."""
-    with np.load(Path(CheckpointStore(output).latest().path, name)) as arrays:
+    content = storage.read_bytes(storage.join(CheckpointStore(output).latest().path, name))
+    with np.load(io.BytesIO(content)) as arrays:
         return [arrays[key] for key in arrays.files]
 
 

@@ -21,12 +21,14 @@ import tensorflow as tf
 from readers.errors import DataprepError
 from trainer.model.modelfile import blame
 from trainer.outputs import Predicted
-from trainer.private.keras import without_training_state
+from trainer.private.keras import layers_of, without_training_state
 from trainer.training.scoring import infer
 
 _UNNAMED = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
-# Of an output's largest value. Graph optimizers reorder sums, and round half precision elsewhere.
-_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 2e-2
+# Shares of an output's largest value. Graph optimizers reorder sums and move roundings, which
+# shows most in half precision, and on GPUs, which multiply float32 in about half precision.
+_TOLERANCE = 1e-4
+_COARSE_TOLERANCE = 2e-2
 _CALLS_TO_SHOW_RANDOMNESS = 20
 
 
@@ -59,9 +61,16 @@ def export(model: keras.Model, spec: Any, examples: Examples | None, folder: Pat
         archive.track(model)
         for name, (function, signature) in endpoints.items():
             graph = tf.function(function, input_signature=signature, autograph=False)
-            graph.get_concrete_function()
+            _check_needs_no_python(graph.get_concrete_function().graph.as_graph_def())
             archive.add_endpoint(name, graph)
         archive.write_out(str(folder), verbose=False)
+
+
+def _check_needs_no_python(graph: Any) -> None:
+    """Such an export would pass every check in this process, and run in no other."""
+    nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
+    if any("PyFunc" in node.op for node in nodes):
+        raise ValueError("it calls Python through tf.py_function or tf.numpy_function.")
 
 
 def check_export(
@@ -99,19 +108,22 @@ def check_export(
 def _first_difference(
     found: Mapping[str, Any], expected: Mapping[str, Any], model: keras.Model
 ) -> str | None:
-    half = model.compute_dtype in ("float16", "bfloat16")
-    for name, tensor in expected.items():
-        ours, theirs = np.asarray(found[name]), np.asarray(tensor)
-        if ours.shape == theirs.shape and tensor.dtype.is_floating:
-            ours, theirs = ours.astype(float), theirs.astype(float)
-            largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
-            margin = largest * (_HALF_PRECISION_TOLERANCE if half else _TOLERANCE)
-            same = np.allclose(ours, theirs, rtol=0, atol=margin, equal_nan=True)
-        else:
-            same = np.array_equal(ours, theirs)
-        if not same:
+    half = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers_of(model))
+    coarse = half or tf.config.get_visible_devices("GPU")
+    tolerance = _COARSE_TOLERANCE if coarse else _TOLERANCE
+    for name in expected:
+        both = (tf.nest.flatten(side[name], expand_composites=True) for side in (found, expected))
+        if not all(_agree(ours, theirs, tolerance) for ours, theirs in zip(*both, strict=True)):
             return name
     return None
+
+
+def _agree(found: tf.Tensor, expected: tf.Tensor, tolerance: float) -> bool:
+    if found.shape != expected.shape or not expected.dtype.is_floating:
+        return np.array_equal(found, expected)
+    ours, theirs = found.numpy().astype(float), expected.numpy().astype(float)
+    largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+    return np.allclose(ours, theirs, rtol=0, atol=largest * tolerance, equal_nan=True)
 
 
 def _named(outputs: Any) -> dict[str, tf.Tensor]:
@@ -145,10 +157,11 @@ class _Inputs:
         return {spec.name: value for spec, value in zip(self.tensor_specs, values, strict=True)}
 
     def _unique(self, name: str) -> str:
-        """TensorFlow takes only names that a Python parameter could have."""
+        """TensorFlow takes only names that a Python parameter could have, and ignores case."""
         name = re.sub(r"\W", "_", name, flags=re.ASCII)
         name = name if name[:1].isalpha() else f"input_{name}"
-        while keyword.iskeyword(name) or name in (spec.name for spec in self.tensor_specs):
+        taken = {spec.name.lower() for spec in self.tensor_specs}
+        while keyword.iskeyword(name) or name.lower() in taken:
             name += "_"
         return name
 

@@ -75,7 +75,11 @@ def write_saved_model(
     try:
         serving.export(assembly.model, spec, examples, draft / SAVED_MODEL)
     except DataprepError as error:
-        logging.getLogger("dataprep").warning("%s", error)
+        logging.getLogger("dataprep").warning(
+            "Only %s is written, as the model can't be a SavedModel: %s",
+            MODEL,
+            " ".join(str(error.__cause__ or error).split())[:600],
+        )
         return False
     serving.check_export(draft / SAVED_MODEL, trained, spec, features, examples)
     return True
