@@ -5,6 +5,7 @@ In a record a null is None, and no type depends on the records around it.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -25,9 +26,19 @@ from readers.formats.blocks import Spans
 from readers.schema import RAW_DTYPES, Feature, Schema
 
 _DTYPES = {int: np.int64, float: np.float32, bytes: object}
-# With fewer records than this, or ones this large, decoding each alone is faster than a batch.
-_FEW_RECORDS = 64
+# With fewer records than this, decoding each alone is faster than a batch.
+_FEW_RECORDS = 256
+# A value this large is copied only when its record is served, so the processor still has it cached.
 _LARGE_BYTES = 8 << 10
+# Decoding is fastest on arrays that fit the processor's cache, yet hide numpy's cost per call.
+_BYTES_AT_ONCE = 4 << 20
+_RECORDS_AT_ONCE = 4096
+
+
+def step_of(spans: Spans) -> int:
+    """How many of these records are best decoded together."""
+    size = int((spans.ends - spans.starts).sum())
+    return min(len(spans.starts) * _BYTES_AT_ONCE // (size + 1) + 1, _RECORDS_AT_ONCE)
 
 
 class Decoder:
@@ -43,7 +54,8 @@ class Decoder:
         return list(map(self.record, records))
 
     def rows(self, spans: Spans) -> Iterator[Any]:
-        return map(self.record, _slices(*spans))
+        data, starts, ends = spans
+        return (self.record(data[start:end]) for start, end in _ranges(starts, ends))
 
     def columns(self, spans: Spans) -> Columns:
         return objects(_slices(*spans))
@@ -67,6 +79,7 @@ class ExampleDecoder(Decoder):
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._single = SingleDecoder(schema)
+        self._few = 2 if self._single.others else _FEW_RECORDS
         self._may_be_in_order = not any(
             is_feature_list(f) or (f.kind == "bytes" and f.shape and not f.raw)
             for f in schema.values()
@@ -76,30 +89,65 @@ class ExampleDecoder(Decoder):
         return self._one(record, 0, len(record))
 
     def records(self, records: list[bytes]) -> list[Any]:
-        if self._one_by_one(len(records), sum(map(len, records))):
+        if len(records) < self._few or sum(map(len, records)) >= len(records) * _LARGE_BYTES:
             return super().records(records)
         return list(_rows(decode_numpy(records, self._schema), len(records)))
 
     def rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
-        data, starts, ends = spans
-        if self._one_by_one(len(starts), int((ends - starts).sum())):
-            return (self._one(data, *span) for span in _ranges(starts, ends))
-        return _rows(self.columns(spans), len(starts))
+        if _are_large(spans.starts, spans.ends):
+            return self._large_rows(spans)
+        step = step_of(spans)
+        parts = (spans.part(slice(at, at + step)) for at in range(0, len(spans.starts), step))
+        return itertools.chain.from_iterable(map(self._small_rows, parts))
 
     def columns(self, spans: Spans) -> dict[str, np.ndarray]:
-        data, starts, ends = spans
-        # Arrow gathers ascending ranges only. One record may be here twice, in a weighted mix.
-        starts, first, places = np.unique(starts, return_index=True, return_inverse=True)
-        ends, buffer = ends[first], np.frombuffer(data, np.uint8)
-        found = self._may_be_in_order and ordered.locate(buffer, starts, ends, self._schema)
+        (data, starts, ends), places, found = self._locate(spans)
         if not found:
-            columns = decode_numpy(gather(buffer, starts, ends), self._schema)
+            columns = decode_numpy(gather(data, starts, ends), self._schema)
             return {name: column[places] for name, column in columns.items()}
         return {name: self._column(name, data, at, places) for name, at in found.items()}
 
-    def _one_by_one(self, count: int, size: int) -> bool:
-        few = 2 if self._single.others else _FEW_RECORDS
-        return count < few or size >= count * _LARGE_BYTES
+    def _locate(self, spans: Spans) -> tuple[Spans, np.ndarray, dict[str, ordered.Found] | None]:
+        """The records in ascending order, each one's place among those, and their features."""
+        # Arrow gathers ascending ranges only. One record may be here twice, in a weighted mix.
+        starts, first, places = np.unique(spans.starts, return_index=True, return_inverse=True)
+        ends, found = spans.ends[first], None
+        if self._may_be_in_order:
+            found = ordered.locate(np.frombuffer(spans.data, np.uint8), starts, ends, self._schema)
+        return Spans(spans.data, starts, ends), places, found
+
+    def _small_rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        count = len(spans.starts)
+        return self._each(spans) if count < self._few else _rows(self.columns(spans), count)
+
+    def _large_rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        """Small values are decoded together, and large ones as their records are asked for."""
+        if len(spans.starts) < _FEW_RECORDS or self._single.others:
+            return self._each(spans)
+        _, places, found = self._locate(spans)
+        if not found:
+            return self._each(spans)
+        values = [
+            self._large_values(name, spans, at.start[places], at.end[places])
+            if at.present.all() and _are_large(at.start, at.end)
+            else split(self._column(name, spans.data, at, places))
+            for name, at in found.items()
+        ]
+        return map(dict, map(zip, itertools.repeat(list(found)), zip(*values, strict=True)))
+
+    def _large_values(
+        self, name: str, records: Spans, starts: np.ndarray, ends: np.ndarray
+    ) -> Iterator[Any]:
+        data, convert = records.data, converter(self._schema[name])
+        assert convert
+        for row, (start, end) in enumerate(_ranges(starts, ends)):
+            try:
+                yield convert(data, start, end)
+            except (ValueError, DataprepError):  # The general way says what is wrong.
+                yield self.record(data[records.starts[row] : records.ends[row]])[name]
+
+    def _each(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        return (self._one(spans.data, *span) for span in _ranges(spans.starts, spans.ends))
 
     def _one(self, data: Any, start: int, end: int) -> dict[str, Any]:
         row, rest = self._single.decode(data, start, end), self._single.others
@@ -141,12 +189,16 @@ def _copied_once(
             raise ValueError
         rows = windows(np.frombuffer(data, np.uint8), f"V{size}")[starts]
         return rows.view(dtype).reshape(len(starts), *block)
-    if (ends - starts).sum() < len(starts) * _LARGE_BYTES or not (convert := converter(feature)):
+    if not _are_large(starts, ends) or not (convert := converter(feature)):
         return None
     arrays = [convert(data, start, end) for start, end in _ranges(starts, ends)]
     if not feature.fixed:
         return objects(arrays)
     return np.array(arrays, numpy_type(declared)).reshape(len(arrays), *block)
+
+
+def _are_large(starts: np.ndarray, ends: np.ndarray) -> bool:
+    return int((ends - starts).sum()) >= len(starts) * _LARGE_BYTES
 
 
 def _ranges(starts: np.ndarray, ends: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -24,20 +24,17 @@ from readers.formats.blocks import Spans
 
 # Records this close are read together, since they nearly always share a block.
 _NEIGHBOURS = 8
-# Decoding is fastest on arrays that fit the processor's cache, yet hide numpy's cost per call.
-_BYTES_AT_ONCE = 4 << 20
-_RECORDS_AT_ONCE = 4096
 
 
 class Window(NamedTuple):
-    """`rows` and `columns` give a slice of it, best one of `step` records.
+    """`rows` gives all its records, and `columns` a slice of them, best one of `step` records.
 
     They are valid until the next window is asked for. What they gave stays so.
     """
 
     size: int
     step: int
-    rows: Callable[[slice], Iterable[Any]]
+    rows: Callable[[], Iterable[Any]]
     columns: Callable[[slice], Columns]
 
 
@@ -80,25 +77,12 @@ class Records:
     def windows(self, wanted: Iterable[np.ndarray]) -> Generator[Window]:
         """A window for each array of numbers. It may ask for the next array ahead of time."""
         for numbers in wanted:
-            rows = functools.cache(functools.partial(self.many, numbers.tolist()))
-            columns = functools.cache(functools.partial(self._columns, numbers))
-            yield Window(
-                len(numbers),
-                len(numbers),
-                lambda part, rows=rows: rows()[part],  # type: ignore[misc]
-                lambda part, columns=columns: take(columns(), part),  # type: ignore[misc]
-            )
+            yield self._window(numbers)
 
-    def _window_of(self, spans: Spans) -> Window:
-        def cut(part: slice) -> Spans:
-            return Spans(spans.data, spans.starts[part], spans.ends[part])
-
-        count, size = len(spans.starts), int((spans.ends - spans.starts).sum())
-        step = min(count * _BYTES_AT_ONCE // (size + 1) + 1, _RECORDS_AT_ONCE)
-        decoder = self.decoder
-        return Window(
-            count, step, lambda at: decoder.rows(cut(at)), lambda at: decoder.columns(cut(at))
-        )
+    def _window(self, numbers: np.ndarray) -> Window:
+        columns = functools.cache(lambda: self._columns(numbers))
+        rows = functools.partial(self.many, numbers.tolist())
+        return Window(len(numbers), len(numbers), rows, lambda part: take(columns(), part))
 
     @property
     def _decodes_table(self) -> bool:

@@ -13,20 +13,22 @@ import functools
 import itertools
 import logging
 import mmap
+from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from readers.adapters.decoding import step_of
 from readers.adapters.order import RECORDS_PER_TASK, WINDOW_RECORDS, Tasks
 from readers.adapters.records import Records, Window
 from readers.arrow.buffers import bytes_of, gather
 from readers.datasets.dataset import DatasetReader
 from readers.errors import CorruptDataError
 from readers.examples.ordered import PADDING
-from readers.formats.blocks import BLOCK_BYTES, Block, Buffer, Spans
-from readers.formats.lookup import HeldBlocks, OpenShard
+from readers.formats.blocks import BLOCK_BYTES, Block, Buffer, Frames, Spans
+from readers.formats.lookup import Held, OpenShard
 from readers.formats.shard import BYTES_PER_REQUEST, ShardFile, runs_of
 from readers.io import storage
 from readers.io.ahead import REQUESTS_AT_ONCE, map_ahead
@@ -47,12 +49,12 @@ _SHARDS_KEPT_OPEN = 128
 
 
 class _Wanted(NamedTuple):
-    """Some records of one block, by their ascending numbers in it."""
+    """Some records of one block, by their ascending numbers in it. None stands for all."""
 
     shard: int
     file: ShardFile
     block: Block
-    rows: np.ndarray
+    rows: np.ndarray | None
 
 
 # By shard and block offset: the request that brings a block, and the block's place in it.
@@ -72,8 +74,8 @@ class ShardRecords(Records):
         return {}
 
     @functools.cached_property
-    def _held(self) -> HeldBlocks:
-        return HeldBlocks(4 * _HELD_BYTES if self._size <= _HELD_BYTES else 0)
+    def _held(self) -> Held:
+        return Held(4 * _HELD_BYTES if self._size <= _HELD_BYTES else 0, _HELD_BYTES)
 
     def suggest_index(self) -> None:
         """Say, once for a dataset, if its lookups would be much faster with `--random-access`."""
@@ -83,7 +85,7 @@ class ShardRecords(Records):
             _suggest_index(storage.parent(self._shards[0][0]))
 
     def one(self, number: int) -> Any:
-        return self.decoder.record(self._bytes(number))
+        return self.decoder.record(self._bytes(number)) if self._decode else self._bytes(number)
 
     def _bytes(self, number: int) -> bytes:
         shard = bisect.bisect_right(self._starts, number) - 1
@@ -161,23 +163,31 @@ class ShardRecords(Records):
                 for one in blocks:
                     try:
                         self._load(one, requests, buffer)
-                    except CorruptDataError:
+                    except (CorruptDataError, FileNotFoundError):
                         with self.reader.noticing_changes(one.file.path):
                             raise
                 yield self._window_of(buffer.spans(order))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
+    def _window_of(self, spans: Spans) -> Window:
+        rows, columns = functools.partial(self.decoder.rows, spans), self.decoder.columns
+        return Window(len(spans.starts), step_of(spans), rows, lambda at: columns(spans.part(at)))
+
     def _plan(self, numbers: np.ndarray) -> tuple[list[_Wanted], np.ndarray]:
         """The blocks that hold these records, and each record's place among their wanted rows."""
         numbers, order = np.unique(numbers, return_inverse=True)
-        shards = _groups(numbers, self._starts)
-        files = self._files([shard for shard, _ in shards])
-        return [
-            _Wanted(shard, file, file.blocks[block], rows)
-            for (shard, in_shard), file in zip(shards, files, strict=True)
-            for block, rows in _groups(in_shard, file.firsts)
-        ], order
+        shards = list(_groups(numbers.tolist(), self._starts))
+        files = self._files([shard for shard, _, _ in shards])
+        plan = []
+        for (shard, start, end), file in zip(shards, files, strict=True):
+            in_shard = numbers[start:end] - self._starts[shard]
+            for place, first, last in _groups(in_shard.tolist(), file.firsts):
+                block = file.blocks[place]
+                is_whole = last - first == block.records
+                rows = None if is_whole else in_shard[first:last] - file.firsts[place]
+                plan.append(_Wanted(shard, file, block, rows))
+        return plan, order
 
     def _request(
         self, windows: list[list[_Wanted]], earlier: _Requests, submit: Callable[..., Any]
@@ -202,13 +212,12 @@ class ShardRecords(Records):
             stored = request.result()[place]
         else:
             stored = (self._open.get(shard) or self._open_shard(shard)).block(block, room)
-        data, starts, ends = file.locate(stored, block)
-        if len(rows) < block.records:
-            starts, ends = starts[rows], ends[rows]
-        if 2 * len(rows) < block.records:  # Don't hold a block for the sake of a few records.
-            data, offsets = bytes_of(gather(data, starts, ends))
-            starts, ends = offsets[:-1], offsets[1:]
-        buffer.add(Spans(data, starts, ends), is_in_place=data is room)
+        frames = file.locate(stored, block)
+        if rows is not None:  # Don't hold a block for the sake of a few records.
+            data, starts, ends = frames.spans()
+            data, offsets = bytes_of(gather(data, starts[rows], ends[rows]))
+            frames = Frames(data, array("q", offsets.tobytes()), 0, 0)
+        buffer.add(frames, is_in_place=frames.data is room)
 
 
 class _WindowBuffer:
@@ -220,8 +229,9 @@ class _WindowBuffer:
 
     def clear(self) -> None:
         self._size = 0
-        self._starts: list[np.ndarray] = []
-        self._ends: list[np.ndarray] = []
+        self._bounds = array("q")
+        # For each block: its place here, its framing, and how many of the bounds are its own.
+        self._blocks: list[tuple[int, int, int, int]] = []
 
     def room(self, size: int) -> memoryview:
         """Where the next `size` bytes go."""
@@ -230,22 +240,29 @@ class _WindowBuffer:
             self._memory[: self._size] = used
         return memoryview(self._memory)[self._size : self._size + size]
 
-    def add(self, spans: Spans, is_in_place: bool) -> None:
+    def add(self, frames: Frames, is_in_place: bool) -> None:
+        data, bounds, before, after = frames
         if not is_in_place:
-            self.room(len(spans.data))[:] = spans.data
-        self._starts.append(spans.starts + self._size)
-        self._ends.append(spans.ends + self._size)
-        self._size += len(spans.data)
+            self.room(len(data))[:] = data
+        self._bounds += bounds
+        self._blocks.append((self._size, before, after, len(bounds)))
+        self._size += len(data)
 
     def spans(self, order: np.ndarray) -> Spans:
-        nothing = [np.empty(0, np.int64)]
-        starts, ends = (np.concatenate(part or nothing) for part in (self._starts, self._ends))
-        return Spans(self._memory, starts[order], ends[order])
+        """The records that were added, each given by its place among them."""
+        place, before, after, counts = np.array(self._blocks, np.int64).reshape(-1, 4).T
+        block = np.arange(len(counts)).repeat(counts - 1)[order]
+        bounds, first = np.array(self._bounds, np.int64), order + block
+        starts = bounds[first] + (place + before)[block]
+        return Spans(self._memory, starts, bounds[first + 1] + (place - after)[block])
 
 
 def _allocate(size: int) -> mmap.mmap:
     # Unlike a bytearray's or an array's, the slices of a map are bytes: one copy makes a value.
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not always.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def _weight(block: Block) -> int:
@@ -253,15 +270,14 @@ def _weight(block: Block) -> int:
     return max(block.size, BLOCK_BYTES)
 
 
-def _groups(numbers: np.ndarray, firsts: list[int]) -> list[tuple[int, np.ndarray]]:
-    """The ranges between `firsts` that hold sorted `numbers`, and those numbers within each."""
-    groups, at = [], 0
+def _groups(numbers: list[int], firsts: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Each range between `firsts` that holds some of the sorted `numbers`, and their slice."""
+    at = 0
     while at < len(numbers):
-        which = bisect.bisect_right(firsts, int(numbers[at])) - 1
-        after = int(numbers.searchsorted(firsts[which + 1]))
-        groups.append((which, numbers[at:after] - firsts[which]))
+        which = bisect.bisect_right(firsts, numbers[at]) - 1
+        after = bisect.bisect_left(numbers, firsts[which + 1], at)
+        yield which, at, after
         at = after
-    return groups
 
 
 @functools.cache

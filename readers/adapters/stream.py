@@ -14,11 +14,7 @@ from readers.arrow.buffers import offsets_from
 
 
 def rows_of(windows: Iterable[Window]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(
-        window.rows(slice(at, at + window.step))
-        for window in windows
-        for at in range(0, window.size, window.step)
-    )
+    return itertools.chain.from_iterable(window.rows() for window in windows)
 
 
 def batches_of(windows: Iterable[Window], size: int) -> Iterator[tuple[Columns, int]]:
@@ -70,9 +66,9 @@ def _interleave(windows: Sequence[Window], sources: np.ndarray) -> Window:
         bounds = (mine.searchsorted([part.start, part.stop]).tolist() for mine in places)
         return {source: slice(*span) for source, span in enumerate(bounds) if span[0] < span[1]}
 
-    def rows(part: slice) -> Iterator[Any]:
-        streams = {source: iter(windows[source].rows(at)) for source, at in slices(part).items()}
-        return (next(streams[source]) for source in sources[part].tolist())
+    def rows() -> Iterator[Any]:
+        streams = [iter(window.rows()) for window in windows]
+        return (next(streams[source]) for source in sources.tolist())
 
     def columns(part: slice) -> Columns:
         parts = [(windows[n].columns(at), at.stop - at.start) for n, at in slices(part).items()]

@@ -22,7 +22,7 @@ from readers.schema import Feature
 # Parsing is fastest while its arrays fit the processor's cache, yet hide numpy's cost per call.
 _BYTES_AT_ONCE = 1 << 20
 _MIN_RECORDS_AT_ONCE = 1024
-_MIN_RECORDS_IN_ORDER = 256
+_MIN_RECORDS_IN_ORDER = 512
 # Absent values take memory too, so a few bytes of records could ask for any amount of it.
 MAX_FREE_CELLS = 1 << 24
 _CELLS_PER_BYTE = 16

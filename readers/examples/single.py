@@ -24,7 +24,9 @@ from readers.schema import RAW_DTYPES, Feature
 
 # Takes a buffer whose slices are bytes, and the range of a list's one field in it.
 Convert = Callable[[Any, int, int], Any]
+_Step = tuple[str, Convert]
 
+_SHORT_HEADER_BYTES = 10  # Five tags, each with a length.
 _FLOAT = struct.Struct("<f")
 
 
@@ -33,79 +35,77 @@ class SingleDecoder:
 
     def __init__(self, schema: Mapping[str, Feature]) -> None:
         self._nulls = dict.fromkeys(schema)
-        self._plan: dict[bytes, tuple[str, int, bool, Convert]] = {}
+        self._plan: dict[bytes, tuple[_Step, int, bool]] = {}
+        # All that stands before the values, for the entries so far whose lengths took one byte.
+        self._short_headers: dict[bytes, _Step] = {}
         self.others: dict[str, Feature] = {}
         for name, feature in schema.items():
             if convert := converter(feature):
                 is_list = feature.kind == "bytes" and bool(feature.shape) and not feature.raw
-                self._plan[name.encode()] = name, LIST_TAGS[feature.kind or ""], is_list, convert
+                self._plan[name.encode()] = (name, convert), LIST_TAGS[feature.kind or ""], is_list
             else:
                 self.others[name] = feature
 
-    def decode(self, data: Any, start: int, end: int) -> dict[str, Any] | None:
-        """The record in `data[start:end]`. None if it is malformed or written in another way."""
+    def decode(self, data: Any, at: int, end: int) -> dict[str, Any] | None:
+        """The record in `data[at:end]`. None if it is malformed or written in another way."""
+        row, known = self._nulls.copy(), self._short_headers
         try:
-            return self._decode(data, start, end)
+            at, stop = _field(data, at, FIRST)
+            if stop != end:
+                return None
+            while at < end:
+                # Where the values start if each length takes one byte, as in most entries.
+                start = at + _SHORT_HEADER_BYTES + data[at + 3]
+                if step := known.get(data[at:start]):
+                    at += 2 + data[at + 1]
+                else:
+                    step, start, at = self._entry(data, at)
+                if at > end:
+                    return None
+                if step:
+                    row[step[0]] = step[1](data, start, at)
         except (IndexError, ValueError, struct.error, MalformedExample):
             return None
-
-    def _decode(self, data: Any, at: int, end: int) -> dict[str, Any] | None:
-        row, plan = self._nulls.copy(), self._plan
-        at, stop = _field(data, at, FIRST)
-        if stop != end:
-            return None
-        while at < end:
-            at, stop = _field(data, at, FIRST)
-            start, at = _field(data, at, FIRST)
-            if stop > end:
-                return None
-            if (step := plan.get(data[start:at])) is None:
-                data[start:at].decode()  # A name that isn't UTF-8 is an error.
-                if _field(data, at, SECOND)[1] != stop:
-                    return None
-                at = stop
-                continue
-            name, tag, is_list, convert = step
-            size = stop - at
-            if 0 < size < 0x82 and data[at : at + 6] == _SHORT_HEADERS[tag][size] and not is_list:
-                at += 6
-            else:
-                at, feature_end = _field(data, at, SECOND)
-                at, list_end = _field(data, at, tag)
-                if not feature_end == list_end == stop:
-                    return None
-                if at == stop and tag == FIRST and not is_list:
-                    return None
-                if at < stop and not is_list:
-                    at, value_end = _field(data, at, FIRST)
-                    if value_end != stop:
-                        return None
-            row[name] = convert(data, at, stop)
-            at = stop
         return row
+
+    def _entry(self, data: Any, entry: int) -> tuple[_Step | None, int, int]:
+        """What to do with an entry, if anything, and where its values start and end."""
+        at, stop = _field(data, entry, FIRST)
+        start, at = _field(data, at, FIRST)
+        key = data[start:at]
+        at, end = _field(data, at, SECOND)
+        if end != stop:
+            raise ValueError
+        if key not in self._plan:
+            key.decode()  # A name that isn't UTF-8 is an error.
+            return None, at, stop
+        step, tag, is_list = self._plan[key]
+        at, end = _field(data, at, tag)
+        if end == stop and not is_list and (at < stop or tag == FIRST):
+            at, end = _field(data, at, FIRST)
+            if end == stop and at - entry == _SHORT_HEADER_BYTES + len(key):
+                self._short_headers[data[entry:at]] = step
+        if end != stop:
+            raise ValueError
+        return step, at, stop
 
 
 def _field(data: Any, at: int, tag: int) -> tuple[int, int]:
     """Where the content of the field at `at` starts and ends, if it has this tag."""
     if data[at] != tag:
         raise ValueError
-    size = data[at + 1]
-    if size < 0x80:
+    if (size := data[at + 1]) < 0x80:
         return at + 2, at + 2 + size
-    size &= 0x7F
-    for index in (1, 2, 3, 4):
-        byte = data[at + 1 + index]
-        size |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return at + 2 + index, at + 2 + index + size
+    size += (data[at + 2] << 7) - 0x80
+    if size < 1 << 14:
+        return at + 3, at + 3 + size
+    size += (data[at + 3] << 14) - (1 << 14)
+    if size < 1 << 21:
+        return at + 4, at + 4 + size
+    size += (data[at + 4] << 21) - (1 << 21)
+    if size < 1 << 28:
+        return at + 5, at + 5 + size
     raise ValueError
-
-
-# What stands between a key and a short value, by the list's tag and the bytes left in the entry.
-_SHORT_HEADERS = {
-    tag: [None] * 6 + [bytes([SECOND, n - 2, tag, n - 4, FIRST, n - 6]) for n in range(6, 0x82)]
-    for tag in LIST_TAGS.values()
-}
 
 
 def converter(feature: Feature) -> Convert | None:
@@ -185,9 +185,12 @@ def _integers(dtype: np.dtype, allowed: range) -> Convert:
 
 def _integer(dtype: np.dtype, allowed: range) -> Convert:
     make, unit = dtype.type, np.datetime_data(dtype)[:1] if dtype.kind in "Mm" else ()
+    smallest = [make(number, *unit) for number in range(min(allowed.stop, 0x80))]
 
     def integer(data: Any, start: int, end: int) -> Any:
         number = data[end - 1]
+        if end - start == 1 and number < len(smallest):
+            return smallest[number]
         if number >= 0x80 or not 0 < end - start <= MAX_VARINT_BYTES:
             raise ValueError
         for byte in data[start : end - 1][::-1]:

@@ -17,6 +17,8 @@ from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
+    from array import array
+
     import numpy as np
     import pyarrow as pa
 
@@ -43,6 +45,31 @@ class Spans(NamedTuple):
     data: Any
     starts: np.ndarray
     ends: np.ndarray
+
+    def part(self, rows: slice) -> Spans:
+        return Spans(self.data, self.starts[rows], self.ends[rows])
+
+
+class Frames(NamedTuple):
+    """Records end to end in `data`, each with `before` and `after` bytes of framing around it.
+
+    bounds: where each frame starts, and then where the last ends.
+    """
+
+    data: Any
+    bounds: array[int]
+    before: int
+    after: int
+
+    def record(self, number: int) -> bytes:
+        bounds = self.bounds
+        return bytes(self.data[bounds[number] + self.before : bounds[number + 1] - self.after])
+
+    def spans(self) -> Spans:
+        import numpy as np
+
+        bounds = np.asarray(self.bounds, np.int64)
+        return Spans(self.data, bounds[:-1] + self.before, bounds[1:] - self.after)
 
 
 def pack_index(blocks: Iterable[Block]) -> bytes:
@@ -84,7 +111,7 @@ class BlockWriter(ABC):
         """Store framed records through `append_block`."""
 
     @abstractmethod
-    def _locate(self, stored: Buffer, block: Block) -> Spans:
+    def _locate(self, stored: Buffer, block: Block) -> Frames:
         """The records in a block that was just made."""
 
     def index_records(self) -> None:
@@ -142,7 +169,7 @@ class BlockWriter(ABC):
         size = sum(map(len, stored))
         self.blocks.append(Block(self._written, size, records, crc))
         if self._record_entries is not None:
-            spans = self._locate(b"".join(stored), self.blocks[-1])
+            spans = self._locate(b"".join(stored), self.blocks[-1]).spans()
             self._record_entries += record_index.entries(self._written, *spans)
         self._append(stored, crc)
 
@@ -193,11 +220,3 @@ def check_record_size(size: int) -> None:
             f"A record of {size:,} bytes is over the limit of {MAX_RECORD_BYTES:,}. "
             "Cut it into several records."
         )
-
-
-def unframe(data: Buffer, bounds: Sequence[int], before: int, after: int) -> Spans:
-    """The records whose frames lie between `bounds`, less the bytes `before` and `after` each."""
-    import numpy as np
-
-    edges = np.asarray(bounds, np.int64)
-    return Spans(data, edges[:-1] + before, edges[1:] - after)

@@ -9,101 +9,119 @@ from collections.abc import Callable
 from zlib_ng.zlib_ng import crc32
 
 from readers.errors import CorruptDataError
-from readers.formats.blocks import Block, Buffer, Spans
+from readers.formats.blocks import Block, Buffer, Frames
 from readers.formats.record_index import ENTRY, HEADER
 from readers.formats.shard import ShardFile
 from readers.io import access, storage
 from readers.io.limits import MAX_RECORD_BYTES
 
+_ENTRIES_IN_PAGE = 256
+_ENTRY_BYTES, _entry_at = ENTRY.size, ENTRY.unpack_from
 
-class Descriptor:
-    """An open local file that threads and forked processes may share, until none refers to it."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+class Held:
+    """What lookups keep in memory of one dataset, up to so many bytes of blocks and of indexes.
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.number)
+    The last block is always kept. Lookups come at random, so once there is no room for pages of
+    the record indexes, those that came first are as good as any.
+    """
+
+    def __init__(self, block_bytes: int, index_bytes: int) -> None:
+        self.index_room = index_bytes
+        self.blocks: dict[tuple[str, int], Frames] = {}
+        self._most, self._bytes = block_bytes, 0
+
+    def add(self, key: tuple[str, int], frames: Frames) -> Frames:
+        size = len(frames.data) + 8 * len(frames.bounds)
+        if self._bytes + size > self._most:
+            self.blocks, self._bytes = {}, 0
+        else:
+            # An inflated block lies in a buffer that has room for far more.
+            frames = frames._replace(data=bytes(frames.data))
+        self.blocks[key] = frames
+        self._bytes += size
+        return frames
 
 
 class OpenShard:
-    """A shard that stays open. `record(number)` is the bytes of one of its records.
+    """A shard that stays open until nothing refers to it. Threads and forks may share it."""
 
-    held: the blocks that lookups have located, by file and block, with the others of its dataset.
-    """
+    _data = _index = -1  # The descriptors of local files.
 
-    def __init__(self, file: ShardFile, held: HeldBlocks) -> None:
+    def __init__(self, file: ShardFile, held: Held) -> None:
         self.file, self._held = file, held
-        self._data = self._index = None
+        self._pages: dict[int, bytes] = {}
         if file.is_plain_file:
             with file.open() as opened:
-                self._data = Descriptor(os.dup(opened.fileno()))
+                self._data = os.dup(opened.fileno())
         # A cache keeps whole blocks, which spare the later lookups their requests.
         is_cached = file.is_remote and access.setting(file.path, "cache")
         self._record_index = None if is_cached else file.record_index
-        if self._record_index and self._data:
-            self._index = Descriptor(os.open(self._record_index.path, os.O_RDONLY))
+        if self._record_index and file.is_plain_file:
+            self._index = os.open(self._record_index.path, os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        for descriptor in {self._data, self._index} - {-1}:
+            close(descriptor)
+        self._held.index_room += sum(map(len, self._pages.values()))
 
     def record(self, number: int) -> bytes:
+        """The bytes of one record, checked."""
         index = self._record_index
         if index is None:
             return self._from_block(number)
-        at = HEADER.size + ENTRY.size * number
-        if self._index and self._data:
-            entry = os.pread(self._index.number, ENTRY.size, at)
+        if page := self._pages.get(number // _ENTRIES_IN_PAGE):
+            offset, size, checksum = _entry_at(page, number % _ENTRIES_IN_PAGE * _ENTRY_BYTES)
         else:
-            entry = storage.read_range(index.path, at, ENTRY.size)
-        if len(entry) == ENTRY.size:
-            offset, size, checksum = ENTRY.unpack(entry)
-            if offset + size <= self.file.size and size <= MAX_RECORD_BYTES:
-                if self._data:
-                    record = os.pread(self._data.number, size, offset)
-                else:
-                    record = self.file.read_range(offset, size)
-                if crc32(record) ^ checksum == (index.shard_crc + number) & 0xFFFFFFFF:
-                    return record
-        self._from_block(number)  # Names the place, if it is the shard that is damaged.
-        raise CorruptDataError(
-            f"{index.path}: the entry of record {number} is damaged. Restore the file from a "
-            "copy, or convert the dataset again."
-        )
+            offset, size, checksum = self._read_entry(number)
+        if offset + size <= self.file.size and size <= MAX_RECORD_BYTES:
+            if self._data >= 0:
+                record = os.pread(self._data, size, offset)
+            else:
+                record = self.file.read_range(offset, size)
+            if crc32(record) ^ checksum == (index.shard_crc + number) & 0xFFFFFFFF:
+                return record
+        raise self._damaged(number)
 
     def block(self, block: Block, room: memoryview | None = None) -> Buffer:
         """A block's checked bytes. Those of a local file are read into `room`, if it is given."""
-        if self._data is None:
+        if self._data < 0:
             return self.file.fetch([block])[0]
         if room is None:
-            return self.file.check(os.pread(self._data.number, block.size, block.offset), block)
-        size = os.preadv(self._data.number, [room], block.offset)
+            return self.file.check(os.pread(self._data, block.size, block.offset), block)
+        size = os.preadv(self._data, [room], block.offset)
         return self.file.check(room if size == len(room) else room[:size], block)
+
+    def _read_entry(self, number: int) -> tuple[int, ...]:
+        """A record's entry in the index. Its page is kept, if there is room."""
+        assert self._record_index
+        keeps = self._held.index_room > 0
+        first = number - number % _ENTRIES_IN_PAGE if keeps else number
+        count = min(_ENTRIES_IN_PAGE, self.file.records - first) if keeps else 1
+        at, size = HEADER.size + _ENTRY_BYTES * first, _ENTRY_BYTES * count
+        if self._index >= 0:
+            entries = os.pread(self._index, size, at)
+        else:
+            entries = storage.read_range(self._record_index.path, at, size)
+        if len(entries) != size:
+            raise self._damaged(number)
+        if keeps:
+            self._pages[number // _ENTRIES_IN_PAGE] = entries
+            self._held.index_room -= size
+        return _entry_at(entries, _ENTRY_BYTES * (number - first))
+
+    def _damaged(self, number: int) -> CorruptDataError:
+        assert self._record_index
+        self._from_block(number)  # Names the place, if it is the shard that is damaged.
+        return CorruptDataError(
+            f"{self._record_index.path}: the entry of record {number} is damaged. Restore the "
+            "file from a copy, or convert the dataset again."
+        )
 
     def _from_block(self, number: int) -> bytes:
         file = self.file
         place = bisect.bisect_right(file.firsts, number) - 1
-        if (spans := self._held.get(key := (file.path, place))) is None:
+        if (frames := self._held.blocks.get(key := (file.path, place))) is None:
             block = file.blocks[place]
-            spans = self._held.add(key, file.locate(self.block(block), block))
-        row = number - file.firsts[place]
-        return bytes(spans.data[spans.starts[row] : spans.ends[row]])
-
-
-class HeldBlocks:
-    """Blocks that were read lately: up to `most` bytes of them, or else the last one."""
-
-    def __init__(self, most: int) -> None:
-        self._most, self._bytes = most, 0
-        self._blocks: dict[tuple[str, int], Spans] = {}
-
-    def get(self, key: tuple[str, int]) -> Spans | None:
-        return self._blocks.get(key)
-
-    def add(self, key: tuple[str, int], spans: Spans) -> Spans:
-        size = len(spans.data) + 2 * spans.starts.nbytes
-        if self._bytes + size > self._most:
-            self._blocks, self._bytes = {}, 0
-        else:
-            # An inflated block lies in a buffer that has room for far more.
-            spans = spans._replace(data=bytes(spans.data))
-        self._blocks[key] = spans
-        self._bytes += size
-        return spans
+            frames = self._held.add(key, file.locate(self.block(block), block))
+        return frames.record(number - file.firsts[place])

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import fixed_width, offsets_of
 from readers.errors import DataprepError, corrupt
-from readers.formats.blocks import Block, BlockWriter, Buffer, Spans, unframe
+from readers.formats.blocks import Block, BlockWriter, Buffer, Frames
 from readers.io.limits import MAX_INFLATED_CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORDS_PER_CHUNK
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Writer(BlockWriter):
         stored, crc = encode(framed, records, self._compression)
         self.append_block(stored, records, crc)
 
-    def _locate(self, stored: Buffer, block: Block) -> Spans:
+    def _locate(self, stored: Buffer, block: Block) -> Frames:
         return locate(stored, block, "", checked=True)
 
 
@@ -115,7 +115,7 @@ def _header(data: Buffer, available: int, path: str, offset: int) -> tuple[int, 
     return crc, compressor, stored, records
 
 
-def locate(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> Spans:
+def locate(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> Frames:
     """The records of a chunk, within `chunk` itself unless it is compressed.
 
     `checked` says that its bytes already passed a checksum.
@@ -133,7 +133,7 @@ def locate(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> 
     if bounds is None or records != block.records:
         problem = f"the chunk doesn't hold the {block.records:,} records that it should"
         raise corrupt(path, block.offset, problem)
-    return unframe(data, bounds, LENGTH.size, 0)
+    return Frames(data, bounds, LENGTH.size, 0)
 
 
 def _inflate(payload: memoryview, compressor: int) -> Buffer:

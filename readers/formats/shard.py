@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import gather
 from readers.errors import CorruptDataError, corrupt
-from readers.formats.blocks import Block, Buffer, Spans, unpack_index
+from readers.formats.blocks import Block, Buffer, Frames, unpack_index
 from readers.formats.record_index import RecordIndex
 from readers.formats.table import FORMATS
 from readers.io import access, storage
@@ -80,7 +80,7 @@ class ShardFile:
         size = 0
         blocks = self.blocks[first : bisect.bisect_left(self.firsts, end)]
         for block, stored in self.stored_blocks(blocks):
-            data, starts, ends = self.locate(stored, block)
+            data, starts, ends = self.locate(stored, block).spans()
             wanted = slice(max(start - position, 0), end - position)
             batch.append(gather(data, starts[wanted], ends[wanted]))
             position += block.records
@@ -137,7 +137,7 @@ class ShardFile:
             raise corrupt(self.path, block.offset, problem)
         return stored
 
-    def locate(self, stored: Buffer, block: Block) -> Spans:
+    def locate(self, stored: Buffer, block: Block) -> Frames:
         """The records of a block that has passed `check`."""
         return self._locate(stored, block, self.path, checked=block.crc is not None)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO
 
 from readers.formats import recordio, tfrecord
-from readers.formats.blocks import Block, BlockWriter, Spans
+from readers.formats.blocks import Block, BlockWriter, Frames
 
 if TYPE_CHECKING:
     from readers.io.compressed import DeflatedFile
@@ -30,8 +30,8 @@ class Format:
     writer: Callable[..., BlockWriter]
     recognizes: Callable[[bytes], bool]
     scan: Callable[[BinaryIO, int, str], tuple[list[Block], DeflatedFile | None]]
-    locate: Callable[..., Spans]
-    locate_deflated: Callable[..., Spans] | None = None
+    locate: Callable[..., Frames]
+    locate_deflated: Callable[..., Frames] | None = None
 
     def suffix(self, compression: str) -> str:
         return f".{self.name}{self.stream_suffixes.get(compression, '')}"

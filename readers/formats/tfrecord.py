@@ -19,7 +19,7 @@ from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import data_of, fixed_width, offsets_of
 from readers.errors import DataprepError, corrupt
-from readers.formats.blocks import BLOCK_BYTES, Block, BlockWriter, Buffer, Spans, unframe
+from readers.formats.blocks import BLOCK_BYTES, Block, BlockWriter, Buffer, Frames
 from readers.io import storage
 from readers.io.compressed import DeflatedFile, inflate_head
 from readers.io.limits import MAX_RECORD_BYTES
@@ -93,7 +93,7 @@ class Writer(BlockWriter):
             framed = deflater.compress(framed) + deflater.flush(zlib_ng.Z_FULL_FLUSH)
         self.append_block([framed], records, zlib_ng.crc32(framed))
 
-    def _locate(self, stored: Buffer, block: Block) -> Spans:
+    def _locate(self, stored: Buffer, block: Block) -> Frames:
         return locate(stored, block, "", checked=True)
 
     def _finish(self) -> None:
@@ -149,7 +149,7 @@ def _checked_length(data: Buffer, at: int, path: str, base: int) -> int:
     return length
 
 
-def locate(framed: Buffer, block: Block, path: str, *, checked: bool = False) -> Spans:
+def locate(framed: Buffer, block: Block, path: str, *, checked: bool = False) -> Frames:
     """The records in a block. `checked` says that its bytes already passed a checksum."""
     length_at, at = _LENGTH.unpack_from, 0
     try:
@@ -162,7 +162,7 @@ def locate(framed: Buffer, block: Block, path: str, *, checked: bool = False) ->
         raise corrupt(path, block.offset, problem)
     if not checked and not _intact(framed, ends):
         _find_damage(framed, block, path)
-    return unframe(framed, array("q", [0, *ends]), HEADER_BYTES, _CRC.size)
+    return Frames(framed, array("q", [0, *ends]), HEADER_BYTES, _CRC.size)
 
 
 def _intact(framed: Buffer, ends: list[int]) -> bool:
@@ -189,7 +189,7 @@ def _find_damage(framed: Buffer, block: Block, path: str) -> None:
         at = end + 4
 
 
-def locate_deflated(stored: Buffer, block: Block, path: str, *, checked: bool = False) -> Spans:
+def locate_deflated(stored: Buffer, block: Block, path: str, *, checked: bool = False) -> Frames:
     """`locate` for a block that our writer compressed."""
     try:
         most = MAX_RECORD_BYTES + 2 * BLOCK_BYTES
