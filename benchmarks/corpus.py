@@ -1,4 +1,4 @@
-"""The corpus recipe of docs/recipes.md, beside its tokenizer alone and Hugging Face's `datasets`."""
+"""The recipe that packs a corpus, beside its tokenizer alone and Hugging Face's `datasets`."""
 
 from __future__ import annotations
 

@@ -80,7 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": _etag(path), "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
         if is_partial := "Range" in self.headers:
             if start >= size:
-                return self._reply(416, b"<Error><Code>InvalidRange</Code></Error>")
+                self._reply(416, b"<Error><Code>InvalidRange</Code></Error>")
+                return
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         if self._start(206 if is_partial else 200, end - start, headers):
             with path.open("rb") as file, contextlib.suppress(ConnectionError):

@@ -55,7 +55,9 @@ def run(bench: Bench) -> list[Row]:
     datasets = bench.peer_python("datasets-json", *DATASETS)
 
     def peer(python: str, name: str) -> float:
-        done = timed([python, "-P", PEERS, name, bench.fresh("cache"), *files], {"HF_HUB_OFFLINE": "1"})
+        done = timed(
+            [python, "-P", PEERS, name, bench.fresh("cache"), *files], {"HF_HUB_OFFLINE": "1"}
+        )
         assert int(done.stdout) == rows
         return done.seconds
 

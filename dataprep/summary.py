@@ -21,7 +21,7 @@ class ConvertResult:
     action: "create", "overwrite", "append", "update" or "nothing".
     reasons: why an update converted everything.
     changes: for an append or an update, how many inputs were "added", "changed", "retried",
-        "removed" or "unchanged". A dry run has this, the action and the reasons, and no other count.
+        "removed" or "unchanged". A dry run has no counts but these and `removed`.
     removed: the records that an update took out.
     read_as: what the source was taken for.
     unmatched: with `annotations`, the files with no row and the rows with no file.

@@ -141,7 +141,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         self._notice_loader()  # A worker that is spawned has no other way to learn of it.
-        return vars(self)
+        return self.__dict__
 
     def track(self, loader: torch.utils.data.DataLoader) -> Iterator[Any]:
         """The batches of a loader over this dataset, counted so that `state_dict` is exact.

@@ -1,4 +1,4 @@
-"""The corpus recipe's peers: `corpus_peers.py alone|datasets CORPUS OUT`. Each prints its counts."""
+"""The corpus recipe's peers: `corpus_peers.py alone|datasets CORPUS OUT`. Each prints counts."""
 
 import hashlib
 import json

@@ -14,7 +14,9 @@ def with_datasets(cache: str, files: list[str]) -> int:
     import datasets
 
     datasets.disable_progress_bars()
-    return len(datasets.load_dataset("json", data_files=files, cache_dir=cache, num_proc=2)["train"])
+    return len(
+        datasets.load_dataset("json", data_files=files, cache_dir=cache, num_proc=2)["train"]
+    )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,12 @@ def _summary(record):
     data = record["data"]
     is_bytes = isinstance(data, bytes)
     form = "bytes" if is_bytes else (str(data.dtype), data.shape)
-    return int(record["id"]), int(record["label"]), form, zlib.crc32(data if is_bytes else data.tobytes())
+    return (
+        int(record["id"]),
+        int(record["label"]),
+        form,
+        zlib.crc32(data if is_bytes else data.tobytes()),
+    )
 
 
 def check(records, kind, numbers):
@@ -43,7 +48,8 @@ def rate(epochs, size=None):
     for epoch in epochs:
         count += sum(map(size, epoch)) if size else sum(1 for _ in epoch)
         if (elapsed := time.process_time() - began) >= _SECONDS:
-            return count / elapsed
+            break
+    return count / elapsed
 
 
 def random_numbers(count):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import inspect
 import os
 from abc import ABC, abstractmethod
@@ -15,7 +14,6 @@ from dataprep.execute import signatures
 from dataprep.execute.signatures import ANNOTATIONS, BATCH, DATA, STREAM, Signatures
 from dataprep.options import ConvertOptions
 from dataprep.runtime.userfile import Bundle, load_user_file
-from readers.errors import DataprepError
 
 _FORMS = {STREAM: "stream", BATCH: "batch"}
 
@@ -39,9 +37,6 @@ class Hook(NamedTuple):
 
 class HookSource(ABC):
     """A hook as it travels to the workers. `inputs` is "files", "samples", "rows" or "records"."""
-
-    @abstractmethod
-    def digest(self) -> str: ...
 
     @abstractmethod
     def _signatures(self) -> Signatures:
@@ -85,9 +80,6 @@ class HookFile(HookSource):
     def path(self) -> str:
         return self.bundle.path
 
-    def digest(self) -> str:
-        return self.bundle.code_digest()
-
     def _signatures(self) -> Signatures:
         code = self.bundle.code
         return signatures.read_signatures(code.pop(self.bundle.main), code.values())
@@ -105,22 +97,6 @@ class HookFunction(HookSource):
     """A hook given from Python as a function. Its name tells its form."""
 
     function: Callable[..., Any]
-
-    def digest(self) -> str:
-        import cloudpickle
-
-        try:
-            state = cloudpickle.dumps(self.function)
-        except Exception as error:
-            raise DataprepError(
-                f"The hook can't be sent to workers ({error}). Have it open files and "
-                "connections on first use, or put it in a file and give the path."
-            ) from error
-        # A function that can be imported is pickled as its name alone, so its file counts too.
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        if code is not None and os.path.isfile(code.co_filename):
-            state += Bundle.of(code.co_filename).code_digest().encode()
-        return hashlib.sha256(state).hexdigest()[:32]
 
     def _signatures(self) -> Signatures:
         return dict.fromkeys(self._namespace(), _signature(self.function))

@@ -140,7 +140,8 @@ class RowBatch:
         return replace(self, values=values, numbers=self.numbers[chosen], split=split)
 
 
-class RecordEditor(NamedTuple):
+@dataclass(frozen=True)
+class RecordEditor:
     """Called with a shard's name and a batch of its records, it applies each edit in turn."""
 
     edits: list[Callable[[str, pa.Array], pa.Array]]

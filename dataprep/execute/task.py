@@ -48,12 +48,6 @@ def convert_batches(
         return conversion.finish()
 
 
-def convert_piece(job: Job, task: ConvertTask) -> TaskResult:
-    result = convert_task(job, task)
-    result.save(job.folder)
-    return result
-
-
 def _add_files(conversion: Conversion, items: list[Item], loader: Loader) -> None:
     form = conversion.load_hook("samples" if isinstance(items[0], Sample) else "files")
     annotated = _takes_annotations(conversion, getattr(items[0], "rows", None) is not None)
@@ -68,13 +62,9 @@ def _add_files(conversion: Conversion, items: list[Item], loader: Loader) -> Non
         labels = conversion.job.labels
         for number, item in enumerate(items):
             if (file := conversion.load(number, item, loader)) is not None:
-                arguments = file.arguments() if form else (_row(item, file.data, labels),)
+                arguments = file.arguments() if form else (file_row(item, file.data, labels),)
                 keywords = {"annotations": getattr(item, "rows", None)} if annotated else {}
                 conversion.add_input(number, item.name, arguments, file.split, keywords)
-
-
-def _row(item: Any, data: Any, labels: Any) -> dict[str, Any]:
-    return data if isinstance(item, Sample) else file_row(item, data, labels)
 
 
 def _takes_annotations(conversion: Conversion, are_given: bool) -> bool:
@@ -111,7 +101,7 @@ def _file_batches(conversion: Conversion, items: list[Item], loader: Loader) -> 
             split = None if file.split is ABSENT else file.split
             batch = waiting.setdefault(split, FileBatch([], [], split))
             batch.files.append(file)
-            batch.rows.append(_row(item, file.data, labels))
+            batch.rows.append(file_row(item, file.data, labels))
         count, total_bytes = count + 1, total_bytes + item.size
         is_large = size is None and total_bytes >= _BYTES_PER_BATCH
         if is_large or count == (size or FILES_PER_BATCH) or number == len(items) - 1:

@@ -173,7 +173,7 @@ def _write_part(plan: _ExportPlan, group: TaskGroup) -> _ExportedPart:
             codec = plan.encoding.codec
             with pa.output_stream(file, codec) if codec else contextlib.nullcontext(file) as stream:
                 for batch in batches():
-                    stream.write(memoryview(json_lines(batch, not_finite)))
+                    stream.write(json_lines(batch, not_finite).data)
     if plan.encoding.format != "arrow":
         storage.sync(path)
     return _ExportedPart(path, group.records, not_finite)

@@ -182,7 +182,7 @@ class FileSource:
                 items = grouper.group(listing.members(), source)
                 self._samples[source] = len(items)
             if self._catalog and (self._catalog.splits or self._is_annotated):
-                items = map(self._catalog.join, items, itertools.repeat(source))  # type: ignore[type-var]
+                items = map(self._catalog.join, items, itertools.repeat(source))
             yield source, items if left is None else itertools.islice(items, left)
             if left is not None and (left := left - self.counts()[source]) <= 0:
                 return

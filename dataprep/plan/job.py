@@ -93,9 +93,6 @@ class ConvertTask(NamedTuple):
         return f"task-{self.number:06}-{self.inputs}"
 
 
-Piece = ConvertTask
-
-
 class Part(NamedTuple):
     """A finished file in the job's folder. It becomes a shard, or is packed or shuffled into some.
 

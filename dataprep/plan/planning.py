@@ -7,7 +7,7 @@ is why they can't change a shard's bytes, and why a job can resume on other mach
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
@@ -35,6 +35,7 @@ FILES_PER_BATCH = 64
 _FEWEST_ROWS_PER_BATCH = 1024
 # Each call of prepare_stream sets up anew and ends in a partial batch or pack.
 _FEWEST_PER_STREAM = 256
+_FEWEST_STREAMS_TO_JOIN, _MOST_TASKS_JOINED = 8, 4
 
 
 class _Sized(Protocol):
@@ -74,6 +75,25 @@ def cut_for_hook(job: Job, groups: list[list[Task]]) -> list[tuple[list[Task], b
     return [
         (cut, place > 0) for group in groups for place, cut in enumerate(cut_ranges(group, step))
     ]
+
+
+def join_streams(groups: list[list[Task]], streams: Collection[str]) -> list[list[Task]]:
+    """Join the neighbouring tasks of compressed files, where the files are enough to share out.
+
+    Workers that took turns in one file would each inflate all of it.
+    """
+    if len(streams) < _FEWEST_STREAMS_TO_JOIN:
+        return groups
+    joined: list[list[Task]] = []
+    count = 0
+    for group in filter(None, groups):
+        name = group[0].shard_name
+        if 0 < count < _MOST_TASKS_JOINED and name == joined[-1][0].shard_name and name in streams:
+            joined[-1], count = joined[-1] + group, count + 1
+        else:
+            joined.append(group)
+            count = 1
+    return joined
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dataprep.execute.inputs import record_editor
@@ -14,7 +14,7 @@ from dataprep.plan.job import ConvertTask, Job
 from dataprep.progress import OnProgress, Progress
 from dataprep.provenance.task import rows_digest
 from dataprep.provenance.units import Fingerprint, TableFiles
-from dataprep.runtime.engines import Engine
+from dataprep.runtime.engines import ENGINES, Engine
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
 from readers.files import split_folders
@@ -51,15 +51,23 @@ class RangeSource:
     def prepare(self, known_classes: Sequence[str]) -> None:
         """Find the types and the classes. Those that the dataset has already keep their numbers."""
         reader, job, options = self._reader, self._job, self._job.options
-        if options.limit:
-            reader.expect_at_most(options.limit)
         if isinstance(reader, TableFiles):
-            reader.prepare(run=self._engine.run, limit=options.limit)
+            # A lone file is surveyed sooner by this process's threads than by one local worker.
+            is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
+            reader.prepare(self._run if is_shared else None)
         if isinstance(reader, DatasetReader):
             fixed = options.classes is not None
             job.renumber = record_editor(reader, options.classes or known_classes, fixed=fixed)
         job.reader, job.shard_splits = reader, self._shard_splits()
         self.class_names = reader.metadata.class_names
+
+    def _run(
+        self, function: Callable[[Any, Any], Any], shared: Any, items: Iterable[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        items, call = list(items), functools.partial(_with_stores, function)
+        for done, result in enumerate(self._engine.run(call, (self._job.stores, shared), items), 1):
+            self._progress(Progress("Surveying", done, len(items), "tasks"))
+            yield result
 
     def open(self, only: Collection[str] | None = None) -> None:
         """Plan these units, or all."""
@@ -143,6 +151,8 @@ class RangeSource:
                     size = sum(shard.size for shard in reader.shards) * self._total // records
             step = planning.records_per_task(self._total, size, options)
             groups = list(planning.cut_ranges(itertools.chain(*groups), step))
+        elif isinstance(reader, TableFiles) and self._job.hook is None:
+            groups = planning.join_streams(groups, reader.streams())
         cuts = planning.cut_for_hook(self._job, list(filter(None, groups)))
         classes = digest(self.class_names)
         for number, (ranges, continues) in enumerate(cuts):
@@ -170,3 +180,8 @@ class RangeSource:
 
     def close(self) -> None:
         """It holds nothing."""
+
+
+def _with_stores(function: Callable[[Any, Any], Any], shared: tuple[Any, Any], item: Any) -> Any:
+    """The stores' settings, which come first in `shared`, applied as they were unpickled."""
+    return function(shared[1], item)

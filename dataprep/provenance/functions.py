@@ -38,7 +38,7 @@ def _digest(value: Any, seen: dict[int, tuple[int, Any]]) -> str:
     return hashlib.sha256(stream.getbuffer()).hexdigest()[:32]
 
 
-class _StablePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _StablePickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, seen: dict[int, tuple[int, Any]]) -> None:
         super().__init__(stream, protocol=4)
         self._seen = seen

@@ -27,6 +27,7 @@ from readers.files.listing import encode_name
 _FILES_AT_ONCE = 1 << 16
 # Odd, so that multiplying by one loses nothing.
 _MIX = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F))
+_NO_CONTEXT = np.uint64(0)
 
 
 @dataclass
@@ -50,7 +51,7 @@ def _hashes(prefix: str, names: Iterable[str]) -> bytes:
     return array("Q", (xxh3_64_intdigest(encode_name(prefix + name)) for name in names)).tobytes()
 
 
-def _mixed(names: Any, values: Any, contexts: Any = np.uint64(0)) -> Any:
+def _mixed(names: Any, values: Any, contexts: Any = _NO_CONTEXT) -> Any:
     return names + values * _MIX[0] + contexts * _MIX[1]
 
 

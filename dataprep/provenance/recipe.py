@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dataprep.execute.hooks import HookFile, HookSource
+from dataprep.execute.hooks import HookFile, HookFunction, HookSource
 from dataprep.options import ConvertOptions
 from dataprep.provenance.units import public_name
 from dataprep.runtime import usage
@@ -60,7 +60,7 @@ class Recipe:
     def usage_differences(self, used: Mapping[str, str], engine: Engine) -> list[str]:
         """Which of the things that the hook used or named are different now, in words."""
         seen = {key: value for key, value in used.items() if not key.startswith(_NAMED)}
-        changed = []
+        changed: list[str] = []
         if any(value not in (usage.WRITTEN, usage.UNSEEN) for value in seen.values()):
             # A worker is asked, since it may have other files and variables than the driver.
             bundle = self._hook.bundle if isinstance(self._hook, HookFile) else None
@@ -138,8 +138,11 @@ def _changed_keys(bundle: Any, used: Mapping[str, str]) -> list[str]:
     return usage.changed_keys(used, bundle and bundle.locate().parent)
 
 
-def _hook_digest(hook: HookSource) -> str:
-    return hook.bundle.code_digest() if isinstance(hook, HookFile) else _value_digest(hook.function)
+def _hook_digest(hook: HookSource) -> str | None:
+    if isinstance(hook, HookFile):
+        return hook.bundle.code_digest()
+    assert isinstance(hook, HookFunction)
+    return _value_digest(hook.function)
 
 
 def _value_digest(value: Any) -> str | None:
@@ -159,6 +162,7 @@ def _value_digest(value: Any) -> str | None:
 def _hook_name(hook: HookSource) -> str:
     if isinstance(hook, HookFile):
         return storage.basename(hook.bundle.main)
+    assert isinstance(hook, HookFunction)
     function = getattr(hook.function, "func", hook.function)
     return str(getattr(function, "__qualname__", type(function).__name__))
 

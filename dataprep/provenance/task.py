@@ -181,7 +181,7 @@ class _Hashing:
 
 
 class Verdict(NamedTuple):
-    """Whether an earlier run's result still holds and, if its inputs changed, the first that did."""
+    """Whether an earlier run's result still holds, and the first of its inputs that changed."""
 
     holds: bool
     changed: str | None = None

@@ -58,7 +58,7 @@ class Driver:
         earlier = {name: result for name, result in finished.items() if result.page}
         if not earlier:
             return
-        for name, result in earlier.items():
+        for name in earlier:
             usage.merge(self._used, finished.pop(name).usage)
         if changes := recipe.usage_differences(self._used, self._engine):
             allow_restart(output, self._options, changes)
@@ -208,7 +208,7 @@ class Driver:
         inputs = _inputs(results)
         if (inputs or options.update) and not options.append and staging.holds_records():
             cause = (
-                f"The hook gave no record for any of {counted(inputs, 'input')}: does it return one?"
+                f"The hook gave no record for {counted(inputs, 'input')}: does it return one?"
                 if inputs
                 else "The source is empty."
             )

@@ -128,6 +128,8 @@ class _Run:
         takes_files = self._hook and self._hook.takes_files(self._options)
         opener = registry.open_for_file_hook if takes_files else registry.open_reader
         self._reader = reader = opener(self._uri, **self._opening)
+        if self._options.limit and reader is not self._uri:  # The caller's may be read again.
+            reader.expect_at_most(self._options.limit)
         self._check_places()
         self._units = fingerprints(reader, self._scope)
         places.check_distinct(self._units)

@@ -203,7 +203,8 @@ def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
     if names and not options.overwrite:
         raise OutputExistsError(
             f"{output} already exists, with {min(names)} in it. Give --overwrite to replace the "
-            "dataset there, --update to redo what changed, --append to add to it, or another folder."
+            "dataset there, --update to redo what changed, --append to add to it, or another "
+            "folder."
         )
     return None
 

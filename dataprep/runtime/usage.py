@@ -115,7 +115,7 @@ def start(folder: str | os.PathLike[str] | None = None, *, all_modules: bool = F
     _install()
     _environment.clear()
     _environment.update(os.environ)
-    _active.append(Recorder(folder and os.fspath(folder), all_modules))
+    _active.append(Recorder(os.fspath(folder) if folder else None, all_modules))
     return _active[-1]
 
 
@@ -267,12 +267,12 @@ def _install() -> None:
 
     # Reading a variable raises no event. Libraries read many that change no result, such as a
     # session's token, so only the user's own readings count.
-    def get_variable(environ: Any, name: str | bytes) -> Any:
+    def get_variable(environ: Any, name: Any) -> Any:
         if _active and _is_for_user(sys._getframe(1), ("standard",)):
             for recorder in _active:
                 recorder.note_variable(os.fsdecode(name))
         return plain_get(environ, name)
 
     plain_get = type(os.environ).__getitem__
-    type(os.environ).__getitem__ = get_variable  # type: ignore[method-assign,assignment]
+    type(os.environ).__getitem__ = get_variable  # type: ignore[method-assign,assignment,unused-ignore]
     sys.addaudithook(audit)

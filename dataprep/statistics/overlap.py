@@ -42,7 +42,7 @@ def key_digests(feature: Stored) -> np.ndarray:
     if "binary" not in str(values.type):
         values = values.cast(pa.large_string())
     data, offsets = bytes_of(values.cast(pa.large_binary()))
-    content, sizes = memoryview(data), memoryview(np.diff(offsets))
+    content, sizes = data.data, np.diff(offsets).data
     bounds = offsets_from(feature.counts[feature.counts > 0])
     digests = bytearray()
     items, ranges = (itertools.pairwise(one.tolist()) for one in (bounds, offsets[bounds]))

@@ -159,12 +159,12 @@ def _boxes(record: Mapping[str, pa.Array], label: str, width: int, height: int) 
     finite = np.isfinite(corners).all(axis=1)
     if corners[finite].max(initial=0) > _LARGEST_FRACTION:
         # The record's own size comes first: a hook may have shrunk the image and kept the boxes.
-        sides = [numbers.get(name, ()) for name in ("width", "height")]
+        sides = [numbers.get(name, np.empty(0)) for name in ("width", "height")]
         if all(len(side) == 1 and side[0] > 0 for side in sides):
             width, height = (side[0] for side in sides)
         corners = corners / [width, height, width, height]
     return tuple(
-        Box(*corners[index].clip(0, 1).tolist(), labels and labels[index])
+        Box._make([*corners[index].clip(0, 1).tolist(), labels and labels[index]])
         for index in np.flatnonzero(finite)[:_MAX_BOXES]
     )
 

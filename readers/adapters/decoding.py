@@ -239,7 +239,8 @@ def table_columns(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
 def _table_column(column: pa.Array) -> np.ndarray:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    items, shape = column.drop_null(), None
+    items = column.drop_null()
+    shape: tuple[int, ...] | None = None
     if _is_plain(column.type):
         shape = ()
     elif isinstance(column.type, pa.FixedShapeTensorType) and not column.type.permutation:

@@ -16,6 +16,7 @@ from readers.wording import counted
 
 _TFDS_INFO = "dataset_info.json"
 _TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_TFDS_NAME = re.compile(r".*-(\w+)\.\w+-\d{5}-of-\d{5}")
 _SIDE_FILE = re.compile(
     r"(readme|license|notice)|.*\.(json|txt|md|ya?ml|pbtxt|idx|index|tfindex|subwords|tokens)", re.I
 )
@@ -71,7 +72,8 @@ class BareFolder:
         try:
             info = json.loads(storage.read_bytes(path))
             if not isinstance(info, dict) or not isinstance(info.get("splits"), list):
-                return  # Another tool's file of that name.
+                self._split_by_names()
+                return
             format = info.get("fileFormat", "tfrecord")
             for split in info["splits"]:
                 lengths = split.get("shardLengths", [])
@@ -102,6 +104,12 @@ class BareFolder:
         if storage.is_file(labels := storage.join(storage.parent(path), "label.labels.txt")):
             names = storage.read_bytes(labels).decode().splitlines()
             self.class_names = dict.fromkeys(self.splits, names)
+
+    def _split_by_names(self) -> None:
+        """Where the side file lists no splits, TFDS's file names still tell them."""
+        names = {file.path: _TFDS_NAME.fullmatch(file.path) for file in self.shards}
+        if all(names.values()):
+            self.splits = {path: name[1] for path, name in names.items() if name}
 
     def _check_listed(self, info: str) -> None:
         present = {file.path for file in self.shards}

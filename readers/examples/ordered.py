@@ -42,8 +42,10 @@ def read_in_order(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str,
     data, offsets = bytes_of(records)
     data = padded(data, PADDING)
     found = locate(data, offsets[:-1], offsets[1:], schema)
+    if found is None:
+        return None
     try:
-        return found and {name: read(data, schema[name].kind, found[name]) for name in schema}
+        return {name: read(data, schema[name].kind, found[name]) for name in schema}
     except MalformedExample:
         return None
 

@@ -135,9 +135,13 @@ class FileReader(Reader):
         self._scan(source, Scanner(listing, self.selection, spool, admit))
 
     @property
+    def has_annotations(self) -> bool:
+        return self._annotations is not None
+
+    @property
     def needs_catalog(self) -> bool:
         """Whether no input can be served before all are listed."""
-        return self.is_strict or self._annotations is not None
+        return self.is_strict or self.has_annotations
 
     def catalog(
         self,
@@ -257,8 +261,3 @@ class FileReader(Reader):
         added = {k: v for k, v in self.selection.changed().items() if k != "dot_files"}
         # Without the later options, this is the fingerprint that the first release recorded.
         return digest([self.group_by_key, self.selection.dot_files, files, *added.items()])
-
-
-def class_names(listings: Iterable[Listing]) -> list[str]:
-    found = {storage.basename(name.rpartition("/")[0]) for one in listings for name in one.names()}
-    return sorted(found - {"", "."}, key=storage.natural_key)

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from readers.files import split_folders as splitting
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.annotations.join import Join, Named
 from readers.files.inputs import Census
-from readers.files.listing import Listing, Member
-from readers.files.samples import Sample, split_name
+from readers.files.listing import Listing
+from readers.files.samples import Item, split_name
 from readers.io import storage
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_Item = TypeVar("_Item", Member, Sample)
 
 
 def label_of(name: str, labels: Mapping[str, int]) -> int | None:
@@ -76,7 +74,7 @@ class Catalog:
             elif len(self.class_names) == 1:  # Such as `images`.
                 self.class_names = []
 
-    def join(self, item: _Item, source: str) -> _Item:
+    def join(self, item: Item, source: str) -> Item:
         """A file or sample of that source, with its split and its annotations."""
         if self._gives_splits:
             item = item._replace(split=self._split_of(source, item.name.rpartition("/")[0]))

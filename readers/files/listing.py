@@ -8,7 +8,7 @@ import itertools
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _DOT_FILE = re.compile(rb"(?:^|/)\.(?!\.?/)")
@@ -37,8 +37,8 @@ class Member(NamedTuple):
     packing: Packing = Packing.RANGE
     archive_stamp: int = 0
     split: str | None = None
-    rows: list[dict[str, Any]] | None = None
-    features: dict[str, Any] | None = None
+    rows: Sequence[dict[str, Any]] | None = None
+    features: Mapping[str, Any] | None = None
 
 
 class Place(NamedTuple):

@@ -95,7 +95,7 @@ def without_retries(tunnel_class: type) -> type:
     def client(tunnel: Any) -> Any:
         theirs = _tunnel_rest.fget(tunnel)
         ours = _TunnelClient(theirs.account, theirs.endpoint)
-        vars(ours).update(vars(theirs))
+        ours.__dict__.update(vars(theirs))
         return ours
 
     members = {"tunnel_rest": functools.cached_property(client)}

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
+import functools
 import itertools
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -27,6 +30,9 @@ from readers.wording import counted
 
 TASK_BYTES = 32 << 20
 
+# `run(function, shared, items)` gives each item's number and `function(shared, item)`.
+Run = Callable[[Callable[[Any, Any], Any], Any, Iterable[Any]], Iterable[tuple[int, Any]]]
+
 _planning = threading.RLock()
 
 
@@ -36,6 +42,7 @@ class TableFile:
 
     first_rows: the number of each part's first row, then the file's row count.
     sizes: about how many bytes each part has once read.
+    is_stream: whether a part is reached only by decoding all that comes before it.
     """
 
     info: StoredFile
@@ -43,6 +50,7 @@ class TableFile:
     first_rows: MutableSequence[int]
     sizes: MutableSequence[int]
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
+    is_stream: bool = False
 
     def parts(self, start: int, end: int) -> range:
         """The parts that hold rows `start` up to `end`."""
@@ -88,14 +96,43 @@ class FileTableReader(TableReader):
         self._replay = Replay()
         self._listed: tuple[list[StoredFile], collections.Counter[str]] | None = None
         self._made_plan: _Plan | None = None
+        self._limit: int | None = None
 
     @abstractmethod
-    def _survey(self, files: list[StoredFile]) -> Sequence[TableFile]:
-        """Find each file's columns and parts."""
+    def _survey(
+        self, files: list[StoredFile], run: Run | None, limit: int | None
+    ) -> Sequence[TableFile]:
+        """Find each file's columns and parts. It may stop once it has `limit` rows.
+
+        What takes a pass over the data goes to `run`, if there is one.
+        """
 
     @abstractmethod
     def _read(self, file: Any, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
         """Rows `start` up to `end` of a file from `_survey`, with at least the columns `names`."""
+
+    def _read_parts(
+        self,
+        file: Any,
+        names: list[str],
+        start: int,
+        end: int,
+        decode: Callable[[Any, int, list[str]], Iterator[pa.RecordBatch]],
+    ) -> Iterator[pa.RecordBatch]:
+        """`_read` for a format in which `decode(file, part, names)` gives a part from its start."""
+
+        def batches(part: int) -> Iterator[pa.RecordBatch]:
+            file.info.check_unchanged()
+            yield from decode(file, part, names)
+
+        for part in file.parts(start, end):
+            first, after = file.first_rows[part : part + 2]
+            yield from self._replay.read(
+                (file.info, part, *names),
+                functools.partial(batches, part),
+                max(start, first) - first,
+                min(end, after) - first,
+            )
 
     def input_files(self) -> list[StoredFile]:
         """The table's files, found without reading any."""
@@ -107,9 +144,21 @@ class FileTableReader(TableReader):
         """Read these, and don't look for the source's."""
         self._listed = files, collections.Counter()
 
-    def prepare(self, run: Any = None, limit: int | None = None) -> None:
-        """Survey the files now, instead of on first use."""
-        self._plan  # noqa: B018
+    def expect_at_most(self, records: int) -> None:
+        self._limit = max(records, 1)
+
+    def prepare(self, run: Run | None = None) -> None:
+        """Survey the files now, instead of on first use, and with other processes' help."""
+        with _planning:
+            if self._made_plan is None and self._limit is not None:
+                # What the first rows leave ambiguous or lack, later ones may settle.
+                with contextlib.suppress(DataprepError):
+                    self._made_plan = self._make_plan(None, self._limit)
+            self._made_plan = self._made_plan or self._make_plan(run, None)
+
+    def streams(self) -> set[str]:
+        """The shards that are best read from start to end by one process."""
+        return {path for path, file in self._plan.files.items() if file.is_stream}
 
     def _describe(self) -> str:
         files = self.input_files()
@@ -120,16 +169,16 @@ class FileTableReader(TableReader):
     @property
     def _plan(self) -> _Plan:
         if self._made_plan is None:
-            with _planning:
-                self._made_plan = self._made_plan or self._make_plan()
+            self.prepare()
+        assert self._made_plan
         return self._made_plan
 
-    def _make_plan(self) -> _Plan:
+    def _make_plan(self, run: Run | None, limit: int | None) -> _Plan:
         infos = self.input_files()
         assert self._listed
         skipped = self._listed[1].copy()
-        files = {file.info.path: file for file in self._survey(infos)}
-        partitions = partition_values(self._sources, list(files))
+        files = {file.info.path: file for file in self._survey(infos, run, limit)}
+        partitions = partition_values(self._sources, [info.path for info in infos])
         schemas = {}
         for path, file in files.items():
             skipped.update(file.skipped)
@@ -182,6 +231,14 @@ class FileTableReader(TableReader):
                     batch, plan.schema, task.shard_name, plan.partitions[task.shard_name]
                 )
         check_count(task, count)
+
+
+def run_here(
+    function: Callable[[Any, Any], Any], shared: Any, items: Iterable[Any], threads: int = 16
+) -> list[tuple[int, Any]]:
+    """A `Run` on threads, which hide an object store's delay."""
+    with ThreadPoolExecutor(threads) as pool:
+        return list(enumerate(pool.map(function, itertools.repeat(shared), items)))
 
 
 def _cuts(file: TableFile) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import glob
 import itertools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from readers.io.sources import expand_sources
 _TABLE_LOGS = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 # What Hugging Face keeps beside a dataset's files.
 _SIDE_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_SAVED_STATE = "state.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -60,7 +62,7 @@ def list_files(
                 archive = Archive(storage.info(one), str(kind), selection)
                 files += _in_archive(archive, suffixes, skipped)
             continue
-        kept = _of_kind(found, suffixes, skipped)
+        kept = _of_kind(_as_saved(found, skipped), suffixes, skipped)
         # Some stores stamp a file one way in a listing and another way when asked about it.
         if kept and storage.info(kept[0].path) != kept[0][:3]:
             kept = [StoredFile(*storage.info(file.path)) for file in kept]
@@ -80,7 +82,7 @@ def _in_archive(
     skipped.update(listing.skipped)
     found = [StoredFile.of(path_of(path, member), member, archive) for member in listing.members()]
     found.sort(key=lambda file: storage.natural_key(file.path))
-    return _of_kind(_visible(path, found, skipped), suffixes, skipped)
+    return _of_kind(_as_saved(_visible(path, found, skipped), skipped), suffixes, skipped)
 
 
 def _visible(
@@ -94,6 +96,28 @@ def _visible(
     visible = [file for file in files if not storage.is_hidden(file.path[len(folder) :])]
     skipped["hidden files"] += len(files) - len(visible)
     return visible
+
+
+def _as_saved(files: list[StoredFile], skipped: collections.Counter[str]) -> list[StoredFile]:
+    """In a dataset that Hugging Face saved, later `map` calls leave caches of the same rows."""
+    listed: dict[str, set[str]] = {}
+    paths = {file.path for file in files}
+    for file in files:
+        folder, _, name = file.path.rpartition("/")
+        if name == _SAVED_STATE and f"{folder}/{_SIDE_FILES[0]}" in paths:
+            try:
+                with file.open() as stream:
+                    state = json.load(stream)
+                listed[folder] = {f"{folder}/{one['filename']}" for one in state["_data_files"]}
+            except (ValueError, KeyError, TypeError):
+                raise DataprepError(
+                    f"{file.path} doesn't list the dataset's files. Save the dataset again."
+                ) from None
+            if missing := listed[folder] - paths:
+                raise DataprepError(f"{min(missing)} is missing, though {file.path} lists it.")
+    kept = [f for f in files if f.path in listed.get(f.path.rpartition("/")[0], (f.path,))]
+    skipped["files that state.json doesn't list"] += len(files) - len(kept)
+    return kept
 
 
 def _has_suffix(path: str, suffixes: Sequence[str]) -> bool:

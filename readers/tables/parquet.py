@@ -5,100 +5,98 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from readers.errors import CorruptDataError
+from readers.errors import DataprepError
 from readers.files.stored import StoredFile
 from readers.io import storage
-from readers.tables.files import FileTableReader, TableFile
+from readers.tables.binary import (
+    BATCH_BYTES,
+    BinaryTableReader,
+    open_for_arrow,
+    rows_per_batch,
+)
+from readers.tables.files import Run, TableFile, run_here
 
 _PART_BYTES = 1 << 20
-_BATCH_BYTES = 4 << 20
-_BATCH_ROWS = 65536
+# What a batch may take if every row has the longest value of each dictionary.
+_WORST_BATCH_BYTES = 48 << 20
+_LAST_MICROSECOND_IN_NANOSECONDS = 2**63 // 1000
 
 
 @dataclass
 class _ParquetFile(TableFile):
-    """A part is one row group, or a run of tiny ones."""
+    """A part is one row group, or a run of tiny ones.
+
+    int96: the paths of its selected INT96 timestamps, which are read in `int96_unit`.
+    """
 
     first_groups: Sequence[int] = ()
+    int96: Sequence[str] = ()
+    int96_unit: str = "ns"
 
 
-class ParquetReader(FileTableReader):
+class ParquetReader(BinaryTableReader):
     """Rows of Parquet files, with the values that pyarrow reads. See docs/tables.md."""
 
     title = "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
 
-    def __init__(
-        self,
-        uri: Any,
-        *,
-        columns: str | Sequence[str] | None = None,
-        as_vector: bool | str = False,
-        union_columns: bool | str = False,
-        members: str | Sequence[str] = (),
-        name_encoding: str = "utf-8",
-    ) -> None:
-        super().__init__(
-            uri,
-            columns=columns,
-            as_vector=as_vector,
-            union_columns=union_columns,
-            members=members,
-            name_encoding=name_encoding,
-        )
-
-    def _survey(self, files: list[StoredFile]) -> list[_ParquetFile]:
-        # Threads hide an object store's delay.
-        with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(_survey_file, files))
+    def _survey(
+        self, files: list[StoredFile], run: Run | None, limit: int | None
+    ) -> list[_ParquetFile]:
+        surveyed = [file for _, file in run_here(_survey_file, self.columns, files)]
+        parts = list(_int96_parts(surveyed, limit))
+        run = run or functools.partial(run_here, threads=2)
+        if far := parts and [where for _, where in run(_past_nanoseconds, None, parts) if where]:
+            if fine := [where for _, where in run(_finer_than_microseconds, None, parts) if where]:
+                raise DataprepError(
+                    f"{min(far)} has a time before 1677 or after 2262, and {min(fine)} has one "
+                    "with nanoseconds. No unit holds both: leave a column out with `columns`, or "
+                    "load the table with Spark and pass the DataFrame to dataprep.convert."
+                )
+            for file in surveyed:
+                file.int96_unit = "us"
+                with _open(file) as parquet:
+                    file.schema = parquet.schema_arrow
+        return surveyed
 
     def _read(
         self, file: _ParquetFile, names: list[str], start: int, end: int
     ) -> Iterator[pa.RecordBatch]:
-        for part in file.parts(start, end):
-            first, after = file.first_rows[part : part + 2]
-            yield from self._replay.read(
-                (file.info, part, *names),
-                functools.partial(_decode, file, part, names),
-                max(start, first) - first,
-                min(end, after) - first,
-            )
-
-
-@contextlib.contextmanager
-def _open(file: StoredFile) -> Iterator[Any]:
-    path = file.path
-    is_local = file.member is None and not storage.is_remote(path)
-    with pa.OSFile(path) if is_local else file.open(buffered=False) as source:
-        try:
-            yield source
-        except (pa.ArrowException, OSError) as error:
-            # Arrow reports damage as a plain OSError, with no errno.
-            if getattr(error, "errno", None) or isinstance(error, MemoryError | PermissionError):
-                raise
-            raise CorruptDataError(
-                f"{path} can't be read as Parquet: {str(error).strip().rstrip('.')}. "
-                "Restore the file from a copy, or make it again."
-            ) from None
+        return self._read_parts(file, names, start, end, _decode)
 
 
 @functools.lru_cache(maxsize=4)
 def _footer(file: StoredFile) -> pq.FileMetaData:
-    with _open(file) as source:
+    with open_for_arrow(file, "Parquet") as source:
         return pq.read_metadata(source)
 
 
-def _survey_file(info: StoredFile) -> _ParquetFile:
+@contextlib.contextmanager
+def _open(file: _ParquetFile, **options: Any) -> Iterator[pq.ParquetFile]:
+    # With a buffer size, columns stream instead of being loaded a row group at a time.
+    usual = {
+        "buffer_size": 4 << 20 if storage.is_remote(file.info.path) else 64 << 10,
+        "coerce_int96_timestamp_unit": file.int96_unit,
+    }
+    with open_for_arrow(file.info, "Parquet") as source:
+        yield pq.ParquetFile(
+            source,
+            metadata=_footer(file.info),
+            pre_buffer=False,
+            page_checksum_verification=True,
+            **usual | options,
+        )
+
+
+def _survey_file(columns: list[str] | None, info: StoredFile) -> _ParquetFile:
     footer = _footer(info)
-    with _open(info) as source:
-        schema = pq.ParquetFile(source, metadata=footer).schema_arrow
     first_rows, first_groups = [0], [0]
     sizes: list[int] = []
     for number in range(footer.num_row_groups):
@@ -112,21 +110,114 @@ def _survey_file(info: StoredFile) -> _ParquetFile:
         first_rows[-1] += group.num_rows
         first_groups[-1] += 1
         sizes[-1] += size
-    return _ParquetFile(info, schema, first_rows, sizes, first_groups=first_groups)
+    int96 = [path for _, path in _leaves(footer, columns, "INT96")]
+    file = _ParquetFile(info, None, first_rows, sizes, first_groups=first_groups, int96=int96)
+    with _open(file) as parquet:
+        file.schema = parquet.schema_arrow
+    return file
+
+
+def _leaves(footer: pq.FileMetaData, columns: list[str] | None, type: str) -> list[tuple[int, str]]:
+    """The number and the path of each stored column of a physical type within `columns`."""
+    schema, wanted = footer.schema, set(columns or ())
+    leaves = ((number, schema.column(number)) for number in range(footer.num_columns))
+    return [
+        (number, leaf.path)
+        for number, leaf in leaves
+        if leaf.physical_type == type and (columns is None or wanted & _prefixes(leaf.path))
+    ]
+
+
+def _prefixes(path: str) -> set[str]:
+    return {path, *(path[:at] for at, letter in enumerate(path) if letter == ".")}
+
+
+def _groups(file: _ParquetFile, part: int) -> range:
+    return range(*file.first_groups[part : part + 2])
+
+
+def _int96_parts(files: list[_ParquetFile], limit: int | None) -> Iterator[tuple[Any, int]]:
+    """INT96 spans all years, to the nanosecond. Only its values tell which int64 can hold them."""
+    before = 0
+    for file in files:
+        for part in range(len(file.sizes) if file.int96 else 0):
+            if limit is None or before + file.first_rows[part] < limit:
+                yield file, part
+        before += file.first_rows[-1]
+
+
+def _ticks(file: _ParquetFile, part: int, path: str, unit: str) -> Iterator[pa.Array]:
+    with _open(file, coerce_int96_timestamp_unit=unit) as parquet:
+        for batch in parquet.iter_batches(65536, _groups(file, part), [path], use_threads=False):
+            yield _innermost(batch[0]).cast(pa.int64())
+
+
+def _innermost(values: pa.Array) -> pa.Array:
+    """The values of a column of which just one leaf was read."""
+    while pa.types.is_nested(values.type):
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    return values
+
+
+def _past_nanoseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+    for path in item[0].int96:
+        for ticks in _ticks(*item, path, "us"):
+            if (pc.max(pc.abs(ticks)).as_py() or 0) >= _LAST_MICROSECOND_IN_NANOSECONDS:
+                return f"column {path!r} of {item[0].info.path}"
+    return None
+
+
+def _finer_than_microseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+    for path in item[0].int96:
+        for fine, coarse in zip(_ticks(*item, path, "ns"), _ticks(*item, path, "us"), strict=True):
+            if not fine.equals(pc.multiply(coarse, 1000)):  # Both overflow alike.
+                return f"column {path!r} of {item[0].info.path}"
+    return None
 
 
 def _decode(file: _ParquetFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-    file.info.check_unchanged()
-    rows = file.first_rows[part + 1] - file.first_rows[part]
-    batch_rows = min(max(rows * _BATCH_BYTES // max(file.sizes[part], 1), 1), _BATCH_ROWS)
-    with _open(file.info) as source:
-        # With a buffer size, columns stream instead of being loaded a row group at a time.
-        parquet = pq.ParquetFile(
-            source,
-            metadata=_footer(file.info),
-            buffer_size=4 << 20 if storage.is_remote(file.info.path) else 64 << 10,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        groups = range(*file.first_groups[part : part + 2])
-        yield from parquet.iter_batches(batch_rows, groups, names, use_threads=False)
+    wanted = rows_per_batch(file.first_rows[part + 1] - file.first_rows[part], file.sizes[part])
+    safe = min(wanted, *(_safe_rows(file, group, names) for group in _groups(file, part)))
+    with _open(file) as parquet:
+        batches = parquet.iter_batches(safe, _groups(file, part), names, use_threads=False)
+        yield from batches if safe == wanted else _joined(batches, wanted)
+
+
+def _safe_rows(file: _ParquetFile, number: int, names: list[str]) -> int:
+    """How many of a row group's rows fit in memory, however often they repeat a long value."""
+    footer = _footer(file.info)
+    group = footer.row_group(number)
+    rows = max(group.num_rows, 1)
+    chunks = [group.column(at) for at, _ in _leaves(footer, names, "BYTE_ARRAY")]
+    chunks = [c for c in chunks if c.has_dictionary_page or "DELTA_BYTE_ARRAY" in c.encodings]
+    if sum(c.total_uncompressed_size * c.num_values for c in chunks) <= _WORST_BATCH_BYTES:
+        return 2**62
+    coded = [c.path_in_schema for c in chunks if "DELTA_BYTE_ARRAY" not in c.encodings]
+    worst = 0
+    with _open(file, read_dictionary=coded, buffer_size=64 << 10) as parquet:
+        for chunk in chunks:
+            # Arrow gives the whole dictionary with the first row.
+            first = parquet.iter_batches(1, [number], [chunk.path_in_schema], use_threads=False)
+            worst += _longest(next(first)[0]) * chunk.num_values
+    return max(rows * _WORST_BATCH_BYTES // max(worst, 1), 1)
+
+
+def _longest(values: pa.Array) -> int:
+    values = _innermost(getattr(values, "storage", values))
+    values = getattr(values, "dictionary", values)
+    if pa.types.is_decimal(values.type):
+        return 0
+    return pc.max(pc.binary_length(values.cast(pa.large_binary()))).as_py() or 0
+
+
+def _joined(batches: Iterator[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:
+    """Small batches together again, as far as their real sizes allow."""
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
+        if rows >= most_rows or size >= BATCH_BYTES:
+            yield pa.concat_batches(waiting) if len(waiting) > 1 else batch
+            waiting, rows, size = [], 0, 0
+    if waiting:
+        yield pa.concat_batches(waiting)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
+import functools
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +13,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
+from readers.arrow.buffers import binary_array
 from readers.errors import DataprepError
 from readers.files.stored import StoredFile
-from readers.io.compressed import compression_of
+from readers.io.compressed import START, Entry, compression_of, inflate
 from readers.tables.files import TableFile
 from readers.tables.replay import Replay
 
@@ -48,11 +52,15 @@ class BadText(Exception):
 
 @dataclass
 class TextFile(TableFile):
-    """A part is a block. `offsets` are the blocks' edges in the file's inflated UTF-8 text."""
+    """A part is a block. `offsets` are the blocks' edges in the file's inflated UTF-8 text.
+
+    entries: where inflating can begin, in a compressed file of several frames.
+    """
 
     offsets: array[int] = field(default_factory=lambda: array("q", [0]))
     encoding: str = "utf-8"
     seekable: bool = True
+    entries: list[Entry] = field(default_factory=lambda: [START])
 
     @classmethod
     def begin(cls, info: StoredFile, encoding: str) -> Any:
@@ -62,48 +70,79 @@ class TextFile(TableFile):
         rows, sizes = array("q", [0]), array("q")
         return cls(info, pa.schema([]), rows, sizes, encoding=encoding, seekable=seekable)
 
+    @contextlib.contextmanager
+    def first_pass(self) -> Iterator[Any]:
+        """The text from its start. The entries that a reader of it passes are noted."""
+        can_enter = self.encoding == "utf-8" and not self.info.is_stream
+        with self._open(START, self.entries if can_enter else None) as stream:
+            yield stream
+        self.is_stream = not self.seekable and len(self.entries) == 1
+
+    def has_rows(self, limit: int | None) -> bool:
+        """Whether a first pass may stop. It takes whole batches, which show the types better."""
+        is_batch_end = len(self.sizes) % BLOCKS_PER_BATCH == 0
+        return limit is not None and self.first_rows[-1] >= limit and is_batch_end
+
     def add_block(self, size: int, rows: int) -> None:
         self.offsets.append(self.offsets[-1] + size)
         self.first_rows.append(self.first_rows[-1] + rows)
         self.sizes.append(size)
 
     def read(
-        self, start: int, end: int, replay: Replay, parse: Callable[[list[bytes]], pa.Table]
+        self,
+        start: int,
+        end: int,
+        replay: Replay,
+        parse: Callable[[list[bytes]], Iterable[pa.Table]],
     ) -> Iterator[pa.Table]:
         """Rows `start` up to `end`, from `parse` of the blocks that hold them."""
         self.info.check_unchanged()
         parts = self.parts(start, end)
         for first in parts[::BLOCKS_PER_BATCH]:
-            after = min(first + BLOCKS_PER_BATCH, parts.stop)
-            table = parse(self._blocks(self.offsets[first : after + 1], replay))
-            base = self.first_rows[first]
-            if table.num_rows != self.first_rows[after] - base:
+            after, at = min(first + BLOCKS_PER_BATCH, parts.stop), self.first_rows[first]
+            for table in parse(self._blocks(self.offsets[first : after + 1], replay)):
+                base, at = at, at + table.num_rows
+                if at <= self.first_rows[after]:
+                    yield table[max(start - base, 0) : max(end - base, 0)].combine_chunks()
+            if at != self.first_rows[after]:
                 raise DataprepError(
                     f"{self.info.path} was changed during the job. "
                     "Run the job again once the file is finished."
                 )
-            yield table[max(start - base, 0) : end - base].combine_chunks()
 
     def _blocks(self, edges: array[int], replay: Replay) -> list[bytes]:
-        begin, end = edges[0], edges[-1]
-        if self.seekable:
-            with self.info.open(buffered=False) as file:
-                file.seek(begin)
-                data = file.read(end - begin)
-        else:
-            data = b"".join(replay.read(self.info, self._pieces, begin, end))
+        if not self.seekable:
+            return [b"".join(self._inflated(*pair, replay)) for pair in itertools.pairwise(edges)]
+        with self.info.open(buffered=False) as file:
+            file.seek(begin := edges[0])
+            data = file.read(edges[-1] - begin)
         return [data[a - begin : b - begin] for a, b in itertools.pairwise(edges)]
 
-    def _pieces(self) -> Iterator[bytes]:
+    def _inflated(self, begin: int, end: int, replay: Replay) -> Iterator[bytes]:
+        """From one entry to the next is a stream of its own."""
+        number = bisect.bisect_right(self.entries, begin, key=lambda entry: entry.inflated) - 1
+        while begin < end:
+            entry, number = self.entries[number], number + 1
+            last = self.entries[number].inflated if number < len(self.entries) else self.offsets[-1]
+            pieces, stop = functools.partial(self._pieces, entry, last), min(end, last)
+            yield from replay.read(
+                (self.info, entry), pieces, begin - entry.inflated, stop - entry.inflated
+            )
+            begin = stop
+
+    def _pieces(self, entry: Entry, last: int) -> Iterator[bytes]:
         # Pieces end where blocks do, so the next task finds its first block still at hand.
-        with self.open() as stream:
-            for start, end in itertools.pairwise([0, *self.offsets]):
+        inside = slice(
+            bisect.bisect(self.offsets, entry.inflated), bisect.bisect(self.offsets, last)
+        )
+        with self._open(entry, None) as stream:
+            for start, end in itertools.pairwise([entry.inflated, *self.offsets[inside], last]):
                 yield stream.read(end - start)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Any]:
-        """The inflated text as UTF-8, from its start."""
-        with self.info.open_inflated() as file:
+    def _open(self, start: Entry, entries: list[Entry] | None) -> Iterator[Any]:
+        """The inflated text as UTF-8."""
+        with inflate(self.info.open(seeks=False), self.info.path, start, entries) as file:
             if self.encoding == "utf-8":
                 yield file
                 return
@@ -119,7 +158,7 @@ class TextFile(TableFile):
 
 def check_utf8(data: bytes) -> None:
     try:
-        if not data.isascii():
+        if not data.isascii() and not _is_utf8(data):
             data.decode()
     except UnicodeDecodeError as error:
         raise BadText(
@@ -127,6 +166,15 @@ def check_utf8(data: bytes) -> None:
             f"byte {data[error.start]:#04x} isn't UTF-8. Save the file as UTF-8, or name its "
             "encoding with the reader option encoding=cp1252, encoding=utf-16 or the like.",
         ) from None
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Arrow's check is several times as fast as Python's, but doesn't say where it fails."""
+    try:
+        binary_array(data, np.array([0, len(data)])).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def end_line(data: bytes) -> bytes:
@@ -179,7 +227,7 @@ def _last_record_start(data: bytes, record_end: Callable[[bytes, int], int | Non
 
 
 def _count_lines(data: bytes) -> int:
-    return data.count(b"\n") or data.count(b"\r")
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) or data.count(b"\r")
 
 
 def parse_ahead(

@@ -16,7 +16,7 @@ from readers.files.scanning import parse_encoding
 from readers.files.stored import StoredFile
 from readers.options import parse_count, parse_flag, parse_list
 from readers.tables.base import check_columns, repeated
-from readers.tables.files import FileTableReader
+from readers.tables.files import FileTableReader, Run
 from readers.tables.text.blocks import (
     BLOCKS_PER_BATCH,
     MAX_RECORD_BYTES,
@@ -29,7 +29,14 @@ from readers.tables.text.blocks import (
 )
 from readers.tables.text.cells import parse_types
 from readers.tables.text.header import Header, HeaderOptions, read_header
-from readers.tables.text.inference import NULL_SPELLINGS, Column, Conversion, shown_decimal
+from readers.tables.text.inference import (
+    NULL_SPELLINGS,
+    Column,
+    Conversion,
+    merge_columns,
+    shown_decimal,
+)
+from readers.tables.text.survey import survey_files
 
 log = logging.getLogger("dataprep")
 
@@ -50,12 +57,15 @@ class _Options:
 
 @dataclass
 class _CsvFile(TextFile):
-    """text_nulls: what is null in a text column, unless it is among the `literal` ones."""
+    """text_nulls: what is null in a text column, unless it is among the `literal` ones.
+    total_label: how its last row starts, if that looks like a spreadsheet's totals.
+    """
 
     header: Header | None = None
     conversions: Mapping[str, Conversion | None] = field(default_factory=dict)
     text_nulls: Sequence[str] = ()
     literal: Sequence[str] = ()
+    total_label: str = ""
 
 
 class CsvReader(FileTableReader):
@@ -118,10 +128,12 @@ class CsvReader(FileTableReader):
             name_encoding=name_encoding,
         )
 
-    def _survey(self, files: list[StoredFile]) -> list[_CsvFile]:
+    def _survey(
+        self, files: list[StoredFile], run: Run | None, limit: int | None
+    ) -> list[_CsvFile]:
         options: _Options = self._options
-        columns: dict[str, Column] = {}
-        surveyed = [_survey_file(info, options, columns) for info in files]
+        surveyed, findings = survey_files(files, functools.partial(_Columns, options), run, limit)
+        columns = findings.columns
         headers = [file.header for file in surveyed if file.header]
         if not headers:
             raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
@@ -138,6 +150,12 @@ class CsvReader(FileTableReader):
             text_nulls = sorted({text for column in typed for text in column.nulls_seen} - {""})
             literal = [name for name, type in options.types.items() if type == pa.string()]
         for file in surveyed:
+            if file.total_label:
+                log.warning(
+                    "%s: the last row starts with %r, and is read as a record like the others. "
+                    "If it is a totals row, delete it.",
+                    *(file.info.path, file.total_label),
+                )
             if file.header:
                 file.conversions, file.text_nulls, file.literal = conversions, text_nulls, literal
                 # A delimiter at the end of every line makes a column with no name and no values.
@@ -174,10 +192,26 @@ def _parse_delimiter(value: str) -> str:
     return delimiter
 
 
-def _survey_file(info: StoredFile, options: _Options, columns: dict[str, Column]) -> _CsvFile:
+class _Columns:
+    """The `Findings` of CSV files."""
+
+    def __init__(self, options: _Options) -> None:
+        self._options = options
+        self.columns: dict[str, Column] = {}
+
+    def survey(self, info: StoredFile, limit: int | None) -> _CsvFile:
+        return _survey_file(info, self._options, self.columns, limit)
+
+    def merge(self, later: _Columns) -> bool:
+        return merge_columns(self.columns, later.columns)
+
+
+def _survey_file(
+    info: StoredFile, options: _Options, columns: dict[str, Column], limit: int | None
+) -> _CsvFile:
     """Index a file, and show its values to `columns`, which gains those that are new."""
     file: _CsvFile = _CsvFile.begin(info, options.encoding)
-    with file.open() as stream:
+    with file.first_pass() as stream:
         header, sample = _find_header(info.path, stream, options.layout)
         if header is None:
             return file
@@ -206,8 +240,10 @@ def _survey_file(info: StoredFile, options: _Options, columns: dict[str, Column]
                 file.skipped.update(skipped)
                 last_rows = table if table.num_rows else last_rows
             _observe(info.path, header, [(block, table) for block, (table, _) in group], columns)
+            if file.has_rows(limit):
+                return file
     if last_rows:
-        _warn_of_totals(info.path, last_rows[-1:].to_pylist()[0])
+        file.total_label = _total_label(last_rows[-1:].to_pylist()[0])
     return file
 
 
@@ -246,17 +282,14 @@ def _observe(
             columns[name].observe(texts.combine_chunks(), locate)
 
 
-def _warn_of_totals(path: str, last_row: dict[str, str | None]) -> None:
+def _total_label(last_row: dict[str, str | None]) -> str:
     label = next(filter(None, last_row.values()), "")
-    if label.strip(" :").lower() in ("total", "totals", "grand total", "sum"):
-        log.warning(
-            "%s: the last row starts with %r, and is read as a record like the others. "
-            "If it is a totals row, delete it.",
-            *(path, label),
-        )
+    return label if label.strip(" :").lower() in ("total", "totals", "grand total", "sum") else ""
 
 
-def _parse(file: _CsvFile, names: list[str], skip_ragged: bool, blocks: list[bytes]) -> pa.Table:
+def _parse(
+    file: _CsvFile, names: list[str], skip_ragged: bool, blocks: list[bytes]
+) -> list[pa.Table]:
     assert file.header
     dialect = file.header.dialect
     parse = functools.partial(
@@ -271,4 +304,4 @@ def _parse(file: _CsvFile, names: list[str], skip_ragged: bool, blocks: list[byt
     if literal and file.text_nulls:
         for name, texts in zip(literal, parse(columns=literal).columns, strict=True):
             table = table.set_column(names.index(name), name, texts)
-    return table
+    return [table]

@@ -99,6 +99,25 @@ class Column:
         self.readings = left
         self.values_seen += len(values)
 
+    def agrees_with(self, later: Column) -> bool:
+        """Whether `merge` gives what observing the later values would have."""
+        is_text_already = not self.readings
+        return is_text_already or not self.values_seen or bool(self._shared_readings(later))
+
+    def _shared_readings(self, later: Column) -> list[Reading]:
+        return [reading for reading in self.readings if reading in later.readings]
+
+    def merge(self, later: Column) -> None:
+        """Take in what was observed of later values."""
+        if self.readings:
+            self.readings = self._shared_readings(later)
+            self.nulls_seen |= later.nulls_seen
+            self.values_seen += later.values_seen
+            self.is_blank &= later.is_blank
+            self.is_tidy &= later.is_tidy
+            self.example = self.example or later.example
+            self.misfit = later.misfit
+
     def _is_mostly_typed(self, values: pa.Array) -> bool:
         typed = pc.match_substring_regex(values[:1000], LOOKS_TYPED)
         return self.values_seen > 0 or 2 * typed.true_count >= len(typed)
@@ -169,6 +188,16 @@ def _doubtful(best: Reading, texts: pa.Array, is_value: pa.Array, locate: Locate
 def _cite(texts: pa.Array, row: int, locate: Locate) -> str:
     text = texts[row].as_py()
     return f"{locate(row, text)} holds {text[:60]!r}"
+
+
+def merge_columns(columns: dict[str, Column], later: dict[str, Column]) -> bool:
+    """Merge all the later columns in, or none if some don't agree."""
+    if not all(columns[name].agrees_with(later[name]) for name in columns.keys() & later.keys()):
+        return False
+    for name, column in later.items():
+        if columns.setdefault(name, column) is not column:
+            columns[name].merge(column)
+    return True
 
 
 def shown_decimal(columns: Collection[Column]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -15,12 +16,17 @@ from readers.tables.base import repeated
 from readers.tables.text.blocks import BadText
 
 MAX_NESTING = 64
+# Arrow's parser takes no line of over a million bytes.
+LONGEST_FOR_ARROW = 900_000
 
 Place = tuple[str, ...]
 
 _EXACT_IN_FLOAT = 2**53
+_LONG_NUMBER = re.compile(rb"\d{16}")
+# Past this, searching the text is quicker than looking at each column.
+_MANY_COLUMNS = 256
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _STRING = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
-_NOT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ONE_PER_LINE = (
     "JSON Lines has one whole object on each line. Mend the line; or, if the file is one JSON "
@@ -41,9 +47,15 @@ def filled_lines(data: bytes) -> Iterator[tuple[int, bytes]]:
         offset += len(line) + 1
 
 
-def check_nesting(data: bytes) -> None:
-    """Refuse nesting that would overflow a parser's stack."""
-    if max(map(len, data.translate(None, _NOT_OPENERS).split(b"\n"))) <= MAX_NESTING:
+def line_starts(data: bytes) -> np.ndarray:
+    """Where each line starts, and then where the last one ends. `data` ends with a line break."""
+    return np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1)
+
+
+def check_nesting(data: bytes, starts: np.ndarray) -> None:
+    """Refuse nesting that would overflow a parser's stack. `starts` are the `line_starts`."""
+    openers = np.flatnonzero(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))  # And "[".
+    if np.diff(openers.searchsorted(starts)).max() <= MAX_NESTING:
         return
     for offset, line in filled_lines(data):
         brackets = np.frombuffer(_STRING.sub(b"", line).translate(None, _NOT_BRACKETS), np.uint8)
@@ -61,21 +73,54 @@ def rewrite(
     """
     lines = []
     for offset, line in filled_lines(data):
-        try:
-            row = json.loads(
-                line.decode(), parse_int=_Number, parse_float=_Number, object_pairs_hook=_object
-            )
-        except ValueError as error:
-            problem = re.sub(r": line 1 (column \d+).*", r" at \1", str(error))
-            raise BadText(offset, f"{problem}. {_ONE_PER_LINE}") from None
-        if not isinstance(row, dict):
-            raise BadText(offset, f"this isn't an object. {_ONE_PER_LINE}")
+        row = _load(line, offset)
         for key in as_text:
             if (value := row.get(key)) is not None:
                 row[key] = str(value) if isinstance(value, str) else _dump(value)
         kept = {key: value for key, value in row.items() if columns is None or key in columns}
         lines.append(_dump(kept, finite).encode(errors="backslashreplace"))
     return b"\n".join(lines)
+
+
+def _load(line: bytes, offset: int) -> dict[str, Any]:
+    try:
+        row = json.loads(
+            line.decode(), parse_int=_Number, parse_float=_Number, object_pairs_hook=_object
+        )
+    except ValueError as error:
+        problem = re.sub(r": line 1 (column \d+).*", r" at \1", str(error))
+        raise BadText(offset, f"{problem}. {_ONE_PER_LINE}") from None
+    if not isinstance(row, dict):
+        raise BadText(offset, f"this isn't an object. {_ONE_PER_LINE}")
+    return row
+
+
+def outline(line: bytes, offset: int) -> bytes:
+    """A line that Arrow can parse, and in which it finds the types and faults of `line`."""
+    if len(line) <= LONGEST_FOR_ARROW:
+        return line
+    if not line.strip():
+        return b"\n"
+    row = {
+        key: value if isinstance(value, str) and len(value) < 1000 else _outline(value)
+        for key, value in _load(line, offset).items()
+    }
+    return _dump(row).encode(errors="backslashreplace") + b"\n"
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, _Number):
+        if value.lstrip("-").isdigit():
+            size = abs(int(value[:25]))
+            return _Number(0 if size <= _EXACT_IN_FLOAT else 2**62 if size < 2**63 else 2**64)
+        return value if math.isinf(float(value)) else _Number("0.5")
+    if isinstance(value, str):
+        return "..." + "".join(_SURROGATE.findall(value)[:1])
+    if isinstance(value, dict):
+        return {key: _outline(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list({_dump(item): item for item in map(_outline, value)}.values())
+    return value
 
 
 def may_be_non_finite(data: bytes) -> bool:
@@ -123,6 +168,8 @@ def leaves(type: pa.DataType, place: Place = ()) -> Iterator[tuple[Place, pa.Dat
 
 def wide_integers(data: bytes, table: pa.Table) -> dict[Place, int]:
     """The places with an integer that float64 would round, each with its line's offset."""
+    if table.num_columns > _MANY_COLUMNS and not _LONG_NUMBER.search(data):
+        return {}
     suspects = {
         place
         for name, column in zip(table.schema.names, table.columns, strict=True)

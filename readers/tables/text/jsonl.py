@@ -6,12 +6,14 @@ import bisect
 import codecs
 import contextlib
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -19,7 +21,7 @@ from readers.errors import DataprepError
 from readers.files.scanning import parse_encoding
 from readers.files.stored import StoredFile
 from readers.tables.base import check_columns
-from readers.tables.files import FileTableReader, wider_type
+from readers.tables.files import FileTableReader, Run, wider_type
 from readers.tables.text.blocks import (
     BadText,
     Block,
@@ -30,18 +32,25 @@ from readers.tables.text.blocks import (
     parse_ahead,
 )
 from readers.tables.text.cells import parse_types
-from readers.tables.text.inference import Column, Conversion
+from readers.tables.text.inference import Column, Conversion, merge_columns
 from readers.tables.text.json_values import (
+    LONGEST_FOR_ARROW,
     check_nesting,
     filled_lines,
     leaves,
+    line_starts,
     may_be_non_finite,
+    outline,
     rewrite,
     wide_integers,
     without_timestamps,
 )
+from readers.tables.text.survey import survey_files
 
 MAX_KEYS = 10_000
+# Arrow gives every line a cell for every key, so lines of few keys out of many are parsed in parts.
+_LINES_SURVEYED_AT_ONCE = 2048
+_CELLS_READ_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -60,9 +69,16 @@ class _JsonFile(TextFile):
 
 
 class _Parsed(NamedTuple):
-    """wide: for each place with integers that float64 would round, the offset of one such line."""
+    """What some lines showed. They start at `offset` in their block.
 
-    table: pa.Table
+    stated: the text of the keys whose type was given.
+    wide: for each place with integers that float64 would round, the offset of one such line.
+    """
+
+    offset: int
+    rows: int
+    schema: pa.Schema
+    stated: pa.Table
     is_regular: bool
     empty_lines: int
     wide: dict[tuple[str, ...], int]
@@ -97,9 +113,10 @@ class JsonLinesReader(FileTableReader):
             self.columns, parse_types(types), parse_encoding("encoding", encoding)
         )
 
-    def _survey(self, files: list[StoredFile]) -> list[_JsonFile]:
-        keys = _Keys(self._options)
-        surveyed = [_survey_file(info, self._options, keys) for info in files]
+    def _survey(
+        self, files: list[StoredFile], run: Run | None, limit: int | None
+    ) -> list[_JsonFile]:
+        surveyed, keys = survey_files(files, functools.partial(_Keys, self._options), run, limit)
         if not any(file.first_rows[-1] for file in surveyed):
             raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
         schema, conversions = keys.conclude()
@@ -115,13 +132,19 @@ class JsonLinesReader(FileTableReader):
             (name, pa.string()) if name in stated else file.schema.field(name) for name in names
         )
 
-        def parse(blocks: list[bytes]) -> pa.Table:
-            data = b"".join(blocks)
-            if not file.is_regular:
-                data = rewrite(data, self.columns, stated)
-                if may_be_non_finite(data):
-                    return pa.Table.from_pylist(list(map(json.loads, data.split(b"\n"))), schema)
-            return _parse(data, schema, others="ignore")
+        most_lines = _CELLS_READ_AT_ONCE // max(_count_leaves(schema.types), 1)
+
+        def parse(blocks: list[bytes]) -> Iterator[pa.Table]:
+            text = b"".join(blocks)
+            has_long_line = max(map(len, blocks)) > LONGEST_FOR_ARROW
+            for data in _parts(text, most_lines):
+                if not file.is_regular:
+                    data = rewrite(data, self.columns, stated)
+                if has_long_line or (not file.is_regular and may_be_non_finite(data)):
+                    rows = [json.loads(line) for _, line in filled_lines(data)]
+                    yield pa.Table.from_pylist(rows, schema)
+                else:
+                    yield _parse(data, schema, others="ignore")
 
         for table in file.read(start, end, self._replay, parse):
             for batch in table.to_batches():
@@ -132,7 +155,7 @@ class JsonLinesReader(FileTableReader):
 
 
 class _Keys:
-    """What is known of the keys so far, over all files."""
+    """The `Findings` of JSON Lines files."""
 
     def __init__(self, options: _Options) -> None:
         self._options = options
@@ -140,14 +163,46 @@ class _Keys:
         self._wide: dict[tuple[str, ...], str] = {}
         self._stated = {name: Column.begin(name, t, (), ".") for name, t in options.types.items()}
 
-    def observe(self, path: str, block: Block, parsed: _Parsed) -> None:
-        for column in parsed.table.schema:
-            known = self._types.get(column.name, pa.null())
-            wider = wider_type(known, without_timestamps(column.type))
-            if wider is None:
-                raise self._conflict(block, column.name, known).located(path, block)
-            self._types[column.name] = wider
-        if sum(1 for type in self._types.values() for _ in leaves(type)) > MAX_KEYS:
+    def survey(self, info: StoredFile, limit: int | None) -> _JsonFile:
+        file: _JsonFile = _JsonFile.begin(info, self._options.encoding)
+        with file.first_pass() as stream:
+            head = stream.read(len(codecs.BOM_UTF8))
+            if head == codecs.BOM_UTF8:
+                file.offsets[0], head = len(head), b""
+            blocks = cut_blocks(info.path, stream, Block(head, 1), _line_end)
+            survey = functools.partial(_survey_block, self._options)
+            for block, parts in parse_ahead(info.path, blocks, survey):
+                for part in parts:
+                    rest = Block(block.data[part.offset :], block.line_at(part.offset))
+                    self._observe(info.path, rest, part)
+                    file.skipped["empty rows"] += part.empty_lines
+                    file.is_regular &= part.is_regular
+                file.add_block(len(block.data), sum(part.rows for part in parts))
+                if file.has_rows(limit):
+                    break
+        return file
+
+    def merge(self, later: _Keys) -> bool:
+        wider = {k: wider_type(self._types.get(k, type), type) for k, type in later._types.items()}
+        types = self._types | wider
+        if any(type is None for type in wider.values()) or _count_leaves(types.values()) > MAX_KEYS:
+            return False
+        if not merge_columns(self._stated, later._stated):
+            return False
+        self._types, self._wide = types, later._wide | self._wide
+        return True
+
+    def _observe(self, path: str, block: Block, parsed: _Parsed) -> None:
+        is_wider = False
+        for name, type in zip(parsed.schema.names, parsed.schema.types, strict=True):
+            known = self._types.get(name)
+            if known is None or known != type:
+                wider = without_timestamps(type)
+                wider = wider if known is None else wider_type(known, wider)
+                if wider is None:
+                    raise self._conflict(block, name, known).located(path, block)
+                self._types[name], is_wider = wider, True
+        if is_wider and _count_leaves(self._types.values()) > MAX_KEYS:
             raise DataprepError(
                 f"{path} has over {MAX_KEYS} different keys by line {block.line}, and each would "
                 "be a column. Choose some with `columns`, or keep an object whose keys are data "
@@ -160,12 +215,12 @@ class _Keys:
             return f"{path}, line {block.line_at(list(filled_lines(block.data))[row][0])}"
 
         for name, stated in self._stated.items():
-            if stated.readings and name in parsed.table.schema.names:
-                stated.observe(parsed.table[name].combine_chunks().cast(pa.string()), locate)
+            if stated.readings and name in parsed.stated.schema.names:
+                stated.observe(parsed.stated[name].combine_chunks().cast(pa.string()), locate)
 
     def _conflict(self, block: Block, name: str, known: pa.DataType) -> BadText:
         for offset, line in filled_lines(block.data):
-            alone = json.dumps({name: json.loads(line).get(name)}).encode()
+            alone = json.dumps({name: json.loads(outline(line, offset)).get(name)}).encode()
             type = without_timestamps(_parse(alone).schema.field(name).type)
             if wider_type(known, type) is None:
                 return _changed_type(offset, name, f"{known} before, and {type} here")
@@ -200,28 +255,38 @@ def _line_end(data: bytes, at_least: int) -> int | None:
     return data.find(b"\n", at_least) + 1 or None
 
 
-def _survey_file(info: StoredFile, options: _Options, keys: _Keys) -> _JsonFile:
-    file: _JsonFile = _JsonFile.begin(info, options.encoding)
-    with file.open() as stream:
-        head = stream.read(len(codecs.BOM_UTF8))
-        if head == codecs.BOM_UTF8:
-            file.offsets[0], head = len(head), b""
-        blocks = cut_blocks(info.path, stream, Block(head, 1), _line_end)
-        survey = functools.partial(_survey_block, options)
-        for block, parsed in parse_ahead(info.path, blocks, survey):
-            keys.observe(info.path, block, parsed)
-            file.add_block(len(block.data), parsed.table.num_rows)
-            file.skipped["empty rows"] += parsed.empty_lines
-            file.is_regular &= parsed.is_regular
-    return file
+def _count_leaves(types: Iterable[pa.DataType]) -> int:
+    return sum(1 for type in types for _ in leaves(type))
 
 
-def _survey_block(options: _Options, data: bytes) -> _Parsed:
+def _parts(data: bytes, most_lines: int) -> list[bytes]:
+    """Runs of whole lines."""
+    starts = line_starts(end_line(data))[:-1:most_lines].tolist()
+    return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
+
+
+def _survey_block(options: _Options, data: bytes) -> list[_Parsed]:
     check_utf8(data)
     data = end_line(data)
-    check_nesting(data)
-    lines = data.count(b"\n")
-    rows = objects = data.startswith(b"{") + data.count(b"\n{")
+    starts = line_starts(data)
+    check_nesting(data, starts)
+    # Only a block's last line can be longer than a block.
+    if len(data) - (last := int(starts[-2])) > LONGEST_FOR_ARROW:
+        data = data[:last] + outline(data[last:], last)
+        starts[-1] = len(data)
+    parts = []
+    for first in range(0, len(starts) - 1, _LINES_SURVEYED_AT_ONCE):
+        own = starts[first : first + _LINES_SURVEYED_AT_ONCE + 1]
+        try:
+            parts.append(_survey_lines(options, data[own[0] : own[-1]], own))
+        except BadText as fault:
+            raise BadText(int(own[0]) + fault.offset, fault.problem) from None
+    return parts
+
+
+def _survey_lines(options: _Options, data: bytes, edges: np.ndarray) -> _Parsed:
+    lines, firsts = len(edges) - 1, np.frombuffer(data, np.uint8)[edges[:-1] - edges[0]]
+    rows = objects = int(np.count_nonzero(firsts == ord("{")))
     if objects != lines:
         starts = [line.lstrip()[:1] for _, line in filled_lines(data)]
         rows, objects = len(starts), starts.count(b"{")
@@ -235,7 +300,17 @@ def _survey_block(options: _Options, data: bytes) -> _Parsed:
         table = _parse_rewritten(data, options)
     if options.columns is not None:
         table = table.select([name for name in options.columns if name in table.schema.names])
-    return _Parsed(table, is_regular, lines - rows, wide_integers(data, table))
+    stated = table.select([name for name in options.types if name in table.schema.names])
+    wide = wide_integers(data, table)
+    return _Parsed(
+        int(edges[0]),
+        table.num_rows,
+        table.schema,
+        stated,
+        is_regular,
+        lines - rows,
+        wide,
+    )
 
 
 def _parse_rewritten(data: bytes, options: _Options) -> pa.Table:

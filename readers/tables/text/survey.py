@@ -1,0 +1,64 @@
+"""The first pass over a text table, which finds its types and where its blocks of rows start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, Self, TypeVar
+
+from readers.files.stored import StoredFile
+from readers.tables.files import Run
+
+# Small files are surveyed together, since a column's first values cost the most.
+_GROUP_BYTES = 8 << 20
+
+
+class Findings(Protocol):
+    """What the files so far have shown of the columns. It travels between processes."""
+
+    def survey(self, info: StoredFile, limit: int | None) -> Any:
+        """Take in one more file, at least up to row `limit`, and give its `TextFile`."""
+
+    def merge(self, later: Self) -> bool:
+        """Take in the findings of later files. If the two disagree, change nothing and say so."""
+
+
+F = TypeVar("F", bound=Findings)
+
+
+def survey_files(
+    files: list[StoredFile], begin: Callable[[], F], run: Run | None, limit: int | None
+) -> tuple[list[Any], F]:
+    """The surveyed files and their findings. With `limit`, only as many as hold that many rows."""
+    if run is None or limit is not None:
+        return _in_turn(begin, files, limit)
+    groups = list(_groups(files))
+    results = dict(run(_in_turn, begin, groups))
+    surveyed: list[Any] = []
+    findings = begin()
+    for number, group in enumerate(groups):
+        own, found = results.pop(number)
+        # Only a pass that knows the earlier files can name the line that is at odds with them.
+        surveyed += own if findings.merge(found) else [findings.survey(f, None) for f in group]
+    return surveyed, findings
+
+
+def _in_turn(
+    begin: Callable[[], F], files: list[StoredFile], limit: int | None = None
+) -> tuple[list[Any], F]:
+    surveyed, findings = [], begin()
+    for info in files:
+        surveyed.append(file := findings.survey(info, limit))
+        if limit is not None and (limit := limit - file.first_rows[-1]) <= 0:
+            break
+    return surveyed, findings
+
+
+def _groups(files: list[StoredFile]) -> Iterator[list[StoredFile]]:
+    group, size = [], 0
+    for file in files:
+        group.append(file)
+        if (size := size + file.size) >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
