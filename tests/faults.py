@@ -18,7 +18,7 @@ from readers import DataprepError, open_reader
 from readers.io import storage
 from tests import commands
 from tests.archives import sorted_files, write_tar
-from tests.stored import read_all, tree
+from tests.stored import read_all, timeless, tree
 
 HOOK = """
 import time
@@ -66,7 +66,10 @@ def wait_for(condition, seconds=200):
 
 
 def stored_files(out):
-    return {file.path[len(out) + 1 :]: storage.read_bytes(file.path) for file in storage.walk(out)}
+    return {
+        file.path[len(out) + 1 :]: timeless(storage.read_bytes(file.path))
+        for file in storage.walk(out)
+    }
 
 
 def notes_in(out):

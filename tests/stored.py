@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -56,10 +57,14 @@ def examples_of(dataset, split=None):
     return [parse(record) for record in records_of(dataset, split)]
 
 
+def timeless(data):
+    return re.sub(rb'"time": "[-0-9T:]+Z"', b'"time": ""', data) if data[:1] == b"{" else data
+
+
 def tree(folder):
-    """Every file below a folder, with its bytes."""
+    """Every file below a folder, with its bytes, but for the times that a manifest records."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {str(path.relative_to(folder)): timeless(path.read_bytes()) for path in files}
 
 
 def read_all(reader, records_per_task=None):

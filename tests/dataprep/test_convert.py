@@ -35,7 +35,8 @@ def test_with_no_hook_folders_become_labels(tmp_path, out):
     assert manifest_of(out)["class_names"] == ["cat", "dog"]
     assert open_reader(out).metadata.schema["label"] == Feature("int64", "int64", (), nullable=True)
     assert (result.inputs, result.converted, result.skipped_reasons) == (4, 3, {"dot files": 1})
-    assert list(tree(out)) == ["data/data-00000.recordio", "manifest.json"]
+    assert list(tree(out))[1:] == ["data/data-00000.recordio", "manifest.json"]
+    assert next(iter(tree(out))) == manifest_of(out)["conversions"][0]["ledger"]
 
 
 @pytest.mark.slow

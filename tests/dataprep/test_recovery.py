@@ -122,7 +122,7 @@ def test_resuming_redoes_only_unfinished_tasks(tmp_path, tar, out, files, hook_f
     assert {name for name, _ in files[:2] + files[100:]} <= redone
     assert len(redone) == 120 - result["resumed"] < 35
     assert records_of(out) == [data for _, data in files]
-    assert sorted(os.listdir(out)) == ["data", "index", "manifest.json"]
+    assert sorted(os.listdir(out)) == ["_ledger", "data", "index", "manifest.json"]
 
 
 def test_what_changed_is_named_and_never_mixed(tmp_path, tar, out, hook_file):

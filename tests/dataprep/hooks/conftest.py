@@ -1,23 +1,15 @@
-import contextlib
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-
-class InlineEngine:
-    """Runs tasks in the test's process, last first. Starting a worker takes longer than most."""
-
-    def run(self, function, shared, items, after_crash=None):
-        return ((n, function(shared, item)) for n, item in reversed(list(enumerate(items))))
+from tests.inline import start_inline
 
 
 @pytest.fixture(autouse=True)
 def inline(request, monkeypatch):
     """Tests that are marked slow or system get real workers."""
     if not {"slow", "system"} & {mark.name for mark in request.node.iter_markers()}:
-        engine = contextlib.nullcontext(InlineEngine())
-        monkeypatch.setattr("dataprep.api.start_engine", lambda *_, **__: engine)
+        monkeypatch.setattr("dataprep.publish.run.start_engine", start_inline)
 
 
 @pytest.fixture

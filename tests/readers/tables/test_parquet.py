@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from readers import CorruptDataError, open_reader
 from readers.io import storage
-from readers.tables import files, parquet, replay
+from readers.tables import binary, files, parquet, replay
 from tests.readers.tables.rows import refusal, rows, table
 
 
@@ -118,7 +118,7 @@ def test_urls(save, request, store):
 
 @pytest.fixture
 def one_large_group(save, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_ROWS", 64)
+    monkeypatch.setattr(binary, "BATCH_ROWS", 64)
     monkeypatch.setattr(replay, "_SPILLED_PIECE_BYTES", 300)
     words = pa.array([f"w{n % 7}" for n in range(2000)]).dictionary_encode()
     return save("a.parquet", {"n": range(2000), "w": words})

@@ -1,0 +1,30 @@
+"""An engine for tests that run many small jobs, for which starting a worker takes the longest."""
+
+import contextlib
+import pickle
+
+from dataprep.provenance import task
+from dataprep.runtime.worker import dumps
+
+
+class InlineEngine:
+    """Runs tasks in the caller's process, last first."""
+
+    def run(self, function, shared, items, after_crash=None):
+        for number, item in reversed(list(enumerate(items))):
+            yield number, function(self._arrived(shared), item)
+
+    def _arrived(self, shared):
+        """A job is recorded from its unpickling on. Its hook stays the caller's own object."""
+        if isinstance(shared, task.Watched) and shared.job.folder not in task._recorders:
+            pickle.loads(dumps(shared))
+        return shared
+
+
+@contextlib.contextmanager
+def start_inline(*_, **__):
+    try:
+        yield InlineEngine()
+    finally:
+        while task._recorders:
+            task._recorders.popitem()[1].stop()
