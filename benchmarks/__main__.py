@@ -15,7 +15,10 @@ import click
 from benchmarks.harness import ROOT, Bench, Row
 from benchmarks.publish import publish, table
 
-NAMES = ("archives", "spark", "tables", "reading", "training", "embedding", "startup", "scale")
+NAMES = (
+    *("archives", "update", "spark", "tables", "text", "corpus", "reading", "loaders"),
+    *("cloud", "training", "embedding", "startup", "scale"),
+)
 PACKAGES = ("readers", "dataprep", "trainer", "jobs")
 RESULTS = ROOT / "benchmarks" / "results.json"
 

@@ -131,7 +131,7 @@ def _tiny_files(bench: Bench) -> Row:
     return Row("1 million tiny files", "listing them with `tarfile`", *times.values(), target=1)
 
 
-def _png(numbers: np.random.Generator) -> bytes:
+def random_png(numbers: np.random.Generator) -> bytes:
     coarse = Image.fromarray(numbers.integers(0, 256, (8, 8, 3), np.uint8))
     coarse.resize((64, 64), Image.Resampling.BICUBIC).save(
         file := io.BytesIO(), "PNG", compress_level=1
@@ -141,7 +141,7 @@ def _png(numbers: np.random.Generator) -> bytes:
 
 def _images(bench: Bench) -> list[Row]:
     tar, numbers = bench.scratch / "images.tar", np.random.default_rng(0)
-    distinct = [_png(numbers) for _ in range(1000)]
+    distinct = [random_png(numbers) for _ in range(1000)]
     write_tar(tar, (distinct[i % 1000] for i in range(bench.scaled(60_000))))
     times = bench.medians(
         {

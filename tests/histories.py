@@ -70,6 +70,7 @@ class World:
         for source in "AABB":
             self._add_unit(source)
         (folder / "code").mkdir()
+        (folder / "outage").touch()  # The hook fails on some inputs until this ends.
         for name in self.versions:
             self._write_code(name)
 
@@ -120,8 +121,7 @@ class World:
             self.versions[name := numbers.choice(sorted(self.versions))] = numbers.randrange(3)
             self._write_code(name)
         elif what == "outage":
-            outage = self.folder / "outage"
-            outage.unlink() if outage.exists() else outage.touch()
+            (self.folder / "outage").unlink(missing_ok=True)
         elif what == "new unit":
             self._add_unit(numbers.choice("AB"))
         elif what == "touch":

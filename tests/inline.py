@@ -3,6 +3,8 @@
 import contextlib
 import pickle
 
+import pytest
+
 from dataprep.provenance import task
 from dataprep.runtime.worker import dumps
 
@@ -28,3 +30,10 @@ def start_inline(*_, **__):
     finally:
         while task._recorders:
             task._recorders.popitem()[1].stop()
+
+
+@pytest.fixture(autouse=True)
+def inline(request, monkeypatch):
+    """Where this is imported, only tests that are marked slow or system get real workers."""
+    if not {"slow", "system"} & {mark.name for mark in request.node.iter_markers()}:
+        monkeypatch.setattr("dataprep.publish.run.start_engine", start_inline)

@@ -12,10 +12,10 @@ import cramjam
 from tests.readers.examples import protos
 
 
-def file_records(path):
+def file_records(path, format=""):
     data, at, found = Path(path).read_bytes(), 0, []
-    if ".tfrecord" in Path(path).name:
-        data = zlib.decompress(data, 47) if Path(path).suffix != ".tfrecord" else data
+    if ".tfrecord" in Path(path).name or format == "tfrecord":
+        data = zlib.decompress(data, 47) if Path(path).suffix in (".gz", ".zlib", ".zz") else data
         while at < len(data):
             (size,) = struct.unpack_from("<Q", data, at)
             found.append(data[at + 12 : at + 12 + size])
@@ -41,8 +41,9 @@ def manifest_of(dataset):
 
 
 def shard_records(dataset, split=None):
-    shards = [s for s in manifest_of(dataset)["shards"] if split in (None, s.get("split"))]
-    return [file_records(dataset / shard["path"]) for shard in shards]
+    manifest = manifest_of(dataset)
+    shards = [s for s in manifest["shards"] if split in (None, s.get("split"))]
+    return [file_records(dataset / shard["path"], manifest["format"]) for shard in shards]
 
 
 def records_of(dataset, split=None):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from dataprep.options import ConvertOptions
 from dataprep.plan.job import Job, Part, TaskResult
-from dataprep.plan.sources import RangeSource
+from dataprep.plan.ranges import RangeSource
+from dataprep.provenance.units import fingerprints
 from dataprep.publish.driver import Driver
 from dataprep.publish.staging import staged
 from readers import Feature, Reader
@@ -27,20 +28,23 @@ class Synthetic(Reader):
 
 
 class PretendingEngine:
-    def run(self, function, job, pieces, after_crash):
-        for number, piece in enumerate(pieces):
-            names = [f"{piece.name}.0123456789ab.0{suffix}" for suffix in ("", ".index")]
+    def run(self, function, shared, tasks, after_crash):
+        for number, task in enumerate(tasks):
+            names = [f"{task.name}.0123456789ab.0{suffix}" for suffix in ("", ".index")]
             for name in names:
                 Path(job.folder, name).touch()
-            part = Part(Shard(names[0], piece.inputs, 120_000_000, number, None, names[1]), 0)
+            part = Part(Shard(names[0], task.inputs, 120_000_000, number, None, names[1]), 0)
             schema = {f"column_{i}": Feature("int64", "int64") for i in range(40)}
-            yield number, TaskResult(piece.name, [part], piece.inputs, schema=schema)
+            yield number, TaskResult(task.name, [part], task.inputs, schema=schema)
 
 
 options = ConvertOptions.parse(sync=False)
 with staged(out, options, {"inputs": "synthetic", "hook": None}) as staging:
     job = Job(options, staging.folder)
-    source = RangeSource(Synthetic(), job)
-    driver = Driver(job, staging, PretendingEngine(), lambda _: None, {})
-    result = driver.commit(driver.convert(source.pieces(), lambda: source.total), {})
+    reader, engine = Synthetic(), PretendingEngine()
+    source = RangeSource(reader, fingerprints(reader, ""), job, engine, lambda _: None)
+    source.prepare(())
+    source.open()
+    driver = Driver(job, staging, engine, lambda _: None, {})
+    result = driver.commit(driver.convert(source.tasks(), lambda: source.total), {})
     assert result.records == shards * RECORDS_PER_SHARD

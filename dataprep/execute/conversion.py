@@ -12,6 +12,7 @@ from dataprep.execute.rejection import ErrorPolicy, crash_error
 from dataprep.execute.splitting import ABSENT, Splitter
 from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.provenance.log import InputLog
+from dataprep.runtime import journal
 from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
 from dataprep.runtime.userfile import UserCodeError, user_error
 from readers.errors import DataprepError, UnreadableFileError
@@ -101,8 +102,18 @@ class Conversion:
 
     def call_hook(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """The caller removes the breadcrumb, since a generator has yet to run."""
-        assert self.hook is not None
         self.enter_hook(name)
+        if journal.current is None:
+            return self._call(name, arguments, keywords)
+
+        def whole_result() -> Any:
+            result = self._call(name, arguments, keywords)
+            return list(_each(result, name)) if isinstance(result, Iterator) else result
+
+        return journal.current.call(self._place, whole_result, arguments[0])
+
+    def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        assert self.hook is not None
         try:
             return self.hook.function(*arguments, **keywords)
         except (Exception, SystemExit) as error:

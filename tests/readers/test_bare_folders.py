@@ -61,6 +61,12 @@ def test_tfds_that_lost_records_is_refused(tfds):
         open_reader(tfds)
 
 
+def test_without_listed_splits_the_names_tell_them(tfds):
+    splits = open_reader(tfds).splits
+    next(tfds.rglob("dataset_info.json")).write_text("{}")
+    assert sorted(open_reader(tfds).splits) == sorted(splits) != []
+
+
 def test_two_versions_are_not_mixed(tfds):
     shutil.copytree(tfds, tfds.with_name("2.0.0"))
     with pytest.raises(DataprepError, match="several datasets or versions"):

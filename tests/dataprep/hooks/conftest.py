@@ -2,14 +2,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.inline import start_inline
-
-
-@pytest.fixture(autouse=True)
-def inline(request, monkeypatch):
-    """Tests that are marked slow or system get real workers."""
-    if not {"slow", "system"} & {mark.name for mark in request.node.iter_markers()}:
-        monkeypatch.setattr("dataprep.publish.run.start_engine", start_inline)
+from tests.inline import inline  # noqa: F401
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from readers import CorruptDataError, DataprepError, Task, open_reader
-from readers.files import stored
 from readers.tables.text import blocks, dialect
 from tests.readers.tables.rows import refusal, rows, table
 
@@ -321,7 +320,7 @@ def test_shuffled_tasks_cost_their_own_rows(write, monkeypatch, compress):
     random.Random(0).shuffle(tasks)
     copy = pickle.loads(pickle.dumps(reader))
     with (
-        mock.patch.object(stored, "inflate", wraps=stored.inflate) as opened,
+        mock.patch.object(blocks, "inflate", wraps=blocks.inflate) as opened,
         mock.patch.object(dialect, "end_line", wraps=dialect.end_line) as parsed,
     ):
         for task in tasks:
@@ -334,7 +333,7 @@ def test_shuffled_tasks_cost_their_own_rows(write, monkeypatch, compress):
 def test_tasks_in_order_inflate_once_even_if_each_unpickles_the_reader(write, small_blocks):
     reader = open_reader(write(gzip.compress(saved([["n"], *zip(range(200))]).encode())))
     tasks, pickled = reader.tasks(7), pickle.dumps(reader)
-    with mock.patch.object(stored, "inflate", wraps=stored.inflate) as opened:
+    with mock.patch.object(blocks, "inflate", wraps=blocks.inflate) as opened:
         read = [row["n"] for task in tasks for row in pickle.loads(pickled).read_records(task)]
     assert (read, opened.call_count) == (list(range(200)), 1)
 

@@ -1,0 +1,20 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments", [("0", "8"), ("8", "1", "--workers")], ids=["inline", "workers"]
+)
+def test_random_histories_equal_the_model(arguments):
+    command = [sys.executable, "-m", "tests.histories", *arguments]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=250
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    counts = json.loads(done.stdout)
+    assert counts["done"] and counts["killed"]

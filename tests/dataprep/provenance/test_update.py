@@ -1,0 +1,202 @@
+import json
+import os
+import shutil
+import struct
+import zlib
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dataprep
+from dataprep.provenance.trace import trace
+from readers import DataprepError, open_reader
+from readers.files.loader import Loader
+from tests import commands
+from tests.archives import write_tar
+from tests.odps.projects import server  # noqa: F401
+from tests.stored import examples_of, manifest_of, read_all, records_of, tree
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+LOGGING = """
+    def prepare_data(file, name):
+        with open(f"{HERE}/calls", "a") as calls:
+            print(name, file=calls)
+        text = file.read().decode()
+        assert text != "bad" or os.path.exists(f"{HERE}/mended")
+        return {"name": name, "text": text}
+"""
+
+
+@pytest.fixture
+def tars(tmp_path):
+    """Four tars of five files. Call it to write one of them again, with some files changed."""
+
+    def write(number, **changes):
+        files = {f"f{number}_{n}": f"text {number} {n}" for n in range(5)} | changes
+        entries = [(name, text.encode()) for name, text in files.items() if text is not None]
+        write_tar(write.folder / f"{number}.tar", entries)
+
+    write.folder = tmp_path / "tars"
+    write.folder.mkdir()
+    for number in range(4):
+        write(number)
+    return write
+
+
+@pytest.fixture
+def update(tmp_path, tars, out, hook_file):
+    """Updates the output from the tars, and gives the result and the inputs that the hook saw."""
+    hook = hook_file(LOGGING)
+
+    def run(**options):
+        (tmp_path / "calls").write_text("")
+        job = {"hook": hook, "on_error": "skip", "records_per_file": 5} | options
+        result = dataprep.convert(tars.folder, out, update=True, **job)
+        seen = sorted((tmp_path / "calls").read_text().split())
+        if not result.dry_run:
+            dataprep.convert(tars.folder, tmp_path / "fresh", overwrite=True, **job)
+            assert sorted(records_of(out)) == sorted(records_of(tmp_path / "fresh"))
+        return result, seen
+
+    return run
+
+
+@pytest.mark.parametrize("engine", ["local", pytest.param("spark", marks=pytest.mark.slow)])
+def test_only_what_changed_is_converted(tmp_path, tars, out, update, engine, request):
+    if engine == "spark":
+        request.getfixturevalue("spark")
+    tars(0, f0_1="bad")
+    assert update()[0].action == "create"
+    tars(1, f1_0="edited", f1_1=None, extra="new")
+    (tars.folder / "3.tar").rename(tmp_path / "gone.tar")
+    (tmp_path / "mended").touch()
+    before = tree(out)
+    plan, seen = update(dry_run=True)
+    changes = {"added": 1, "changed": 1, "retried": 1, "removed": 6, "unchanged": 12}
+    assert (plan.changes, plan.removed, seen, tree(out)) == (changes, 7, [], before)
+    result, seen = update(engine=engine)
+    assert (result.changes, seen) == (changes, ["extra", "f0_1", "f1_0"])
+    assert not (out / "rejected.jsonl").exists() and dataprep.verify(out).ok
+
+
+def test_untouched_shards_stay_and_no_change_reads_nothing(tars, out, update, monkeypatch):
+    update()
+    inodes = {path.name: path.stat().st_ino for path in (out / "data").iterdir()}
+    tars(2, f2_0="edited")
+    update()
+    now = {path.name: path.stat().st_ino for path in (out / "data").iterdir()}
+    assert inodes.items() - now.items() == {("data-00002.recordio", inodes["data-00002.recordio"])}
+    before = tree(out)
+    monkeypatch.setattr(Loader, "load", None)
+    monkeypatch.setattr("readers.files.base.FileReader.scan", None)
+    hook = tars.folder.parent / "code" / "hook.py"
+    result = dataprep.convert(tars.folder, out, hook=hook, records_per_file=5, update=True)
+    assert (result.action, result.changes, tree(out)) == ("nothing", {"unchanged": 20}, before)
+
+
+def test_a_touched_tar_is_compared_and_not_converted(tars, update):
+    update()
+    os.utime(tars.folder / "0.tar")
+    result, seen = update()
+    assert (result.action, seen) == ("nothing", [])
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "reason"),
+    [
+        ({}, {"records_per_file": 7}, "records_per_file changed from 5 to 7"),
+        ({"shuffle": True}, {"shuffle": True}, "a shuffle mixes all records"),
+        ({"dedup": "text"}, {"dedup": "text"}, "--dedup compares all records"),
+    ],
+    ids=["option", "shuffle", "dedup"],
+)
+def test_it_says_why_everything_is_converted(tars, update, caplog, first, then, reason):
+    update(**first)
+    tars(0, f0_0="edited")
+    result, seen = update(**then)
+    assert (result.action, len(seen)) == ("overwrite", 20)
+    assert reason in result.reasons[0] and reason in caplog.text
+
+
+def test_a_new_class_that_renumbers_the_others_redoes_them(out, folder, values):
+    source = folder({"cat/1": "c", "dog/1": "d"})
+    dataprep.convert(source, out, update=True)
+    folder({"eel/1": "e"})
+    assert dataprep.convert(source, out, update=True).changes["unchanged"] == 2
+    folder({"ant/1": "a"})
+    assert "numbered differently" in dataprep.convert(source, out, update=True).reasons[0]
+    pairs = sorted((one["label"][0], one["data"][0]) for one in examples_of(out))
+    assert pairs == [(0, b"a"), (1, b"c"), (2, b"d"), (3, b"e")]
+
+
+def test_a_table_whose_type_widens_is_converted_as_a_whole(tmp_path, out, folder):
+    source = folder({"1.csv": "x\n1\n"})
+    dataprep.convert(source, out, update=True)
+    folder({"2.csv": "x\n2.5\n"})
+    dataprep.convert(source, out, update=True)
+    dataprep.convert(source, tmp_path / "fresh")
+    assert sorted(records_of(out)) == sorted(records_of(tmp_path / "fresh"))
+
+
+@pytest.mark.slow
+def test_only_changed_odps_partitions_are_read(server, out, values):  # noqa: F811
+    parts = {f"ds={day}": pa.table({"id": [day, day + 10]}) for day in range(3)}
+    url = server.create({"id": "bigint"}, parts, keys={"ds": "bigint"})
+    dataprep.convert(url, out, update=True)
+    assert manifest_of(out)["conversions"][0]["origin"]["partitions"] == ["ds=0", "ds=1", "ds=2"]
+    server.table(url).put("ds=1", pa.table({"id": [7]}))
+    del server.table(url).parts["ds=2"]
+    server.started.clear()
+    dataprep.convert(url, out, update=True)
+    assert (values("id"), len(server.started)) == ([0, 7, 10], 1)
+    assert (dataprep.convert(url, out, update=True).action, len(server.started)) == ("nothing", 1)
+
+
+def test_a_reader_that_was_open_is_told_of_the_change(tars, out, update):
+    update()
+    reader = open_reader(out)
+    tars(1, f1_0=None)
+    update()
+    with pytest.raises(DataprepError, match=r"changed|updated") as caught:
+        read_all(reader)
+    assert caught.value.kind == "changed"
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_each_record_is_traced_to_its_input(tars, out, update, shuffle):
+    update(shuffle=shuffle, split="a=0.5,b=0.5")
+    tars(1, f1_0=None, f1_1="edited")
+    update(shuffle=shuffle, split="a=0.5,b=0.5")
+    for number, example in enumerate(examples_of(out)):
+        ((source, name, _),) = trace(open_reader(out), number).inputs
+        assert name.encode() == example["name"][0] and source.endswith(f"{name[1]}.tar")
+
+
+def test_the_commands_show_the_origin_and_hide_secrets(tmp_path, out, hook_file):
+    pq.write_table(pa.table({"id": range(100, 130)}), tmp_path / "t.parquet", 8)
+    hook = hook_file("def prepare_data(row, by, api_key): return row if row['id'] % by else None")
+    parameters = {"by": 2, "api_key": "hunter2"}
+    dataprep.convert(tmp_path / "t.parquet", out, hook=hook, hook_params=parameters)
+    found = commands.succeed("trace", out, 9)
+    assert found["inputs"] == [{"source": f"{tmp_path}/t.parquet", "name": None, "row": 19}]
+    shown = commands.run("inspect", out).stdout
+    assert "t.parquet" in shown and "hook.py" in shown and "by=2" in shown
+    assert b"hunter2" not in b"".join(tree(out).values())
+    assert "There is no record 15" in commands.fail("trace", out, 15)
+
+
+def test_a_stored_ledger_opens_and_a_newer_one_is_refused(out):
+    shutil.copytree(FIXTURES / "ledger-v1", out)
+    names = [trace(open_reader(out), number).inputs[0].name for number in range(3)]
+    assert names == [example["filename"][0].decode() for example in examples_of(out)]
+    manifest = manifest_of(out)
+    entry = manifest["conversions"][0]
+    stored = (out / entry["ledger"]).read_bytes()
+    (out / entry["ledger"]).write_bytes(newer := stored[:16] + struct.pack("<I", 2) + stored[20:])
+    assert not dataprep.verify(out).ok
+    entry["ledger_crc32"] = zlib.crc32(newer)
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(DataprepError, match="from a newer dataprep"):
+        trace(open_reader(out), 0)
