@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dataprep.runtime.engines import Engine, start_engine
+from dataprep.runtime.engines import ENGINES, Engine, start_engine
 from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
 from readers.errors import UsageError
@@ -76,8 +76,8 @@ class Runner(contextlib.ExitStack):
 
     def __init__(self, engine: str, workers: int | None, master: str | None) -> None:
         super().__init__()
-        if engine not in ("local", "spark"):
-            raise UsageError(f"engine must be local or spark; got {engine!r}.")
+        if engine not in ENGINES:
+            raise UsageError(f"engine must be {' or '.join(ENGINES)}; got {engine!r}.")
         if master and engine == "local":
             raise UsageError("A Spark master was given. Add --engine spark, or leave it out.")
         if workers is not None:

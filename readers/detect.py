@@ -217,7 +217,9 @@ def _kind_of_json(file: StoredFile) -> str:
         return "folder"
     if re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head):
         return _JSON_DOCUMENT
-    return ("folder", "one object", "jsonl")[kinds.json_lines_in(head)]
+    # Nobody compresses samples one by one, so a compressed object is a table's part.
+    alone = "one object" if file.path.lower().endswith(".json") else "jsonl"
+    return ("folder", alone, "jsonl")[kinds.json_lines_in(head)]
 
 
 def _is_one_nested_line(file: StoredFile) -> bool:

@@ -1,9 +1,8 @@
 """Trains, evaluates and applies Keras models on what readers serve.
 
-`api` checks a job and launches it (`launch`) without importing TensorFlow. In each worker, `runs`
-builds the model from the user's file (`modelfile`), `windows` and `feeds` order the records,
-`allreduce` takes the steps, and `loop` drives callbacks, evaluation and `checkpoints`.
-The public names are those below; other modules are internal.
+`api` checks a job and launches it (`distribute`) without importing TensorFlow. In each worker,
+`model` builds the model from the user's file, `data` orders and parses the records, and `training`
+takes the steps, with callbacks, evaluation and checkpoints.
 """
 
 from readers.lazy import lazy_exports

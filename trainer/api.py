@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress
+from dataprep.runtime.engines import ENGINES
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError, UsageError, require
@@ -61,8 +62,8 @@ def train(
         code = _code(checked)
         reader, eval_reader = _training_data(checked, code, data, eval_data)
         card = starting_card(checked, code, reader, progress)
-        on_spark = checked.engine == "spark"
-        token = stack.enter_context(token_in(str(checked.output))) if on_spark else None
+        is_remote = ENGINES[checked.engine].is_remote
+        token = stack.enter_context(token_in(str(checked.output))) if is_remote else None
         job = Assignment(checked, reader, eval_reader, card, _shipped(checked, code), token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
@@ -183,7 +184,7 @@ def _code(options: Options) -> Bundle:
 
 
 def _shipped(options: Options, code: Bundle) -> Bundle | None:
-    if options.engine != "spark":
+    if not ENGINES[options.engine].is_remote:
         return None
     code.announce("the executors")
     return code
@@ -207,12 +208,12 @@ def _run(name: str, payload: Any, options: Options, progress: OnProgress | None)
     """Each worker's result; in a process that is itself a worker, just its own."""
     cluster = Cluster.from_environment()
     if cluster is not None:
-        if options.engine == "spark" or options.workers not in (None, len(cluster.members)):
+        if options.engine != "local" or options.workers not in (None, len(cluster.members)):
             raise DataprepError(
                 f"TF_CONFIG makes this process one of {len(cluster.members)} workers, so it can't "
                 "start others. Unset TF_CONFIG, or leave out --workers and --engine."
             )
-    elif options.engine == "spark" or (options.workers or 1) > 1:
+    elif options.engine != "local" or (options.workers or 1) > 1:
         if options.engine == "local" and importlib.util.find_spec("tensorflow") is None:
             require("tensorflow", "train")
         return launch(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from dataprep.runtime.engines import ENGINES
 from readers.errors import UsageError
 from readers.io import storage
 from readers.options import check_integer, parse_list, parse_params
@@ -72,7 +73,7 @@ class Options:
         for name, least in _AT_LEAST.items():
             if (value := getattr(self, name, None)) is not None:
                 object.__setattr__(self, name, check_integer(flag(name), value, least=least))
-        self._check_choice("engine", "local", "spark")
+        self._check_choice("engine", *ENGINES)
         self._check_positive("worker_timeout")
         if self.master and self.engine != "spark":
             raise UsageError("--master names a Spark cluster. Add --engine spark.")

@@ -116,24 +116,24 @@ class FileSource:
             self.class_names = names or None
 
     def _scan_here(self) -> None:
-        limit = self._job.options.limit
+        limit, inputs = self._job.options.limit, 0
         with contextlib.suppress(ListingFullError):
             for source, listing in self._listings.items():
                 # A sample's files may lie anywhere in its source, so that is listed whole.
                 if limit and not self._reader.group_by_key:
                     listing.limit = limit
                 self._reader.scan(source, listing, _spool_in(self._scratch))
-                if limit and self._inputs_listed() >= limit and not self._is_annotated:
+                inputs += self._inputs_in(listing) if limit else 0
+                if limit and inputs >= limit and not self._is_annotated:
                     return
 
     def _files_listed(self) -> int:
         return sum(map(len, self._listings.values()))
 
-    def _inputs_listed(self) -> int:
+    def _inputs_in(self, listing: Listing) -> int:
         if not self._reader.group_by_key:
-            return self._files_listed()
-        keys = ({split_name(m.name)[0] for m in one.members()} for one in self._listings.values())
-        return sum(map(len, keys))
+            return len(listing)
+        return len({split_name(member.name)[0] for member in listing.members()})
 
     def _listed(self, seconds: float | None) -> bool:
         """Wait that long for the listing to end. Its error is raised here."""

@@ -40,7 +40,7 @@ def publish(
         try:
             results = convert(job)
             with contextlib.closing(Driver(job, staging, engine, progress, {})) as driver:
-                return driver.commit(results, {}, None, declared)
+                return driver.commit(results, {}, None, declared, allow_repeat=allow_repeat)
         except BaseException:
             if not commit.is_pending(output):  # No later job could resume from these parts.
                 storage.remove_tree(staging.folder)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from dataprep.runtime.engines import ENGINES
 from jobs.cli.command import Result, key_values, reported, with_reader_options
 from jobs.display import show_progress
 from readers.errors import DataprepError
@@ -32,7 +33,7 @@ _data = click.argument("data", nargs=-1, required=True)
 _label = click.option("--label", metavar="NAME", help="The classes' feature.  [default: label]")
 _pass_options = _together(
     click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core]"),
-    click.option("--engine", type=click.Choice(["local", "spark"]), default="local"),
+    click.option("--engine", type=click.Choice(list(ENGINES)), default="local"),
     click.option("--master", metavar="URL", help="The Spark master."),
     with_reader_options,
 )

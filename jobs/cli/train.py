@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from dataprep.runtime.engines import ENGINES
 from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
 from readers.options import parse_params
@@ -76,7 +77,7 @@ _model = _all(
 )
 _workers = _all(
     _option("--workers --num-workers", int, "Processes.  [default: 1; on Spark, all that fit]"),
-    _option("--engine", click.Choice(["local", "spark"]), "Where they run.  [default: local]"),
+    _option("--engine", click.Choice(list(ENGINES)), "Where they run.  [default: local]"),
     _option("--master", "URL", "The Spark master."),
     _option("--max-restarts", int, "Restarts after a lost worker.  [default: 3]"),
     _option("--worker-timeout", float, "Seconds until a silent worker is lost.  [default: 600]"),
@@ -245,7 +246,7 @@ def _resolve_minibatch(options: dict[str, Any]) -> None:
     workers = options.get("workers")
     if (cluster := Cluster.from_environment()) is not None:
         workers = len(cluster.addresses.get("worker", ()) if with_servers else cluster.members)
-    if workers is None and options.get("engine") == "spark":
+    if workers is None and ENGINES[options.get("engine", "local")].is_remote:
         raise click.UsageError("On Spark, --minibatch-size needs --workers.")
     if with_servers:
         workers = 1 if options.get("use_async") else options.get("grads_to_wait", workers)

@@ -16,7 +16,7 @@ from readers.wording import counted
 
 _TFDS_INFO = "dataset_info.json"
 _TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_TFDS_NAME = re.compile(r".*-(\w+)\.\w+-\d{5}-of-\d{5}")
+_TFDS_NAME = re.compile(r".*/\w+-([\w-]+)\.\w+-\d{5}-of-\d{5}")
 _SIDE_FILE = re.compile(
     r"(readme|license|notice)|.*\.(json|txt|md|ya?ml|pbtxt|idx|index|tfindex|subwords|tokens)", re.I
 )

@@ -109,6 +109,6 @@ def test_folder_keys_become_features_when_decoded_or_converted(tmp_path):
     assert read_all(open_reader(source)) == [protos.serialize(id=[n]) for n in (0, 1)]
     assert list(map(protos.parse, read_all(with_folder_keys(open_reader(source))))) == expected
     assert "A/B" in commands.run("head", source).stdout
-    assert {"origin", "day"} <= {one.name for one in dataprep.stats(source, workers=1).features}
+    assert {"origin", "day"} <= set(dataprep.stats(source, workers=1).features)
     dataprep.convert(source, tmp_path / "out", workers=1)
     assert list(map(protos.parse, read_all(open_reader(tmp_path / "out")))) == expected

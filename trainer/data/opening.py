@@ -11,6 +11,7 @@ from typing import Any
 
 from dataprep.hooked import hooked_reader
 from dataprep.progress import OnProgress
+from dataprep.runtime.engines import ENGINES
 from dataprep.runtime.userfile import Bundle
 from readers.datasets.origin import data_origin
 from readers.errors import UsageError
@@ -57,7 +58,7 @@ def scored_source(
         data,
         options.hook,
         hook_params=options.hook_params,
-        scratch=_shared_folder(options) if options.engine == "spark" else None,
+        scratch=_shared_folder(options) if ENGINES[options.engine].is_remote else None,
         engine=options.engine,
         master=options.master,
         workers=options.workers,

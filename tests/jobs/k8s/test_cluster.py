@@ -7,6 +7,7 @@ import pytest
 
 from jobs.k8s.cluster import Cluster
 from readers.errors import DataprepError
+from readers.io import storage
 from tests import commands
 from tests.jobs.k8s.control_plane import eventually, free_ports
 from tests.jobs.k8s.node import Node, container_status, expand
@@ -244,11 +245,12 @@ def dataset_fn(dataset, mode):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "shape",
-    [("--workers", 2), ("--strategy", "ps", "--workers", 1, "--ps", 1)],
-    ids=["allreduce", "ps"],
+    ("shape", "in_store"),
+    [(("--workers", 2), False), (("--strategy", "ps", "--workers", 1, "--ps", 1), True)],
+    ids=["allreduce onto a volume", "ps into a store"],
 )
-def test_the_pods_commands_train_a_model(cli, namespace, tmp_path, shape):
+def test_the_pods_commands_train_a_model(cli, namespace, tmp_path, s3, shape, in_store):
+    output = f"{s3}/out" if in_store else "/data/out"
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "sizes.py").write_text("INPUTS = 1\n")
     volume = tmp_path / "volume"
@@ -260,7 +262,7 @@ def test_the_pods_commands_train_a_model(cli, namespace, tmp_path, shape):
         *("submit", *JOB, *shape, "--upload-model", tmp_path / "model.py", "--pod-restarts", 0),
         *("--secret", "keys", "--env", "PLAIN=$(HOME) $$"),
         *("--volume", f"host_path={volume},mount_path=/data"),
-        *("--data", "/data/line.csv", "--output", "/data/out", "--epochs", 3, "--batch-size", 20),
+        *("--data", "/data/line.csv", "--output", output, "--epochs", 3, "--batch-size", 20),
         *("--", "--json"),
     )
     with Node(namespace, tmp_path) as node:
@@ -270,6 +272,6 @@ def test_the_pods_commands_train_a_model(cli, namespace, tmp_path, shape):
     result = json.loads(node.log(status["pods"][0]["name"]).splitlines()[-1])
     # The untrained model's loss is over 1.
     assert result["metrics"]["loss"] < 0.01
-    assert (volume / "out" / "model.keras").is_file()
+    assert storage.is_file(f"{output if in_store else volume / 'out'}/model.keras")
     cli.succeed("delete", "demo")
     assert namespace.leftovers() == set()
