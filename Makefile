@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)-oldest
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-system test-quick lint bench fuzz java
+.PHONY: demo test test-system test-oldest test-quick lint bench fuzz java
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -16,6 +17,14 @@ test: java lint
 
 test-system: java $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15 -m system
+
+# Spark 3.5 with the lowest numpy, pyarrow and pandas. TensorFlow's own floors are higher.
+test-oldest: java $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --durations 5 \
+	  tests/cluster tests/jobs/test_convert_job.py tests/dataprep/spark tests/dataprep/encoding \
+	  tests/dataprep/exporting tests/dataprep/statistics tests/dataprep/test_sources.py \
+	  tests/readers/examples tests/readers/tables tests/readers/test_casts.py \
+	  -k "not (train or tensorflow or packed_environment)"
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 -m "not slow and not system"
@@ -44,6 +53,12 @@ $(BIN)/pip:
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[train]" scikit-learn
+	@touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --constraint constraints-oldest.txt \
+	  --editable ".[spark,odps,s3]" hypothesis protobuf psutil pytest pytest-timeout pytest-xdist
 	@touch $@
 
 # pip would compile on one core. A few packages ship files that aren't meant to compile.

@@ -49,7 +49,7 @@ def to_stored(leaf: Leaf, exact: bool) -> Values:
         return Values("bytes", dtype, numbers.view(np.uint8), np.arange(len(numbers) + 1) * 8)
     if pa.types.is_floating(arrow_type):
         return Values("float", dtype, _narrow(leaf, numbers))
-    if dtype == "uint64" and numbers.max(initial=0) >> 63:
+    if dtype == "uint64" and int(numbers.max(initial=0)) >> 63:
         raise leaf.refuse(
             int((numbers >> 63).argmax()),
             f"has the value {numbers[(numbers >> 63).argmax()]}, which is outside int64. "

@@ -21,6 +21,7 @@ from dataprep.passes import Runner, TaskGroup, group_tasks
 from dataprep.progress import OnProgress, Progress
 from readers.adapters.arrow import Layout, Rows, declared_layout, find_layout
 from readers.base import Reader, check_count
+from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.io import access, storage
 from readers.io.sources import source_list
@@ -79,7 +80,7 @@ def export(
     """
     destination = Destination(_target(dest), format, overwrite)
     with Runner(engine, workers, master) as runner:
-        reader = open_reader(data, **(reader_options or {}))
+        reader = with_folder_keys(open_reader(data, **(reader_options or {})))
         destination.check_apart(_places(data, reader))
         groups = group_tasks(reader) or [TaskGroup(None, [])]
         rows = Rows(reader, _layout(reader, groups, runner, destination.encoding))

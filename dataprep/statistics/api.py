@@ -19,6 +19,7 @@ from dataprep.statistics.scan import ScanPlan, Totals, scan_group
 from dataprep.statistics.thumbnails import Thumbnail
 from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
+from readers.datasets.folder_keys import with_folder_keys
 from readers.datasets.origin import data_origin
 from readers.errors import DataprepError
 from readers.options import check_integer
@@ -46,7 +47,7 @@ def stats(
     The result depends neither on the engine nor on the number of workers.
     """
     with Runner(engine, workers, master) as runner:
-        plan = ScanPlan(open_reader(data, **(reader_options or {})), label)
+        plan = ScanPlan(with_folder_keys(open_reader(data, **(reader_options or {}))), label)
         return describe(plan, scan(plan, runner, progress, thumbnails))
 
 

@@ -23,6 +23,7 @@ from dataprep.statistics.results import Distribution, Stats, distribution, type_
 from dataprep.statistics.scan import MANY_VALUES, FeatureTotals, ScanPlan, Totals
 from dataprep.statistics.sketches import Numbers
 from dataprep.statistics.wording import share
+from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.examples.values import value_type
 from readers.options import parse_list
@@ -112,7 +113,7 @@ def compare(
         tempfile.TemporaryDirectory(prefix="dataprep-") as scratch,
     ):
         readers = [open_reader(one, **(reader_options or {})) for one in (baseline, data)]
-        plans = [ScanPlan(reader, label, key, MANY_VALUES) for reader in readers]
+        plans = [ScanPlan(with_folder_keys(reader), label, key, MANY_VALUES) for reader in readers]
         keys = [KeyBuckets(tempfile.mkdtemp(dir=scratch)) for _ in plans]
         old = _checked("baseline", scan(plans[0], runner, progress, 0, keys[0].add))
         new = _checked("data", scan(plans[1], runner, progress, thumbnails, keys[1].add))

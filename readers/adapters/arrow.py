@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from readers.base import Reader, Task
+from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.examples.batches import MAX_FREE_CELLS, decode_batch, read_features
 from readers.examples.errors import MalformedExample, RowError
@@ -27,7 +28,7 @@ def to_arrow(data: Any, **reader_options: Any) -> pa.RecordBatchReader:
     pandas, Polars and DuckDB all take it. The options are `open_reader`'s, such as `split` and
     `columns`. Shards without a manifest are read twice: first for their schema.
     """
-    reader = open_reader(data, **reader_options)
+    reader = with_folder_keys(open_reader(data, **reader_options))
     tasks = reader.tasks()
     rows = Rows(reader, declared_layout(reader) or find_layout(reader, tasks))
     batches = (batch for task in tasks for batch in rows.batches(task))

@@ -157,14 +157,15 @@ class DatasetReader(Reader):
         return {path: listed.get(path, self._bare.class_names.get(path)) for path in self._entries}
 
     def folder_values(self) -> dict[str, dict[str, int | str | None]]:
-        """For each shard, the keys and values of the `key=value` folders that it lies in."""
-        if not any("=" in path for path in self._entries):
+        """For each shard with no manifest, the keys and values of its `key=value` folders."""
+        paths = [file.path for file in self._bare_files()]
+        if not any("=" in path for path in paths):
             return {}
         from readers.tables.listing import partition_values
 
         return {
             path: {key: value.as_py() for key, value in values.items()}
-            for path, values in partition_values(self._sources, list(self._entries)).items()
+            for path, values in partition_values(self._sources, paths).items()
         }
 
     @functools.cached_property

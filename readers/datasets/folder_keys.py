@@ -10,7 +10,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from readers.base import Metadata, Reader, Task
+from readers.base import Reader, Task
+from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
 
 if TYPE_CHECKING:
@@ -58,34 +59,17 @@ def folder_keys(reader: Reader) -> FolderKeys | None:
 
 def with_folder_keys(reader: Reader) -> Reader:
     """The reader to decode: this one, or one that adds the keys of its folders."""
-    keys = folder_keys(reader)
+    keys = None if isinstance(reader, _KeyedReader) else folder_keys(reader)
     return reader if keys is None else _KeyedReader(reader, keys)
 
 
-class _KeyedReader(Reader):
+class _KeyedReader(DatasetReader):
     def __init__(self, reader: Reader, keys: FolderKeys) -> None:
-        self._reader, self._keys = reader, keys
-
-    def create_shards(self) -> dict[str, tuple[int, int]]:
-        return self._reader.create_shards()
+        vars(self).update(vars(reader))
+        self._keys = keys
 
     def read_batches(self, task: Task) -> Iterator[pa.Array]:
-        return (self._keys(task.shard_name, batch) for batch in self._reader.read_batches(task))
-
-    def read_records(self, task: Task) -> Iterator[bytes]:
-        for batch in self.read_batches(task):
-            yield from batch.to_pylist()
-
-    @property
-    def metadata(self) -> Metadata:
-        return self._reader.metadata
-
-    @property
-    def skipped(self) -> Mapping[str, int]:
-        return self._reader.skipped
-
-    def fingerprint(self) -> str:
-        return self._reader.fingerprint()
+        return (self._keys(task.shard_name, batch) for batch in super().read_batches(task))
 
 
 def _first_features(reader: Reader) -> Mapping[str, Any]:

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import dataprep
+import readers
 from readers import DataprepError, open_reader, tfrecord
 from readers.datasets.folder_keys import with_folder_keys
 from readers.io.numbering import check_numbering
@@ -110,5 +112,9 @@ def test_folder_keys_become_features_when_decoded_or_converted(tmp_path):
     assert list(map(protos.parse, read_all(with_folder_keys(open_reader(source))))) == expected
     assert "A/B" in commands.run("head", source).stdout
     assert {"origin", "day"} <= set(dataprep.stats(source, workers=1).features)
+    rows = [{"id": 0, "origin": b"A/B", "day": -1}, {"id": 1, "origin": None, "day": 300}]
+    assert readers.to_arrow(source).read_all().to_pylist() == rows
+    dataprep.export(source, tmp_path / "rows.parquet", workers=1)
+    assert pq.read_table(tmp_path / "rows.parquet").to_pylist() == rows
     dataprep.convert(source, tmp_path / "out", workers=1)
     assert list(map(protos.parse, read_all(open_reader(tmp_path / "out")))) == expected

@@ -5,6 +5,8 @@ import threading
 import zipfile
 
 import pyarrow as pa
+import pyarrow.feather
+import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
 
@@ -18,6 +20,8 @@ ROWS = [{"n": n, "x": float("nan") if n == 3 else n / 2} for n in range(40)]
 FILES = {f"{'ab'[n // 10]}/{n}.bin": b"%d" % n * n for n in range(20)}
 SOURCES = [
     ("parquet", "t.parquet"),
+    ("orc", "t.orc"),
+    ("arrow", "t.arrow"),
     ("csv", "t.csv"),
     ("csv", "t.csv.gz"),
     ("jsonl", "t.jsonl"),
@@ -35,6 +39,8 @@ SOURCES = [
 def samples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("samples")
     pq.write_table(pa.Table.from_pylist(ROWS), folder / "t.parquet", row_group_size=9)
+    pyarrow.orc.write_table(pa.Table.from_pylist(ROWS), folder / "t.orc")
+    pyarrow.feather.write_feather(pa.Table.from_pylist(ROWS), folder / "t.arrow", chunksize=9)
     csv = "n,x\n" + "".join(f"{row['n']},{row['x']}\n" for row in ROWS)
     (folder / "t.csv").write_text(csv)
     (folder / "t.csv.gz").write_bytes(gzip.compress(csv.encode()))

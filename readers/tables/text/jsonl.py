@@ -140,11 +140,13 @@ class JsonLinesReader(FileTableReader):
             for data in _parts(text, most_lines):
                 if not file.is_regular:
                     data = rewrite(data, self.columns, stated)
-                if has_long_line or (not file.is_regular and may_be_non_finite(data)):
-                    rows = [json.loads(line) for _, line in filled_lines(data)]
-                    yield pa.Table.from_pylist(rows, schema)
-                else:
-                    yield _parse(data, schema, others="ignore")
+                if not has_long_line and (file.is_regular or not may_be_non_finite(data)):
+                    table = _parse(data, schema, others="ignore")
+                    if _is_valid(table):
+                        yield table
+                        continue
+                rows = [json.loads(line) for _, line in filled_lines(data)]
+                yield pa.Table.from_pylist(rows, schema)
 
         for table in file.read(start, end, self._replay, parse):
             for batch in table.to_batches():
@@ -249,6 +251,15 @@ def _changed_type(offset: int, name: str, change: str) -> BadText:
         f"key {name!r} changes its type: {change}. Mend the line, leave the key out with "
         f"`columns`, or keep it as text with the reader option types={name}:string.",
     )
+
+
+def _is_valid(table: pa.Table) -> bool:
+    """Older versions of Arrow miscount the items of lists that hold only nulls."""
+    try:
+        table.validate()
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _line_end(data: bytes, at_least: int) -> int | None:

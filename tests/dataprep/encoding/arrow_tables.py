@@ -85,7 +85,8 @@ def _value(t, chance, null_share):
             limits.smallest_subnormal,
             chance.random(),
         ]
-        return float(np.dtype(f"f{t.byte_width}").type(chance.choice(numbers)))
+        number = np.dtype(f"f{t.byte_width}").type(chance.choice(numbers))
+        return number if t == pa.float16() else float(number)
     if t in _DECIMALS:
         return decimal.Decimal(
             f"{chance.randint(1 - 10**t.precision, 10**t.precision - 1)}E-{t.scale}"
