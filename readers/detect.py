@@ -143,7 +143,13 @@ def _kind_of_folder(path: str, wanted: Wanted) -> str:
     if wanted is Wanted.FILES:  # Tables beside the archives may be their annotations.
         files = [f for f in files if kinds.kind_of_name(f.path) not in kinds.TABLES] or files
     stored = {file.path: StoredFile(*file) for file in files if file.size}
-    return _vote(stored, lambda file: _for(wanted, file.path, _kind_of_file(file)), wanted)
+
+    def kind_of(file: StoredFile) -> str:
+        if wanted is Wanted.WHOLE_FILES and kinds.split_suffix(file.path)[1] == "json":
+            return "folder"
+        return _for(wanted, file.path, _kind_of_file(file))
+
+    return _vote(stored, kind_of, wanted)
 
 
 def _vote(

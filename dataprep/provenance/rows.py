@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from readers.arrow.buffers import validity_of
+
 _OFFSETS = {
     **dict.fromkeys((pa.string().id, pa.binary().id), np.int32),
     **dict.fromkeys((pa.large_string().id, pa.large_binary().id), np.int64),
@@ -25,6 +27,7 @@ class RowHasher:
     def __init__(self) -> None:
         self._hashers: dict[tuple[Any, ...], Any] = defaultdict(xxhash.xxh3_128)
         self._counts: dict[tuple[Any, ...], int] = defaultdict(int)
+        self._ends_in_null: set[tuple[Any, ...]] = set()
         self._schema: pa.Schema | None = None
 
     def add(self, batch: pa.Array | pa.RecordBatch) -> None:
@@ -40,6 +43,7 @@ class RowHasher:
 
     def digest(self) -> str:
         parts = sorted((str(key), one.hexdigest()) for key, one in self._hashers.items())
+        parts += sorted((str(key), count) for key, count in self._counts.items() if count)
         return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
     def _add(self, key: tuple[Any, ...], values: pa.Array) -> None:
@@ -50,13 +54,22 @@ class RowHasher:
             return self._add(key, values.dictionary_decode())
         before = self._counts[key]
         self._counts[key] += len(values)
-        if values.null_count:
-            nulls = np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False))
-            self._hashers[*key, "nulls"].update(nulls + before)
+        if len(values) and (values.null_count or key in self._ends_in_null):
+            self._add_runs(key, before, values)
             values = values.drop_null()
         if len(values):
             self._add_valid(key, values)
         return None
+
+    def _add_runs(self, key: tuple[Any, ...], before: int, values: pa.Array) -> None:
+        """Hashes the places where runs of nulls begin and end."""
+        valid = validity_of(values)
+        valid = np.ones(1, bool) if valid is None else valid
+        hasher = self._hashers[*key, "nulls"]
+        if valid[0] == (key in self._ends_in_null):
+            hasher.update(np.int64(before).tobytes())
+        hasher.update((valid[1:] != valid[:-1]).nonzero()[0] + (before + 1))
+        (self._ends_in_null.discard if valid[-1] else self._ends_in_null.add)(key)
 
     def _add_valid(self, key: tuple[Any, ...], values: pa.Array) -> None:
         kind, first, count = values.type, values.offset, len(values)

@@ -13,6 +13,7 @@ import pytest
 
 import dataprep
 from readers import DataprepError
+from tests import commands
 from tests.archives import write_tar
 from tests.inline import inline  # noqa: F401
 from tests.stored import examples_of, manifest_of, records_of
@@ -119,10 +120,14 @@ def test_a_container_is_never_one_record_unless_asked(save, out, name, data):
     assert examples_of(out)[0]["data"] == [data]
 
 
-def test_a_hook_for_files_still_gets_whole_files(save, out):
-    source = save({"t.jsonl.zst": zstd(LINES)})
-    dataprep.convert(source, out, hook=lambda file, filename: file.read())
-    assert records_of(out) == [zstd(LINES)]
+@pytest.mark.parametrize(
+    "files",
+    [{"t.jsonl.zst": zstd(LINES)}, {"t/a.json.gz": gzip.compress(LINES)}, {"t/a.json": LINES}],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_hook_for_files_still_gets_whole_files(save, out, files):
+    dataprep.convert(save(files), out, hook=lambda file, filename: file.read())
+    assert records_of(out) == list(files.values())
 
 
 def test_imagenets_tar_of_tars(save, out):
@@ -205,6 +210,36 @@ def test_coco(save, out):
     dataprep.convert(source, out, annotations=save({"instances.json": json.dumps(coco).encode()}))
     assert labelled(out) == {"val2017/1.jpg": ["dog", "person"], "val2017/2.jpg": []}
     assert examples_of(out)[0]["bbox"] == [0, 1, 2, 3, 4, 4.5, 1, 1]
+
+
+@pytest.mark.slow
+def test_tensorflow_parses_the_three_layouts(save, tmp_path):
+    import tensorflow as tf
+
+    inner = {f"{c}.tar": tar_of({f"{c}_0.JPEG": c.encode()}) for c in ("n1", "n2")}
+    dogs = zip_of({"train/a.jpg": b"n1", "train/b.jpg": b"n2", "labels.csv": "id,label\na,x\nb,y"})
+    coco = {
+        "images": [{"id": n, "file_name": f"{n}.jpg", "width": 8, "height": 6} for n in (0, 1)],
+        "categories": [{"id": 1, "name": "person"}, {"id": 18, "name": "dog"}],
+        "annotations": [
+            {"image_id": n, "category_id": kind, "bbox": [0, 1, 2, 3]}
+            for n, kind in enumerate((1, 18))
+        ],
+    }
+    boxes = save({"instances.json": json.dumps(coco).encode()})
+    jobs = [
+        (save({"train.tar": tar_of(inner)}), "--nested"),
+        (save({"dogs.zip": dogs}), "--annotations=labels.csv"),
+        (save({"val.zip": zip_of({"0.jpg": b"n1", "1.jpg": b"n2"})}), f"--annotations={boxes}"),
+    ]
+    features = {"data": tf.io.FixedLenFeature([], "string"), "label": tf.io.RaggedFeature("int64")}
+    for source, flag in jobs:
+        out = tmp_path / source.stem
+        commands.succeed("convert", source, out, flag, "--format", "tfrecord")
+        (records,) = tf.data.TFRecordDataset(list(out.glob("data/*.tfrecord"))).batch(9)
+        parsed = tf.io.parse_example(records, features)
+        assert parsed["data"].numpy().tolist() == [b"n1", b"n2"]
+        assert parsed["label"].to_list() == [[0], [1]]
 
 
 def test_classes_fix_the_numbers_and_merge_datasets(save, tmp_path, out):

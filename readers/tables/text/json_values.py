@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -206,3 +207,18 @@ def _wide_places(value: Any, place: Place) -> Iterator[Place]:
             yield from _wide_places(item, place)
     elif isinstance(value, _Number) and (len(value) > 17 or abs(int(value)) > _EXACT_IN_FLOAT):
         yield place
+
+
+def table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    """As `Table.from_pylist`, with Python work only for the values that are there."""
+    places: defaultdict[str, list[int]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        for key in row:
+            places[key].append(place)
+    columns = []
+    for name, type in zip(schema.names, schema.types, strict=True):
+        own = places[name]
+        indices = np.full(len(rows), len(own))
+        indices[own] = range(len(own))
+        columns.append(pa.array([*(rows[place][name] for place in own), None], type).take(indices))
+    return pa.Table.from_arrays(columns, schema=schema)

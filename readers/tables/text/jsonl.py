@@ -42,6 +42,7 @@ from readers.tables.text.json_values import (
     may_be_non_finite,
     outline,
     rewrite,
+    table_of,
     wide_integers,
     without_timestamps,
 )
@@ -49,7 +50,7 @@ from readers.tables.text.survey import survey_files
 
 MAX_KEYS = 10_000
 # Arrow gives every line a cell for every key, so lines of few keys out of many are parsed in parts.
-_LINES_SURVEYED_AT_ONCE = 2048
+_LINES_SURVEYED_AT_ONCE, _WIDE_LINES_SURVEYED_AT_ONCE, _WIDE_KEYS = 2048, 128, 256
 _CELLS_READ_AT_ONCE = 1 << 23
 
 
@@ -140,13 +141,14 @@ class JsonLinesReader(FileTableReader):
             for data in _parts(text, most_lines):
                 if not file.is_regular:
                     data = rewrite(data, self.columns, stated)
-                if not has_long_line and (file.is_regular or not may_be_non_finite(data)):
+                is_sparse = len(names) > _WIDE_KEYS and data.count(b"\n") * len(names) > len(data)
+                is_for_arrow = not has_long_line and not is_sparse
+                if is_for_arrow and (file.is_regular or not may_be_non_finite(data)):
                     table = _parse(data, schema, others="ignore")
                     if _is_valid(table):
                         yield table
                         continue
-                rows = [json.loads(line) for _, line in filled_lines(data)]
-                yield pa.Table.from_pylist(rows, schema)
+                yield table_of([json.loads(line) for _, line in filled_lines(data)], schema)
 
         for table in file.read(start, end, self._replay, parse):
             for batch in table.to_batches():
@@ -285,9 +287,12 @@ def _survey_block(options: _Options, data: bytes) -> list[_Parsed]:
     if len(data) - (last := int(starts[-2])) > LONGEST_FOR_ARROW:
         data = data[:last] + outline(data[last:], last)
         starts[-1] = len(data)
-    parts = []
-    for first in range(0, len(starts) - 1, _LINES_SURVEYED_AT_ONCE):
-        own = starts[first : first + _LINES_SURVEYED_AT_ONCE + 1]
+    parts: list[_Parsed] = []
+    first, lines = 0, len(starts) - 1
+    while first < lines:
+        may_be_wide = len(parts[-1].schema) > _WIDE_KEYS if parts else lines > 2 * _WIDE_KEYS
+        step = _WIDE_LINES_SURVEYED_AT_ONCE if may_be_wide else _LINES_SURVEYED_AT_ONCE
+        own, first = starts[first : first + step + 1], first + step
         try:
             parts.append(_survey_lines(options, data[own[0] : own[-1]], own))
         except BadText as fault:

@@ -74,6 +74,7 @@ def shape_of(kind):
     return [(f.name, shape_of(f.type)) for f in kind] if pa.types.is_struct(kind) else kind
 
 
+@pytest.mark.skipif(pa.__version__ < "20", reason="its Parquet has no null lists of a fixed size")
 @settings(max_examples=120)
 @given(arrow_tables.tables())
 def test_every_type_and_nesting_is_written(drawn):

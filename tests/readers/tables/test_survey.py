@@ -114,3 +114,10 @@ def test_sparse_lines_are_read_a_few_at_a_time(write, monkeypatch):
     assert {len(batch) for batch in reader.read_batches(reader.tasks()[0])} == {10}
     assert [row[f"k{n % 50}"] for n, row in enumerate(read_all(reader, 33))] == list(range(200))
     assert "line 201" in refusal(write("\n".join([*lines, '{"k3": "x"}']), "bad.jsonl"))
+
+
+def test_lines_with_few_of_many_keys_keep_their_values(write):
+    values = [0.5, 2, "text", [1, None], {"inner": True}, None]
+    rows = [{f"k{n % 600}": values[n % 6], "id": n} for n in range(1200)]
+    read = read_all(open_reader(write("\n".join(map(json.dumps, rows)), "t.jsonl")))
+    assert read == [{**dict.fromkeys(read[0]), **row} for row in rows]
