@@ -14,18 +14,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.harness import ROOT, Bench, Row, dataprep, timed
+from benchmarks.text import DATASETS
 from readers import open_reader
 from readers.examples import decode_numpy
 
 DOCUMENTS, FILES = 200_000, 8
 MEAN_WORDS, DUPLICATES = 600, 0.05
-DATASETS = ("datasets==5.2.0", "tokenizers==1.0.1")
 RECIPES = ROOT / "examples" / "recipes"
 PEERS = ROOT / "benchmarks" / "contestants" / "corpus_peers.py"
 
 
 def run(bench: Bench) -> list[Row]:
-    python = bench.peer_python("datasets-tokenizers", *DATASETS)
+    python = bench.peer_python(*DATASETS)
     corpus = bench.scratch / "corpus"
     megabytes = write_corpus(corpus, bench.scaled(DOCUMENTS // FILES)) / 1e6
     counts = {}

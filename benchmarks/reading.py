@@ -6,11 +6,13 @@ import functools
 import random
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import tensorflow as tf
 
 import dataprep
 import readers
+from benchmarks import clicklog
 from benchmarks.harness import Bench, Row
 from readers import recordio
 
@@ -37,8 +39,16 @@ def run(bench: Bench) -> list[Row]:
         for _ in range(bench.scaled(2_000_000)):
             # Snappy about halves these, as it does Examples, and RecordIO pays for inflating them.
             writer.write(numbers.randbytes(numbers.randint(300, 400)) + b"feature names " * 25)
+    rows = clicklog.write_parquet(bench.scratch / "rows.parquet", bench.scaled(1_000_000))
+    return [
+        *_compare(bench, bench.scratch / "source", "700-byte records", 0.8),
+        *_compare(bench, rows, "40-column rows", 1),
+    ]
+
+
+def _compare(bench: Bench, source: Path, records: str, recordio_target: float) -> list[Row]:
     for format in ("recordio", "tfrecord"):
-        dataprep.convert(bench.scratch / "source", bench.scratch / format, format=format)
+        dataprep.convert(source, bench.fresh(format), format=format)
     files = sorted(map(str, (bench.scratch / "tfrecord" / "data").iterdir()))
 
     def ours(format: str) -> tf.data.Dataset:
@@ -57,7 +67,7 @@ def run(bench: Bench) -> list[Row]:
     rates = bench.medians({name: functools.partial(_rate, make) for name, make in datasets.items()})
     return [
         Row(
-            f"{name} -> `tf.data`, 700-byte records",
+            f"{name} -> `tf.data`, {records}",
             "`TFRecordDataset`",
             rates[name],
             rates["theirs"],
@@ -65,5 +75,5 @@ def run(bench: Bench) -> list[Row]:
             "higher",
             target,
         )
-        for name, target in (("RecordIO", 0.8), ("TFRecord", 0.95))
+        for name, target in (("RecordIO", recordio_target), ("TFRecord", 0.95))
     ]

@@ -14,7 +14,7 @@ from readers import open_reader
 from readers.examples import decode_record
 
 FILES, BYTES = 16, 2_000_000_000
-DATASETS = ("datasets==4.4.1", "zstandard")
+DATASETS = ("datasets", "datasets==5.2.0", "tokenizers==1.0.1", "zstandard")
 PEERS = ROOT / "benchmarks" / "contestants" / "jsonl_peers.py"
 
 
@@ -52,7 +52,7 @@ def run(bench: Bench) -> list[Row]:
     rows = write_corpus(corpus, bench.scaled(BYTES))
     write_corpus(small, 100_000, files=1)
     files = sorted(corpus.iterdir())
-    datasets = bench.peer_python("datasets-json", *DATASETS)
+    datasets = bench.peer_python(*DATASETS)
 
     def peer(python: str, name: str) -> float:
         done = timed(
