@@ -164,14 +164,14 @@ class BlockWriter(ABC):
             self._count_pending(len(self._pending[-1]), last - first)
             first = last
 
-    def append_block(self, stored: Sequence[Buffer], records: int, crc: int) -> None:
+    def append_block(self, pieces: Sequence[Buffer], records: int, crc: int) -> None:
         """Add a block as it is stored. `crc` is that of its buffers end to end."""
-        size = sum(map(len, stored))
+        size = sum(map(len, pieces))
         self.blocks.append(Block(self._written, size, records, crc))
         if self._record_entries is not None:
-            spans = self._locate(b"".join(stored), self.blocks[-1]).spans()
+            spans = self._locate(b"".join(pieces), self.blocks[-1]).spans()
             self._record_entries += record_index.entries(self._written, *spans)
-        self._append(stored, crc)
+        self._append(pieces, crc)
 
     def copy_block(self, stored: Buffer, block: Block) -> None:
         """Add a checked block of a file that was written like this one, without decoding it."""

@@ -25,6 +25,8 @@ def test_from_s3_to_s3(s3, tmp_path, out):
         json.loads(stored.pop("manifest.json"))["shards"]
         == json.loads(local.pop("manifest.json"))["shards"]
     )
+    for files in (stored, local):  # A ledger names its sources.
+        del files[next(name for name in files if name.startswith("_ledger/"))]
     assert stored == local
     for uri in (f"{s3}/set", f"{s3}/set/data", f"{s3}/set/data/*"):
         assert read_all(open_reader(uri), 3) == records_of(out)

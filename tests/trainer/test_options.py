@@ -95,8 +95,8 @@ def test_a_mode_equals_its_string():
 
 def test_launching_and_the_examples_hook_need_no_tensorflow():
     code = (
-        "import runpy, sys, trainer, trainer.distribute.launch.local, "
-        "trainer.distribute.launch.spark; trainer.train; "
+        "import runpy, sys, trainer, trainer.distribute.launch, dataprep.spark.engine; "
+        "trainer.train; "
         "runpy.run_path(sys.argv[1]); assert not {'tensorflow', 'keras'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, EXAMPLES / "mnist.py"], check=True, timeout=120)

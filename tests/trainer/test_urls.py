@@ -65,8 +65,8 @@ def test_a_run_in_a_store_resumes_exports_predicts_and_starts_another(tmp_path, 
     predicted = pq.read_table(io.BytesIO(storage.read_bytes(f"{s3}/p.parquet")))
     np.testing.assert_array_equal(predicted["count"], KEPT)
     features = {"id": tf.range(100, dtype=tf.int64), "x": tf.zeros((100, 3))}
-    served = tf.saved_model.load(copy / "saved_model").serve(features)
-    np.testing.assert_array_equal(served["count"], KEPT)
+    served = tf.saved_model.load(copy / "saved_model")
+    np.testing.assert_array_equal(served.serve(features)["count"], KEPT)
 
     checkpoint = storage.expand(f"{output}/checkpoints/*")[-1]
     trainer.train(COUNTING, source, tmp_path / "next", init_from=checkpoint, **SMALL_WINDOWS)

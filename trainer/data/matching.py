@@ -57,7 +57,8 @@ def match(
         if len(values) == len(leaves):
             values = tuple(map(fit, values, leaves)) if fit else values
             if len(values) == 1 or set(names) == set(columns):
-                return keras.tree.pack_sequence_as(targets, values)
+                # tf.data would take a list for one tensor.
+                return keras.tree.lists_to_tuples(keras.tree.pack_sequence_as(targets, values))
     return values if len(values) > 1 else values[0]
 
 

@@ -38,7 +38,11 @@ def numbers(stored: Any, feature: Feature) -> Any:
         if not is_exact:
             return stored
         return _viewed(tf.io.decode_raw(stored, tf.uint8, fixed_length=8), model_dtype(feature))
-    dtype = tf.uint8 if feature.dtype == "bool" else tf.as_dtype(RAW_DTYPES[feature.dtype or ""])
+    dtype = (
+        tf.uint8
+        if feature.dtype == "bool"
+        else tf.as_dtype(np.dtype(RAW_DTYPES[feature.dtype or ""]))
+    )
     if feature.fixed:
         size = math.prod(feature.block) * dtype.size
         data = tf.io.decode_raw(stored, tf.uint8, fixed_length=size)

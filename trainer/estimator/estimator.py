@@ -24,9 +24,8 @@ from trainer.estimator.plan import (
     Plan,
     ReaderData,
     SparkData,
-    work,
-    work_here,
 )
+from trainer.estimator.running import work, work_here
 from trainer.estimator.state import State
 from trainer.mode import Mode
 from trainer.randomness import preserving_random_state

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,7 +15,6 @@ from readers.errors import DataprepError
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.state import State
-from trainer.randomness import preserving_random_state
 
 Config = dict[str, Any]
 
@@ -109,44 +106,3 @@ class Packed(NamedTuple):
 class Outcome(NamedTuple):
     metrics: dict[str, Any]
     state: State | None = None
-
-
-def work(payload: tuple[Packed, dict[str, Spool]], group: Any, progress: Any) -> Outcome:
-    """What each launched worker runs."""
-    from trainer.estimator.worker import carry_out
-
-    packed, spools = payload
-    plan = packed.unpack()
-    spooled = {role: SparkData(one.columns, spools[role]) for role, one in _on_spark(plan)}
-    with _logging(plan.verbose):
-        return carry_out(replace(plan, data=plan.data | spooled), group)
-
-
-def _on_spark(plan: Plan) -> list[tuple[str, SparkData]]:
-    return [(role, one) for role, one in plan.data.items() if isinstance(one, SparkData)]
-
-
-def work_here(plan: Plan) -> Outcome:
-    """One worker needs no process of its own, which would spend seconds on imports."""
-    from trainer.distribute.group import Group
-    from trainer.estimator.worker import carry_out
-
-    with _logging(plan.verbose):
-        return carry_out(plan, Group())
-
-
-as_a_guest = preserving_random_state
-
-
-@contextlib.contextmanager
-def _logging(verbose: bool) -> Iterator[None]:
-    log = logging.getLogger("dataprep")
-    level, handler = log.level, logging.StreamHandler()
-    log.setLevel(logging.INFO if verbose else logging.WARNING)
-    if not log.hasHandlers():
-        log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
-        log.removeHandler(handler)

@@ -26,11 +26,11 @@ from trainer.estimator.plan import (
     Plan,
     SparkData,
     Spool,
-    as_a_guest,
-    work,
 )
+from trainer.estimator.running import work
 from trainer.estimator.xshards import XShards
 from trainer.mode import Mode
+from trainer.randomness import preserving_random_state
 
 PREDICTION = "prediction"
 # The number of the piece that holds only a partition's first row, and goes to every worker.
@@ -172,7 +172,7 @@ def predict(plan: Plan, source: Any, columns: Columns) -> Any:
 
 
 def _predictor(packed: Packed) -> Any:
-    with as_a_guest():  # Spark will reuse this process for the user's own functions.
+    with preserving_random_state():  # Spark will reuse this process for the user's own functions.
         from trainer.estimator.predictor import Predictor
 
         return Predictor(packed.unpack())

@@ -81,7 +81,8 @@ def as_part_files(
         )
     job = uuid.uuid4().hex
     hidden, success = storage.join(output, f"_temporary-{job}"), storage.join(output, "_SUCCESS")
-    old = [path for path, *_ in storage.walk(output) if storage.basename(path).startswith("part-")]
+    files = storage.walk(output) if storage.is_folder(output) else []
+    old = [path for path, *_ in files if storage.basename(path).startswith("part-")]
     try:
         yield hidden
         places = {split: storage.join(output, folder) for folder, split in folders.splits.items()}

@@ -48,9 +48,10 @@ def callbacks():
 
 
 def wait_until(condition, *runs):
+    deadline = time.monotonic() + 150
     while not condition():
         for run in runs:
-            assert run.process.poll() is None, run.log()
+            assert run.process.poll() is None and time.monotonic() < deadline, run.log()
         time.sleep(0.05)
 
 
@@ -188,6 +189,7 @@ def test_async_counts_each_record_once_with_no_fault_a_dead_worker_and_a_dead_se
         wait_until(lambda: "Worker 1 is back" in chief.log(), chief, workers[1])
         # Only the worker that came back is left to do the next 55 steps.
         workers[0].process.kill()
+        os.kill(workers[0].pids()[0], signal.SIGKILL)
     with paused(tmp_path, 130, chief):
         assert len(chief.pids()) == 1
         workers[0] = role("worker", 0)
