@@ -170,6 +170,12 @@ class OdpsReader(TableReader):
     def _address(self) -> Address:
         return self._service.address
 
+    @property
+    def vector_columns(self) -> list[str]:
+        """The columns of a row as ElasticDL gives it: without partition keys, unless named."""
+        names = self.schema.names
+        return self.columns or [name for name in names if name not in self._keys]
+
     def _describe_table(self) -> None:
         source, table = self._source, self._service.describe()
         self._keys = {one.name: str(one.type) for one in table.table_schema.partitions or ()}

@@ -51,6 +51,7 @@ def predictions(model, run, data, **options):
 
 def test_statistics_come_from_the_training_split_and_stay_with_the_run(tmp_path):
     import keras
+    import tensorflow as tf
 
     is_val = IDS >= 80
     words, x = np.where(is_val, "z", WORDS), np.where(is_val, 1000, X[:, 0])
@@ -68,7 +69,7 @@ def test_statistics_come_from_the_training_split_and_stay_with_the_run(tmp_path)
     assert "rows.parquet" in json.dumps(origin["conversions"])
 
     # The whole table has other statistics, and the saved ones are used on it.
-    expected = saved.predict([words[:, None].astype(object), x[:, None]], verbose=0)[:, 0]
+    expected = saved([tf.constant(words[:, None]), tf.constant(x[:, None])])[:, 0]
     np.testing.assert_allclose(predictions(model, run, rows)["prediction"], expected, rtol=1e-5)
 
 

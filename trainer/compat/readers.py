@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from readers.base import Reader, Task
@@ -41,12 +41,14 @@ class CoveredReader(AbstractDataReader):
         return self.inner.create_shards()
 
     def read_records(self, task: Any) -> Iterator[Any]:
+        names = vector_columns(self.inner)
         for record in self.inner.read_records(Task(task.shard_name, task.start, task.end)):
-            yield list(map(as_string, record.values())) if isinstance(record, dict) else record
+            is_row = isinstance(record, dict)
+            yield [as_string(record[name]) for name in names or record] if is_row else record
 
     @property
     def metadata(self) -> Any:
-        return self.inner.metadata
+        return replace(self.inner.metadata, column_names=vector_columns(self.inner) or None)
 
 
 class RecordIODataReader(CoveredReader):
@@ -80,6 +82,10 @@ def create_data_reader(data_origin: str, records_per_task: Any = None, **options
     if data_origin.startswith("odps://") or (is_name and is_odps_configured()):
         return ODPSDataReader(table=data_origin, **options)
     return CoveredReader(data_origin, columns=options.get("columns"), delimiter=options.get("sep"))
+
+
+def vector_columns(reader: Reader) -> list[str]:
+    return getattr(reader, "vector_columns", None) or reader.metadata.column_names or []
 
 
 def as_string(value: Any) -> str | bytes:

@@ -9,11 +9,11 @@ import pyarrow as pa
 import tensorflow as tf
 
 from readers.base import Reader
-from trainer.compat.readers import as_string
+from trainer.compat.readers import as_string, vector_columns
 
 
 def string_rows(batches: Callable[[], Iterable[pa.RecordBatch]], reader: Reader) -> tf.data.Dataset:
-    names = reader.metadata.column_names or []
+    names = vector_columns(reader)
 
     def matrices() -> Iterator[np.ndarray]:
         for batch in filter(len, batches()):
