@@ -213,7 +213,12 @@ def test_a_kill_at_every_step_of_the_commit(tmp_path, modes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("engine", "store", "kills"), [("local", "disk", 6), ("local", "s3", 3), ("spark", "disk", 1)]
+    ("engine", "store", "kills"),
+    [
+        ("local", "disk", 6),
+        pytest.param("local", "s3", 3, marks=pytest.mark.system),
+        pytest.param("spark", "disk", 1, marks=pytest.mark.system),
+    ],
 )
 def test_random_kills_leave_the_same_bytes(tmp_path, engine, store, kills, request):
     bucket = request.getfixturevalue("s3") if store == "s3" else None

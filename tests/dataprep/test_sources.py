@@ -91,6 +91,7 @@ def test_a_table_is_read_as_rows(save, out, name):
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_spark_reads_them_to_the_same_bytes(save, tmp_path, spark):
     for number, files in enumerate(TABLES.values()):
         source = save({f"{number}{name}": data for name, data in files.items()})

@@ -97,6 +97,7 @@ def test_all_engines_write_the_same_bytes_though_an_executor_is_lost(work):
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_a_context_without_a_session_is_used_and_left_running(tmp_path):
     write_tar(tmp_path / "in.tgz", sorted_files(30), "w:gz")
     script = """

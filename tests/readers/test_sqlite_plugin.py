@@ -70,6 +70,7 @@ def test_convert_uses_it(url, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.system
 def test_train_uses_it(url, tmp_path):
     (tmp_path / "line.py").write_text(MODEL)
     model = ["--model", tmp_path / "line.py", "--batch-size", 20]

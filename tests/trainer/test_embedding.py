@@ -225,6 +225,7 @@ def test_files_of_the_first_format_still_open():
     np.testing.assert_allclose(RowTrainer(saved).layers[0](IDS), expected, atol=1e-8)
 
 
+@pytest.mark.system
 def test_the_model_saves_loads_and_serves_without_us(tmp_path):
     _, model, _ = trained()
     ids = np.array([IDS[:4], IDS[3:]])

@@ -120,6 +120,7 @@ def check_exactly_once(folder, result, epochs):
         }
 
 
+@pytest.mark.system
 def test_deepfm_equals_one_process_while_its_checkpoint_goes_from_2_to_3_to_1_servers(tmp_path):
     random = np.random.default_rng(0)
     for name, count, users in (("train", 611, 40), ("val", 203, 45)):
@@ -168,6 +169,7 @@ def test_deepfm_equals_one_process_while_its_checkpoint_goes_from_2_to_3_to_1_se
     assert list((tmp_path / "board").rglob("events.*"))
 
 
+@pytest.mark.system
 def test_async_counts_each_record_once_with_no_fault_a_dead_worker_and_a_dead_server(
     tmp_path, start
 ):
@@ -215,6 +217,7 @@ def test_the_local_launcher_restarts_a_worker_alone_and_everything_for_a_server(
     check_exactly_once(tmp_path, result, 2)
 
 
+@pytest.mark.system
 def test_the_roles_run_in_spark_tasks(tmp_path, start):
     run = start(*visits(tmp_path, 1), "--engine", "spark", "--master", "local[2]", "--workers", 2)
     check_exactly_once(tmp_path, run.result(), 1)
