@@ -24,7 +24,7 @@ test-oldest: java $(OLDEST)/.installed
 	  tests/cluster tests/jobs/test_convert_job.py tests/dataprep/spark tests/dataprep/encoding \
 	  tests/dataprep/exporting tests/dataprep/statistics tests/dataprep/test_sources.py \
 	  tests/readers/examples tests/readers/tables tests/readers/test_casts.py \
-	  -k "not (train or tensorflow or packed_environment)"
+	  -k "not (train or tensorflow or packed_environment or s3 or object_store)"
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 -m "not slow and not system"

@@ -103,13 +103,13 @@ def _within(parts: Iterable[bytes], wanted: int) -> Iterator[bytes]:
 
 def _entries(parts: Iterable[bytes]) -> Iterator[tuple[str, list[bytes]]]:
     for entry in _within(parts, FIRST):
-        key, value = b"", []
+        name, value = "", []
         for tag, content in _fields([entry]):
             if tag == FIRST:
-                key = content
+                name = feature_name(content)
             elif tag == SECOND:
                 value.append(content)
-        yield feature_name(key), value
+        yield name, value
 
 
 def _values(feature: list[bytes]) -> list[Any]:

@@ -334,7 +334,7 @@ def test_types_that_spark_lacks_keep_their_values_or_are_refused():
     grid = pa.fixed_shape_tensor(pa.uint8(), (2, 2))
     assert fitted(
         big=pa.array([2**64 - 1], pa.uint64()),
-        half=pa.array([1.5], pa.float16()),
+        half=pa.array([1.5]).cast(pa.float16()),
         wide=pa.array([Decimal("1.5")], pa.decimal256(54, 1)),
         at=pa.array([MOMENT], pa.timestamp("ns", "Asia/Shanghai")),
         grid=pa.array([[1, 2, 3, 255]], grid.storage_type).cast(grid),

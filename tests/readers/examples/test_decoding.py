@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from google.protobuf.message import DecodeError
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dataprep.encoding.columns import encode_batch
@@ -112,6 +112,7 @@ def test_any_valid_example_reads_as_protobuf_reads_it(chance, count):
 
 @settings(max_examples=600)
 @given(seeds, st.sampled_from([1, 30]))
+@example(random.Random(2864), 1)  # A name that is not UTF-8, which a later one replaces.
 def test_damaged_bytes_are_refused_or_read_as_protobuf_reads_them(chance, copies):
     record = bytearray(OddWriter(chance).example() + serialize(i=[300], f=[1.0]))
     for _ in range(chance.randint(1, 3)):
