@@ -38,6 +38,15 @@ def run_block(language, code, folder, variables=None):
     assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
 
 
+def download_gpt2_tokenizer():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"the Hugging Face Hub can't be reached: {error}")
+
+
 @pytest.fixture(scope="module")
 def named_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
@@ -64,6 +73,8 @@ def test_the_commands_run(page, named_files, tmp_path):
     if page.name == "clusters.md":  # It goes on from training.md.
         model = folder / "examples" / "mnist.py"
         dataprep.convert(folder / "digits.tar.gz", folder / "train-data", hook=model)
+    if page.name == "recipes.md":
+        download_gpt2_tokenizer()
     for language, code in blocks(page):
         run_block(language, code, folder)
 

@@ -20,6 +20,9 @@ from readers.arrow.buffers import bytes_of, numbers_of, offsets_from
 from readers.errors import DataprepError
 from readers.examples.batches import read_features
 from readers.examples.errors import RowError
+from readers.examples.features import as_array
+from readers.examples.record import FIRST, SECOND
+from readers.examples.sequences import feature_list_entries, is_feature_list
 from readers.schema import LIST, Feature, Schema, merge_schemas
 
 # Enough rows to hide numpy's cost per call, and few enough to bound the memory of wide tables.
@@ -81,10 +84,23 @@ def schema_of(
     }
 
 
+def select_columns(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array:
+    """The Examples or SequenceExamples with just the schema's features."""
+    context = select_features(records, {n: f for n, f in schema.items() if not is_feature_list(f)})
+    if not (lists := {f.path[0] for f in schema.values() if is_feature_list(f)}):
+        return context
+    maps = (
+        wire.field(SECOND, b"".join(wire.field(FIRST, entry) for entry in entries))
+        for entries in feature_list_entries(records, lists)
+    )
+    return as_array([a + b for a, b in zip(context.to_pylist(), maps, strict=True)])
+
+
 def select_features(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array:
-    """The records with just the schema's features, in its order. Equal values give equal bytes."""
+    """Examples of just the schema's features, in its order. Equal values give equal bytes."""
     segments = []
-    for name, stored in read_features(records, schema).items():
+    packed = {name: Feature("bytes") if f.raw else f for name, f in schema.items()}
+    for name, stored in read_features(records, packed).items():
         kind = schema[name].kind
         if kind == "bytes":
             values = Values(kind, None, *bytes_of(stored.values))

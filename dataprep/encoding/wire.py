@@ -229,6 +229,10 @@ def _round_up(width: int, unit: int) -> int:
     return -(-width // unit) * unit
 
 
+def field(tag: int, content: bytes) -> bytes:
+    return field_start(tag, len(content)) + content
+
+
 def field_start(tag: int, size: int) -> bytes:
     start = bytearray([tag])
     while size >= 0x80:

@@ -193,12 +193,12 @@ def numbered(batches: Iterable[Any], shard: str, first: int, offset: int) -> Ite
 
 
 def _selected(records: pa.Array, schema: Schema | None, columns: Sequence[str]) -> pa.Array:
-    from dataprep.encoding.columns import select_features
+    from dataprep.encoding.columns import select_columns
     from readers.examples import infer_schema
 
     if schema is None:
         schema = {name: f for name, f in infer_schema(records).items() if name in columns}
-    return select_features(records, schema)
+    return select_columns(records, schema)
 
 
 def resized(batches: Iterable[RowBatch], size: int | None) -> Iterator[RowBatch]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataprep.encoding.columns import encode_batch, schema_of
-from dataprep.encoding.wire import field_start
+from dataprep.encoding.wire import field
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
 from readers.examples.record import FIRST, SECOND, walk
@@ -23,10 +23,10 @@ def _depth(kind: pa.DataType) -> int:
 def decode(records: pa.Array, schema: pa.Schema) -> dict[str, pa.Array]:
     """The columns of `schema`. A plain array takes a feature list with one value in each step."""
     lists = {f.path[0] for f in infer_schema(records).values() if is_feature_list(f)}
-    flat = {field.name for field in schema if field.name in lists and _depth(field.type) == 1}
-    for field in schema:
-        if field.name in lists and not _depth(field.type):
-            raise DataprepError(f"{field.name!r} is a feature list. Give it an array type.")
+    flat = {column.name for column in schema if column.name in lists and _depth(column.type) == 1}
+    for column in schema:
+        if column.name in lists and not _depth(column.type):
+            raise DataprepError(f"{column.name!r} is a feature list. Give it an array type.")
     nested = pa.schema(f.with_type(pa.list_(f.type)) if f.name in flat else f for f in schema)
     batch = decode_batch(records, as_feature_lists(schema_of(nested)))
     return {
@@ -47,14 +47,14 @@ def _single_values(name: str, column: pa.Array) -> pa.Array:
 
 def prepare_batch(batch: pa.RecordBatch) -> list[bytes]:
     """The hook that writes them. A context has the bytes of an Example, and the lists follow it."""
-    nested = [field.name for field in batch.schema if _depth(field.type) == 2]
+    nested = [column.name for column in batch.schema if _depth(column.type) == 2]
     context = batch.select([name for name in batch.schema.names if name not in nested])
     starts = (
         encode_batch(context).records.to_pylist() if context.num_columns else [b""] * len(batch)
     )
     entries = [_entries(name, batch[name]) for name in nested]
     return [
-        start + _field(SECOND, b"".join(lists))
+        start + field(SECOND, b"".join(lists))
         for start, *lists in zip(starts, *entries, strict=True)
     ]
 
@@ -65,12 +65,12 @@ def _entries(name: str, column: pa.Array) -> list[bytes]:
     if steps.null_count or steps.flatten().null_count:
         raise DataprepError(f"{name!r} has a null inside, which a feature list can't hold.")
     examples = encode_batch(pa.record_batch({name: steps})).records.to_pylist() if steps else []
-    features = (_field(FIRST, _only_feature(example)) for example in examples)
-    key = _field(FIRST, name.encode())
+    features = (field(FIRST, _only_feature(example)) for example in examples)
+    key = field(FIRST, name.encode())
     return [
         b""
         if count is None
-        else _field(FIRST, key + _field(SECOND, b"".join(itertools.islice(features, count))))
+        else field(FIRST, key + field(SECOND, b"".join(itertools.islice(features, count))))
         for count in column.value_lengths().to_pylist()
     ]
 
@@ -80,7 +80,3 @@ def _only_feature(example: bytes) -> bytes:
     for _ in ("features", "entry", "value"):
         *_, (_, start, end) = walk(example, start, end)
     return example[start:end]
-
-
-def _field(tag: int, content: bytes) -> bytes:
-    return field_start(tag, len(content)) + content

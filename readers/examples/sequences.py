@@ -7,7 +7,7 @@ that they are found among the feature lists. The context is read as an Example's
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -74,6 +74,11 @@ def read_feature_lists(records: pa.Array, schema: Mapping[str, Feature]) -> dict
     return {name: columns[f.path[0]][f.path[-1]] for name, f in wanted.items()}
 
 
+def feature_list_entries(records: pa.Array, columns: Iterable[str]) -> list[list[bytes]]:
+    """For each record, the serialized map entries of these columns' feature lists."""
+    return _FeatureLists(records).entries(columns)
+
+
 class _FeatureLists:
     """A batch's feature lists. An entry is one feature list of one record."""
 
@@ -81,7 +86,7 @@ class _FeatureLists:
         self._batch = batch = Batch(*bytes_of(records))
         self._count = len(records)
         maps = batch.fields(batch.offsets[:-1], batch.offsets[1:]).tagged(SECOND)
-        entries = batch.fields(maps.start, maps.end).tagged(FIRST)
+        self._entries = entries = batch.fields(maps.start, maps.end).tagged(FIRST)
         self._rows = maps.owner.take(entries.owner)
         keys, lists = batch.keys_and_values(entries.start, entries.end)
         start, end = entries.start.copy(), entries.start.copy()  # A missing key is empty.
@@ -115,7 +120,7 @@ class _FeatureLists:
 
     def read(self, column: str, kinds: Mapping[str, str | None]) -> dict[str, Stored]:
         """A column's values and its steps' lengths, by the last step of their paths."""
-        key = column if column in self._names else column.removeprefix(_PREFIX)
+        key = self._key_of(column)
         present, rows, steps = self._find(key)
         try:
             examples = Examples(steps)
@@ -131,6 +136,18 @@ class _FeatureLists:
             LIST: Stored(present, value_counts, values),
             LENGTHS: Stored(present, step_counts, number_array(lengths)),
         }
+
+    def entries(self, columns: Iterable[str]) -> list[list[bytes]]:
+        numbers = [self._names.get(self._key_of(column), -1) for column in columns]
+        chosen = np.isin(self._name_of, numbers)
+        kept = self._entries.where(chosen)
+        found: list[list[bytes]] = [[] for _ in range(self._count)]
+        for row, start, end in zip(self._rows[chosen], kept.start, kept.end, strict=True):
+            found[row].append(self._batch.data[start:end].tobytes())
+        return found
+
+    def _key_of(self, column: str) -> str:
+        return column if column in self._names else column.removeprefix(_PREFIX)
 
     def _find(self, key: str) -> tuple[np.ndarray, np.ndarray, pa.Array]:
         """Which records have a feature list, the record of each step, and the steps as Examples."""

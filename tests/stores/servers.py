@@ -66,6 +66,13 @@ def _running(command, folder, environment, make_bucket):
         finally:
             server.kill()
             server.wait()
+            _forget_clients()
+
+
+def _forget_clients():
+    """fsspec keeps its clients, each with the endpoint that was set when it was made."""
+    for filesystem in fsspec.registry.values():
+        filesystem.clear_instance_cache()
 
 
 def _connect(port):
@@ -108,16 +115,13 @@ def seaweedfs(folder):
 
     def make_bucket():
         _connect(port)
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        _forget_clients()
         fsspec.filesystem("s3").makedirs("bucket", exist_ok=True)
         fsspec.filesystem("s3").pipe_file("bucket/ready", os.urandom(4096))
 
     endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
-    try:
-        with _running(command, folder, endpoint, make_bucket):
-            yield "s3://bucket"
-    finally:
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
+    with _running(command, folder, endpoint, make_bucket):
+        yield "s3://bucket"
 
 
 @contextlib.contextmanager

@@ -26,15 +26,15 @@ def on_both_engines(source, out, recipe, **options):
 
 
 def test_a_corpus_is_tokenised_de_duplicated_and_packed(parquet, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+    from tokenizers import Tokenizer, models, pre_tokenizers
 
     numbers = random.Random(0)
     words = (RECIPES / "tokens.py").read_text().split()
     texts = [" ".join(numbers.choices(words, k=numbers.randint(1, 60))) for _ in range(600)]
     texts += texts[::7]
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=500, show_progress=False))
+    vocabulary = {word: number for number, word in enumerate(dict.fromkeys(words))}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(saved := str(tmp_path / "tokenizer.json"))
     documents = tmp_path / "documents"
     job = {"raw_arrays": True, "dedup": "tokens", "hook_params": {"tokenizer": saved}}
@@ -43,7 +43,7 @@ def test_a_corpus_is_tokenised_de_duplicated_and_packed(parquet, tmp_path):
     packs = on_both_engines(documents, tmp_path / "packed", "pack.py", **job)
     assert {len(pack["tokens"][0]) for pack in packs} == {256}
     stored = [np.frombuffer(p["tokens"][0], "<u2")[: p["length"][0]] for p in packs]
-    expected = [[*tokenizer.encode(text).ids, 999] for text in dict.fromkeys(texts)]
+    expected = [[*map(vocabulary.get, text.split()), 999] for text in dict.fromkeys(texts)]
     assert np.concatenate(stored).tolist() == np.concatenate(expected).tolist()
 
 
