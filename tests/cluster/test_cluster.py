@@ -110,8 +110,13 @@ def test_a_dataframe_and_an_odps_table_give_the_local_bytes(cluster):
         assert_same_shards(cluster, name, name)
 
 
-def test_mnist_trains_past_a_killed_host_and_one_that_was_cut_off(cluster, shared_data):
+def test_mnist_trains_past_a_killed_host_and_one_that_was_cut_off(
+    cluster, shared_data, monkeypatch
+):
+    monkeypatch.syspath_prepend(ROOT / "examples")
     import keras
+
+    from tests.cluster.counted_mnist import IMAGES, Counter
 
     disk, epochs = cluster.head.disk, 3
     shutil.copy(ROOT / "examples" / "mnist.py", disk)
@@ -135,8 +140,6 @@ def test_mnist_trains_past_a_killed_host_and_one_that_was_cut_off(cluster, share
     cluster.wait_for_workers()
 
     assert json.loads(result)["metrics"]["val_accuracy"] >= 0.95
-    from tests.cluster.counted_mnist import IMAGES, Counter
-
     model = keras.models.load_model(
         cluster.download("run") / "model.keras", {"Counter": Counter}, compile=False
     )
