@@ -209,7 +209,7 @@ class _Frame(NamedTuple):
 
     def headers(self, sizes: Sequence[int], room: int) -> _Headers:
         """A cell for each size, with `room` for a short payload."""
-        headers = [self.header(size) for size in sizes]
+        headers = [_header(self, size) for size in sizes]
         lengths = np.array([len(header) for header in headers])
         width = _round_up(int(lengths.max()) + room, 16)
         items = np.array(headers, f"S{width}").view(f"V{width}")
@@ -217,6 +217,10 @@ class _Frame(NamedTuple):
         if room and len(distinct) == 1:
             return _Headers(Cells(items, lengths + sizes), distinct.pop())
         return _Headers(Cells(items, lengths), None)
+
+
+# Long values, such as documents, come in the same few thousand sizes in batch after batch.
+_header = functools.lru_cache(maxsize=1 << 15)(_Frame.header)
 
 
 @functools.lru_cache(maxsize=4096)

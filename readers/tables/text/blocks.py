@@ -37,7 +37,7 @@ class Block(NamedTuple):
     line: int
 
     def line_at(self, offset: int) -> int:
-        return self.line + _count_lines(self.data[:offset])
+        return self.line + count_lines(self.data[:offset])
 
 
 class BadText(Exception):
@@ -213,7 +213,7 @@ def cut_blocks(
             continue
         block = Block(data[:end], line)
         yield block
-        data, line = data[end:], line + _count_lines(block.data)
+        data, line = data[end:], line + count_lines(block.data)
         wanted = BLOCK_BYTES + BLOCK_BYTES // 8
 
 
@@ -226,7 +226,7 @@ def _last_record_start(data: bytes, record_end: Callable[[bytes, int], int | Non
     return low
 
 
-def _count_lines(data: bytes) -> int:
+def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) or data.count(b"\r")
 
 
@@ -235,19 +235,21 @@ def parse_ahead(
 ) -> Iterator[tuple[Block, T]]:
     """Each block with its parsed form, in order. Arrow parses a few ahead, on threads."""
     threads = min(pa.cpu_count(), 8)
-    pending: collections.deque[tuple[Block, Future[T]]] = collections.deque()
+    pending: collections.deque[Future[tuple[Block, T]]] = collections.deque()
 
-    def oldest() -> tuple[Block, T]:
-        block, future = pending.popleft()
+    def parsed(block: Block) -> tuple[Block, T]:
         try:
-            return block, future.result()
+            return block, parse(block.data)
         except BadText as fault:
             raise fault.located(path, block) from None
 
+    if threads == 1:  # A worker's share of the cores. The block is still in the processor's cache.
+        yield from map(parsed, blocks)
+        return
     with ThreadPoolExecutor(threads) as pool:
         for block in blocks:
-            pending.append((block, pool.submit(parse, block.data)))
+            pending.append(pool.submit(parsed, block))
             if len(pending) > BLOCKS_PER_BATCH:
-                yield oldest()
+                yield pending.popleft().result()
         while pending:
-            yield oldest()
+            yield pending.popleft().result()

@@ -27,6 +27,7 @@ from readers.tables.text.blocks import (
     Block,
     TextFile,
     check_utf8,
+    count_lines,
     cut_blocks,
     end_line,
     parse_ahead,
@@ -138,7 +139,8 @@ class JsonLinesReader(FileTableReader):
         def parse(blocks: list[bytes]) -> Iterator[pa.Table]:
             text = b"".join(blocks)
             has_long_line = max(map(len, blocks)) > LONGEST_FOR_ARROW
-            for data in _parts(text, most_lines):
+            is_many = sum(map(count_lines, blocks)) > most_lines
+            for data in _parts(text, most_lines) if is_many else [text]:
                 if not file.is_regular:
                     data = rewrite(data, self.columns, stated)
                 is_sparse = len(names) > _WIDE_KEYS and data.count(b"\n") * len(names) > len(data)
