@@ -49,10 +49,10 @@ def run(bench: Bench) -> list[Row]:
         {"ours": recipe, "alone": lambda: peer("alone"), "datasets": lambda: peer("datasets")}
     )
     assert counts["ours"] | {"tokens": _tokens_in(bench.scratch / "packed")} == counts["datasets"]
-    work = "Tokenise, de-duplicate and pack a corpus"
+    work = "tokenise, de-duplicate and pack a corpus"
     return [
         Row(work, "only tokenising it", rates["ours"], rates["alone"], "MB/s", "higher", 0.85),
-        Row(work, "datasets.map", rates["ours"], rates["datasets"], "MB/s", "higher", 1),
+        Row(work, "`datasets.map`", rates["ours"], rates["datasets"], "MB/s", "higher", 1),
     ]
 
 

@@ -14,7 +14,7 @@ import dataprep
 from benchmarks.harness import ROOT, Bench, Row, timed
 
 CONTESTANTS = ROOT / "benchmarks" / "contestants"
-LITDATA = ("litdata", "litdata", "torch==2.13.0")
+LITDATA = ("litdata", "litdata==0.2.78", "torch==2.13.0")
 _FIRST_RELEASE = "3a6aedd"
 _BEFORE = "the first release"
 

@@ -61,14 +61,16 @@ def run(bench: Bench) -> list[Row]:
         assert int(done.stdout) == rows
         return done.seconds
 
-    def convert() -> float:
-        done = timed(dataprep("convert", corpus, bench.fresh("out"), "--workers", 2, "--json"))
+    def convert(*options: str) -> float:
+        out = bench.fresh("out")
+        done = timed(dataprep("convert", corpus, out, "--workers", 2, "--json", *options))
         assert json.loads(done.stdout)["records"] == rows
         return done.seconds
 
     times = bench.medians(
         {
             "pyarrow": lambda: peer(sys.executable, "pyarrow"),
+            "plain": lambda: convert("--compression", "none", "--no-sync"),
             "convert": convert,
             "datasets": lambda: peer(datasets, "datasets"),
         }
@@ -80,11 +82,12 @@ def run(bench: Bench) -> list[Row]:
             "small": lambda: timed(dataprep("head", *small.iterdir())).seconds,
         }
     )
-    work = "2 GB of .jsonl.zst to shards"
+    work, peer_name = "2 GB of .jsonl.zst to shards", "`datasets.load_dataset`"
     return [
         Row(work, "pyarrow, only reading", times["convert"], times["pyarrow"], target=1 / 3),
-        Row(work, "datasets.load_dataset", times["convert"], times["datasets"], target=1),
-        Row("head of those files", "head of 100 kB", times["head"], times["small"], target=0.5),
+        Row(work, peer_name, times["convert"], times["datasets"], target=1),
+        Row(f"{work}, neither compressed nor synced", peer_name, times["plain"], times["datasets"]),
+        Row("`head` of those files", "`head` of 100 kB", times["head"], times["small"], target=0.5),
     ]
 
 

@@ -9,6 +9,11 @@ from litdata import StreamingDataset
 from litdata.streaming import Cache
 
 
+def shuffled(path, **options):
+    """Its default decodes a window of records for each one, and is 60x slower on large ones."""
+    return StreamingDataset(path, shuffle=True, batch_decode=1, **options)
+
+
 def write(path, kind, count):
     os.makedirs(path)
     cache = Cache(path, chunk_bytes="64MB")
@@ -16,20 +21,17 @@ def write(path, kind, count):
         cache[number] = samples.sample(kind, number)
     cache.done()
     cache.merge()
-    return samples.check(StreamingDataset(path, shuffle=True), kind, range(count))
+    return samples.check(shuffled(path), kind, range(count))
 
 
 def stream(path, kind, count):
-    return samples.rate(itertools.repeat(StreamingDataset(path, shuffle=True)))
+    return samples.rate(itertools.repeat(shuffled(path)))
 
 
 def cloud(path, kind, count):
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     return samples.first_epoch_rate(
-        lambda: StreamingDataset(
-            path, cache_dir=os.environ["CACHE"], shuffle=True, storage_options=options
-        ),
-        count,
+        lambda: shuffled(path, cache_dir=os.environ["CACHE"], storage_options=options), count
     )
 
 
