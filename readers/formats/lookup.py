@@ -51,6 +51,7 @@ class OpenShard:
     def __init__(self, file: ShardFile, held: Held) -> None:
         self.file, self._held = file, held
         self._pages: dict[int, bytes] = {}
+        self._places: dict[int, Frames] = {}
         if file.is_plain_file:
             with file.open() as opened:
                 self._data = os.dup(opened.fileno())
@@ -64,6 +65,7 @@ class OpenShard:
         for descriptor in {self._data, self._index} - {-1}:
             close(descriptor)
         self._held.index_room += sum(map(len, self._pages.values()))
+        self._held.index_room += sum(8 * len(frames.bounds) for frames in self._places.values())
 
     def record(self, number: int) -> bytes:
         """The bytes of one record, checked."""
@@ -122,6 +124,17 @@ class OpenShard:
         file = self.file
         place = bisect.bisect_right(file.firsts, number) - 1
         if (frames := self._held.blocks.get(key := (file.path, place))) is None:
-            block = file.blocks[place]
-            frames = self._held.add(key, file.locate(self.block(block), block))
+            frames = self._held.add(key, self._locate(place))
         return frames.record(number - file.firsts[place])
+
+    def _locate(self, place: int) -> Frames:
+        """A block's records. Finding them costs as much as reading it, so their places are kept."""
+        stored = self.block(block := self.file.blocks[place])
+        if known := self._places.get(place):
+            return known._replace(data=stored)
+        frames = self.file.locate(stored, block)
+        # Only a checksum of the whole block shows that a later read has the same bytes.
+        if frames.data is stored and block.crc is not None and self._held.index_room > 0:
+            self._places[place] = frames._replace(data=b"")
+            self._held.index_room -= 8 * len(frames.bounds)
+        return frames

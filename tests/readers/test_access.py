@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dataprep
+from readers import recordio
 from readers.adapters.access import RandomAccess
+from readers.errors import CorruptDataError
 from tests.readers.numbered import Numbered
 
 
@@ -67,6 +69,25 @@ def test_a_record_asked_for_twice_is_two_objects(sources):
     one, other = RandomAccess(sources / "table.parquet").__getitems__([0, 0])
     one["items"].clear()
     assert other["items"] == [1, 2]
+
+
+@pytest.mark.parametrize("format", ["recordio", "tfrecord"])
+def test_a_block_that_is_read_again_is_checked_again(tmp_path, format):
+    numbers = np.random.default_rng(0)
+    written = [numbers.bytes(size) for size in numbers.integers(0, 20_000, 2000)]  # Over 16 MiB.
+    with recordio.Writer(tmp_path / "source") as writer:
+        for record in written:
+            writer.write(record)
+    dataprep.convert(tmp_path / "source", tmp_path / "out", workers=1, format=format, sync=False)
+    records, order = RandomAccess(tmp_path / "out"), numbers.permutation(len(written))
+    assert [records[n] for n in order] == [written[n] for n in order]
+
+    records[-1]
+    with min((tmp_path / "out" / "data").iterdir()).open("r+b") as shard:
+        shard.seek(100)
+        shard.write(b"damage")
+    with pytest.raises(CorruptDataError):
+        records[0]
 
 
 @pytest.mark.slow
