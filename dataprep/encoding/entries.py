@@ -65,9 +65,16 @@ def raw_array(name: str, value: Any) -> Entries | None:
     array = as_array(name, value)
     if not array.ndim or array.dtype.kind not in "biuf" or array.itemsize > 8:
         return None
-    dtype = _FLOAT_NAMES[array.itemsize] if array.dtype.kind == "f" else array.dtype.name
-    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    dtype, little_endian = _raw_type(array.dtype)
+    data = array.astype(little_endian, copy=False).tobytes()
     return Entries(data, ((name, "bytes", dtype, array.shape, False, (), True),))
+
+
+@functools.cache
+def _raw_type(dtype: Any) -> tuple[str, Any]:
+    """numpy takes microseconds to name a type."""
+    name = _FLOAT_NAMES[dtype.itemsize] if dtype.kind == "f" else dtype.name
+    return name, dtype.newbyteorder("<")
 
 
 def as_array(name: str, value: Any) -> Any:

@@ -1,19 +1,30 @@
 """Packs what tokens.py gave into sequences of one length. See docs/recipes.md."""
 
 import numpy as np
+import pyarrow as pa
 
 from readers.examples import decode_record
+
+SEQUENCES_AT_ONCE = 256  # A table of many is stored sooner than a dict for each.
 
 
 def prepare_stream(records, length=1024, separator=50256, dtype="uint16"):
     end = np.array(separator, dtype).tobytes()
-    size, waiting = length * len(end), bytearray()
+    size, waiting = SEQUENCES_AT_ONCE * length * len(end), bytearray()
+
+    def sequences(data):
+        count = len(data) // len(end)
+        tokens = np.frombuffer(data + end * (-count % length), dtype)
+        lengths = np.diff([*range(0, count, length), count])
+        rows = pa.FixedSizeListArray.from_arrays(tokens, length)
+        return pa.table({"tokens": rows, "length": lengths})
+
     for record in records:
         (tokens,) = decode_record(record)["tokens"]  # A raw array is one value of bytes.
         waiting += tokens
         waiting += end
         while len(waiting) >= size:
-            yield {"tokens": np.frombuffer(waiting[:size], dtype), "length": length}
+            yield sequences(waiting[:size])
             del waiting[:size]
-    if filled := len(waiting) // len(end):
-        yield {"tokens": np.frombuffer(waiting + end * (length - filled), dtype), "length": filled}
+    if waiting:
+        yield sequences(waiting)

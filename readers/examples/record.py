@@ -26,10 +26,12 @@ def decode_record(record: bytes) -> dict[str, list[Any]]:
     A SequenceExample's feature lists follow its context, each as a list of such lists. One that
     shares its name with a context feature is called `feature_lists.NAME`.
     """
-    data = bytes(record)
-    features = {name: _values(value) for name, value in _entries(_within([data], FIRST))}
+    maps: dict[int, list[bytes]] = {FIRST: [], SECOND: []}
+    for tag, content in _fields([bytes(record)]):
+        maps.setdefault(tag, []).append(content)
+    features = {name: _values(value) for name, value in _entries(maps[FIRST])}
     context = set(features)
-    for name, value in _entries(_within([data], SECOND)):
+    for name, value in _entries(maps[SECOND]):
         steps = [_values([step]) for step in _within(value, FIRST)]
         features[f"feature_lists.{name}" if name in context else name] = steps
     return features
@@ -42,6 +44,9 @@ def walk(data: Bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
         if at + 1 < end and data[at] & 0x87 == SIZED and data[at + 1] < 0x80:
             tag, start = data[at], at + 2
             at = start + data[at + 1]
+        elif at + 2 < end and data[at] & 0x87 == SIZED and data[at + 2] < 0x80:
+            tag, start = data[at], at + 3
+            at = start + (data[at + 1] & 0x7F | data[at + 2] << 7)
         else:
             tag, start, at = _field(data, at, end)
         if at > end:

@@ -26,6 +26,8 @@ from readers.tables.files import Run, TableFile, run_here
 _PART_BYTES = 1 << 20
 # What a batch may take if every row has the longest value of each dictionary.
 _WORST_BATCH_BYTES = 48 << 20
+# Batches this small, as of documents, still cost less than reading the dictionaries twice.
+_LEAST_BYTES_PER_COLUMN = 4 << 10
 _LAST_MICROSECOND_IN_NANOSECONDS = 2**63 // 1000
 
 
@@ -190,8 +192,13 @@ def _safe_rows(file: _ParquetFile, number: int, names: list[str]) -> int:
     rows = max(group.num_rows, 1)
     chunks = [group.column(at) for at, _ in _leaves(footer, names, "BYTE_ARRAY")]
     chunks = [c for c in chunks if c.has_dictionary_page or "DELTA_BYTE_ARRAY" in c.encodings]
-    if sum(c.total_uncompressed_size * c.num_values for c in chunks) <= _WORST_BATCH_BYTES:
+    worst = sum(c.total_uncompressed_size * c.num_values for c in chunks)
+    if worst <= _WORST_BATCH_BYTES:
         return 2**62
+    cautious = rows * _WORST_BATCH_BYTES // worst
+    cautious_bytes = sum(c.total_uncompressed_size for c in chunks) * cautious // rows
+    if cautious_bytes >= _LEAST_BYTES_PER_COLUMN * footer.num_columns:
+        return cautious
     coded = [c.path_in_schema for c in chunks if "DELTA_BYTE_ARRAY" not in c.encodings]
     worst = 0
     with _open(file, read_dictionary=coded, buffer_size=64 << 10) as parquet:
