@@ -6,7 +6,7 @@ import os
 import boto3  # noqa: F401
 import loader_samples as samples
 from litdata import StreamingDataset
-from litdata.streaming import Cache
+from litdata.streaming import Cache, downloader
 
 
 def shuffled(path, **options):
@@ -29,6 +29,8 @@ def stream(path, kind, count):
 
 
 def cloud(path, kind, count):
+    # It gives obstore these options, which then doesn't read AWS_ALLOW_HTTP.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     return samples.first_epoch_rate(
         lambda: shuffled(path, cache_dir=os.environ["CACHE"], storage_options=options), count
