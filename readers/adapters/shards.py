@@ -31,7 +31,7 @@ from readers.formats.blocks import BLOCK_BYTES, Block, Buffer, Frames, Spans
 from readers.formats.lookup import Held, OpenShard
 from readers.formats.shard import BYTES_PER_REQUEST, ShardFile, runs_of
 from readers.io import storage
-from readers.io.ahead import REQUESTS_AT_ONCE, map_ahead
+from readers.io.ahead import STREAM_REQUESTS_AT_ONCE, map_ahead
 
 log = logging.getLogger("dataprep")
 
@@ -150,7 +150,7 @@ class ShardRecords(Records):
     def windows(self, wanted: Iterable[np.ndarray]) -> Generator[Window]:
         buffer = _WindowBuffer()
         requests: _Requests = {}
-        threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+        threads = ThreadPoolExecutor(STREAM_REQUESTS_AT_ONCE)
         try:
             plans = itertools.chain(map(self._plan, wanted), [None])
             for plan, following in itertools.pairwise(plans):

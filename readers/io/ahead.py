@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 REQUESTS_AT_ONCE = 8
+# A stream's requests are for a megabyte each, and its window already bounds their memory.
+STREAM_REQUESTS_AT_ONCE = 32
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import time
+from typing import Any
 
 from readers.errors import DataprepError
+from readers.io.ahead import STREAM_REQUESTS_AT_ONCE
 from readers.io.stores.base import Store
 
 _SECONDS_TO_COPY = 600
@@ -27,6 +29,13 @@ class ObjectStore(Store):
 
 class S3Store(ObjectStore):
     client = ("s3fs", "s3")
+
+    def default_options(self) -> dict[str, Any]:
+        """Enough connections for a stream: the client's own limit is 10."""
+        import fsspec
+
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        return {"config_kwargs": {"max_pool_connections": STREAM_REQUESTS_AT_ONCE, **configured}}
 
 
 class GcsStore(ObjectStore):
