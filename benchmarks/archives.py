@@ -15,6 +15,7 @@ from PIL import Image
 
 import readers
 from benchmarks.harness import Bench, Row, dataprep, timed
+from benchmarks.loaders import LITDATA
 from readers.examples import decode_numpy
 
 CONTESTANTS = Path(__file__).with_name("contestants")
@@ -85,7 +86,7 @@ def _large_files(bench: Bench) -> list[Row]:
     tar = bench.scratch / "large.tar"
     checksum = random_tar(tar, bench.scaled(20_000), 100_000)
     webdataset = bench.peer_python("webdataset", "webdataset", "numpy")
-    litdata = bench.peer_python("litdata", "litdata", "torch==2.13.0")
+    litdata = bench.peer_python(*LITDATA)
     times = bench.longer().medians(
         {
             "ours": converting(bench, tar, checksum, "--no-sync"),
