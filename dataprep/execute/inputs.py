@@ -6,7 +6,7 @@ import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from dataprep.execute.classes import unify_classes
 from dataprep.execute.splitting import Splitter
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class File(NamedTuple):
+@dataclass(slots=True)
+class File:
     """A file or a sample, loaded. Its `number` is its place among the task's inputs."""
 
     number: int

@@ -114,8 +114,8 @@ class Output:
 
     def write(self, number: int, serialized: Serialized) -> None:
         """A record made of the input `number`."""
-        record, _, split = serialized
-        self._write(number, *serialized)
+        record, features, split = serialized
+        self._write(number, record, features, split)
         self._log.wrote(number, split, record)
 
     def write_group(self, first: int, last: int, group: Iterable[tuple[int, Serialized]]) -> None:

@@ -26,7 +26,7 @@ from readers.base import digest
 from readers.files.base import FileReader
 from readers.files.catalog import Catalog
 from readers.files.folder import FolderReader
-from readers.files.listing import Listing, ListingFullError
+from readers.files.listing import Listing, ListingFullError, Member, Members
 from readers.files.samples import Grouper, Item, split_name
 from readers.io import storage
 from readers.schema import Schema
@@ -215,7 +215,8 @@ class FileSource:
                 unit, stop = starts[0][1], min(starts[1][0], end) if len(starts) > 1 else end
                 shares.append(UnitShare(unit_name(unit), stop - at, self.units[unit].archive))
                 at = stop
-            yield task, tuple(shares)
+            members: Any = task
+            yield Members(members) if isinstance(task[0], Member) else task, tuple(shares)
         self._listed(None)
 
     def digests(self, chosen: Mapping[str, Any]) -> array[int]:

@@ -9,7 +9,7 @@ import struct
 import time
 from typing import Any, NamedTuple
 
-_INPUT, _SECONDS = struct.Struct("=q256p"), struct.Struct("=d")
+_PLACE, _INPUT, _SECONDS = struct.Struct("=q"), struct.Struct("=q256p"), struct.Struct("=d")
 _LIMIT_AT, _HEARTBEAT_AT = _INPUT.size, _INPUT.size + _SECONDS.size
 _ALL = struct.Struct("=q256pdd")
 
@@ -28,7 +28,10 @@ class Breadcrumb(NamedTuple):
 
 def leave_breadcrumb(place: int | None, name: str = "") -> None:
     """Say which input of its task this process is on, or that it is on none."""
-    _INPUT.pack_into(_memory, 0, -1 if place is None else place, name.encode("utf-8", "replace"))
+    if place is None:
+        _PLACE.pack_into(_memory, 0, -1)
+    else:
+        _INPUT.pack_into(_memory, 0, place, name.encode("utf-8", "replace"))
 
 
 def limit_input_time(seconds: float | None) -> None:

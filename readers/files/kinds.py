@@ -94,7 +94,7 @@ _JUNK = re.compile(
     rb"|(?:__macosx|\$recycle\.bin|system volume information|@eadir)/)"
 )
 _JUNK_HINTS = (b".db", b".ini", b"\r", b"ier", b"ble")
-_JUNK_FOLDER_HINTS = re.compile(rb"[$@]|__M|m V")
+_JUNK_FOLDER_HINTS = re.compile(rb"\$|@|__M|m V")
 
 
 def split_suffix(name: str) -> tuple[str, str]:

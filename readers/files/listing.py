@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
 import itertools
 import re
 from array import array
@@ -11,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-_DOT_FILE = re.compile(rb"(?:^|/)\.(?!\.?/)")
+_DOT_FILE = re.compile(rb"/\.(?!\.?/)")
 
 
 class Packing(enum.IntEnum):
@@ -41,6 +42,21 @@ class Member(NamedTuple):
     features: Mapping[str, Any] | None = None
 
 
+# Takes all the fields, in half the time that the class does.
+_member = functools.partial(tuple.__new__, Member)
+
+
+class Members(list[Member]):
+    """A list that is pickled by columns, which is several times as fast."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _members_of, tuple(zip(*self, strict=True))
+
+
+def _members_of(*columns: Sequence[Any]) -> Members:
+    return Members(map(_member, zip(*columns, strict=True)))
+
+
 class Place(NamedTuple):
     """The fields that the members of one archive or folder share."""
 
@@ -51,7 +67,7 @@ class Place(NamedTuple):
 
 def is_dot_file(name: bytes) -> bool:
     """Whether a file, or a folder above it, is hidden: macOS's `._x`, `.git/config`."""
-    return _DOT_FILE.search(name) is not None
+    return _DOT_FILE.search(b"/" + name) is not None
 
 
 def decode_name(name: bytes | bytearray) -> str:
@@ -130,9 +146,10 @@ class Listing:
             start = min([end, *self._removed[removed : removed + 1], *next_place])
             path, packing, stamp = self.places[number]
             at = self._name_ends[first - 1] if first else 0
+            names, ends, offsets, sizes = self._names, self._name_ends, self._offsets, self._sizes
             for i in range(first, start + removed):
-                name = decode_name(self._names[at : (at := self._name_ends[i])])
-                yield Member(name, path, self._offsets[i], self._sizes[i], packing, stamp)
+                name = names[at : (at := ends[i])].decode("utf-8", "surrogateescape")
+                yield _member((name, path, offsets[i], sizes[i], packing, stamp, None, None, None))
 
 
 # Tells whether a file of that name belongs in the listing. If not, it counts it there as skipped.
