@@ -215,8 +215,9 @@ class FileSource:
                 unit, stop = starts[0][1], min(starts[1][0], end) if len(starts) > 1 else end
                 shares.append(UnitShare(unit_name(unit), stop - at, self.units[unit].archive))
                 at = stop
-            members: Any = task
-            yield Members(members) if isinstance(task[0], Member) else task, tuple(shares)
+            content: Any = task
+            content = Members(content) if isinstance(task[0], Member) else task
+            yield content, tuple(shares)
         self._listed(None)
 
     def digests(self, chosen: Mapping[str, Any]) -> array[int]:
