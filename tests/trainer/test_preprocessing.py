@@ -149,5 +149,5 @@ def test_the_flights_go_from_the_csv_to_a_served_model(tmp_path, shared_data):
     assert results[1]["metrics"]["val_auc"] == pytest.approx(auc, abs=1e-4)
 
     served = tf.saved_model.load(tmp_path / "delays" / "saved_model")
-    answers = served.serve_examples(records_of(tmp_path / "flights" / "val")[:1000])["prediction"]
+    answers = served.serve_examples(records_of(tmp_path / "flights", "val")[:1000])["prediction"]
     np.testing.assert_allclose(answers[:, 0], table["prediction"][:1000], atol=1e-5)
