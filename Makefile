@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-system test-oldest test-quick lint bench fuzz java
 
@@ -13,14 +14,14 @@ demo: $(VENV)/.demo
 # Tests start many processes, which would each compile the source where Python keeps no bytecode.
 test: java lint
 	$(BIN)/python -m compileall -q readers dataprep trainer jobs
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15 -m "not system"
+	$(BIN)/pytest $(BY_FILE) --durations 15 -m "not system"
 
 test-system: java $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15 -m system
+	$(BIN)/pytest $(BY_FILE) --durations 15 -m system
 
 # Spark 3.5 with the lowest numpy, pyarrow and pandas. TensorFlow's own floors are higher.
 test-oldest: java $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile --durations 5 \
+	$(OLDEST)/bin/pytest $(BY_FILE) --durations 5 \
 	  tests/cluster tests/jobs/test_convert_job.py tests/dataprep/spark tests/dataprep/encoding \
 	  tests/dataprep/exporting tests/dataprep/statistics tests/dataprep/test_sources.py \
 	  tests/readers/examples tests/readers/tables tests/readers/test_casts.py \

@@ -24,6 +24,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel workers finish together."""
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/cluster/", "tests/trainer/")))
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of outside data, which isn't part of the project."""
