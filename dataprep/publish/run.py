@@ -101,7 +101,15 @@ class _Run:
         stamps = [one.stamp for one in self._units.values()]
         self._receipt["stamp"] = digest([self._scope, stamps]) if all(stamps) else uuid4().hex
         if pending and not (options.update or options.append) and self._made(pending):
-            return self._result_of(pending["summary"])
+            rejected = pending["summary"]["rejected"]
+            if not (rejected and options.overwrite):  # They may have failed in a passing outage.
+                if rejected:
+                    _log.warning(
+                        "The interrupted run had finished converting, and rejected %s. "
+                        "--update tries rejected inputs again.",
+                        counted(rejected, "input"),
+                    )
+                return self._result_of(pending["summary"])
         if options.dry_run:
             return self._dry_run()
         outlines = {unit_name(unit): one.outline for unit, one in self._units.items()}
