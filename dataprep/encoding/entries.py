@@ -65,16 +65,14 @@ def raw_array(name: str, value: Any) -> Entries | None:
     array = as_array(name, value)
     if not array.ndim or array.dtype.kind not in "biuf" or array.itemsize > 8:
         return None
-    dtype, little_endian = _raw_type(array.dtype)
-    data = array.astype(little_endian, copy=False).tobytes()
-    return Entries(data, ((name, "bytes", dtype, array.shape, False, (), True),))
+    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    return Entries(data, ((name, "bytes", _type_name(array.dtype), array.shape, False, (), True),))
 
 
 @functools.cache
-def _raw_type(dtype: Any) -> tuple[str, Any]:
+def _type_name(dtype: Any) -> str:
     """numpy takes microseconds to name a type."""
-    name = _FLOAT_NAMES[dtype.itemsize] if dtype.kind == "f" else dtype.name
-    return name, dtype.newbyteorder("<")
+    return _FLOAT_NAMES[dtype.itemsize] if dtype.kind == "f" else dtype.name
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -172,11 +170,11 @@ def _stored_array(name: str, value: Any) -> _Stored | None:
                 payload = flat.astype("<f4", copy=False).tobytes()
         except FloatingPointError:
             return None
-        return "float", _FLOAT_NAMES[array.itemsize], array.shape, payload
+        return "float", _type_name(array.dtype), array.shape, payload
     if letter in "biu":
         small = flat.size < 16 or array.dtype == np.uint64
         payload = _integers(name, flat.tolist()) if small and flat.size else _varints(flat)
-        return "int64", array.dtype.name, array.shape, payload
+        return "int64", _type_name(array.dtype), array.shape, payload
     if array.ndim == 0 and letter in "OSU":
         return stored_value(name, array.item())
     return _stored_list(name, flat.tolist(), array.shape) if letter in "OSU" else None

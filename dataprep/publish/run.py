@@ -102,13 +102,15 @@ class _Run:
         self._receipt["stamp"] = digest([self._scope, stamps]) if all(stamps) else uuid4().hex
         if pending and not (options.update or options.append) and self._made(pending):
             rejected = pending["summary"]["rejected"]
-            if not (rejected and options.overwrite):  # They may have failed in a passing outage.
-                if rejected:
-                    _log.warning(
-                        "The interrupted run had finished converting, and rejected %s. "
-                        "--update tries rejected inputs again.",
-                        counted(rejected, "input"),
-                    )
+            if not rejected:
+                return self._result_of(pending["summary"])
+            # They may have failed in a passing outage, so an overwrite goes on to convert anew.
+            if not options.overwrite:
+                _log.warning(
+                    "The interrupted run had finished converting, and rejected %s. "
+                    "--update tries rejected inputs again.",
+                    counted(rejected, "input"),
+                )
                 return self._result_of(pending["summary"])
         if options.dry_run:
             return self._dry_run()
