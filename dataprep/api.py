@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dataprep.conversion.pipeline import announce_reasons, convert_source
+from dataprep.conversion.publishing.staging import find_dataset
+from dataprep.conversion.tasks.classes import read_classes
 from dataprep.encoding import advice
-from dataprep.execute.classes import read_classes
-from dataprep.execute.hooks import HookSource, hook_source
+from dataprep.hooks.loading import HookSource, hook_source
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress
-from dataprep.publish.run import announce_reasons, convert_source
-from dataprep.publish.staging import find_dataset
 from dataprep.summary import ConvertResult
 from readers.datasets import manifest
 from readers.io import storage

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dataprep.history.ledger import read_checked
 from dataprep.progress import OnProgress, Progress
-from dataprep.provenance.ledger import read_checked
 from dataprep.runtime.engines import run_tasks
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError

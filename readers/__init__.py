@@ -31,10 +31,10 @@ _PUBLIC_MODULES = ("recordio", "tensorflow", "testing", "tfrecord", "torch")
 __getattr__ = lazy_exports(
     __name__,
     {
-        "Assignment": "adapters.task_queue",
-        "RandomAccess": "adapters.access",
-        "TaskQueue": "adapters.task_queue",
-        "to_arrow": "adapters.arrow",
+        "Assignment": "loading.task_queue",
+        "RandomAccess": "loading.access",
+        "TaskQueue": "loading.task_queue",
+        "to_arrow": "loading.arrow",
     }
     | {name: name for name in _PUBLIC_MODULES},
 )

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from readers.adapters.tensorflow_private import without_deprecation_warnings
 from readers.arrow.buffers import data_of, offsets_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError, require
 from readers.io.allocator import keep_freed_memory
+from readers.loading.tensorflow_private import without_deprecation_warnings
 from readers.options import check_integer
 from readers.tables.base import to_vectors
 

@@ -1,6 +1,6 @@
 """Any reader as a PyTorch `IterableDataset`, divided among ranks and loader workers.
 
-`adapters.epochs` decides which records a worker serves. This module has what belongs to PyTorch:
+`loading.epochs` decides which records a worker serves. This module has what belongs to PyTorch:
 keeping a dataset and its copies in a loader's workers in step.
 """
 
@@ -12,12 +12,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from readers.adapters.access import open_records
-from readers.adapters.epochs import Epochs, Progress, Ranges, cut, divide, size_of
-from readers.adapters.order import RECORDS_PER_TASK, WINDOW_RECORDS
-from readers.adapters.positions import check_state, new_state
-from readers.adapters.stream import batches_of, rows_of, windows_of
 from readers.errors import DataprepError, UsageError, require
+from readers.loading.access import open_records
+from readers.loading.epochs import Epochs, Progress, Ranges, cut, divide, size_of
+from readers.loading.order import RECORDS_PER_TASK, WINDOW_RECORDS
+from readers.loading.positions import check_state, new_state
+from readers.loading.stream import batches_of, rows_of, windows_of
 from readers.options import check_integer
 from readers.registry import Source
 from readers.wording import counted

@@ -21,10 +21,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import dataprep
-from dataprep.provenance import matching, repeats, rows  # noqa: F401  Imported once, before forks.
-from dataprep.provenance.trace import trace
-from dataprep.publish import run
-from dataprep.write import shuffling  # noqa: F401
+from dataprep.conversion import pipeline as run
+from dataprep.conversion.stages import shuffling  # noqa: F401
+from dataprep.history import matching, repeats, rows  # noqa: F401  Imported once, before forks.
+from dataprep.history.trace import trace
 from readers import DataprepError, open_reader
 from readers.tables import parquet  # noqa: F401
 from readers.tables.text import jsonl  # noqa: F401

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from dataprep.provenance import task
+from dataprep.history import task
 from dataprep.runtime.worker import dumps
 
 
@@ -36,4 +36,4 @@ def start_inline(*_, **__):
 def inline(request, monkeypatch):
     """Where this is imported, only tests that are marked slow or system get real workers."""
     if not {"slow", "system"} & {mark.name for mark in request.node.iter_markers()}:
-        monkeypatch.setattr("dataprep.publish.run.start_engine", start_inline)
+        monkeypatch.setattr("dataprep.conversion.pipeline.start_engine", start_inline)

@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
+from dataprep.conversion.job import Job, Part, TaskResult
+from dataprep.conversion.publishing.driver import Driver
+from dataprep.conversion.publishing.staging import staged
+from dataprep.conversion.sources.ranges import RangeSource
+from dataprep.history.units import fingerprints
 from dataprep.options import ConvertOptions
-from dataprep.plan.job import Job, Part, TaskResult
-from dataprep.plan.ranges import RangeSource
-from dataprep.provenance.units import fingerprints
-from dataprep.publish.driver import Driver
-from dataprep.publish.staging import staged
 from readers import Feature, Reader
 from readers.datasets.manifest import Shard
 

@@ -19,12 +19,12 @@ from dataprep.exporting.destination import Destination, Encoding
 from dataprep.exporting.jsonl import json_lines
 from dataprep.passes import Runner, TaskGroup, group_tasks
 from dataprep.progress import OnProgress, Progress
-from readers.adapters.arrow import Layout, Rows, declared_layout, find_layout
 from readers.base import Reader, check_count
 from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.io import access, storage
 from readers.io.sources import source_list
+from readers.loading.arrow import Layout, Rows, declared_layout, find_layout
 from readers.registry import open_reader
 from readers.wording import counted
 

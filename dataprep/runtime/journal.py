@@ -15,7 +15,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from dataprep.runtime import usage
+from dataprep.hooks import usage
 from readers.errors import DataprepError
 
 _HEADER = struct.Struct("=qq")  # The call's place in its task, and the size of its entry.

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from dataprep.conversion.job import ConvertTask, Job, TaskResult
+from dataprep.conversion.tasks import spool
 from dataprep.encoding.columns import schema_of
-from dataprep.execute import spool
-from dataprep.execute.hooks import HookSource
+from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
-from dataprep.plan.job import ConvertTask, Job, TaskResult
 from dataprep.progress import OnProgress, Progress
 from dataprep.spark.actions import map_frame, partition_number
 from dataprep.spark.columns import arrow_schema, is_vector, plain_column

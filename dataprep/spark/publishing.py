@@ -6,13 +6,13 @@ import contextlib
 import uuid
 from collections.abc import Callable
 
-from dataprep.execute.hooks import HookSource
+from dataprep.conversion.job import Job, TaskResult
+from dataprep.conversion.publishing import commit
+from dataprep.conversion.publishing.driver import Driver
+from dataprep.conversion.publishing.staging import staged
+from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
-from dataprep.plan.job import Job, TaskResult
 from dataprep.progress import OnProgress
-from dataprep.publish import commit
-from dataprep.publish.driver import Driver
-from dataprep.publish.staging import staged
 from dataprep.runtime.engines import Engine
 from dataprep.summary import ConvertResult
 from readers.io import storage

@@ -16,7 +16,6 @@ from dataprep.passes import TaskGroup
 from dataprep.statistics.overlap import key_digests
 from dataprep.statistics.sketches import Frequencies, Numbers
 from dataprep.statistics.thumbnails import Thumbnail, thumbnails_of
-from readers.adapters.arrow import at_record, chosen_features
 from readers.arrow.buffers import bytes_of, number_array, numbers_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError
@@ -26,6 +25,7 @@ from readers.examples.features import Stored
 from readers.examples.sequences import infer_schema
 from readers.examples.values import restore
 from readers.io.access import Access, live
+from readers.loading.arrow import at_record, chosen_features
 from readers.schema import ARRAY, LIST, MASK, Feature, Schema, merge_schemas
 
 MAX_FEATURES = 10_000

@@ -15,7 +15,7 @@ _MOST_SHOWN = 10
 @reported
 def trace(data: str, number: int) -> Result:
     """Name the input that record N of a dataset came from. Records are counted from 0."""
-    from dataprep.provenance import trace as tracing
+    from dataprep.history import trace as tracing
     from readers.datasets.dataset import DatasetReader
     from readers.datasets.origin import describe_origin
 

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import dataprep
-from dataprep.publish import locking
+from dataprep.conversion.publishing import locking
 from readers import DataprepError, open_reader
 from readers.io import storage
 from tests.archives import sorted_files, write_tar

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataprep.execute.splitting import Splitter
+from dataprep.conversion import planning
+from dataprep.conversion.job import Part
+from dataprep.conversion.stages import shuffling
+from dataprep.conversion.tasks.splitting import Splitter
 from dataprep.options import ConvertOptions
-from dataprep.plan import planning
-from dataprep.plan.job import Part
-from dataprep.write import shuffling
 from readers import DataprepError, Task
 from readers.datasets.manifest import Shard
 from readers.options import parse_size

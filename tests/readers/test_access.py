@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import dataprep
 from readers import recordio
-from readers.adapters.access import RandomAccess
 from readers.errors import CorruptDataError
+from readers.loading.access import RandomAccess
 from tests.readers.numbered import Numbered
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from readers import DataprepError, open_reader
-from readers.adapters.access import RandomAccess
+from readers.loading.access import RandomAccess
 from readers.testing import check_reader
 from tests import commands
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from readers import DataprepError
-from readers.adapters import task_queue
-from readers.adapters.task_queue import TaskQueue
+from readers.loading import task_queue
+from readers.loading.task_queue import TaskQueue
 from tests.readers.numbered import Numbered
 
 

@@ -121,7 +121,7 @@ def test_rows_become_typed_columns(tf, tmp_path):
 def test_the_private_api_still_silences_deprecations(caplog, monkeypatch):
     from tensorflow.python.util import deprecation
 
-    from readers.adapters.tensorflow_private import without_deprecation_warnings
+    from readers.loading.tensorflow_private import without_deprecation_warnings
 
     old = deprecation.deprecated(None, "Use another.", warn_once=False)(lambda: None)
     with without_deprecation_warnings():

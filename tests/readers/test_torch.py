@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dataprep
 from readers import DataprepError
-from readers.adapters.access import RandomAccess
+from readers.loading.access import RandomAccess
 from tests.readers.numbered import Numbered
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]

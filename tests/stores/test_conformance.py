@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dataprep
-from dataprep.publish import locking
+from dataprep.conversion.publishing import locking
 from readers import DataprepError, open_reader
 from readers.io import storage
 from tests import commands, faults

@@ -12,7 +12,7 @@ import fsspec
 import pytest
 
 import dataprep
-from dataprep.publish import locking
+from dataprep.conversion.publishing import locking
 from readers import DataprepError, open_reader
 from readers.io import access, storage, urls
 from tests import commands

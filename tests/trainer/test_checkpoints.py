@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from dataprep.publish.locking import BusyError
+from dataprep.conversion.publishing.locking import BusyError
 from readers.errors import CorruptDataError, DataprepError
 from readers.io import storage
 from trainer.training import checkpoints

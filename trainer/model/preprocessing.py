@@ -18,7 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dataprep.runtime import usage
+from dataprep.hooks import usage
 from readers.base import digest
 from readers.errors import ChangedError
 from trainer.model.card import MODEL, NAME, Card

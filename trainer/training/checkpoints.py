@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dataprep.publish.locking import BusyError, locked
+from dataprep.conversion.publishing.locking import BusyError, locked
 from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage

@@ -12,7 +12,7 @@ from typing import Any, Self
 from pyspark.sql import DataFrame, DataFrameWriter
 from pyspark.sql.types import BinaryType
 
-from dataprep.execute.hooks import hook_source
+from dataprep.hooks.loading import hook_source
 from dataprep.options import ConvertOptions
 from dataprep.spark import sequences
 from dataprep.spark.columns import column, without_decimals

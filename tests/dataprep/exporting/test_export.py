@@ -21,8 +21,8 @@ from dataprep.exporting import api
 from dataprep.exporting.api import export
 from dataprep.exporting.jsonl import json_lines
 from readers import DataprepError
-from readers.adapters.arrow import to_arrow
 from readers.examples import decode_batch
+from readers.loading.arrow import to_arrow
 from tests.dataprep.encoding import arrow_tables
 from tests.dataprep.encoding.test_columns import same
 from tests.dataprep.statistics.test_stats import converted, foreign

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import dataprep
-from dataprep.write import dedup
+from dataprep.conversion.stages import dedup
 from readers import DataprepError
 from tests import commands, faults
 from tests.stored import examples_of, tree

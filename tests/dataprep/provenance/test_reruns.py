@@ -205,7 +205,7 @@ def test_a_killed_rewrite_in_place_applies_its_hook_once(tmp_path, out, folder, 
     hook = hook_file("def prepare_batch(b): return {'x': b['x'].to_numpy() * 10}")
     script = (
         "import os, sys, dataprep\n"
-        "from dataprep.publish import commit\n"
+        "from dataprep.conversion.publishing import commit\n"
         "clear = commit.clear_staging\n"
         "commit.clear_staging = lambda out: os._exit(9) if commit.is_pending(out) else clear(out)\n"
         "dataprep.convert(sys.argv[1], sys.argv[1], hook=sys.argv[2], overwrite=True)"

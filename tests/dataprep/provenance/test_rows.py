@@ -2,7 +2,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataprep.provenance.rows import RowHasher
+from dataprep.history.rows import RowHasher
 
 COLUMNS = st.lists(st.none() | st.lists(st.none() | st.integers(0, 1), max_size=2), max_size=6)
 

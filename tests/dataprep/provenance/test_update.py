@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataprep
-from dataprep.provenance.trace import trace
+from dataprep.history.trace import trace
 from readers import DataprepError, open_reader
 from readers.files.loader import Loader
 from tests import commands

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataprep
-from dataprep.execute.rejection import after_crash
-from dataprep.plan.job import ConvertTask
+from dataprep.conversion.job import ConvertTask
+from dataprep.conversion.tasks.rejection import after_crash
 from dataprep.runtime.processes import Crash, cpu_quotas
 from readers import DataprepError, open_reader
 from readers.examples import decode_record

@@ -206,9 +206,9 @@ def test_writes_append_or_overwrite_and_a_failed_one_changes_nothing(spark, tmp_
 
 
 def test_only_the_accepted_attempt_is_committed(tmp_path):
-    from dataprep.execute import spool
+    from dataprep.conversion.job import ConvertTask
+    from dataprep.conversion.tasks import spool
     from dataprep.options import ConvertOptions
-    from dataprep.plan.job import ConvertTask
     from dataprep.runtime.engines import start_engine
     from dataprep.spark.publishing import publish
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import dataprep
 from jobs.cli.datasets import head
 from readers import DataprepError, open_reader
-from readers.adapters.arrow import to_arrow
+from readers.loading.arrow import to_arrow
 from tests.readers.odps.test_reader import COLUMNS, people, read
 
 pytestmark = pytest.mark.slow

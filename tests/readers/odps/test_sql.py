@@ -8,8 +8,8 @@ import pytest
 
 import dataprep
 from readers import DataprepError, open_reader
-from readers.adapters.arrow import to_arrow
 from readers.errors import UsageError
+from readers.loading.arrow import to_arrow
 from tests.odps.server import PROJECT
 from tests.readers.odps.test_private import service_of
 from tests.readers.odps.test_reader import COLUMNS, partitioned, people, read  # noqa: F401

@@ -1,0 +1,238 @@
+"""`OUT/_staging`: a conversion's work so far, from which the same command resumes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from dataprep.conversion.job import TaskResult
+from dataprep.conversion.publishing import appending, commit
+from dataprep.conversion.publishing.locking import locked
+from dataprep.encoding.rows import SchemaConflictError
+from dataprep.history.recipe import differences
+from dataprep.options import ConvertOptions
+from readers.base import digest
+from readers.datasets.manifest import (
+    COMMIT_FILE,
+    JOB_FILE,
+    STAGING,
+    Manifest,
+    Shard,
+    flat_shards,
+    has_manifest,
+    read_manifest,
+)
+from readers.errors import ChangedError, DataprepError, OutputExistsError, UsageError
+from readers.formats.table import DEFAULT_FORMAT
+from readers.io import storage
+from readers.schema import Schema
+
+# Goes up whenever the same job would be cut into other tasks, or staged in another form.
+VERSION = 3
+# All that a job puts in the staging folder, with the drafts of its files.
+_OURS = re.compile(r"lock|lease-.*|job\.json|commit\.json|[0-9a-f]{16}|\..*\.(tmp|next)|\.nfs\w+")
+
+_log = logging.getLogger("dataprep")
+
+
+class FutileError(DataprepError):
+    """The finished tasks can never be committed, so they aren't worth keeping."""
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A job's place in its output.
+
+    existing: the dataset that is there.
+    base: the same, if the job appends to it.
+    check_lock: raises if another job has taken the output over.
+    """
+
+    output: str
+    job_id: str
+    existing: Manifest | None
+    base: Manifest | None
+    check_lock: Callable[[], None]
+
+    @property
+    def folder(self) -> str:
+        return storage.join(self.output, STAGING, self.job_id)
+
+    @property
+    def inside(self) -> str:
+        """The same folder, from the output."""
+        return f"{STAGING}/{self.job_id}"
+
+    def holds_records(self) -> bool:
+        return bool(self.existing.shards if self.existing else flat_shards(self.output))
+
+    def clear(self) -> None:
+        """End the job with no commit."""
+        self.check_lock()
+        commit.clear_staging(self.output)
+
+    def forget(self, tasks: Iterable[str]) -> None:
+        """Take back the notes of these finished tasks."""
+        for name in tasks:
+            storage.remove(storage.join(self.folder, f"{name}.json"))
+
+    def finished_tasks(self) -> dict[str, TaskResult]:
+        """The tasks whose parts are all there and whole. All other files are removed."""
+        files = {storage.basename(file.path): file for file in storage.walk(self.folder)}
+        schemas: dict[Any, Schema] = {}
+
+        def load(name: str) -> TaskResult | None:
+            with contextlib.suppress(ValueError):  # A power cut may leave a note empty.
+                result = TaskResult.from_json(json.loads(storage.read_bytes(files[name].path)))
+                has_page = result.page is None or result.page in files
+                if has_page and all(self._is_whole(part.shard, files) for part in result.parts):
+                    return result.share_schema(schemas)
+            return None
+
+        with ThreadPoolExecutor(8) as threads:
+            loaded = threads.map(load, [name for name in files if name.endswith(".json")])
+            results = {result.name: result for result in loaded if result is not None}
+            shards = [part.shard for result in results.values() for part in result.parts]
+            kept = {f"{name}.json" for name in results}
+            kept.update(result.page for result in results.values() if result.page)
+            kept.update(path for shard in shards for path in (shard.path, shard.index_path) if path)
+            list(threads.map(storage.remove, (f.path for n, f in files.items() if n not in kept)))
+        return results
+
+    def _is_whole(self, shard: Shard, files: dict[str, storage.FileInfo]) -> bool:
+        if shard.path not in files or files[shard.path].size != shard.size:
+            return False
+        try:
+            file = shard.open(self.folder, DEFAULT_FORMAT, "none")  # Only its bytes are read.
+        except DataprepError:
+            return False
+        # Local parts aren't synced as they are written, so a power cut may have left holes.
+        return storage.is_remote(self.folder) or file.crc32() == shard.crc32
+
+
+@contextlib.contextmanager
+def staged(output: str, options: ConvertOptions, identity: dict[str, Any]) -> Iterator[Staging]:
+    """Lock the output and begin or resume a job in it. If it fails, its finished tasks stay."""
+    check_folder(output)
+    with locked(output) as check_lock:
+        staging = begin(output, options, identity, check_lock)
+        try:
+            yield staging
+        except BaseException as error:
+            with contextlib.suppress(OSError, DataprepError):
+                check_lock()
+                useful = not isinstance(error, SchemaConflictError | FutileError)
+                if not (commit.is_pending(output) or (useful and _has_notes(staging.folder))):
+                    commit.clear_staging(output)
+                elif not isinstance(error, ChangedError):
+                    error.add_note("Finished work is kept: the same command resumes from it.")
+            raise
+
+
+def check_folder(output: str) -> None:
+    """Refuse an output that is a file, or whose `_staging` is someone else's."""
+    if storage.is_file(output):
+        raise UsageError(f"{output} is a file. The output, which comes last, must be a folder.")
+    folder = storage.join(output, STAGING)
+    strangers = [name for name in storage.names_in(folder) if not _OURS.fullmatch(name)]
+    for name, key in ((JOB_FILE, "options"), (COMMIT_FILE, "summary")):
+        with contextlib.suppress(*storage.NO_SUCH_FILE):
+            # A power cut may leave ours empty.
+            if (text := storage.read_bytes(storage.join(output, name))) and key not in _parsed(
+                text
+            ):
+                strangers.append(storage.basename(name))
+    if strangers or storage.is_file(folder):
+        raise OutputExistsError(
+            f"{storage.join(folder, min(strangers)) if strangers else folder} is not dataprep's, "
+            f"and a conversion empties {STAGING} in its output. Move it, or choose another folder."
+        )
+
+
+def _parsed(text: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return {}
+
+
+def begin(
+    output: str,
+    options: ConvertOptions,
+    identity: dict[str, Any],
+    check_lock: Callable[[], None],
+) -> Staging:
+    """`identity` has the job's `Recipe.stored`, and as "inputs" the outline of each unit."""
+    job = {"version": VERSION, "options": options.identity(), **identity, "append": options.append}
+    job = json.loads(json.dumps(job))
+    commit.finish_pending(output, check_lock)
+    existing = find_dataset(output, options)
+    staging = Staging(
+        output, digest(job)[:16], existing, existing if options.append else None, check_lock
+    )
+    job_file = storage.join(output, JOB_FILE)
+    earlier = _parsed(storage.read_bytes(job_file)) if storage.is_file(job_file) else {}
+    if digest(earlier) != digest(job):
+        if earlier and _has_notes(storage.join(output, STAGING, digest(earlier)[:16])):
+            allow_restart(output, options, _changes(earlier, job))
+        commit.clear_staging(output)
+        storage.write_atomically(job_file, json.dumps(job).encode(), durable=options.sync)
+    storage.make_folder(staging.folder)
+    return staging
+
+
+def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
+    """The dataset in the output, if the job may write there. What would stop it shows now."""
+    if options.overwrite:
+        commit.dataset_files(output, options)
+    if (options.overwrite or options.append or options.update) and has_manifest(output):
+        existing = read_manifest(output)
+        if options.append:
+            appending.check_options(output, existing, options)
+        return existing
+    names = [n for n in storage.names_in(output) if n != STAGING and not n.startswith(".")]
+    if names and (options.append or options.update):
+        done = "appended to" if options.append else "updated"
+        raise OutputExistsError(f"{output} has files but no manifest, so it can't be {done}.")
+    if names and not options.overwrite:
+        raise OutputExistsError(
+            f"{output} already exists, with {min(names)} in it. Give --overwrite to replace the "
+            "dataset there, --update to redo what changed, --append to add to it, or another "
+            "folder."
+        )
+    return None
+
+
+def _has_notes(folder: str) -> bool:
+    """Whether some task has finished."""
+    return any(name.endswith(".json") for name in storage.names_in(folder))
+
+
+def _changes(earlier: dict[str, Any], job: dict[str, Any]) -> list[str]:
+    if earlier.get("version") != VERSION:
+        return ["it was begun by another version of dataprep"]
+    old, new = earlier["inputs"], job["inputs"]
+    changes = ["the inputs changed"] * (old != new) + differences(earlier, job)
+    if isinstance(old, dict) and isinstance(new, dict) and old != new:
+        unit = next(name for name in (*new, *old) if old.get(name) != new.get(name))
+        changes.append(f"{unit} is {'new' if unit not in old else 'not as it was'}")
+    if earlier["append"] != job["append"]:
+        changes.append("it was an append" if earlier["append"] else "it was no append")
+    return changes or ["the inputs are in another order"]
+
+
+def allow_restart(output: str, options: ConvertOptions, changes: list[str]) -> None:
+    """Refuse to give up unfinished work, unless the job was told to replace what is there."""
+    problem = (
+        f"{output} holds an unfinished conversion that this one can't resume: {'; '.join(changes)}."
+    )
+    if not (options.overwrite or options.update):
+        remedy = f"delete {storage.join(output, STAGING)}" if options.append else "give --overwrite"
+        raise ChangedError(f"{problem} Run it as it was, or {remedy} to start afresh.")
+    _log.warning("%s Starting afresh.", problem)

@@ -1,0 +1,181 @@
+"""Converts a batch of inputs at a time, in Arrow: with `prepare_batch`, or with no hook."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import pyarrow.compute as pc
+
+from dataprep.conversion.tasks.classes import LABEL
+from dataprep.conversion.tasks.conversion import Conversion, named, outputs
+from dataprep.conversion.tasks.inputs import FileBatch, RowBatch
+from dataprep.conversion.tasks.labels import keeps_labels, rows_keep_labels
+from dataprep.conversion.tasks.output import Records, Serialized
+from dataprep.conversion.tasks.splitting import ABSENT, decode_feature
+from dataprep.encoding.columns import encode_batch
+from dataprep.encoding.features import SchemaConflictError, is_narrowed
+from dataprep.encoding.objects import as_rows, as_table
+from dataprep.runtime.breadcrumb import leave_breadcrumb
+from readers.errors import DataprepError
+from readers.schema import Feature, Schema
+
+Batch = FileBatch | RowBatch
+B = TypeVar("B", FileBatch, RowBatch)
+
+
+class _SplitFirst(Exception):
+    """The hook leaves the `--split-by` column out, so its inputs must be divided by it."""
+
+
+def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) -> None:
+    """To skip only the inputs at fault, a failure halves the batch."""
+    name, output = batch.name, conversion.output
+    try:
+        made = _prepare(conversion, batch, has_classes)
+    except _SplitFirst:
+        for part in divided(conversion, batch):
+            add_batch(conversion, part, has_classes=has_classes)
+        return
+    except DataprepError as error:
+        leave_breadcrumb(None)
+        if conversion.policy.skips and len(batch) > 1:
+            add_batch(conversion, batch[: len(batch) // 2], has_classes=has_classes)
+            add_batch(conversion, batch[len(batch) // 2 :], has_classes=has_classes)
+            return
+        if conversion.hook is None and hasattr(error, "row"):
+            name = batch[error.row : error.row + 1].name
+        conversion.reject(batch.numbers[0], name, named(error, name))
+        return
+    leave_breadcrumb(None)
+    try:
+        if isinstance(made, Records):
+            count = len(made.values)
+            output.write_batch(batch.numbers, batch.split, made, one_to_one=not conversion.hook)
+        else:
+            count, numbers = len(made), batch.numbers
+            ranked = ((numbers[at * len(batch) // count], one) for at, one in enumerate(made))
+            output.write_group(int(numbers[0]), int(numbers[-1]), ranked)
+    except DataprepError as error:
+        raise named(error, name) from None
+    conversion.result.converted += min(count, len(batch))
+    conversion.result.dropped += max(len(batch) - count, 0)
+
+
+def encode_table(conversion: Conversion, table: Any, split: Any, source: Schema) -> Records:
+    """The features in `source` are stored as they were there: exactly, or as raw arrays."""
+    options, column = conversion.job.options, conversion.output.split_column
+    if (labels := conversion.output.labels) is not None:
+        table = labels.of_table(table)
+    exact = {n for n, f in source.items() if f.kind == "bytes" and f.dtype in ("double", "uint64")}
+    raw = {name for name, feature in source.items() if feature.raw}
+    encoded = encode_batch(
+        table, exact={*options.exact, *exact}, raw_arrays=options.raw_arrays, raw=raw
+    )
+    splits = None
+    if column is not None and len(table) and (column.name in table.schema.names or split is ABSENT):
+        splits = column.of_table(table)
+    return Records(encoded.records, encoded.schema, splits)
+
+
+def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records | list[Serialized]:
+    options, column = conversion.job.options, conversion.output.split_column
+    source = (batch.schema if isinstance(batch, RowBatch) else None) or {}
+    if conversion.hook is None and isinstance(batch, RowBatch) and batch.are_records:
+        if not (options.raw_arrays or _has_labels_to_number(conversion, batch)):
+            splits = column.of_records(batch.values, batch.schema) if column else None
+            return Records(batch.values, batch.schema, splits, frozenset(source))
+        if options.raw_arrays and batch.schema is None:
+            raise SchemaConflictError(
+                "--raw-arrays needs the records' schema, and this dataset has none. "
+                "Give the arrays their shapes and types in a hook."
+            )
+    result = given = batch.table()
+    if conversion.hook is not None:
+        result = conversion.call_hook(batch.name, (given,), _keywords(conversion, batch))
+    split: Any = batch.split or (ABSENT if column else None)
+    if (rows := _rows_in(result, batch.name, options.raw_arrays)) is not None:
+        has_column = [
+            isinstance(r, Mapping) and column is not None and column.name in r for r in rows
+        ]
+        if column and split is ABSENT and column.name in given.schema.names and not all(has_column):
+            raise _SplitFirst
+        records = [conversion.output.serialize(row, split) for row in rows]
+        if has_classes and conversion.labels_passed and rows:
+            conversion.labels_passed = rows_keep_labels(given, rows)
+        return records
+    table = as_table(result)
+    if column and split is ABSENT and column.name in {*given.schema.names} - {*table.schema.names}:
+        raise _SplitFirst
+    encoded = encode_table(conversion, table, split, source)
+    if isinstance(result, Mapping) and encoded.schema:
+        lists = {name for name, values in result.items() if isinstance(values, list | tuple)}
+        conversion.output.features.plain_floats |= lists & encoded.schema.keys()
+    if has_classes and conversion.hook and conversion.labels_passed and len(table):
+        stored = batch.values if source else None  # type: ignore[union-attr]
+        conversion.labels_passed = keeps_labels(given, table, stored, encoded.values)
+    return _with_source_features(encoded, source, given, table) if source else encoded
+
+
+def _has_labels_to_number(conversion: Conversion, batch: RowBatch) -> bool:
+    """Whether a dataset's labels are names for `--classes`. If they are numbers, check them."""
+    if (labels := conversion.output.labels) is None:
+        return False
+    table = decode_feature(batch.values, LABEL, batch.schema)
+    return labels.of_table(table) is not table
+
+
+def _keywords(conversion: Conversion, batch: Batch) -> dict[str, Any]:
+    if isinstance(batch, FileBatch) and conversion.hook and conversion.hook.annotations:
+        rows = [getattr(file.item, "rows", None) for file in batch.files]
+        return {} if None in rows else {"annotations": rows}
+    return {}
+
+
+def _rows_in(result: Any, name: str, raw_arrays: bool) -> list[Any] | None:
+    """What the hook gave, if it is records and not a table."""
+    if result is None or isinstance(result, list | tuple | Iterator):
+        return list(outputs(result, name))
+    return as_rows(result, raw_arrays)
+
+
+def divided(conversion: Conversion, batch: B) -> Iterator[B]:
+    """The batch's inputs by their own values of the `--split-by` column."""
+    import numpy as np
+
+    column = conversion.output.split_column
+    assert column is not None
+    names = []
+    for place, value in enumerate(batch.table()[column.name].to_pylist()):
+        try:
+            names.append(column.of_value(value))
+        except DataprepError as error:
+            one = batch[place : place + 1]
+            conversion.reject(one.numbers[0], one.name, named(error, one.name))
+            names.append("")
+    for name in filter(None, dict.fromkeys(names)):
+        yield batch.where(np.array(names) == name, name)
+
+
+def _with_source_features(records: Records, source: Schema, given: Any, table: Any) -> Records:
+    """Decoding loses some of a feature's description. A column whose type is unchanged keeps it."""
+    same = {f.name for f in table.schema if f.name in given.schema.names}
+    same = {name for name in same if table.schema.field(name).type == given.schema.field(name).type}
+    schema = dict(records.schema or {})
+    for name, found in schema.items():
+        was, column = source.get(name), (found.path or (name,))[0]
+        if was and column in same and (was.kind, was.raw) == (found.kind, found.raw):
+            shape = was.shape if _fits(was, found, table[column]) else found.shape
+            schema[name] = replace(was, shape=shape, nullable=was.nullable or found.nullable)
+    inherited = frozenset(name for name, feature in source.items() if is_narrowed(feature))
+    return records._replace(schema=schema, inherited=inherited)
+
+
+def _fits(was: Feature, found: Feature, column: Any) -> bool:
+    """Arrays that vary beyond their first axis are decoded flat. Can they still be rebuilt?"""
+    if was.shape == found.shape or was.path or found.shape != (None,):
+        return was.shape == found.shape
+    size = math.prod(length or 1 for length in was.shape)
+    return all(n % size == 0 for n in pc.list_value_length(column).to_pylist() if n is not None)

@@ -1,0 +1,207 @@
+"""One attempt at one task: its hook, its output and its accounts, and `prepare_data`'s loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from dataprep.conversion.job import ConvertTask, Job, TaskResult
+from dataprep.conversion.tasks.inputs import File, RowBatch
+from dataprep.conversion.tasks.output import Output
+from dataprep.conversion.tasks.rejection import ErrorPolicy, crash_error
+from dataprep.conversion.tasks.splitting import ABSENT, Splitter
+from dataprep.history.log import InputLog
+from dataprep.hooks.loading import Hook
+from dataprep.runtime import journal
+from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
+from dataprep.runtime.userfile import UserCodeError, user_error
+from readers.errors import DataprepError, UnreadableFileError
+from readers.files.base import Item, Loader
+from readers.files.samples import Sample
+from readers.io import storage
+
+_SINGLE = (dict, bytes)  # The usual results, which need no further look.
+_NO_KEYWORDS: Mapping[str, Any] = {}
+_RECORDS_AT_ONCE = 1024
+
+
+class Conversion:
+    """Leaving it by an error removes what it wrote.
+
+    unsplit: the split of an input that has none: None, or `ABSENT` under `--split-by`.
+    labels_passed: whether the hook's batches have all kept the source's labels.
+    """
+
+    def __init__(self, job: Job, task: ConvertTask, log: InputLog) -> None:
+        if not storage.is_remote(job.folder) and not storage.is_folder(job.folder):
+            raise DataprepError(
+                f"A worker can't see {job.folder}. Write to storage that all machines share."
+            )
+        options = job.options
+        self.job, self.task, self.log = job, task, log
+        self.hook: Hook | None = None
+        self.result = TaskResult(task.name)
+        self.output = Output(job, task, log)
+        self.policy = ErrorPolicy(options)
+        self.splitter = Splitter(options.split, options.split_key) if options.split else None
+        self.labels_passed = True
+        self.unsplit = ABSENT if options.split_by else None
+        self._crashes = dict(task.crashes)
+        self._place = 0
+        limit_input_time(options.input_timeout)
+
+    def __enter__(self) -> Conversion:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self.output.discard()
+
+    def load_hook(self, inputs: str) -> str | None:
+        """Load the hook for such inputs, and give its form."""
+        if self.job.hook is None:
+            return None
+        self.hook = self.job.hook.load(inputs, self.job.options)
+        own, fixed = self.hook.class_names, self.job.options.classes
+        if own and fixed and own != list(fixed):
+            raise DataprepError(
+                "The hook's class_names differ from --classes. Make them equal, or leave one out."
+            )
+        return self.hook.form
+
+    def restart(self) -> None:
+        """Give up the records so far. The rejections stand."""
+        rejections = self.log.rejections
+        self.output.discard()
+        self.log.restart()
+        self.log.rejections = rejections
+        self.output = Output(self.job, self.task, self.log)
+        self.result = TaskResult(self.task.name)
+
+    def finish(self, source_classes: list[str] | None = None) -> TaskResult:
+        self.output.finish(self.result)
+        self.result.rejected = self.policy.rejected
+        own = self.hook.class_names if self.hook else None
+        passed = not self.hook or (
+            self.labels_passed and (self.hook.form == "batch" or self.output.all_passed)
+        )
+        fixed = list(self.job.options.classes or ())
+        self.result.class_names = fixed or own or (source_classes if passed else None)
+        return self.result
+
+    def reject(self, number: int, name: str, error: DataprepError) -> None:
+        self.policy.reject(name, error)
+        self.log.rejected(number)
+
+    def enter_hook(self, name: str) -> None:
+        """The user's code is about to run. Calls come in the same order in each attempt."""
+        place, self._place = self._place, self._place + 1
+        if place in self._crashes:
+            raise crash_error(name, self._crashes[place])
+        leave_breadcrumb(place, name)
+
+    def call_hook(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """The caller removes the breadcrumb, since a generator has yet to run."""
+        self.enter_hook(name)
+        if journal.current is None:
+            return self._call(name, arguments, keywords)
+
+        def whole_result() -> Any:
+            result = self._call(name, arguments, keywords)
+            return list(_each(result, name)) if isinstance(result, Iterator) else result
+
+        return journal.current.call(self._place, whole_result, arguments[0])
+
+    def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        assert self.hook is not None
+        try:
+            return self.hook.function(*arguments, **keywords)
+        except (Exception, SystemExit) as error:
+            raise user_error(f"{self.hook.name} failed on {name}", error) from error
+
+    def split_of(self, item: Item) -> Any:
+        if self.splitter is None:
+            return getattr(item, "split", None) or self.unsplit
+        return self.splitter.names[self.splitter.of_name(self.job.split_name(item))]
+
+    def load(self, number: int, item: Item, loader: Loader) -> File | None:
+        """None for a file that can't be read, and was rejected."""
+        try:
+            data = loader.load_sample(item) if isinstance(item, Sample) else loader.load(item)
+        except UnreadableFileError as error:
+            self.reject(number, item.name, error)
+            return None
+        self.log.loaded(number, data)
+        if not item.name.isascii():
+            self.output.encoder.name_letters.update(item.name)
+        return File(number, item, data, self.split_of(item))
+
+    def each_row(self, batch: RowBatch) -> Iterator[tuple[int, str, Any, Any]]:
+        """The number, name, value and split of each row or record."""
+        output, column = self.output, self.job.options.split_by
+        prefix, offset = f"{batch.shard} {batch.noun}", batch.offset
+        split = batch.split or self.unsplit
+        numbers = batch.numbers.tolist()
+        if not batch.are_records:
+            for number, row in zip(numbers, output.rows_of(batch.values), strict=True):
+                own = row.get(column, ABSENT) if column else split
+                yield number, f"{prefix} {number + offset}", row, own
+            return
+        output.source_schema = batch.schema
+        for start in range(0, len(batch), _RECORDS_AT_ONCE):
+            records = batch.values.slice(start, _RECORDS_AT_ONCE).to_pylist()
+            for number, record in zip(numbers[start:], records, strict=False):
+                output.given = record
+                yield number, f"{prefix} {number + offset}", record, split
+
+    def add_input(
+        self,
+        number: int,
+        name: str,
+        arguments: tuple[Any, ...],
+        split: Any,
+        keywords: Mapping[str, Any] = _NO_KEYWORDS,
+    ) -> None:
+        """Convert one input. With no hook, its one argument is its row."""
+        output, count = self.output, 0
+        try:
+            result = self.call_hook(name, arguments, keywords) if self.hook else arguments[0]
+            if type(result) in _SINGLE:
+                record = output.serialize(result, split)
+                leave_breadcrumb(None)
+                output.write(number, record)
+                self.result.converted += 1
+                return
+            records: Iterable[Any] = (output.serialize(v, split) for v in outputs(result, name))
+            if self.policy.skips:  # An input that fails midway must leave nothing behind.
+                records = list(records)
+            for record in records:
+                output.write(number, record)
+                count += 1
+        except DataprepError as error:
+            self.reject(number, name, named(error, name))
+        else:
+            self.result.converted += count > 0
+            self.result.dropped += count == 0
+        leave_breadcrumb(None)
+
+
+def outputs(result: Any, name: str) -> Iterable[Any]:
+    """Each value in what a hook gave."""
+    if isinstance(result, list | tuple | Iterator):
+        return _each(result, name)
+    return () if result is None else (result,)
+
+
+def _each(results: Iterable[Any], name: str) -> Iterator[Any]:
+    try:
+        yield from (value for value in results if value is not None)
+    except (Exception, SystemExit) as error:
+        raise user_error(f"The hook failed on {name}", error) from error
+
+
+def named(error: DataprepError, name: str) -> DataprepError:
+    """The error with the input's name in its message."""
+    if not isinstance(error, UserCodeError):
+        error.args = (f"{name}: {error}",)
+    return error

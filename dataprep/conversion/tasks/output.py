@@ -1,0 +1,231 @@
+"""Turns what a hook gives into records, and writes each to its split's parts."""
+
+from __future__ import annotations
+
+import contextlib
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dataprep.conversion.job import ConvertTask, Job, TaskResult
+from dataprep.conversion.parts import Writer, task_writer, write_ranks
+from dataprep.conversion.tasks.labels import LabelNumbers, check_labels
+from dataprep.conversion.tasks.splitting import SplitColumn
+from dataprep.encoding.features import SchemaBuilder
+from dataprep.encoding.rows import RowEncoder, describe_example
+from dataprep.history.log import InputLog
+from readers.arrow.buffers import number_array
+from readers.errors import DataprepError
+from readers.formats.blocks import check_record_size
+from readers.schema import Schema
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from dataprep.encoding.declared import DeclaredTypes
+
+_RETURNS = "bytes, an Example, a dict of values, None, or a list or generator of those"
+# In place of a record's features: it is one of the source's, or bytes that we know nothing of.
+_PASSED, _OPAQUE = object(), object()
+
+# A record, its features, and its split.
+Serialized = tuple[bytes, Any, str | None]
+
+
+class Records(NamedTuple):
+    """A batch of records.
+
+    schema: None for bytes that we know nothing of.
+    splits: each record's split, where `--split-by` decides it.
+    inherited: the features that were rounded to float32 before this conversion.
+    """
+
+    values: pa.Array
+    schema: Schema | None
+    splits: Sequence[str] | None = None
+    inherited: frozenset[str] = frozenset()
+
+
+class Output:
+    """The records of one attempt at a task. `serialize` may refuse a value, and changes nothing.
+
+    given: the dataset's record that the hook has in hand. `earlier` has the hashes of others that
+        it may still hold. A record that comes back keeps `source_schema`.
+    all_passed: whether every record written one by one was one of the source's.
+    """
+
+    def __init__(self, job: Job, task: ConvertTask, log: InputLog) -> None:
+        options = job.options
+        self.encoder = RowEncoder(options.exact, options.raw_arrays)
+        self.features = SchemaBuilder()
+        self.split_column = SplitColumn(options.split_by) if options.split_by else None
+        self.labels = LabelNumbers(options.classes) if options.classes else None
+        self.given: bytes | None = None
+        self.earlier: set[int] = set()
+        self.source_schema: Schema | None = None
+        self.all_passed = True
+        self._job, self._task, self._log = job, task, log
+        self._encode = self.encoder.encode
+        self._declared: DeclaredTypes | None = None
+        self._writers: dict[str | None, Writer] = {}
+        self._opaque = self._has_source_schema = False
+        # De-duplication keeps the first record, so it must know the order across splits.
+        self._is_ranked = bool(options.dedup and (options.is_split or job.shard_splits))
+        self._ranks: dict[str | None, array[int]] = defaultdict(lambda: array("q"))
+        self._ranked = 0
+
+    def rows_of(self, batch: pa.RecordBatch) -> Iterable[dict[str, Any]]:
+        """The rows as dicts. Their values keep the table's types if they come back."""
+        if self._declared is None:
+            from dataprep.encoding.declared import DeclaredTypes
+
+            options = self._job.options
+            self._declared = DeclaredTypes(self.encoder, options.exact, options.raw_arrays)
+            self._encode = self._declared.encode
+        return self._declared.rows(batch)
+
+    def serialize(self, value: Any, split: Any) -> Serialized:
+        """Under `--split-by`, `split` is the input's own value of that column, or `ABSENT`."""
+        features: Any
+        if type(value) is dict or isinstance(value, Mapping):
+            record, features = self._encode(self.labels.of_row(value) if self.labels else value)
+        elif isinstance(value, bytes | bytearray | memoryview):
+            value = record = bytes(value)
+            is_given = record == self.given or (self.earlier and hash(record) in self.earlier)
+            features = _PASSED if is_given else _OPAQUE
+        elif hasattr(value, "SerializeToString"):
+            record, features = value.SerializeToString(deterministic=True), _OPAQUE
+            if value.DESCRIPTOR.name == "Example":
+                features = _PASSED if self._is_given(value, record) else describe_example(value)
+            value = record
+        else:
+            raise DataprepError(f"The hook gave a {type(value).__name__}. It must give {_RETURNS}.")
+        check_record_size(len(record))
+        if self.split_column is not None:
+            given = None if self._log.streamed else self.given  # A stream holds many inputs.
+            split = self.split_column.of_output(value, split, given)
+        return record, features, split
+
+    def _is_given(self, example: Any, record: bytes) -> bool:
+        if self.given is None or self.source_schema is None or len(record) != len(self.given):
+            return False
+        return type(example).FromString(self.given) == example
+
+    def write(self, number: int, serialized: Serialized) -> None:
+        """A record made of the input `number`."""
+        record, features, split = serialized
+        self._write(number, record, features, split)
+        self._log.wrote(number, split, record)
+
+    def write_group(self, first: int, last: int, group: Iterable[tuple[int, Serialized]]) -> None:
+        """Records made of the inputs `first` to `last`, each with the one that ranks it."""
+        written = defaultdict(list)
+        for number, (record, features, split) in group:
+            self._write(number, record, features, split)
+            written[split].append(record)
+        for split, records in written.items():
+            self._log.wrote_group(first, last, split, records)
+
+    def _write(self, number: int, record: bytes, features: Any, split: str | None) -> None:
+        if features is not _PASSED:
+            self.all_passed = False
+            if features is _OPAQUE:
+                self._opaque = True
+            else:
+                self.features.add_record(features)
+        elif not self._has_source_schema:
+            self._add_schema(self.source_schema, self.source_schema or ())
+            self._has_source_schema = True
+        (self._writers.get(split) or self._open(split)).write(record)
+        if self._is_ranked:
+            self._ranks[split].append(self._ranked if self.split_column else number)
+            self._ranked += 1
+
+    def write_batch(
+        self, numbers: Sequence[int], split: Any, records: Records, *, one_to_one: bool
+    ) -> None:
+        """Records made of the inputs `numbers`. With `one_to_one`, each of the one in its place."""
+        import numpy as np
+
+        count, inputs = len(records.values), np.asarray(numbers)
+        if not count:
+            return
+        self._add_schema(records.schema, records.inherited)
+        places = np.arange(count)
+        divisions = [(split, records.values, places)]
+        if records.splits is not None:
+            names, codes = np.unique(records.splits, return_inverse=True)
+            chosen = {str(name): places[codes == code] for code, name in enumerate(names)}
+            divisions = [(n, records.values.take(number_array(at)), at) for n, at in chosen.items()]
+        for name, values, at in divisions:
+            (self._writers.get(name) or self._open(name)).write_batch(values)
+            if one_to_one:
+                self._log.wrote_rows(inputs[at], name, values)
+            else:
+                self._log.wrote_group(inputs[0], inputs[-1], name, values)
+            if self._is_ranked:
+                ranks = (
+                    self._ranked + at if self.split_column else inputs[at * len(inputs) // count]
+                )
+                self._ranks[name].frombytes(ranks.astype(np.int64).tobytes())
+        self._ranked += count
+
+    def _add_schema(self, schema: Schema | None, inherited: Collection[str]) -> None:
+        if schema is None:
+            self._opaque = True
+        else:
+            self.features.add_schema(schema, inherited)
+
+    def _open(self, split: str | None) -> Writer:
+        if self.split_column is not None:
+            self.split_column.check_count([*self._writers, split])
+        self._writers[split] = task_writer(self._job, self._task.name, self._task.number, split)
+        return self._writers[split]
+
+    def finish(self, result: TaskResult) -> None:
+        """Close the parts, and note them and their schema in `result`."""
+        for writer in self._writers.values():
+            parts = writer.finish()
+            parts[0] = parts[0]._replace(continues=self._task.continues)
+            result.parts += parts
+        for split, ranks in self._ranks.items():
+            result.parts += write_ranks(self._job, self._task.name, split, ranks)
+        schema, plain_floats = self.features.schema(), self.features.plain_floats
+        if schema is not None and self._declared is not None:
+            schema, unchanged = self._declared.restore(schema)
+            plain_floats = plain_floats - unchanged
+        result.schema, result.opaque = schema, self._opaque
+        # Python floats from a float32 column lose nothing.
+        result.narrowed = [
+            n for n in self.features.narrowed if schema and schema[n].dtype != "float"
+        ]
+        result.plain_floats = [name for name in result.narrowed if name in plain_floats]
+
+    def discard(self) -> None:
+        for writer in self._writers.values():
+            writer.discard()
+
+
+def complete_schema(job: Job, schema: Schema | None) -> Schema | None:
+    """The schema of all tasks together, with the types of the columns that had only nulls."""
+    if job.options.classes and schema is not None:
+        check_labels(schema)
+    if job.hook is None or schema is None or all(feature.kind for feature in schema.values()):
+        return schema
+    import pyarrow as pa
+
+    from dataprep.encoding.columns import schema_of
+    from dataprep.encoding.declared import fill_null_columns
+
+    table = job.reader.metadata.arrow_schema if job.reader else None
+    options = job.options
+
+    def declared(column: str) -> Schema:
+        with contextlib.suppress(DataprepError):
+            if table is not None and column in table.names:
+                only = pa.schema([table.field(column)])
+                return schema_of(only, exact=options.exact, raw_arrays=options.raw_arrays)
+        return {}
+
+    return fill_null_columns(schema, declared)

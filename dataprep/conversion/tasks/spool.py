@@ -1,0 +1,44 @@
+"""Converts rows that can be read only once, such as a DataFrame's partition.
+
+A hook runs in a worker process, on a local copy of the rows: after a crash the task starts again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import partial
+from typing import IO
+
+import pyarrow as pa
+
+from dataprep.conversion.job import ConvertTask, Job, TaskResult
+from dataprep.conversion.tasks.rejection import after_crash
+from dataprep.conversion.tasks.task import convert_batches
+from dataprep.runtime.processes import Call, Worker
+from dataprep.runtime.supervisor import run_task
+from dataprep.runtime.worker import dumps
+
+
+def convert_here(job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch]) -> TaskResult:
+    return convert_batches(job, task, batches, f"partition {task.number}")
+
+
+def convert_in_worker(
+    job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch], worker: Worker, file: IO[bytes]
+) -> TaskResult:
+    """`file` is an empty temporary file with a name."""
+    batches = iter(batches)
+    if (first := next(batches, None)) is None:
+        return convert_here(job, task, [])
+    with pa.ipc.new_stream(file, first.schema) as writer:
+        for batch in itertools.chain([first], batches):
+            writer.write_batch(batch)
+    file.flush()
+    call = Call(partial(_convert_file, file.name), dumps(job), task)
+    return run_task(worker, call, after_crash)
+
+
+def _convert_file(path: str, job: Job, task: ConvertTask) -> TaskResult:
+    with pa.OSFile(path) as file:
+        return convert_here(job, task, pa.ipc.open_stream(file))

@@ -1,0 +1,1 @@
+"""Finds the user's hook, loads it, and records what it used."""

@@ -1,0 +1,86 @@
+"""Any reader's records by number: a Grain source, and a PyTorch map-style dataset."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from readers.datasets.dataset import DatasetReader, warn_if_all_splits
+from readers.datasets.folder_keys import with_folder_keys
+from readers.loading.order import RECORDS_PER_TASK, WINDOW_RECORDS
+from readers.loading.records import Records
+from readers.loading.shards import ShardRecords
+from readers.loading.stream import rows_of
+from readers.registry import Source, open_reader
+
+
+def open_records(adapter: str, source: Source, decode: bool, options: dict[str, Any]) -> Records:
+    """The records of a source, for the class named `adapter`. A `split` of None is all of it."""
+    if options.get("split", "") is None:
+        options = {name: value for name, value in options.items() if name != "split"}
+    reader = open_reader(source, **options)
+    warn_if_all_splits(reader, adapter)
+    reader = with_folder_keys(reader) if decode else reader
+    # A subclass may serve other records than its shards hold.
+    if isinstance(reader, DatasetReader) and all(
+        getattr(type(reader), name) is getattr(DatasetReader, name)
+        for name in ("create_shards", "read_records", "read_batches")
+    ):
+        return ShardRecords(reader, decode)
+    return Records(reader, decode)
+
+
+class RandomAccess:
+    """`len(records)` and `records[i]`, counting through the shards in order.
+
+    decode: give each record as a dict of numpy values, instead of as bytes or Python values.
+    transform: a function that is applied to each record.
+    Other keywords, such as `split`, go to `open_reader`. This pickles, and threads may share it.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        decode: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._records = open_records("RandomAccess", source, decode, options)
+        self.reader, self._count = self._records.reader, self._records.count
+        self._transform = transform
+        if isinstance(self._records, ShardRecords):
+            self._records.suggest_index()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        record = self._records.one(self._number(index))
+        return self._transform(record) if self._transform else record
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        """Several records, read and decoded together. A PyTorch `DataLoader` calls this."""
+        records = self._records.many([self._number(index) for index in indices])
+        return list(map(self._transform, records)) if self._transform else records
+
+    _getitems = __getitems__  # Grain's name for it.
+
+    def __iter__(self) -> Iterator[Any]:
+        size = self._records.tasks(False, RECORDS_PER_TASK, WINDOW_RECORDS).window
+        numbers = (np.arange(at, min(at + size, len(self))) for at in range(0, len(self), size))
+        records = rows_of(self._records.windows(numbers))
+        return map(self._transform, records) if self._transform else records
+
+    def __repr__(self) -> str:
+        # Grain compares this text before it restores a checkpoint.
+        return f"RandomAccess({len(self)} records, fingerprint {self.reader.fingerprint()})"
+
+    def _number(self, index: SupportsIndex) -> int:
+        number = operator.index(index)
+        if not -self._count <= number < self._count:
+            raise IndexError(f"There are {self._count} records, so none has the number {number}.")
+        return number % self._count

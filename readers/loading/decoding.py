@@ -1,0 +1,285 @@
+"""Records as a dict of numpy values each, or as one dict of arrays for a batch of them.
+
+In a record a null is None, and no type depends on the records around it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from readers.arrow.buffers import gather, numpy_type, validity_of, windows
+from readers.errors import DataprepError
+from readers.examples import ordered
+from readers.examples.batches import decode_numpy, to_numpy, with_nulls
+from readers.examples.record import decode_record
+from readers.examples.sequences import is_feature_list
+from readers.examples.single import SingleDecoder, converter
+from readers.examples.values import unpack_raw, value_type
+from readers.formats.blocks import Spans
+from readers.loading.columns import Columns, objects, split
+from readers.schema import RAW_DTYPES, Feature, Schema
+
+_DTYPES = {int: np.int64, float: np.float32, bytes: object}
+# With fewer records than this, decoding each alone is faster than a batch.
+_FEW_RECORDS = 256
+# A value this large is copied only when its record is served, so the processor still has it cached.
+_LARGE_BYTES = 8 << 10
+# Decoding is fastest on arrays that fit the processor's cache, yet hide numpy's cost per call.
+_BYTES_AT_ONCE = 4 << 20
+_RECORDS_AT_ONCE = 4096
+
+
+def step_of(spans: Spans) -> int:
+    """How many of these records are best decoded together."""
+    size = int((spans.ends - spans.starts).sum())
+    return min(len(spans.starts) * _BYTES_AT_ONCE // (size + 1) + 1, _RECORDS_AT_ONCE)
+
+
+class Decoder:
+    """Gives the records in a buffer as they are, as bytes.
+
+    A buffer's slices must be bytes, and it must have `ordered.PADDING` bytes after its last record.
+    """
+
+    def record(self, record: bytes) -> Any:
+        return record
+
+    def records(self, records: list[bytes]) -> list[Any]:
+        return list(map(self.record, records))
+
+    def rows(self, spans: Spans) -> Iterator[Any]:
+        data, starts, ends = spans
+        return (self.record(data[start:end]) for start, end in _ranges(starts, ends))
+
+    def columns(self, spans: Spans) -> Columns:
+        return objects(_slices(*spans))
+
+
+class SchemalessDecoder(Decoder):
+    """Without a schema nothing tells one value from a list of one, so every feature is a list."""
+
+    def record(self, record: bytes) -> dict[str, Any]:
+        return {name: _array(values) for name, values in decode_record(record).items()}
+
+    def columns(self, spans: Spans) -> Columns:
+        rows = list(self.rows(spans))
+        names = {name: None for row in rows for name in row}
+        return {name: objects([row.get(name) for row in rows]) for name in names}
+
+
+class ExampleDecoder(Decoder):
+    """Decodes Examples by their schema, and copies each large value once."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._single = SingleDecoder(schema)
+        self._few = 2 if self._single.others else _FEW_RECORDS
+        self._may_be_in_order = not any(
+            is_feature_list(f) or (f.kind == "bytes" and f.shape and not f.raw)
+            for f in schema.values()
+        )
+
+    def record(self, record: bytes) -> dict[str, Any]:
+        return self._one(record, 0, len(record))
+
+    def records(self, records: list[bytes]) -> list[Any]:
+        if len(records) < self._few or sum(map(len, records)) >= len(records) * _LARGE_BYTES:
+            return super().records(records)
+        return list(_rows(decode_numpy(records, self._schema), len(records)))
+
+    def rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        if _are_large(spans.starts, spans.ends):
+            return self._large_rows(spans)
+        step = step_of(spans)
+        parts = (spans.part(slice(at, at + step)) for at in range(0, len(spans.starts), step))
+        return itertools.chain.from_iterable(map(self._small_rows, parts))
+
+    def columns(self, spans: Spans) -> dict[str, np.ndarray]:
+        (data, starts, ends), places, found = self._locate(spans)
+        if not found:
+            columns = decode_numpy(gather(data, starts, ends), self._schema)
+            return {name: column[places] for name, column in columns.items()}
+        return {name: self._column(name, data, at, places) for name, at in found.items()}
+
+    def _locate(self, spans: Spans) -> tuple[Spans, np.ndarray, dict[str, ordered.Found] | None]:
+        """The records in ascending order, each one's place among those, and their features."""
+        # Arrow gathers ascending ranges only. One record may be here twice, in a weighted mix.
+        starts, first, places = np.unique(spans.starts, return_index=True, return_inverse=True)
+        ends, found = spans.ends[first], None
+        if self._may_be_in_order:
+            found = ordered.locate(np.frombuffer(spans.data, np.uint8), starts, ends, self._schema)
+        return Spans(spans.data, starts, ends), places, found
+
+    def _small_rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        count = len(spans.starts)
+        return self._each(spans) if count < self._few else _rows(self.columns(spans), count)
+
+    def _large_rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        """Small values are decoded together, and large ones as their records are asked for."""
+        if len(spans.starts) < _FEW_RECORDS or self._single.others:
+            return self._each(spans)
+        _, places, found = self._locate(spans)
+        if not found:
+            return self._each(spans)
+        values = [
+            self._large_values(name, spans, at.start[places], at.end[places])
+            if at.present.all() and _are_large(at.start, at.end)
+            else split(self._column(name, spans.data, at, places))
+            for name, at in found.items()
+        ]
+        return map(dict, map(zip, itertools.repeat(list(found)), zip(*values, strict=True)))
+
+    def _large_values(
+        self, name: str, records: Spans, starts: np.ndarray, ends: np.ndarray
+    ) -> Iterator[Any]:
+        data, convert = records.data, converter(self._schema[name])
+        assert convert
+        for row, (start, end) in enumerate(_ranges(starts, ends)):
+            try:
+                yield convert(data, start, end)
+            except (ValueError, DataprepError):  # The general way says what is wrong.
+                yield self.record(data[records.starts[row] : records.ends[row]])[name]
+
+    def _each(self, spans: Spans) -> Iterator[dict[str, Any]]:
+        return (self._one(spans.data, *span) for span in _ranges(spans.starts, spans.ends))
+
+    def _one(self, data: Any, start: int, end: int) -> dict[str, Any]:
+        row, rest = self._single.decode(data, start, end), self._single.others
+        if row is None:
+            row, rest = {}, self._schema
+        if rest:
+            row |= next(_rows(decode_numpy([data[start:end]], rest), 1))
+        return row
+
+    def _column(self, name: str, data: Any, found: ordered.Found, places: np.ndarray) -> np.ndarray:
+        """One feature of the records that `places` picks from those in `found`."""
+        feature, present = self._schema[name], found.present[places]
+        picks = places if present.all() else (found.present.cumsum() - 1)[places[present]]
+        try:
+            values = _copied_once(feature, data, found.start[picks], found.end[picks])
+        except (ValueError, DataprepError):  # The general way, below, says what is wrong.
+            values = None
+        if values is not None:
+            return with_nulls(values, present)
+        stored = ordered.read(np.frombuffer(data, np.uint8), feature.kind, found)
+        stored = unpack_raw(name, feature, stored) if feature.raw else stored
+        return to_numpy(name, feature, stored)[places]
+
+
+def _copied_once(
+    feature: Feature, data: Any, starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray | None:
+    """Values that may be large, straight from the buffer. None for features of other kinds."""
+    declared = value_type(feature.kind, feature.dtype)
+    if feature.kind == "bytes" and not feature.raw:
+        if declared == pa.string():
+            return objects([data[start:end].decode() for start, end in _ranges(starts, ends)])
+        return objects(_slices(data, starts, ends)) if declared == pa.binary() else None
+    block, is_stored_as_is = feature.block, feature.raw or declared == pa.float32()
+    if feature.fixed and is_stored_as_is and declared != pa.bool_():
+        dtype = np.dtype(RAW_DTYPES[str(declared)])
+        size = math.prod(block) * dtype.itemsize
+        if (ends - starts != size).any():
+            raise ValueError
+        rows = windows(np.frombuffer(data, np.uint8), f"V{size}")[starts]
+        return rows.view(dtype).reshape(len(starts), *block)
+    if not _are_large(starts, ends) or not (convert := converter(feature)):
+        return None
+    arrays = [convert(data, start, end) for start, end in _ranges(starts, ends)]
+    if not feature.fixed:
+        return objects(arrays)
+    return np.array(arrays, numpy_type(declared)).reshape(len(arrays), *block)
+
+
+def _are_large(starts: np.ndarray, ends: np.ndarray) -> bool:
+    return int((ends - starts).sum()) >= len(starts) * _LARGE_BYTES
+
+
+def _ranges(starts: np.ndarray, ends: np.ndarray) -> Iterator[tuple[int, int]]:
+    return zip(starts.tolist(), ends.tolist(), strict=True)
+
+
+def _slices(data: Any, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
+    return [data[start:end] for start, end in _ranges(starts, ends)]
+
+
+def _rows(columns: dict[str, np.ndarray], count: int) -> Iterator[dict[str, Any]]:
+    return _dicts({name: split(column) for name, column in columns.items()}, count)
+
+
+def _dicts(columns: dict[str, list[Any]], count: int) -> Iterator[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, values in columns.items():
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    return iter(rows)
+
+
+def _array(values: list[Any]) -> Any:
+    if values and isinstance(values[0], list):  # The steps of a SequenceExample.
+        return [_array(step) for step in values]
+    return np.array(values, _DTYPES[type(values[0])] if values else None)
+
+
+def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    return list(_dicts({name: _values(column) for name, column in columns}, len(batch)))
+
+
+def table_columns(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
+    return dict(zip(batch.schema.names, map(_table_column, batch.columns), strict=True))
+
+
+def _table_column(column: pa.Array) -> np.ndarray:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    items = column.drop_null()
+    shape: tuple[int, ...] | None = None
+    if _is_plain(column.type):
+        shape = ()
+    elif isinstance(column.type, pa.FixedShapeTensorType) and not column.type.permutation:
+        items, shape = items.storage.flatten(), column.type.shape
+    elif isinstance(column.type, pa.FixedSizeListType):
+        items, shape = items.flatten(), (column.type.list_size,)
+    if shape is None or not _is_plain(items.type) or items.null_count:
+        return objects(_values(column))
+    values = items.to_numpy(zero_copy_only=False).reshape(len(column) - column.null_count, *shape)
+    return values if (valid := validity_of(column)) is None else with_nulls(values, valid)
+
+
+def _is_plain(type: pa.DataType) -> bool:
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    return any(test(type) for test in (*tests, pa.types.is_date, pa.types.is_timestamp))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count:
+        present = iter(_values(column.drop_null()))
+        return [next(present) if valid else None for valid in column.is_valid().to_pylist()]
+    if not len(column):
+        return []
+    if _is_plain(column.type):
+        return list(column.to_numpy(zero_copy_only=False))
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        return list(column.to_numpy_ndarray().copy())
+    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+    if isinstance(column.type, lists) and _is_plain(column.type.value_type):
+        return [_list(row.values) for row in column]
+    return column.to_pylist()
+
+
+def _list(items: pa.Array) -> np.ndarray:
+    values = items.drop_null().to_numpy(zero_copy_only=False, writable=True)
+    if not items.null_count:
+        return values
+    masked = np.ma.masked_all(len(items), values.dtype)
+    masked[items.is_valid().to_numpy(zero_copy_only=False)] = values
+    return masked
