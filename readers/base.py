@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -162,3 +163,14 @@ def check_range(task: Task, shards: Mapping[str, tuple[int, int]]) -> None:
 def digest(value: Any) -> str:
     """A short, stable hash of JSON-like data."""
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
+
+
+def check_reader_options(
+    name: str, factory: Callable[..., object], options: Mapping[str, object]
+) -> None:
+    signature = inspect.signature(factory)
+    try:
+        signature.bind("", **options)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[1:]) or "none"
+        raise DataprepError(f"The {name} reader: {error}. Its options are: {known}.") from None

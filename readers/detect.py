@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from readers.datasets.manifest import dataset_root
 from readers.errors import DataprepError
-from readers.files import kinds
-from readers.files.archives.tar_headers import is_header
-from readers.files.inputs import path_of
-from readers.files.listing import Listing, ListingFullError, decode_name
-from readers.files.scanning import Scanner, Selection
 from readers.files.split_folders import split_of_folder
-from readers.files.stored import Archive, StoredFile, list_archive
-from readers.formats.shard import HEAD_BYTES
-from readers.formats.table import FORMATS, format_of
+from readers.inventory import kinds
+from readers.inventory.listing import Listing, ListingFullError, decode_name, path_of
+from readers.inventory.scanning import FileSelection, SourceScanner
+from readers.inventory.sniffing import (
+    JSON_DOCUMENT,
+    ONE_OBJECT,
+    archive_kind,
+    is_one_nested_line,
+    kind_of_file,
+)
+from readers.inventory.stored import Archive, StoredFile, list_archive
 from readers.io import storage
-from readers.io.compressed import compression_of, inflate_head
 from readers.io.scratch import Scratch
 
 _FILES_SAMPLED = 16
 # An archive's first files, up to either limit, show whether it may hold a table.
 _PEEK_FILES, _PEEK_BYTES = 64, 16 << 20
-_JSON_HEAD_BYTES, _LONGEST_FIRST_LINE = 64 << 10, 256 << 20
 _FEW_DOCUMENTS = 4
-_JSON_DOCUMENT = "JSON document"
-# The tables that were read as such before file hooks could rely on getting any other file whole.
-_ALWAYS_TABLES = re.compile(
-    r"\.(parquet|pq)$|\.(csv|tsv|tab|psv|jsonl|ndjson|txt|json)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE
-)
 
 
 class Wanted(enum.Enum):
@@ -41,7 +36,7 @@ class Wanted(enum.Enum):
 
 
 def detect_reader(
-    paths: list[str], wanted: Wanted = Wanted.ANYTHING, selection: Selection | None = None
+    paths: list[str], wanted: Wanted = Wanted.ANYTHING, selection: FileSelection | None = None
 ) -> str:
     """The name of the reader for these files and folders."""
     given = [path for path in paths if not storage.is_hidden(storage.basename(path))] or paths
@@ -61,37 +56,12 @@ def detect_reader(
         )
     kind = next(iter(found))
     if kind in kinds.ARCHIVES and wanted is Wanted.ANYTHING:
-        return _table_in(_archives(given, kind), kind, selection or Selection()) or kind
+        return _table_in(_archives(given, kind), kind, selection or FileSelection()) or kind
     return kind
-
-
-def record_format(path: str) -> str | None:
-    """The format of a record file. Its name decides if its first bytes don't, as when damaged."""
-    head = _head(path)
-    if format := format_of(head):
-        return format
-    if named := kinds.RECORD_NAME.search(path.lower()):
-        return named[1]
-    if len(head) < 32 and not inflate_head(head, 1):  # A writer that was given no records.
-        wrapped = compression_of(head) not in (None, "zstd") or head.startswith(b"\x78\x9c")
-        if wrapped or not head:
-            return next(name for name, row in FORMATS.items() if row.stream_suffixes or not wrapped)
-    return None
-
-
-def archive_kind(path: str) -> str | None:
-    """Whether a file is a tar or a zip, by its name or else by its first bytes."""
-    kind = kinds.kind_of_name(path) or _kind_of_content(StoredFile(path, 0, ""))
-    return kind if kind in kinds.ARCHIVES else None
 
 
 def _sample(items: Sequence[str]) -> Sequence[str]:
     return items[:: -(-len(items) // _FILES_SAMPLED) or 1]
-
-
-def _head(path: str) -> bytes:
-    with storage.open_read(path, buffered=False) as file:
-        return file.read(HEAD_BYTES)
 
 
 def _without_side_files(paths: list[str]) -> list[str]:
@@ -109,11 +79,11 @@ def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
     if storage.is_folder(path):
         return _kind_of_folder(path, wanted)
     file, suffix = StoredFile(path, 0, ""), kinds.split_suffix(path)[1]
-    kind = {"txt": "csv", "json": "jsonl"}.get(suffix) or _kind_of_file(file)
+    kind = {"txt": "csv", "json": "jsonl"}.get(suffix) or kind_of_file(file)
     kind = _for(wanted, path, kind)
-    if kind == "jsonl" and suffix == "json" and is_alone and _is_one_nested_line(file):
+    if kind == "jsonl" and suffix == "json" and is_alone and is_one_nested_line(file):
         raise DataprepError(
-            f"{kinds.unread_problem(path, _JSON_DOCUMENT)}, or pass --reader jsonl to read it as "
+            f"{kinds.unread_problem(path, JSON_DOCUMENT)}, or pass --reader jsonl to read it as "
             "one row. A COCO file goes to --annotations."
         )
     return kind
@@ -125,9 +95,7 @@ def _for(wanted: Wanted, path: str, kind: str) -> str:
         is_known = wanted is not Wanted.WHOLE_FILES or kind == "tar" or kinds.kind_of_name(path)
         return kind if is_known else "folder"
     if wanted is Wanted.WHOLE_FILES:
-        is_hives = kind == "parquet" and not kinds.kind_of_name(path)
-        is_table = kind in kinds.TABLES and (is_hives or _ALWAYS_TABLES.search(path))
-        return kind if is_table or kind == "dataset" else "folder"
+        return kind if kind in (*kinds.TABLES, "dataset") else "folder"
     return "folder" if wanted is Wanted.FILES or kind in kinds.UNREAD_ALONE else kind
 
 
@@ -147,7 +115,7 @@ def _kind_of_folder(path: str, wanted: Wanted) -> str:
     def kind_of(file: StoredFile) -> str:
         if wanted is Wanted.WHOLE_FILES and kinds.split_suffix(file.path)[1] == "json":
             return "folder"
-        return _for(wanted, file.path, _kind_of_file(file))
+        return _for(wanted, file.path, kind_of_file(file))
 
     return _vote(stored, kind_of, wanted)
 
@@ -160,8 +128,8 @@ def _vote(
     def winner(paths: Sequence[str]) -> str:
         votes = Counter(kind_of(files[path]) for path in _sample(paths))
         if votes["jsonl"]:  # A file of one line may be a sample, or a table's short last part.
-            votes["jsonl"] += votes.pop("one object", 0)
-        votes["folder"] += votes.pop("one object", 0)
+            votes["jsonl"] += votes.pop(ONE_OBJECT, 0)
+        votes["folder"] += votes.pop(ONE_OBJECT, 0)
         return max(votes, key=lambda kind: (votes[kind], kind != "folder"))
 
     if wanted is Wanted.WHOLE_FILES:
@@ -179,63 +147,6 @@ def _vote(
     return kind if kind != "folder" and documents <= _FEW_DOCUMENTS and are_minor else winner(paths)
 
 
-def _kind_of_file(file: StoredFile) -> str:
-    kind = kinds.kind_of_name(file.path)
-    if kind in (*kinds.ARCHIVES, *kinds.TABLES):
-        return kind
-    if kinds.split_suffix(file.path)[1] == "json":
-        return _kind_of_json(file)
-    if file.member is not None:
-        has_suffix = kinds.split_suffix(file.path)[1]
-        return kind or (None if has_suffix else _kind_of_content(file)) or "folder"
-    if record_format(file.path):
-        return "dataset"
-    return _kind_of_content(file) or kind or "folder"
-
-
-def _kind_of_content(file: StoredFile) -> str | None:
-    has_suffix = kinds.split_suffix(file.path)[1]
-    with file.open(buffered=False, seeks=False) as stream:
-        head = stream.read(HEAD_BYTES)
-    if kind := kinds.kind_of_content(head):
-        return kind
-    if head.startswith(b"PK\3\4") and not has_suffix:
-        return "zip"
-    if compression_of(head):
-        try:
-            with file.open_inflated() as stream:
-                head = stream.read(HEAD_BYTES)
-        except DataprepError:  # Whoever reads it says what is wrong with it.
-            return None
-    if is_header(head[:512]):
-        return "tar"
-    # Hive and Spark name text parts without a suffix.
-    is_json = not has_suffix and head.startswith(b"{") and _kind_of_json(file) == "jsonl"
-    return "jsonl" if is_json else None
-
-
-def _kind_of_json(file: StoredFile) -> str:
-    try:
-        with file.open_inflated() as stream:
-            head = stream.readline(_LONGEST_FIRST_LINE)
-            head += stream.read(_JSON_HEAD_BYTES)
-    except DataprepError:
-        return "folder"
-    if re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head):
-        return _JSON_DOCUMENT
-    # Nobody compresses samples one by one, so a compressed object is a table's part.
-    alone = "one object" if file.path.lower().endswith(".json") else "jsonl"
-    return ("folder", alone, "jsonl")[kinds.json_lines_in(head)]
-
-
-def _is_one_nested_line(file: StoredFile) -> bool:
-    """Whether a file is what `json.dump` makes of a whole dataset."""
-    with file.open_inflated() as stream:
-        line = stream.readline(_LONGEST_FIRST_LINE)
-        is_all = not stream.read(_JSON_HEAD_BYTES).strip()
-    return is_all and re.search(rb'":\s*(\[\s*)?[{\[]', line) is not None
-
-
 def _archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
     for path in _sample(paths):
         if storage.is_file(path):
@@ -249,7 +160,9 @@ def _is_beside(path: str) -> bool:
     return _is_document(path) or kinds.kind_of_name(path) in kinds.TABLES
 
 
-def _table_in(archives: Iterable[storage.FileInfo], kind: str, selection: Selection) -> str | None:
+def _table_in(
+    archives: Iterable[storage.FileInfo], kind: str, selection: FileSelection
+) -> str | None:
     """The kind of the table that these archives hold, if that is all that they do."""
     found = set()
     for file in archives:
@@ -279,7 +192,7 @@ def _peek(archive: Archive, listing: Listing, scratch: Scratch) -> bool:
         return archive.selection.admit(into, name)
 
     try:
-        Scanner(listing, archive.selection, scratch, admit).add_archive(
+        SourceScanner(listing, archive.selection, scratch, admit).add_archive(
             archive.file.path, archive.kind
         )
     except ListingFullError:
@@ -291,8 +204,8 @@ def _table_of(archive: Archive, listing: Listing) -> str | None:
     members = (m for m in listing.members() if m.size and not m.name.endswith("_SUCCESS"))
     files = {path_of(archive.file.path, member): member for member in members}
     stored = {path: StoredFile.of(path, member, archive) for path, member in files.items()}
-    kind = _vote(stored, _kind_of_file, Wanted.ANYTHING) if stored else None
-    if kind == _JSON_DOCUMENT and len(stored) <= _FEW_DOCUMENTS:
+    kind = _vote(stored, kind_of_file, Wanted.ANYTHING) if stored else None
+    if kind == JSON_DOCUMENT and len(stored) <= _FEW_DOCUMENTS:
         raise DataprepError(
             f"{kinds.unread_problem(next(iter(stored)), kind)}, or pass --reader {archive.kind} "
             "to store each file whole, as one record."

@@ -8,13 +8,14 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from readers.base import Metadata, Reader, Task
+from readers.base import Metadata, Reader, Task, check_reader_options
 from readers.errors import DataprepError
 from readers.io import storage
 from readers.io.access import Access
 from readers.io.numbering import check_numbering, warn_of_gaps
 from readers.io.sources import expand_sources, source_list
 from readers.options import parse_flag
+from readers.tables import TABLE_READERS
 
 ENTRY_POINT_GROUP = "dataprep.readers"
 
@@ -25,11 +26,7 @@ _factories: dict[str, str | Callable[..., Any]] = {
     "tar": "readers.files.archive:TarReader",
     "zip": "readers.files.archive:ZipReader",
     "folder": "readers.files.folder:FolderReader",
-    "parquet": "readers.tables.parquet:ParquetReader",
-    "orc": "readers.tables.orc:OrcReader",
-    "arrow": "readers.tables.arrow:ArrowReader",
-    "csv": "readers.tables.text.csv:CsvReader",
-    "jsonl": "readers.tables.text.jsonl:JsonLinesReader",
+    **TABLE_READERS,
     "odps": "readers.odps:OdpsReader",
 }
 _DESCRIPTIONS = {"datasets": "records of a dataset", "odps": "rows from ODPS"}
@@ -105,7 +102,7 @@ def _open(
     own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     taken = inspect.signature(factory).parameters
     options |= {key: value for key, value in own.items() if key in taken and value is not None}
-    _check_options(name, factory, options)
+    check_reader_options(name, factory, options)
     opened = _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
     if not (reader or scheme_reader or for_file_hook) and hasattr(opened, "is_strict"):
         opened.is_strict = True
@@ -135,9 +132,11 @@ def _reader_of_scheme(uri: str) -> str | None:
 
 def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) -> str:
     from readers.detect import Wanted, detect_reader
-    from readers.files.scanning import Selection
+    from readers.inventory.scanning import FileSelection
 
-    selection = Selection.parse(**{k: v for k, v in options.items() if hasattr(Selection, k)})
+    selection = FileSelection.parse(
+        **{k: v for k, v in options.items() if hasattr(FileSelection, k)}
+    )
     are_samples = parse_flag("group_by_key", options.get("group_by_key", False))
     wanted = Wanted.WHOLE_FILES if for_file_hook else Wanted.ANYTHING
     if selection.nested or are_samples or options.get("annotations"):
@@ -172,15 +171,6 @@ def _factory(name: str) -> Callable[..., Any]:
         return plugins[name].load()
     except ImportError as error:
         raise DataprepError(f"The reader plugin {name!r} can't be imported: {error}") from error
-
-
-def _check_options(name: str, factory: Callable[..., Any], options: dict[str, Any]) -> None:
-    signature = inspect.signature(factory)
-    try:
-        signature.bind("", **options)
-    except TypeError as error:
-        known = ", ".join(list(signature.parameters)[1:]) or "none"
-        raise DataprepError(f"The {name} reader: {error}. Its options are: {known}.") from None
 
 
 class _ForeignReader(Reader):

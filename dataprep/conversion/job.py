@@ -15,7 +15,8 @@ from readers.io import access, storage
 from readers.schema import Schema, schema_from_json, schema_to_json
 
 if TYPE_CHECKING:
-    from readers.files.base import Item, Loader
+    from readers.inventory.loader import Loader
+    from readers.inventory.samples import Item
 
 
 @dataclass

@@ -24,7 +24,7 @@ import cramjam
 from zlib_ng import zlib_ng
 
 from readers.errors import CorruptDataError, check_version
-from readers.files.listing import decode_name, encode_name
+from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage
 
 VERSION = 1

@@ -22,7 +22,7 @@ from dataprep.history.ledger import PRESENT, REJECTED, Ledger, Page, Run
 from dataprep.history.task import contexts_of, stamps_of
 from dataprep.history.units import unit_name
 from readers.base import Task
-from readers.files.listing import encode_name
+from readers.inventory.listing import encode_name
 
 _FILES_AT_ONCE = 1 << 16
 # Odd, so that multiplying by one loses nothing.

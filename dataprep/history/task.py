@@ -22,8 +22,8 @@ from dataprep.hooks import usage
 from dataprep.hooks.loading import HookFile
 from readers.base import Reader, Task
 from readers.errors import UnreadableFileError
-from readers.files.loader import Loader
-from readers.files.samples import Item, Sample
+from readers.inventory.loader import Loader
+from readers.inventory.samples import Item, Sample
 from readers.io import storage
 from readers.schema import schema_to_json
 

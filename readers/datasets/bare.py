@@ -7,9 +7,9 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from readers.detect import record_format
 from readers.errors import CorruptDataError, DataprepError
 from readers.formats.table import FORMATS
+from readers.inventory.sniffing import record_format
 from readers.io import storage
 from readers.io.numbering import check_numbering
 from readers.wording import counted

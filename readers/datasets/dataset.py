@@ -20,9 +20,9 @@ from readers.datasets.manifest import (
     read_manifest,
     unfinished,
 )
-from readers.detect import record_format
 from readers.errors import CorruptDataError, DataprepError, DatasetChangedError
 from readers.formats.shard import ShardFile
+from readers.inventory.sniffing import record_format
 from readers.io import storage
 from readers.io.sources import expand_sources, source_list
 from readers.options import parse_list

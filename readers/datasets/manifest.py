@@ -10,17 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from readers.base import digest
-from readers.errors import CorruptDataError, DataprepError, check_version
+from readers.errors import CorruptDataError, DataprepError
 from readers.formats.blocks import Block, unpack_index
 from readers.formats.record_index import RecordIndex
 from readers.formats.shard import ShardFile, read_block_index
 from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.limits import MAX_MANIFEST_BYTES, MAX_RECORDS_PER_CHUNK
+from readers.migrations import upgrade_manifest
 from readers.schema import Schema, schema_from_json, schema_to_json
 
-# Version 2 has raw arrays or record indexes. All other datasets are still written as version 1.
-VERSION = 2
 NAME = "manifest.json"
 STAGING = "_staging"
 LEDGERS = "_ledger"
@@ -133,8 +132,7 @@ class Manifest:
     @classmethod
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
         try:
-            stored = json.loads(data)
-            check_version(path, stored["version"], VERSION)
+            stored = upgrade_manifest(json.loads(data), path)
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
             fields["schema"] = schema_from_json(fields["schema"])
             fields["shards"] = [Shard(**entry) for entry in fields["shards"]]

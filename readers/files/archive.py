@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 
-from readers.files import kinds
 from readers.files.base import FileReader
-from readers.files.scanning import Scanner
+from readers.inventory import kinds
+from readers.inventory.scanning import SourceScanner
 from readers.io import storage
 from readers.io.numbering import check_numbering
 from readers.wording import counted
@@ -58,7 +58,7 @@ class ArchiveReader(FileReader):
             return False
         return True
 
-    def _scan(self, source: str, scanner: Scanner) -> None:
+    def _scan(self, source: str, scanner: SourceScanner) -> None:
         kind = kinds.kind_of_name(source)
         name = self._folder_names[source]
         scanner.add_archive(

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from readers.base import Metadata, Reader, Task, check_range, digest
 from readers.errors import DataprepError
-from readers.files import kinds
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.catalog import Catalog, label_of
-from readers.files.listing import Listing, decode_name, encode_name
-from readers.files.loader import Loader as Loader
-from readers.files.samples import Grouper, Sample
-from readers.files.samples import Item as Item
-from readers.files.scanning import Scanner, Selection
+from readers.inventory import kinds
+from readers.inventory.listing import Listing, decode_name, encode_name
+from readers.inventory.loader import Loader
+from readers.inventory.samples import Grouper, Item, Sample
+from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.io import storage
 from readers.io.scratch import Scratch
 from readers.io.sources import expand_sources
@@ -54,7 +53,7 @@ def file_row(item: Item, data: Any, labels: Mapping[str, int]) -> dict[str, Any]
     return row
 
 
-class _Listed(NamedTuple):
+class _ListedSources(NamedTuple):
     listings: dict[str, Listing]
     catalog: Catalog
     samples: dict[str, list[Sample]]
@@ -89,7 +88,7 @@ class FileReader(Reader):
         annotation_options: str | Mapping[str, Any] | None = None,
     ) -> None:
         self.group_by_key = parse_flag("group_by_key", group_by_key)
-        self.selection = Selection.parse(nested, members, name_encoding, dot_files)
+        self.selection = FileSelection.parse(nested, members, name_encoding, dot_files)
         self._annotations = AnnotationFiles.parse(
             annotations, annotation_key, annotation_label, annotation_options
         )
@@ -98,14 +97,14 @@ class FileReader(Reader):
         self._left_out: Counter[str] = Counter()
         self.sources = self._find_sources(paths)
         self._scratch = Scratch()
-        self._made: _Listed | None = None
+        self._made: _ListedSources | None = None
 
     @abstractmethod
     def _find_sources(self, paths: list[str]) -> list[str]:
         """The archives or folders that are listed one by one."""
 
     @abstractmethod
-    def _scan(self, source: str, scanner: Scanner) -> None: ...
+    def _scan(self, source: str, scanner: SourceScanner) -> None: ...
 
     def _source_files(self) -> Iterable[storage.FileInfo]:
         return map(storage.info, self.sources)
@@ -132,7 +131,7 @@ class FileReader(Reader):
                 into.limit += not kinds.is_plain(decode_name(name))
             return True
 
-        self._scan(source, Scanner(listing, self.selection, spool, admit))
+        self._scan(source, SourceScanner(listing, self.selection, spool, admit))
 
     @property
     def has_annotations(self) -> bool:
@@ -173,14 +172,14 @@ class FileReader(Reader):
         return self._scratch()
 
     @property
-    def _listed(self) -> _Listed:
+    def _listed(self) -> _ListedSources:
         with _LISTING_LOCK:
             # The inflated copies that another process made may be gone, or on another machine.
             if self._made is None or not all(map(os.path.exists, self._made.copies[:1])):
                 self._made = self._list()
             return self._made
 
-    def _list(self) -> _Listed:
+    def _list(self) -> _ListedSources:
         copies: list[str] = []
 
         def spool() -> str:
@@ -196,7 +195,7 @@ class FileReader(Reader):
             for source, listing in listings.items()
             if self.group_by_key
         }
-        return _Listed(listings, catalog, samples, grouper.extensions, copies)
+        return _ListedSources(listings, catalog, samples, grouper.extensions, copies)
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
         listed = self._listed

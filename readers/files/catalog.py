@@ -10,8 +10,8 @@ from readers.files import split_folders as splitting
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.annotations.join import Join, Named
 from readers.files.inputs import Census
-from readers.files.listing import Listing
-from readers.files.samples import Item, split_name
+from readers.inventory.listing import Listing
+from readers.inventory.samples import Item, split_name
 from readers.io import storage
 
 if TYPE_CHECKING:

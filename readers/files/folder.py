@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from readers.files.base import FileReader
-from readers.files.listing import Member, Packing
-from readers.files.scanning import Scanner
+from readers.inventory.listing import Member, Packing
+from readers.inventory.scanning import SourceScanner
 from readers.io import storage
 from readers.io.stamps import stamp_of
 
@@ -42,7 +42,7 @@ class FolderReader(FileReader):
             except FileNotFoundError:
                 yield file, 0
 
-    def _scan(self, source: str, scanner: Scanner) -> None:
+    def _scan(self, source: str, scanner: SourceScanner) -> None:
         root = self.root_of(source)
         for file, stamp in self.stamped_files(source):
             name = file.path[len(root) :].lstrip("/")

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from readers.errors import DataprepError
-from readers.files import kinds
-from readers.files.listing import Listing, Member, Packing
 from readers.files.split_folders import in_no_split
-from readers.io import storage
+from readers.inventory import kinds
+from readers.inventory.listing import Listing, Member, path_of
 from readers.wording import counted
 
 _NOTE, _DOCUMENT, _SAMPLE = "note", "document", "sample"
@@ -22,7 +21,7 @@ _MOST_DOCUMENTS = 16
 _LABELS = re.compile(r"annot|instances|label|caption|metadata", re.IGNORECASE)
 
 
-class _Group(NamedTuple):
+class _FileGroup(NamedTuple):
     """Files of one folder that are alike. `role` is one of the three above, or else their kind."""
 
     source: str
@@ -38,7 +37,7 @@ class Census:
         self.listings = listings
         # Most files are plainly samples, and are only counted. The others' numbers are kept.
         self._plain: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._groups: dict[_Group, array[int]] = collections.defaultdict(lambda: array("q"))
+        self._groups: dict[_FileGroup, array[int]] = collections.defaultdict(lambda: array("q"))
         self._reasons: dict[str, dict[int, str]] = collections.defaultdict(dict)
         for source, listing in listings.items():
             plain: dict[str, int] = collections.defaultdict(int)
@@ -47,7 +46,7 @@ class Census:
                 if kinds.is_plain(name):
                     plain[folder] += 1
                 else:
-                    self._groups[_Group(source, folder, *_role(name))].append(number)
+                    self._groups[_FileGroup(source, folder, *_role(name))].append(number)
             self._plain.update({(source, folder): count for folder, count in plain.items()})
 
     def folders(self) -> set[tuple[str, str]]:
@@ -140,7 +139,7 @@ class Census:
                 member = next(m for m in left if m.name.rpartition("/")[0] == folder)
                 raise in_no_split(path_of(source, member))
 
-    def _refuse(self, group: _Group, whole: str) -> None:
+    def _refuse(self, group: _FileGroup, whole: str) -> None:
         path = self._path(group)
         if group.role in kinds.UNREAD:
             raise DataprepError(f"{kinds.unread_problem(path, group.role)}, {whole}.")
@@ -151,7 +150,7 @@ class Census:
             f"Pass --reader {group.role} to read the tables' rows, {whole}."
         )
 
-    def _warn_of_tables(self, groups: list[_Group]) -> None:
+    def _warn_of_tables(self, groups: list[_FileGroup]) -> None:
         logging.getLogger("dataprep").warning(
             "Left out: %s among the files, such as %s. If a table describes them, join it with "
             "--annotations %s.",
@@ -159,37 +158,31 @@ class Census:
             *(self._path(groups[0]), self._first(groups[0]).name),
         )
 
-    def _with(self, roles: Iterable[str]) -> list[_Group]:
+    def _with(self, roles: Iterable[str]) -> list[_FileGroup]:
         wanted = set(roles)
         return [group for group in self._groups if group.role in wanted]
 
-    def _count(self, groups: Iterable[_Group]) -> int:
+    def _count(self, groups: Iterable[_FileGroup]) -> int:
         return sum(len(self._groups[group]) for group in groups)
 
-    def _members(self, group: _Group) -> Iterator[Member]:
+    def _members(self, group: _FileGroup) -> Iterator[Member]:
         return map(self.listings[group.source].member, self._groups[group])
 
-    def _size(self, groups: Iterable[_Group]) -> int:
+    def _size(self, groups: Iterable[_FileGroup]) -> int:
         return sum(member.size for group in groups for member in self._members(group))
 
     def _total_size(self) -> int:
         return sum(m.size for listing in self.listings.values() for m in listing.members())
 
-    def _first(self, group: _Group) -> Member:
+    def _first(self, group: _FileGroup) -> Member:
         return next(self._members(group))
 
-    def _path(self, group: _Group) -> str:
+    def _path(self, group: _FileGroup) -> str:
         return path_of(group.source, self._first(group))
 
-    def _remove(self, groups: Iterable[_Group], reason: str) -> None:
+    def _remove(self, groups: Iterable[_FileGroup], reason: str) -> None:
         for group in groups:
             self._reasons[group.source] |= dict.fromkeys(self._groups.pop(group), reason)
-
-
-def path_of(source: str, member: Member) -> str:
-    """A file's place, for a message: its path, or its archive's with its own name added."""
-    holder = member.path if member.packing == Packing.LOOSE else source
-    return storage.join(holder, member.name.removeprefix("./"))
 
 
 def _role(name: str) -> tuple[str, str]:

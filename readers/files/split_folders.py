@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from readers.errors import DataprepError
-from readers.files.kinds import split_suffix
+from readers.inventory.kinds import split_suffix
 
 log = logging.getLogger("dataprep")
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format:
+class ShardFormat:
     """All that the rest of the code knows about a format.
 
     compressions: those that it can be written with. The first is what "auto" stands for.
@@ -40,7 +40,7 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format(
+        ShardFormat(
             name="recordio",
             compressions=recordio.COMPRESSIONS,
             writer=recordio.Writer,
@@ -48,7 +48,7 @@ FORMATS = {
             scan=recordio.scan,
             locate=recordio.locate,
         ),
-        Format(
+        ShardFormat(
             name="tfrecord",
             compressions=tfrecord.COMPRESSIONS,
             stream_suffixes={"gzip": ".gz", "zlib": ".zlib"},

@@ -60,7 +60,7 @@ def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
 
 
 @dataclass(frozen=True)
-class Source:
+class OdpsSource:
     """What a reader is to read. `partitions` are patterns; none stands for all."""
 
     address: Address
@@ -72,7 +72,7 @@ class Source:
 
 def parse_source(
     uri: str | Sequence[str], partition: str | Sequence[str], **options: str | None
-) -> Source:
+) -> OdpsSource:
     """A source from its URLs and the reader's options. Each option may be in a URL instead."""
     urls = [parse_url(url, *options) for url in source_list(uri)]
     address, first = urls[0]
@@ -90,7 +90,7 @@ def parse_source(
         if len(values := [one for one in (*first[name], value) if one is not None]) > 1:
             raise UsageError(f"{address}: give {name} once, in the URL or as an option.")
         options[name] = values[0] if values else None
-    source = Source(address, [parse_partition(spec) for spec in specs], **options)
+    source = OdpsSource(address, [parse_partition(spec) for spec in specs], **options)
     if source.instance is not None and not re.fullmatch(r"[\w-]+", source.instance, re.ASCII):
         raise UsageError(f"{source.instance!r} is not the ID of an instance.")
     if source.query is None and not address.table:

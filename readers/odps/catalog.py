@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from readers.errors import DataprepError
 from readers.io.storage import natural_key
 from readers.odps.address import Partition, selects, spec_of
-from readers.odps.download import Columns, Snapshot, counted_by_session
+from readers.odps.download import Snapshot, SqlColumns, counted_by_session
 from readers.odps.service import Service
 
 T = TypeVar("T")
@@ -23,22 +23,24 @@ T = TypeVar("T")
 _REQUESTS_AT_ONCE = 8
 
 
-class Listed(NamedTuple):
+class ListedPartition(NamedTuple):
     """A snapshot whose rows aren't counted yet, and pyodps's partition, if it is one."""
 
     snapshot: Snapshot
     described: Any = None
 
 
-def list_partitions(service: Service, table: Any, wanted: Sequence[Partition]) -> list[Listed]:
+def list_partitions(
+    service: Service, table: Any, wanted: Sequence[Partition]
+) -> list[ListedPartition]:
     """The wanted partitions, or all, in natural order. A table without any is one."""
     address = service.address
 
-    def fetch() -> list[Listed]:
+    def fetch() -> list[ListedPartition]:
         if not table.table_schema.partitions:
-            return [Listed(Snapshot.of({}, table))]
+            return [ListedPartition(Snapshot.of({}, table))]
         return [
-            Listed(Snapshot.of(dict(one.partition_spec.items()), one), one)
+            ListedPartition(Snapshot.of(dict(one.partition_spec.items()), one), one)
             for one in table.iterate_partitions()
         ]
 
@@ -55,7 +57,10 @@ def list_partitions(service: Service, table: Any, wanted: Sequence[Partition]) -
 
 
 def count_rows(
-    service: Service, listed: Listed, columns: Columns, stop: threading.Event | None = None
+    service: Service,
+    listed: ListedPartition,
+    columns: SqlColumns,
+    stop: threading.Event | None = None,
 ) -> Snapshot:
     """The snapshot with its row count: that of the statistics, or else a new session's.
 

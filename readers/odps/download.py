@@ -19,7 +19,7 @@ from readers.odps.sql import Instance
 _SESSION_TIMEOUT_SECONDS = 600
 _EXPIRED_CODES = ("StatusConflict", "NoSuchDownload")
 
-Columns = tuple[tuple[str, str], ...]
+SqlColumns = tuple[tuple[str, str], ...]
 Stamp = tuple[float | None, ...]
 
 
@@ -35,7 +35,7 @@ class Snapshot:
     stamp: Stamp = ()
     size: int = 0
     count: int = 0
-    columns: Columns = ()
+    columns: SqlColumns = ()
     counted_by_statistics: bool = False
     session_id: str | None = None
     instance: Instance | None = None
@@ -185,6 +185,6 @@ def _stamp(described: Any) -> Stamp:
     return tuple(time and time.timestamp() for time in times)
 
 
-def columns_of(schema: Any) -> Columns:
+def columns_of(schema: Any) -> SqlColumns:
     """The name and the SQL type of each column but the partition keys."""
     return tuple((column.name, str(column.type)) for column in schema.simple_columns)

@@ -14,7 +14,7 @@ from readers.base import Task, Unit, check_range, digest
 from readers.errors import DataprepError, UsageError
 from readers.odps import sql
 from readers.odps.address import Address, check_keys, parse_source
-from readers.odps.catalog import Listed, count_rows, list_partitions, several_at_once
+from readers.odps.catalog import ListedPartition, count_rows, list_partitions, several_at_once
 from readers.odps.download import Download, Snapshot, columns_of, counted_by_session, start_session
 from readers.odps.login import Login
 from readers.odps.service import DEFAULT_RETRIES, Service, changed
@@ -72,7 +72,7 @@ class OdpsReader(TableReader):
         self._limit: int | None = None
         self._asked_task_rows: int | None = None
         self._only: Collection[str] | None = None
-        self._listing: dict[str, Listed] | None = None
+        self._listing: dict[str, ListedPartition] | None = None
         self._planned: dict[str, Snapshot] | None = None
         self._downloads: dict[str, Download] = {}
         self._keys: dict[str, str] = {}
@@ -98,7 +98,7 @@ class OdpsReader(TableReader):
             )
             planned.update(zip(names, started, strict=True))
         listing = self._listing and {
-            name: Listed(one.snapshot) for name, one in self._listing.items()
+            name: ListedPartition(one.snapshot) for name, one in self._listing.items()
         }
         return vars(self) | {"_downloads": {}, "_listing": listing}
 
@@ -206,7 +206,7 @@ class OdpsReader(TableReader):
     def _arrow_type(self, name: str, sql_type: str) -> pa.DataType | None:
         return arrow_type(sql_type, text_as_bytes=name in self._binary_columns)
 
-    def _listed(self) -> dict[str, Listed]:
+    def _listed(self) -> dict[str, ListedPartition]:
         with _planning:
             if self._listing is None:
                 table = self._service.describe()
@@ -214,7 +214,7 @@ class OdpsReader(TableReader):
                 found = list_partitions(self._service, table, self._source.partitions)
                 self._listing = {
                     self._address.with_partition(one.snapshot.partition): (
-                        one if self._listed_counts else Listed(one.snapshot)
+                        one if self._listed_counts else ListedPartition(one.snapshot)
                     )
                     for one in found
                 }

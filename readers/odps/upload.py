@@ -67,7 +67,7 @@ def _create(service: Service, columns: str, keys: str, days: int | None = None) 
     )
 
 
-class Upload:
+class TableUpload:
     """An upload session. It pickles, and nothing shows in the table before `commit`.
 
     mode: "error" refuses a table or partition that has rows; or "overwrite", or "append".

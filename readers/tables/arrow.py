@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from readers.base import Metadata
 from readers.errors import DataprepError
-from readers.files.stored import StoredFile
+from readers.inventory.stored import StoredFile
 from readers.tables.binary import BinaryTableReader, in_batches, open_for_arrow
-from readers.tables.files import Run, TableFile, run_here
+from readers.tables.files import ParallelMap, TableFile, run_here
 
 _FILE_MAGIC = b"ARROW1"
 _PART_BYTES = 4 << 20
@@ -50,7 +50,7 @@ class ArrowReader(BinaryTableReader):
         return Metadata.of_table(self.schema, list(next(iter(names))) or None)
 
     def _survey(
-        self, files: list[StoredFile], run: Run | None, limit: int | None
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_ArrowFile]:
         if limit is None:
             found = dict((run or run_here)(_survey_file, None, files))

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from readers.errors import CorruptDataError
-from readers.files.stored import StoredFile
+from readers.inventory.stored import StoredFile
 from readers.io import storage
 from readers.tables.files import FileTableReader
 

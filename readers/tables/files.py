@@ -18,8 +18,8 @@ import pyarrow as pa
 
 from readers.base import Task, check_count, check_range, digest
 from readers.errors import DataprepError
-from readers.files.scanning import Selection
-from readers.files.stored import StoredFile
+from readers.inventory.scanning import FileSelection
+from readers.inventory.stored import StoredFile
 from readers.io import storage
 from readers.io.sources import source_list
 from readers.options import parse_flag
@@ -31,7 +31,7 @@ from readers.wording import counted
 TASK_BYTES = 32 << 20
 
 # `run(function, shared, items)` gives each item's number and `function(shared, item)`.
-Run = Callable[[Callable[[Any, Any], Any], Any, Iterable[Any]], Iterable[tuple[int, Any]]]
+ParallelMap = Callable[[Callable[[Any, Any], Any], Any, Iterable[Any]], Iterable[tuple[int, Any]]]
 
 _planning = threading.RLock()
 
@@ -59,7 +59,7 @@ class TableFile:
 
 
 @dataclass
-class _Plan:
+class _TablePlan:
     files: dict[str, TableFile]
     shards: dict[str, tuple[int, int]]
     partitions: dict[str, dict[str, pa.Scalar]]
@@ -92,15 +92,15 @@ class FileTableReader(TableReader):
         self._sources = [storage.normalize(source) for source in source_list(uri)]
         self._union_columns = parse_flag("union_columns", union_columns)
         self._options = options
-        self._selection = Selection.parse(members=members, name_encoding=name_encoding)
+        self._selection = FileSelection.parse(members=members, name_encoding=name_encoding)
         self._replay = Replay()
         self._listed: tuple[list[StoredFile], collections.Counter[str]] | None = None
-        self._made_plan: _Plan | None = None
+        self._made_plan: _TablePlan | None = None
         self._limit: int | None = None
 
     @abstractmethod
     def _survey(
-        self, files: list[StoredFile], run: Run | None, limit: int | None
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> Sequence[TableFile]:
         """Find each file's columns and parts. It may stop once it has `limit` rows.
 
@@ -147,7 +147,7 @@ class FileTableReader(TableReader):
     def expect_at_most(self, records: int) -> None:
         self._limit = max(records, 1)
 
-    def prepare(self, run: Run | None = None) -> None:
+    def prepare(self, run: ParallelMap | None = None) -> None:
         """Survey the files now, instead of on first use, and with other processes' help."""
         with _planning:
             if self._made_plan is None and self._limit is not None:
@@ -167,13 +167,13 @@ class FileTableReader(TableReader):
         return f"{self.title} in {counted(len(files), 'file')}"
 
     @property
-    def _plan(self) -> _Plan:
+    def _plan(self) -> _TablePlan:
         if self._made_plan is None:
             self.prepare()
         assert self._made_plan
         return self._made_plan
 
-    def _make_plan(self, run: Run | None, limit: int | None) -> _Plan:
+    def _make_plan(self, run: ParallelMap | None, limit: int | None) -> _TablePlan:
         infos = self.input_files()
         assert self._listed
         skipped = self._listed[1].copy()
@@ -188,7 +188,7 @@ class FileTableReader(TableReader):
                 schemas[path] = pa.schema([*file.schema, *added])
         schema = _common_schema(schemas, self.columns, self._union_columns)
         shards = {path: (0, file.first_rows[-1]) for path, file in files.items()}
-        return _Plan(files, shards, partitions, schema, dict(+skipped))
+        return _TablePlan(files, shards, partitions, schema, dict(+skipped))
 
     def source_schema(self) -> pa.Schema:
         return self._plan.schema
@@ -236,7 +236,7 @@ class FileTableReader(TableReader):
 def run_here(
     function: Callable[[Any, Any], Any], shared: Any, items: Iterable[Any], threads: int = 16
 ) -> list[tuple[int, Any]]:
-    """A `Run` on threads, which hide an object store's delay."""
+    """A `ParallelMap` on threads, which hide an object store's delay."""
     with ThreadPoolExecutor(threads) as pool:
         return list(enumerate(pool.map(function, itertools.repeat(shared), items)))
 

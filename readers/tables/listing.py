@@ -13,12 +13,12 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from readers.detect import archive_kind
 from readers.errors import DataprepError
-from readers.files import kinds
-from readers.files.inputs import path_of
-from readers.files.scanning import Selection
-from readers.files.stored import Archive, StoredFile, list_archive
+from readers.inventory import kinds
+from readers.inventory.listing import path_of
+from readers.inventory.scanning import FileSelection
+from readers.inventory.sniffing import archive_kind
+from readers.inventory.stored import Archive, StoredFile, list_archive
 from readers.io import storage
 from readers.io.numbering import check_numbering
 from readers.io.sources import expand_sources
@@ -32,7 +32,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def list_files(
-    sources: Sequence[str], suffixes: Sequence[str], selection: Selection
+    sources: Sequence[str], suffixes: Sequence[str], selection: FileSelection
 ) -> tuple[list[StoredFile], collections.Counter[str]]:
     """The data files that paths, globs and folders name, and counts of the files left out.
 

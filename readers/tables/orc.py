@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.orc
 
 from readers.errors import DataprepError
-from readers.files.stored import StoredFile
+from readers.inventory.stored import StoredFile
 from readers.tables.binary import BinaryTableReader, in_batches, open_for_arrow
-from readers.tables.files import Run, TableFile, run_here
+from readers.tables.files import ParallelMap, TableFile, run_here
 
 # About how much larger a stripe is in memory. ORC's footer doesn't say.
 _INFLATION = 4
@@ -28,7 +28,7 @@ class OrcReader(BinaryTableReader):
     suffixes = (".orc",)
 
     def _survey(
-        self, files: list[StoredFile], run: Run | None, limit: int | None
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[TableFile]:
         return [file for _, file in run_here(_survey_file, self.columns, files)]
 

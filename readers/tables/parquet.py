@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from readers.errors import DataprepError
-from readers.files.stored import StoredFile
+from readers.inventory.stored import StoredFile
 from readers.io import storage
 from readers.tables.binary import (
     BATCH_BYTES,
@@ -21,7 +21,7 @@ from readers.tables.binary import (
     open_for_arrow,
     rows_per_batch,
 )
-from readers.tables.files import Run, TableFile, run_here
+from readers.tables.files import ParallelMap, TableFile, run_here
 
 _PART_BYTES = 1 << 20
 # What a batch may take if every row has the longest value of each dictionary.
@@ -50,7 +50,7 @@ class ParquetReader(BinaryTableReader):
     suffixes = (".parquet", ".parq", ".pq")
 
     def _survey(
-        self, files: list[StoredFile], run: Run | None, limit: int | None
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_ParquetFile]:
         surveyed = [file for _, file in run_here(_survey_file, self.columns, files)]
         parts = list(_int96_parts(surveyed, limit))

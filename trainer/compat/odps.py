@@ -70,14 +70,14 @@ class ODPSWriter:
 
     def from_iterator(self, records_iter: Iterable[Any], worker_index: int) -> None:
         """Each item is a row, or a list of rows. They are committed together."""
-        from readers.odps.upload import Upload
+        from readers.odps.upload import TableUpload
 
         rows = [row for item in records_iter for row in _rows_of(item)]
         if not rows:
             return
         partition = {"worker": str(worker_index)}
         self._table = self._table or self._find_or_create(partition)
-        upload = Upload(self._service, self._table, partition, "append")
+        upload = TableUpload(self._service, self._table, partition, "append")
         if widths := {len(row) for row in rows} - {len(upload.names)}:
             raise DataprepError(
                 f"{self._service.address} has the columns {', '.join(upload.names)}, and a row "

@@ -14,7 +14,7 @@ from readers.errors import DataprepError
 from readers.odps.address import Partition, parse_partition, parse_url
 from readers.odps.login import Login
 from readers.odps.service import Service
-from readers.odps.upload import Upload, column_definitions, create_table, find_table
+from readers.odps.upload import TableUpload, column_definitions, create_table, find_table
 from trainer.outputs.columns import Predicted, batch_of, spread
 from trainer.outputs.destination import Destination, Written
 from trainer.outputs.parts import PartFolder, read_stream, write_stream
@@ -32,13 +32,13 @@ def open_table(url: str, overwrite: bool) -> Destination:
     table = find_table(service)
     if table is None:
         return _NewTable(service, partition, mode)
-    return _ExistingTable(Upload(service, table, partition, mode))
+    return _ExistingTable(TableUpload(service, table, partition, mode))
 
 
 class _ExistingTable(Destination):
     """Each worker uploads its own parts, as the blocks of one session."""
 
-    def __init__(self, upload: Upload) -> None:
+    def __init__(self, upload: TableUpload) -> None:
         self._upload = upload
 
     def write_part(self, number: int, chunks: Iterable[Predicted], *, worker_id: int = 0) -> int:
@@ -85,7 +85,7 @@ class _NewTable(Destination):
                 "Check the data."
             )
         create_table(self._service, first.schema, self._partition)
-        upload = Upload(self._service, self._service.describe(), self._partition, self._mode)
+        upload = TableUpload(self._service, self._service.describe(), self._partition, self._mode)
         for block, number in enumerate(numbers):
             upload.write_block(block, functools.partial(self._read, number, upload))
         upload.commit(range(len(numbers)))
@@ -95,11 +95,11 @@ class _NewTable(Destination):
     def discard(self) -> None:
         self._parts.remove()
 
-    def _read(self, number: int, upload: Upload) -> Iterator[pa.RecordBatch]:
+    def _read(self, number: int, upload: TableUpload) -> Iterator[pa.RecordBatch]:
         return (_fitted(batch, upload) for batch in self._parts.read([number]))
 
 
-def _fitted(batch: pa.RecordBatch, upload: Upload) -> pa.RecordBatch:
+def _fitted(batch: pa.RecordBatch, upload: TableUpload) -> pa.RecordBatch:
     """An output with several values fills the table's ARRAY column, or its `name_0`, `name_1`..."""
     columns: list[tuple[str, pa.Array]] = []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):

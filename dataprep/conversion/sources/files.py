@@ -26,8 +26,8 @@ from readers.base import digest
 from readers.files.base import FileReader
 from readers.files.catalog import Catalog
 from readers.files.folder import FolderReader
-from readers.files.listing import Listing, ListingFullError, Member, Members
-from readers.files.samples import Grouper, Item, split_name
+from readers.inventory.listing import Listing, ListingFullError, Member, Members
+from readers.inventory.samples import Grouper, Item, split_name
 from readers.io import storage
 from readers.schema import Schema
 

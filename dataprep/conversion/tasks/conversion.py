@@ -16,8 +16,8 @@ from dataprep.runtime import journal
 from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
 from dataprep.runtime.userfile import UserCodeError, user_error
 from readers.errors import DataprepError, UnreadableFileError
-from readers.files.base import Item, Loader
-from readers.files.samples import Sample
+from readers.inventory.loader import Loader
+from readers.inventory.samples import Item, Sample
 from readers.io import storage
 
 _SINGLE = (dict, bytes)  # The usual results, which need no further look.

@@ -16,8 +16,7 @@ from readers.base import Task, check_count
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.folder_keys import folder_keys
 from readers.errors import DataprepError
-from readers.files.base import Item
-from readers.files.samples import Sample
+from readers.inventory.samples import Item, Sample
 from readers.schema import Schema
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dataprep.conversion.job import Job, Part
 from dataprep.encoding.features import SchemaConflictError
 from readers.errors import DataprepError
-from readers.files.listing import encode_name
+from readers.inventory.listing import encode_name
 from readers.schema import Schema
 
 if TYPE_CHECKING:

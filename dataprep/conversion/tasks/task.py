@@ -25,8 +25,9 @@ from dataprep.conversion.tasks.stream import Input, Stream, add_streams
 from dataprep.history.log import InputLog
 from readers.base import Task
 from readers.errors import DataprepError
-from readers.files.base import Item, Loader, file_row
-from readers.files.samples import Sample
+from readers.files.base import file_row
+from readers.inventory.loader import Loader
+from readers.inventory.samples import Item, Sample
 
 if TYPE_CHECKING:
     import pyarrow as pa

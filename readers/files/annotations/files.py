@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from readers.errors import DataprepError, UsageError
-from readers.files.inputs import Census, path_of
-from readers.files.listing import Member
-from readers.files.scanning import matches
-from readers.files.stored import StoredFile
+from readers.files.inputs import Census
+from readers.inventory.listing import Member, path_of
+from readers.inventory.scanning import matches
+from readers.inventory.stored import StoredFile
 from readers.io import storage
 from readers.options import parse_params
 
 
-class Found(NamedTuple):
+class FoundAnnotations(NamedTuple):
     """A file of annotations. If it lies in the source, `source` and `folder` say where."""
 
     file: StoredFile
@@ -63,9 +63,9 @@ class AnnotationFiles:
         """Whether a file of the source with this name holds the annotations."""
         return not self.stored and matches(name, [self.pattern, glob.escape(self.pattern)])
 
-    def take_from(self, census: Census) -> list[Found]:
+    def take_from(self, census: Census) -> list[FoundAnnotations]:
         """The files of annotations. Those that lie in the source stop being its inputs."""
-        outside = {file.path: Found(StoredFile(*file)) for file in self.stored}
+        outside = {file.path: FoundAnnotations(StoredFile(*file)) for file in self.stored}
 
         def is_wanted(member: Member) -> bool:
             return storage.join(member.path, member.name) in outside or self.names(member.name)
@@ -74,7 +74,7 @@ class AnnotationFiles:
         for source, member in census.take(is_wanted, "annotation files"):
             path = path_of(source, member)
             file = outside[path].file if path in outside else StoredFile.of(path, member)
-            inside[path] = Found(file, source, member.name.rpartition("/")[0])
+            inside[path] = FoundAnnotations(file, source, member.name.rpartition("/")[0])
         if not (outside or inside):
             raise DataprepError(
                 f"--annotations {self.pattern}: there is no such file, and no table of that name "

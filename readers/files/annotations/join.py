@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from readers.errors import DataprepError
-from readers.files.annotations.files import AnnotationFiles, Found
+from readers.files.annotations.files import AnnotationFiles, FoundAnnotations
 from readers.files.split_folders import split_of_file, split_of_folder
 from readers.io import storage
 from readers.wording import counted
@@ -37,7 +37,7 @@ class Join:
     """
 
     def __init__(
-        self, wanted: AnnotationFiles, found: Sequence[Found], files: Sequence[Named]
+        self, wanted: AnnotationFiles, found: Sequence[FoundAnnotations], files: Sequence[Named]
     ) -> None:
         from readers.files.annotations.sheets import read_sheet
 
@@ -106,7 +106,9 @@ def _endings(name: str) -> Iterator[str]:
         name = name.partition("/")[2]
 
 
-def _claims(place: Found, sheet: Sheet, files: Sequence[Named]) -> dict[str, list[Named]]:
+def _claims(
+    place: FoundAnnotations, sheet: Sheet, files: Sequence[Named]
+) -> dict[str, list[Named]]:
     """For each name in the sheet, the file that it stands for, or that with each suffix."""
     own_split = next(filter(None, map(split_of_folder, place.folder.split("/")[::-1])), None)
     files = [file for file in files if not own_split or file.split in (own_split, None)]
@@ -135,7 +137,7 @@ def _claims(place: Found, sheet: Sheet, files: Sequence[Named]) -> dict[str, lis
     return {key: _nearest(place, key, claimants) for key, claimants in claims.items()}
 
 
-def _nearest(place: Found, key: str, files: list[Named]) -> list[Named]:
+def _nearest(place: FoundAnnotations, key: str, files: list[Named]) -> list[Named]:
     """Of files in several folders, those beside the annotations, or in the split they are for."""
     if len(files) == 1:
         return files

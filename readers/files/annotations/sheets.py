@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
+import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -11,12 +12,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from readers.base import check_reader_options
 from readers.errors import DataprepError
-from readers.files import kinds
 from readers.files.annotations.files import AnnotationFiles
-from readers.files.stored import StoredFile
+from readers.inventory import kinds
+from readers.inventory.stored import StoredFile
 from readers.io import storage
-from readers.registry import open_reader
+from readers.tables import TABLE_READERS
 from readers.tables.base import check_columns
 from readers.tables.files import FileTableReader
 
@@ -70,15 +72,17 @@ def read_sheet(file: StoredFile, wanted: AnnotationFiles, names: Collection[str]
         except (ValueError, RecursionError):  # The JSON Lines reader says what is wrong, and where.
             document = None
         if isinstance(document, dict) and isinstance(document.get("images"), list):
-            return _Coco(file.path, document)
+            return _CocoSheet(file.path, document)
         kind = "jsonl"
     elif kind in kinds.UNREAD:
         raise DataprepError(f"{kinds.unread_problem(file.path, kind)}.")
-    table = open_reader(file.path, reader=kind if kind in kinds.TABLES else "csv", **wanted.options)
-    assert isinstance(table, FileTableReader)
+    name = kind if kind in TABLE_READERS else "csv"
+    reader_class = pkgutil.resolve_name(TABLE_READERS[name])
+    check_reader_options(name, reader_class, wanted.options)
+    table: FileTableReader = reader_class(file.path, **wanted.options)
     table.use_files([file])
     batches = [batch for task in table.tasks() for batch in table.read_batches(task)]
-    return _Table(file.path, pa.Table.from_batches(batches, table.schema), wanted, names)
+    return _TableSheet(file.path, pa.Table.from_batches(batches, table.schema), wanted, names)
 
 
 def spelled(name: object) -> str:
@@ -86,7 +90,7 @@ def spelled(name: object) -> str:
     return str(name).strip().replace("\\", "/").removeprefix("./").lstrip("/")
 
 
-class _Table(Sheet):
+class _TableSheet(Sheet):
     def __init__(
         self, path: str, table: pa.Table, wanted: AnnotationFiles, names: Collection[str]
     ) -> None:
@@ -141,7 +145,7 @@ def _key_column(path: str, table: pa.Table, names: Collection[str]) -> str:
     return best
 
 
-class _Coco(Sheet):
+class _CocoSheet(Sheet):
     """A row is one of `annotations`, with its category's name and its image's size added."""
 
     def __init__(self, path: str, document: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from readers.arrow.buffers import binary_array
 from readers.errors import DataprepError
-from readers.files.stored import StoredFile
+from readers.inventory.stored import StoredFile
 from readers.io.compressed import START, Entry, compression_of, inflate
 from readers.tables.files import TableFile
 from readers.tables.replay import Replay
@@ -30,7 +30,7 @@ MAX_RECORD_BYTES = 256 << 20
 T = TypeVar("T")
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     """Whole records, and the number of the line that they start on."""
 
     data: bytes
@@ -46,7 +46,7 @@ class BadText(Exception):
     def __init__(self, offset: int, problem: str) -> None:
         self.offset, self.problem = offset, problem
 
-    def located(self, path: str, block: Block) -> DataprepError:
+    def located(self, path: str, block: TextBlock) -> DataprepError:
         return DataprepError(f"{path}, line {block.line_at(self.offset)}: {self.problem}")
 
 
@@ -182,8 +182,8 @@ def end_line(data: bytes) -> bytes:
 
 
 def cut_blocks(
-    path: str, stream: Any, start: Block, record_end: Callable[[bytes, int], int | None]
-) -> Iterator[Block]:
+    path: str, stream: Any, start: TextBlock, record_end: Callable[[bytes, int], int | None]
+) -> Iterator[TextBlock]:
     """Cut `start` and the rest of `stream` into blocks.
 
     `record_end(data, at_least)` is the first end of a record past `at_least`, if `data` has one.
@@ -207,11 +207,11 @@ def cut_blocks(
                     + ". Check that its quotes are closed and that the file isn't cut short.",
                 )
         except BadText as fault:
-            raise fault.located(path, Block(data, line)) from None
+            raise fault.located(path, TextBlock(data, line)) from None
         if end is None:
             wanted = 2 * len(data)
             continue
-        block = Block(data[:end], line)
+        block = TextBlock(data[:end], line)
         yield block
         data, line = data[end:], line + count_lines(block.data)
         wanted = BLOCK_BYTES + BLOCK_BYTES // 8
@@ -231,13 +231,13 @@ def count_lines(data: bytes) -> int:
 
 
 def parse_ahead(
-    path: str, blocks: Iterable[Block], parse: Callable[[bytes], T]
-) -> Iterator[tuple[Block, T]]:
+    path: str, blocks: Iterable[TextBlock], parse: Callable[[bytes], T]
+) -> Iterator[tuple[TextBlock, T]]:
     """Each block with its parsed form, in order. Arrow parses a few ahead, on threads."""
     threads = min(pa.cpu_count(), 8)
-    pending: collections.deque[Future[tuple[Block, T]]] = collections.deque()
+    pending: collections.deque[Future[tuple[TextBlock, T]]] = collections.deque()
 
-    def parsed(block: Block) -> tuple[Block, T]:
+    def parsed(block: TextBlock) -> tuple[TextBlock, T]:
         try:
             return block, parse(block.data)
         except BadText as fault:

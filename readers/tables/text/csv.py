@@ -12,16 +12,16 @@ from typing import Any
 import pyarrow as pa
 
 from readers.errors import DataprepError
-from readers.files.scanning import parse_encoding
-from readers.files.stored import StoredFile
+from readers.inventory.scanning import parse_encoding
+from readers.inventory.stored import StoredFile
 from readers.options import parse_count, parse_flag, parse_list
 from readers.tables.base import check_columns, repeated
-from readers.tables.files import FileTableReader, Run
+from readers.tables.files import FileTableReader, ParallelMap
 from readers.tables.text.blocks import (
     BLOCKS_PER_BATCH,
     MAX_RECORD_BYTES,
     BadText,
-    Block,
+    TextBlock,
     TextFile,
     cut_blocks,
     end_line,
@@ -31,8 +31,8 @@ from readers.tables.text.cells import parse_types
 from readers.tables.text.header import Header, HeaderOptions, read_header
 from readers.tables.text.inference import (
     NULL_SPELLINGS,
-    Column,
-    Conversion,
+    CellParser,
+    ColumnSurvey,
     merge_columns,
     shown_decimal,
 )
@@ -45,7 +45,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 
 
 @dataclass(frozen=True)
-class _Options:
+class _CsvOptions:
     layout: HeaderOptions
     encoding: str
     types: dict[str, pa.DataType]
@@ -62,7 +62,7 @@ class _CsvFile(TextFile):
     """
 
     header: Header | None = None
-    conversions: Mapping[str, Conversion | None] = field(default_factory=dict)
+    conversions: Mapping[str, CellParser | None] = field(default_factory=dict)
     text_nulls: Sequence[str] = ()
     literal: Sequence[str] = ()
     total_label: str = ""
@@ -109,7 +109,7 @@ class CsvReader(FileTableReader):
                 "names must all differ, and come with header=false if the first row is data, or "
                 "header=true if it holds names to replace."
             )
-        options = _Options(
+        options = _CsvOptions(
             layout,
             encoding=parse_encoding("encoding", encoding),
             types=parse_types(types),
@@ -129,10 +129,12 @@ class CsvReader(FileTableReader):
         )
 
     def _survey(
-        self, files: list[StoredFile], run: Run | None, limit: int | None
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_CsvFile]:
-        options: _Options = self._options
-        surveyed, findings = survey_files(files, functools.partial(_Columns, options), run, limit)
+        options: _CsvOptions = self._options
+        surveyed, findings = survey_files(
+            files, functools.partial(_CsvFindings, options), run, limit
+        )
         columns = findings.columns
         headers = [file.header for file in surveyed if file.header]
         if not headers:
@@ -192,22 +194,22 @@ def _parse_delimiter(value: str) -> str:
     return delimiter
 
 
-class _Columns:
+class _CsvFindings:
     """The `Findings` of CSV files."""
 
-    def __init__(self, options: _Options) -> None:
+    def __init__(self, options: _CsvOptions) -> None:
         self._options = options
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, ColumnSurvey] = {}
 
     def survey(self, info: StoredFile, limit: int | None) -> _CsvFile:
         return _survey_file(info, self._options, self.columns, limit)
 
-    def merge(self, later: _Columns) -> bool:
+    def merge(self, later: _CsvFindings) -> bool:
         return merge_columns(self.columns, later.columns)
 
 
 def _survey_file(
-    info: StoredFile, options: _Options, columns: dict[str, Column], limit: int | None
+    info: StoredFile, options: _CsvOptions, columns: dict[str, ColumnSurvey], limit: int | None
 ) -> _CsvFile:
     """Index a file, and show its values to `columns`, which gains those that are new."""
     file: _CsvFile = _CsvFile.begin(info, options.encoding)
@@ -221,10 +223,10 @@ def _survey_file(
         for name in header.names:
             if name not in columns:
                 stated = options.types.get(name)
-                columns[name] = Column.begin(
+                columns[name] = ColumnSurvey.begin(
                     name, stated, spellings, options.decimal, options.date_format
                 )
-        rest = Block(sample.data[header.data_start :], sample.line_at(header.data_start))
+        rest = TextBlock(sample.data[header.data_start :], sample.line_at(header.data_start))
         survey = functools.partial(
             header.dialect.survey,
             names=header.names,
@@ -247,7 +249,7 @@ def _survey_file(
     return file
 
 
-def _find_header(path: str, stream: Any, layout: HeaderOptions) -> tuple[Header | None, Block]:
+def _find_header(path: str, stream: Any, layout: HeaderOptions) -> tuple[Header | None, TextBlock]:
     data, wanted = b"", _SAMPLE_BYTES
     while True:
         data += stream.read(wanted - len(data))
@@ -259,14 +261,17 @@ def _find_header(path: str, stream: Any, layout: HeaderOptions) -> tuple[Header 
                 problem = "the first row never ends. Check that its quotes are closed."
                 raise BadText(max(data.find(b'"'), 0), problem)
         except BadText as fault:
-            raise fault.located(path, Block(data, 1)) from None
+            raise fault.located(path, TextBlock(data, 1)) from None
         if header or at_end:
-            return header, Block(data, 1)
+            return header, TextBlock(data, 1)
         wanted *= 8
 
 
 def _observe(
-    path: str, header: Header, parsed: list[tuple[Block, pa.Table]], columns: dict[str, Column]
+    path: str,
+    header: Header,
+    parsed: list[tuple[TextBlock, pa.Table]],
+    columns: dict[str, ColumnSurvey],
 ) -> None:
     def locate(row: int, text: str) -> str:
         for block, table in parsed:

@@ -29,7 +29,7 @@ Locate = Callable[[int, str], str]
 
 
 @dataclass(frozen=True)
-class Conversion:
+class CellParser:
     """How a column's text becomes values. `nulls` is empty if no cell needs tidying first."""
 
     reading: Reading
@@ -43,7 +43,7 @@ class Conversion:
 
 
 @dataclass
-class Column:
+class ColumnSurvey:
     """The readings that fit all of a column's values so far. With none left, it is text."""
 
     name: str
@@ -66,7 +66,7 @@ class Column:
         spellings: Sequence[str] = NULL_SPELLINGS,
         decimal: str | None = None,
         date_format: str | None = None,
-    ) -> Column:
+    ) -> ColumnSurvey:
         readings = [] if stated == pa.string() else readings_for(stated, decimal, date_format)
         return cls(
             name, readings, ("", *spellings), stated, bool(date_format), is_blank=stated is None
@@ -99,15 +99,15 @@ class Column:
         self.readings = left
         self.values_seen += len(values)
 
-    def agrees_with(self, later: Column) -> bool:
+    def agrees_with(self, later: ColumnSurvey) -> bool:
         """Whether `merge` gives what observing the later values would have."""
         is_text_already = not self.readings
         return is_text_already or not self.values_seen or bool(self._shared_readings(later))
 
-    def _shared_readings(self, later: Column) -> list[Reading]:
+    def _shared_readings(self, later: ColumnSurvey) -> list[Reading]:
         return [reading for reading in self.readings if reading in later.readings]
 
-    def merge(self, later: Column) -> None:
+    def merge(self, later: ColumnSurvey) -> None:
         """Take in what was observed of later values."""
         if self.readings:
             self.readings = self._shared_readings(later)
@@ -122,7 +122,7 @@ class Column:
         typed = pc.match_substring_regex(values[:1000], LOOKS_TYPED)
         return self.values_seen > 0 or 2 * typed.true_count >= len(typed)
 
-    def conversion(self, decimal: str | None, semicolons: bool) -> Conversion | None:
+    def conversion(self, decimal: str | None, semicolons: bool) -> CellParser | None:
         """The one right reading, or None for text. `decimal` is the table's mark, if known."""
         if self.misfit and self.stated is not None:
             raise DataprepError(
@@ -143,7 +143,7 @@ class Column:
             best = self._number_reading(decimal, semicolons)
         elif self.example and best.date_format and not self.has_own_format:
             self._check_date_reading()
-        return Conversion(best, () if self.is_tidy else tuple(self.spellings))
+        return CellParser(best, () if self.is_tidy else tuple(self.spellings))
 
     def _number_reading(self, decimal: str | None, semicolons: bool) -> Reading:
         best = {reading.decimal: reading for reading in reversed(self.readings)}
@@ -190,7 +190,7 @@ def _cite(texts: pa.Array, row: int, locate: Locate) -> str:
     return f"{locate(row, text)} holds {text[:60]!r}"
 
 
-def merge_columns(columns: dict[str, Column], later: dict[str, Column]) -> bool:
+def merge_columns(columns: dict[str, ColumnSurvey], later: dict[str, ColumnSurvey]) -> bool:
     """Merge all the later columns in, or none if some don't agree."""
     if not all(columns[name].agrees_with(later[name]) for name in columns.keys() & later.keys()):
         return False
@@ -200,7 +200,7 @@ def merge_columns(columns: dict[str, Column], later: dict[str, Column]) -> bool:
     return True
 
 
-def shown_decimal(columns: Collection[Column]) -> str | None:
+def shown_decimal(columns: Collection[ColumnSurvey]) -> str | None:
     """The decimal mark, if some columns can be read with one and none only with the other."""
     marks = [{r.decimal for r in column.readings if r.is_number} for column in columns]
     shown = {mark for options in marks if len(options) == 1 for mark in options}

@@ -20,7 +20,7 @@ MAX_NESTING = 64
 # Arrow's parser takes no line of over a million bytes.
 LONGEST_FOR_ARROW = 900_000
 
-Place = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 _EXACT_IN_FLOAT = 2**53
 _LONG_NUMBER = re.compile(rb"\d{16}")
@@ -156,7 +156,7 @@ def without_timestamps(type: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(type) else type
 
 
-def leaves(type: pa.DataType, place: Place = ()) -> Iterator[tuple[Place, pa.DataType]]:
+def leaves(type: pa.DataType, place: KeyPath = ()) -> Iterator[tuple[KeyPath, pa.DataType]]:
     """The plain types inside a type, each with the keys that lead to it."""
     if pa.types.is_struct(type):
         for field in type:
@@ -167,7 +167,7 @@ def leaves(type: pa.DataType, place: Place = ()) -> Iterator[tuple[Place, pa.Dat
         yield place, type
 
 
-def wide_integers(data: bytes, table: pa.Table) -> dict[Place, int]:
+def wide_integers(data: bytes, table: pa.Table) -> dict[KeyPath, int]:
     """The places with an integer that float64 would round, each with its line's offset."""
     if table.num_columns > _MANY_COLUMNS and not _LONG_NUMBER.search(data):
         return {}
@@ -177,7 +177,7 @@ def wide_integers(data: bytes, table: pa.Table) -> dict[Place, int]:
         for chunk in column.chunks
         for place in _large_places(chunk, (name,))
     }
-    found: dict[Place, int] = {}
+    found: dict[KeyPath, int] = {}
     for offset, line in filled_lines(data) if suspects else ():
         for place in suspects.intersection(_wide_places(json.loads(line, parse_int=_Number), ())):
             found.setdefault(place, offset)
@@ -186,7 +186,7 @@ def wide_integers(data: bytes, table: pa.Table) -> dict[Place, int]:
     return found
 
 
-def _large_places(array: pa.Array, place: Place) -> Iterator[Place]:
+def _large_places(array: pa.Array, place: KeyPath) -> Iterator[KeyPath]:
     if pa.types.is_struct(array.type):
         for index, field in enumerate(array.type):
             yield from _large_places(array.field(index), (*place, field.name))
@@ -198,7 +198,7 @@ def _large_places(array: pa.Array, place: Place) -> Iterator[Place]:
             yield place
 
 
-def _wide_places(value: Any, place: Place) -> Iterator[Place]:
+def _wide_places(value: Any, place: KeyPath) -> Iterator[KeyPath]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _wide_places(item, (*place, key))

@@ -18,13 +18,13 @@ import pyarrow as pa
 import pyarrow.json
 
 from readers.errors import DataprepError
-from readers.files.scanning import parse_encoding
-from readers.files.stored import StoredFile
+from readers.inventory.scanning import parse_encoding
+from readers.inventory.stored import StoredFile
 from readers.tables.base import check_columns
-from readers.tables.files import FileTableReader, Run, wider_type
+from readers.tables.files import FileTableReader, ParallelMap, wider_type
 from readers.tables.text.blocks import (
     BadText,
-    Block,
+    TextBlock,
     TextFile,
     check_utf8,
     count_lines,
@@ -33,7 +33,7 @@ from readers.tables.text.blocks import (
     parse_ahead,
 )
 from readers.tables.text.cells import parse_types
-from readers.tables.text.inference import Column, Conversion, merge_columns
+from readers.tables.text.inference import CellParser, ColumnSurvey, merge_columns
 from readers.tables.text.json_values import (
     LONGEST_FOR_ARROW,
     check_nesting,
@@ -56,7 +56,7 @@ _CELLS_READ_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True)
-class _Options:
+class _JsonOptions:
     columns: list[str] | None
     types: dict[str, pa.DataType]
     encoding: str
@@ -66,11 +66,11 @@ class _Options:
 class _JsonFile(TextFile):
     """is_regular: whether Arrow can take the lines as they are, without `rewrite`."""
 
-    conversions: Mapping[str, Conversion | None] = field(default_factory=dict)
+    conversions: Mapping[str, CellParser | None] = field(default_factory=dict)
     is_regular: bool = True
 
 
-class _Parsed(NamedTuple):
+class _SurveyedLines(NamedTuple):
     """What some lines showed. They start at `offset` in their block.
 
     stated: the text of the keys whose type was given.
@@ -111,14 +111,16 @@ class JsonLinesReader(FileTableReader):
             members=members,
             name_encoding=name_encoding,
         )
-        self._options = _Options(
+        self._options = _JsonOptions(
             self.columns, parse_types(types), parse_encoding("encoding", encoding)
         )
 
     def _survey(
-        self, files: list[StoredFile], run: Run | None, limit: int | None
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_JsonFile]:
-        surveyed, keys = survey_files(files, functools.partial(_Keys, self._options), run, limit)
+        surveyed, keys = survey_files(
+            files, functools.partial(_JsonFindings, self._options), run, limit
+        )
         if not any(file.first_rows[-1] for file in surveyed):
             raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
         schema, conversions = keys.conclude()
@@ -160,14 +162,16 @@ class JsonLinesReader(FileTableReader):
                 yield batch
 
 
-class _Keys:
+class _JsonFindings:
     """The `Findings` of JSON Lines files."""
 
-    def __init__(self, options: _Options) -> None:
+    def __init__(self, options: _JsonOptions) -> None:
         self._options = options
         self._types: dict[str, pa.DataType] = {}
         self._wide: dict[tuple[str, ...], str] = {}
-        self._stated = {name: Column.begin(name, t, (), ".") for name, t in options.types.items()}
+        self._stated = {
+            name: ColumnSurvey.begin(name, t, (), ".") for name, t in options.types.items()
+        }
 
     def survey(self, info: StoredFile, limit: int | None) -> _JsonFile:
         file: _JsonFile = _JsonFile.begin(info, self._options.encoding)
@@ -175,11 +179,11 @@ class _Keys:
             head = stream.read(len(codecs.BOM_UTF8))
             if head == codecs.BOM_UTF8:
                 file.offsets[0], head = len(head), b""
-            blocks = cut_blocks(info.path, stream, Block(head, 1), _line_end)
+            blocks = cut_blocks(info.path, stream, TextBlock(head, 1), _line_end)
             survey = functools.partial(_survey_block, self._options)
             for block, parts in parse_ahead(info.path, blocks, survey):
                 for part in parts:
-                    rest = Block(block.data[part.offset :], block.line_at(part.offset))
+                    rest = TextBlock(block.data[part.offset :], block.line_at(part.offset))
                     self._observe(info.path, rest, part)
                     file.skipped["empty rows"] += part.empty_lines
                     file.is_regular &= part.is_regular
@@ -188,7 +192,7 @@ class _Keys:
                     break
         return file
 
-    def merge(self, later: _Keys) -> bool:
+    def merge(self, later: _JsonFindings) -> bool:
         wider = {k: wider_type(self._types.get(k, type), type) for k, type in later._types.items()}
         types = self._types | wider
         if any(type is None for type in wider.values()) or _count_leaves(types.values()) > MAX_KEYS:
@@ -198,7 +202,7 @@ class _Keys:
         self._types, self._wide = types, later._wide | self._wide
         return True
 
-    def _observe(self, path: str, block: Block, parsed: _Parsed) -> None:
+    def _observe(self, path: str, block: TextBlock, parsed: _SurveyedLines) -> None:
         is_wider = False
         for name, type in zip(parsed.schema.names, parsed.schema.types, strict=True):
             known = self._types.get(name)
@@ -224,7 +228,7 @@ class _Keys:
             if stated.readings and name in parsed.stated.schema.names:
                 stated.observe(parsed.stated[name].combine_chunks().cast(pa.string()), locate)
 
-    def _conflict(self, block: Block, name: str, known: pa.DataType) -> BadText:
+    def _conflict(self, block: TextBlock, name: str, known: pa.DataType) -> BadText:
         for offset, line in filled_lines(block.data):
             alone = json.dumps({name: json.loads(outline(line, offset)).get(name)}).encode()
             type = without_timestamps(_parse(alone).schema.field(name).type)
@@ -232,7 +236,7 @@ class _Keys:
                 return _changed_type(offset, name, f"{known} before, and {type} here")
         return _changed_type(0, name, f"{known} before, and something else from here on")
 
-    def conclude(self) -> tuple[pa.Schema, dict[str, Conversion | None]]:
+    def conclude(self) -> tuple[pa.Schema, dict[str, CellParser | None]]:
         for name, type in self._types.items():
             for place, leaf in leaves(type, (name,)):
                 if place in self._wide and pa.types.is_floating(leaf):
@@ -280,7 +284,7 @@ def _parts(data: bytes, most_lines: int) -> list[bytes]:
     return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
 
 
-def _survey_block(options: _Options, data: bytes) -> list[_Parsed]:
+def _survey_block(options: _JsonOptions, data: bytes) -> list[_SurveyedLines]:
     check_utf8(data)
     data = end_line(data)
     starts = line_starts(data)
@@ -289,7 +293,7 @@ def _survey_block(options: _Options, data: bytes) -> list[_Parsed]:
     if len(data) - (last := int(starts[-2])) > LONGEST_FOR_ARROW:
         data = data[:last] + outline(data[last:], last)
         starts[-1] = len(data)
-    parts: list[_Parsed] = []
+    parts: list[_SurveyedLines] = []
     first, lines = 0, len(starts) - 1
     while first < lines:
         may_be_wide = len(parts[-1].schema) > _WIDE_KEYS if parts else lines > 2 * _WIDE_KEYS
@@ -302,7 +306,7 @@ def _survey_block(options: _Options, data: bytes) -> list[_Parsed]:
     return parts
 
 
-def _survey_lines(options: _Options, data: bytes, edges: np.ndarray) -> _Parsed:
+def _survey_lines(options: _JsonOptions, data: bytes, edges: np.ndarray) -> _SurveyedLines:
     lines, firsts = len(edges) - 1, np.frombuffer(data, np.uint8)[edges[:-1] - edges[0]]
     rows = objects = int(np.count_nonzero(firsts == ord("{")))
     if objects != lines:
@@ -320,7 +324,7 @@ def _survey_lines(options: _Options, data: bytes, edges: np.ndarray) -> _Parsed:
         table = table.select([name for name in options.columns if name in table.schema.names])
     stated = table.select([name for name in options.types if name in table.schema.names])
     wide = wide_integers(data, table)
-    return _Parsed(
+    return _SurveyedLines(
         int(edges[0]),
         table.num_rows,
         table.schema,
@@ -331,7 +335,7 @@ def _survey_lines(options: _Options, data: bytes, edges: np.ndarray) -> _Parsed:
     )
 
 
-def _parse_rewritten(data: bytes, options: _Options) -> pa.Table:
+def _parse_rewritten(data: bytes, options: _JsonOptions) -> pa.Table:
     lines = rewrite(data, options.columns, options.types, finite=True).split(b"\n")
     # Stated as text, so that Arrow doesn't take any for timestamps.
     stated = pa.schema((name, pa.string()) for name in options.types)

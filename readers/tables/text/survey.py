@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self, TypeVar
 
-from readers.files.stored import StoredFile
-from readers.tables.files import Run
+from readers.inventory.stored import StoredFile
+from readers.tables.files import ParallelMap
 
 # Small files are surveyed together, since a column's first values cost the most.
 _GROUP_BYTES = 8 << 20
@@ -26,7 +26,7 @@ F = TypeVar("F", bound=Findings)
 
 
 def survey_files(
-    files: list[StoredFile], begin: Callable[[], F], run: Run | None, limit: int | None
+    files: list[StoredFile], begin: Callable[[], F], run: ParallelMap | None, limit: int | None
 ) -> tuple[list[Any], F]:
     """The surveyed files and their findings. With `limit`, only as many as hold that many rows."""
     if run is None or limit is not None:

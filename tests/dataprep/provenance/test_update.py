@@ -12,7 +12,7 @@ import pytest
 import dataprep
 from dataprep.history.trace import trace
 from readers import DataprepError, open_reader
-from readers.files.loader import Loader
+from readers.inventory.loader import Loader
 from tests import commands
 from tests.archives import write_tar
 from tests.odps.projects import server  # noqa: F401

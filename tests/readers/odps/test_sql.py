@@ -137,14 +137,16 @@ def test_an_interrupted_statement_is_stopped(server, monkeypatch):
 
 
 def test_rows_reach_a_delta_table_by_key_and_only_at_the_commit(server):
-    from readers.odps.upload import Upload
+    from readers.odps.upload import TableUpload
 
     url = server.create(COLUMNS, {"p=a": people(0, 5), "p=b": people(0, 1)}, keys={"p": "string"})
     server.table(url).primary_key = ["id"]
 
     def write(partition, mode, rows):
         service, before = service_of(url), dict(server.table(url).parts)
-        upload = pickle.loads(pickle.dumps(Upload(service, service.describe(), partition, mode)))
+        upload = pickle.loads(
+            pickle.dumps(TableUpload(service, service.describe(), partition, mode))
+        )
         upload.write_block(0, lambda: map(upload.conform, rows.to_batches()))
         assert server.table(url).parts == before
         upload.commit([0])

@@ -6,9 +6,9 @@ import functools
 from typing import Any, BinaryIO
 
 from readers.errors import UnreadableFileError, corrupt
-from readers.files.archives.zip import open_zipped, read_zipped
-from readers.files.listing import Member, Packing
-from readers.files.samples import Sample
+from readers.inventory.archives.zip import open_zipped, read_zipped
+from readers.inventory.listing import Member, Packing
+from readers.inventory.samples import Sample
 from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
 from readers.io.window import open_window

@@ -13,7 +13,7 @@ import zlib
 from typing import Any, BinaryIO
 
 from readers.errors import DataprepError, UnreadableFileError, corrupt
-from readers.files.listing import Admit, Listing, Member, Packing, Place, encode_name
+from readers.inventory.listing import Admit, Listing, Member, Packing, Place, encode_name
 from readers.io import storage
 from readers.io.compressed import check_inflation, new_inflater
 

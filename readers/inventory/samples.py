@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from readers.errors import DataprepError
-from readers.files.listing import Member
+from readers.inventory.listing import Member
 from readers.wording import counted
 
 

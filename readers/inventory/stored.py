@@ -8,9 +8,9 @@ import shutil
 from typing import BinaryIO, NamedTuple
 
 from readers.errors import DataprepError
-from readers.files.listing import Listing, Member, Packing
-from readers.files.loader import open_member
-from readers.files.scanning import Scanner, Selection
+from readers.inventory.listing import Listing, Member, Packing
+from readers.inventory.loader import open_member
+from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.io import storage
 from readers.io.compressed import inflate
 from readers.io.scratch import Scratch
@@ -24,7 +24,7 @@ class Archive(NamedTuple):
 
     file: storage.FileInfo
     kind: str
-    selection: Selection
+    selection: FileSelection
 
 
 class StoredFile(NamedTuple):
@@ -74,7 +74,7 @@ class StoredFile(NamedTuple):
 @functools.cache
 def list_archive(archive: Archive) -> Listing:
     listing = Listing(archive.file.path)
-    Scanner(listing, archive.selection, _scratch).add_archive(archive.file.path, archive.kind)
+    SourceScanner(listing, archive.selection, _scratch).add_archive(archive.file.path, archive.kind)
     return listing
 
 

@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from readers.io import storage
+
 _DOT_FILE = re.compile(rb"/\.(?!\.?/)")
 
 
@@ -154,3 +156,9 @@ class Listing:
 
 # Tells whether a file of that name belongs in the listing. If not, it counts it there as skipped.
 Admit = Callable[[Listing, bytes], bool]
+
+
+def path_of(source: str, member: Member) -> str:
+    """A file's place, for a message: its path, or its archive's with its own name added."""
+    holder = member.path if member.packing == Packing.LOOSE else source
+    return storage.join(holder, member.name.removeprefix("./"))

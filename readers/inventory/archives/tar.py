@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable
 from typing import BinaryIO
 
-from readers.files.archives import tar_headers
-from readers.files.archives.tar_links import resolve_links
-from readers.files.listing import Admit, Listing, Place, encode_name
+from readers.inventory.archives import tar_headers
+from readers.inventory.archives.tar_links import resolve_links
+from readers.inventory.listing import Admit, Listing, Place, encode_name
 from readers.io import storage
 from readers.io.compressed import compression_of, inflate
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from readers.errors import DataprepError
-from readers.files import kinds
-from readers.files.archives.tar import list_tar
-from readers.files.archives.zip import list_zip
-from readers.files.listing import (
+from readers.inventory import kinds
+from readers.inventory.archives.tar import list_tar
+from readers.inventory.archives.zip import list_zip
+from readers.inventory.listing import (
     Admit,
     Listing,
     Member,
@@ -23,7 +23,7 @@ from readers.files.listing import (
     encode_name,
     is_dot_file,
 )
-from readers.files.loader import Loader, open_member
+from readers.inventory.loader import Loader, open_member
 from readers.io import storage
 from readers.io.compressed import check_inflation
 from readers.io.limits import MAX_ARCHIVE_DEPTH
@@ -31,7 +31,7 @@ from readers.options import parse_flag, parse_list
 
 
 @dataclass(frozen=True)
-class Selection:
+class FileSelection:
     """The reader options that say which files are inputs. docs/sources.md describes them."""
 
     nested: bool = False
@@ -46,7 +46,7 @@ class Selection:
         members: str | Sequence[str] = (),
         name_encoding: str = "utf-8",
         dot_files: bool | str = False,
-    ) -> Selection:
+    ) -> FileSelection:
         return cls(
             parse_flag("nested", nested),
             tuple(parse_list(members)),
@@ -56,7 +56,7 @@ class Selection:
 
     def changed(self) -> dict[str, Any]:
         """The options that aren't at their defaults."""
-        return {k: value for k, value in vars(self).items() if value != getattr(Selection, k)}
+        return {k: value for k, value in vars(self).items() if value != getattr(FileSelection, k)}
 
     def reason_to_skip(self, name: bytes) -> str | None:
         if not self.dot_files:
@@ -89,7 +89,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(f"/{name}", f"*/{p.removeprefix('./')}") for p in patterns)
 
 
-class Scanner:
+class SourceScanner:
     """Fills one source's listing.
 
     spool: names a new file, for a copy of what can't be read by offset where it lies.
@@ -99,7 +99,7 @@ class Scanner:
     def __init__(
         self,
         listing: Listing,
-        selection: Selection,
+        selection: FileSelection,
         spool: Callable[[], str],
         admit: Admit | None = None,
     ) -> None:

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from readers.errors import corrupt
-from readers.files.archives.tar_headers import HARD_LINK, Entry
-from readers.files.listing import Member, decode_name
+from readers.inventory.archives.tar_headers import HARD_LINK, Entry
+from readers.inventory.listing import Member, decode_name
 from readers.io.limits import MAX_LINK_DEPTH
 
 

@@ -11,7 +11,7 @@ from readers import CorruptDataError, DataprepError, Task, open_reader, recordio
 from tests.archives import write_tar
 from tests.stored import manifest_of, parse, read_all, records_of
 
-FIXTURES = Path(__file__).parent.parent / "fixtures" / "dataset-v1"
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "dataset-v1"
 
 
 @pytest.fixture(scope="module")
