@@ -5,8 +5,10 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PUBLIC := dataprep readers readers.examples readers.odps readers.recordio readers.tensorflow \
+  readers.testing readers.tfrecord readers.torch trainer trainer.callbacks trainer.layers
 
-.PHONY: demo test test-system test-oldest test-quick lint bench fuzz java
+.PHONY: demo test test-system test-oldest test-quick lint docs bench fuzz java
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -35,6 +37,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/api $(PUBLIC)
 
 bench: java $(VENV)/.dev
 	$(BIN)/python -m benchmarks

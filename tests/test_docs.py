@@ -1,6 +1,7 @@
 """Runs each page's `bash` and `python` blocks in order, in a folder with the files that they name.
 
 A block that needs a cluster, a warehouse or the reader's own files is marked `sh` or `text`.
+A block whose first line is `# NAME.py` is saved under that name instead of being run.
 """
 
 import os
@@ -17,7 +18,7 @@ import pytest
 import dataprep
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, languages="bash|python"):
@@ -76,7 +77,10 @@ def test_the_commands_run(page, named_files, tmp_path):
     if page.name == "recipes.md":
         download_gpt2_tokenizer()
     for language, code in blocks(page):
-        run_block(language, code, folder)
+        if named := re.match(r"# ([\w-]+\.py)\n", code):
+            (folder / named[1]).write_text(code)
+        else:
+            run_block(language, code, folder)
 
 
 @pytest.mark.system

@@ -40,9 +40,9 @@ NEEDS = {
 }
 IMPORT_ALL = """
 import importlib, sys
-from tests.surface import PUBLIC_MODULES
+from tests import public
 
-for name in set(PUBLIC_MODULES) - set(sys.argv):
+for name in set(public.MODULES) - set(sys.argv):
     module = importlib.import_module(name)
     for member in module.__all__:
         if f"{name}.{member}" not in sys.argv:
