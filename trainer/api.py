@@ -23,14 +23,14 @@ from trainer.data.opening import job_opener, reaching, scored_source
 from trainer.data.sources import Selection, open_data, open_for_scoring, open_for_training
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
-from trainer.distribute.launch.faults import WorkerLostError, is_lost_peer
-from trainer.model.card import Card, check_classes
+from trainer.faults import WorkerLostError, is_lost_peer
 from trainer.model.fitting import starting_card
 from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
 from trainer.outputs import open_destination
 from trainer.randomness import preserving_random_state
 from trainer.results import EvaluateResult, PredictResult, TrainResult
-from trainer.training.checkpoints import find_weights
+from trainer.store.card import Card, check_classes
+from trainer.store.checkpoints import find_weights
 from trainer.training.job import Assignment, token_in
 
 Scoring = TypeVar("Scoring", bound=EvaluateOptions)
@@ -67,7 +67,7 @@ def train(
         job = Assignment(checked, reader, eval_reader, card, _shipped(checked, code), token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
-        return _run("runs:run_training", job, checked, progress)[0]
+        return _run("distribute.allreduce:train", job, checked, progress)[0]
 
 
 def _training_data(
@@ -104,7 +104,7 @@ def evaluate(
             reader = open_for_scoring(source, job_opener(checked, code))
             check_classes(card.class_names, reader)
             job = _scoring_job(checked, reader, card, code)
-            records, metrics = _run("runs:run_evaluation", job, checked, progress)[0]
+            records, metrics = _run("training.runs:run_evaluation", job, checked, progress)[0]
     return EvaluateResult(records=records, metrics=metrics)
 
 
@@ -144,7 +144,7 @@ def predict(
         reader = open_data(source, job_opener(checked, code))
         keys = Selection(reader, checked.key_columns) if checked.key_columns else None
         order = (_scoring_job(checked, reader, card, code), keys, destination)
-        counts = _run("prediction:run_prediction", order, checked, progress)
+        counts = _run("training.prediction:run_prediction", order, checked, progress)
         written = destination.commit(range(len(counts)))
     return PredictResult(records=sum(counts), escaped=written.escaped)
 
@@ -192,12 +192,12 @@ def _shipped(options: Options, code: Bundle) -> Bundle | None:
 
 @dataclass(frozen=True)
 class _Run:
-    """A function of `trainer.training`, by name, so that the launcher needn't import TensorFlow."""
+    """A function of `trainer`, by name, so that the launcher needn't import TensorFlow."""
 
     name: str
 
     def __call__(self, *arguments: Any) -> Any:
-        run = pkgutil.resolve_name(f"trainer.training.{self.name}")
+        run = pkgutil.resolve_name(f"trainer.{self.name}")
         with warnings.catch_warnings():
             # Keras warns at each trace of a dict of one feature, which it then takes rightly.
             warnings.filterwarnings("ignore", r"The structure of `inputs`.*\nExpected: \w+\n")
@@ -227,10 +227,10 @@ def _run(name: str, payload: Any, options: Options, progress: OnProgress | None)
             progress=progress,
         )
     require("tensorflow", "train")
-    from trainer.distribute.group import Group
+    from trainer.distribute.group import CollectiveGroup
 
     try:
-        return [_Run(name)(payload, Group.join(options.worker_timeout), progress)]
+        return [_Run(name)(payload, CollectiveGroup.join(options.worker_timeout), progress)]
     except Exception as error:
         if cluster is None or not is_lost_peer(error):
             raise

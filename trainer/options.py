@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,11 +13,11 @@ from dataprep.runtime.engines import ENGINES
 from readers.errors import UsageError
 from readers.io import storage
 from readers.options import check_integer, parse_list, parse_params
-from trainer.model.classweights import parse_class_weights
-from trainer.training.requirements import parse_requirements
+from trainer.requirements import parse_requirements
 
 Location = str | os.PathLike[str]
 
+BALANCED = "balanced"
 _AT_LEAST = {
     "batch_size": 1,
     "workers": 1,
@@ -186,3 +188,25 @@ class PredictOptions(EvaluateOptions):
             self._set("class_names", parse_list(self.class_names))
         if self.output is None and self.class_names:
             raise UsageError("--class-names adds a column to the output. Give --output.")
+
+
+def parse_class_weights(given: Mapping[Any, float] | str) -> dict[str, float] | str:
+    """`BALANCED`, or the weights by the number or the name of each class, as text."""
+    if given == BALANCED:
+        return BALANCED
+    wrong = UsageError(
+        f'--class-weights takes "{BALANCED}", or classes with weights of 0 or more, each once, '
+        f'as in "0=1,1=5" or "cat=2"; got {given!r}.'
+    )
+    try:
+        if isinstance(given, str):
+            entries = re.split("[,;]", given.strip().strip("{}"))
+            pairs = [re.split("[=:](?=[^=:]*$)", entry) for entry in entries]
+        else:
+            pairs = [[str(name), str(weight)] for name, weight in given.items()]
+        weights = {name.strip().strip("'\""): float(weight) for name, weight in pairs}
+    except (ValueError, AttributeError):
+        raise wrong from None
+    if not 0 < len(weights) == len(pairs) or not all(0 <= w < math.inf for w in weights.values()):
+        raise wrong
+    return weights

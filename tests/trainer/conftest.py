@@ -1,7 +1,7 @@
 import pytest
 
 import dataprep
-from tests.trainer.training import EXAMPLES
+from tests.trainer.runs import EXAMPLES
 
 
 @pytest.fixture(scope="session")

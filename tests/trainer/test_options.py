@@ -8,7 +8,7 @@ import trainer
 from jobs.cli import main
 from readers.errors import DataprepError
 from readers.options import parse_params
-from tests.trainer.training import EXAMPLES, MODELS, REGRESSION
+from tests.trainer.runs import EXAMPLES, MODELS, REGRESSION
 from trainer import api
 from trainer.distribute.cluster import Cluster
 from trainer.options import TrainOptions

@@ -13,7 +13,7 @@ from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
 from readers.files.base import FileReader
-from trainer.data.pipeline import Batches, Pipeline, read_tasks
+from trainer.data.pipeline import Batches, Pipeline, count_examples, read_tasks
 from trainer.data.windows import (
     MAX_WINDOW_RECORDS,
     Cursor,
@@ -23,9 +23,8 @@ from trainer.data.windows import (
     count_records,
     share_of_batch,
 )
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.options import Order
-from trainer.training.scoring import count_examples
 
 _CHUNK_BYTES = 1 << 20
 _PROBED_RECORDS = 32

@@ -20,8 +20,8 @@ from readers.io.access import Access
 from readers.registry import Source, open_reader
 from trainer.compat import custom
 from trainer.data.sources import Opener
-from trainer.model.card import Card
 from trainer.options import EvaluateOptions, Location, Options
+from trainer.store.card import Card
 
 log = logging.getLogger("dataprep")
 

@@ -23,9 +23,8 @@ from readers.tensorflow import from_batches
 from trainer.compat.rows import string_rows
 from trainer.data.matching import MATRIX, inputs_of
 from trainer.mode import Mode
-from trainer.model.modelfile import blame
-from trainer.model.objective import required_parameters
 from trainer.private import tensorflow as private_tf
+from trainer.usercode import blame, required_parameters
 
 Chunks = Callable[[], Iterator[Any]]  # Gives Arrow batches, as `Reader.read_batches` does.
 
@@ -241,3 +240,9 @@ def _gist(message: str) -> str:
         r"\{\{function_node [^}]*\}\}|\[\[[^\n]*?\]\]|\[Op:\w+\]( name:)?|Error in user-[^\n]*?: "
     )
     return " ".join(re.sub(noise, "", message).split())
+
+
+def count_examples(batch: Any) -> int:
+    while isinstance(batch, tuple | list | dict):
+        batch = next(iter(batch.values() if isinstance(batch, dict) else batch))
+    return batch.shape[0]

@@ -9,16 +9,46 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dataprep.progress import OnProgress
 from readers.errors import DataprepError
 from trainer.data.feeds import Feed
+from trainer.data.pipeline import count_examples
 from trainer.distribute import xla
-from trainer.distribute.group import Group
 from trainer.distribute.replicas import has_shared_state, shared_state, spread_seeds
+from trainer.group import Group
 from trainer.layers.rows import RowGradient, RowTrainer
 from trainer.model import variables
-from trainer.model.modelfile import blame, overrides
+from trainer.model.modelfile import overrides
+from trainer.model.predictor import compiled
 from trainer.private.keras import compiled_loss, compute_loss
-from trainer.training.scoring import Tally, compiled, count_examples, plain, update_metrics
+from trainer.results import TrainResult
+from trainer.training.job import Assignment
+from trainer.training.runs import run_training
+from trainer.training.scoring import Evaluator, Tally, plain, update_metrics
+from trainer.usercode import blame
+
+
+def train(job: Assignment, group: Group, progress: OnProgress | None) -> TrainResult:
+    """Run one worker's part of a training job."""
+    return run_training(job, AllReduce(group, job.options.jit_compile), progress)
+
+
+class AllReduce:
+    """The strategy in which every worker holds the whole model."""
+
+    has_remote_variables = False
+
+    def __init__(self, group: Group, jit_compile: bool | None = None) -> None:
+        self.group, self._jit_compile = group, jit_compile
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()  # Variables go to this worker's default device.
+
+    def learner(self, model: keras.Model, feed: Feed) -> AllReduceLearner:
+        return AllReduceLearner(model, self.group, feed, self._jit_compile)
+
+    def evaluator(self, model: keras.Model, spec: Any, sample: Any) -> Evaluator:
+        return Evaluator(model, self.group, spec, sample)
 
 
 class AllReduceLearner:

@@ -18,19 +18,19 @@ import tensorflow as tf
 from readers.errors import DataprepError
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.confine import confined
+from trainer.group import Group
 
 _BROADCAST_WORDS = 1 << 23
 _SECONDS_PER_HEARTBEAT = 1
 
 
-class Group:
-    """Alone by default. In a larger group, all must call the same methods in the same order."""
+class CollectiveGroup(Group):
+    """Several workers that exchange values through TensorFlow's collectives."""
 
-    def __init__(self, strategy: Any = None, rank: int = 0) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, rank: int) -> None:
         self._strategy = strategy
         self.rank = rank
-        self.size = strategy.num_replicas_in_sync if strategy else 1
-        self.is_chief = rank == 0
+        self.size = strategy.num_replicas_in_sync
         self._options: Any = None
         self._sum_words = tf.function(
             lambda words: self.all_reduce([words])[0],
@@ -46,14 +46,14 @@ class Group:
         """
         cluster = Cluster.from_environment()
         if cluster is None:
-            return cls()
+            return Group()
         if others := set(cluster.addresses) - {"chief", "worker"}:
             raise DataprepError(
                 f"TF_CONFIG has the role {others.pop()!r}, and all-reduce takes only chief and "
                 "worker. For parameter servers, add --strategy ps."
             )
         if len(cluster.members) == 1:
-            return cls()
+            return Group()
         has_own_gpu = _take_one_gpu(cluster)
         options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
         with confined(cluster):
@@ -76,11 +76,7 @@ class Group:
             self._options = collectives.CommunicationOptions(implementation=nccl)
 
     def all_reduce(self, values: Sequence[Any]) -> list[Any]:
-        """Each tensor's sum over the workers, inside a `tf.function`. None stays None, and
-        `IndexedSlices` are joined end to end."""
         sums = list(values)
-        if self.size == 1:
-            return sums
         packs: dict[Any, list[int]] = {}
         for place, value in enumerate(values):
             if value is not None:
@@ -94,14 +90,9 @@ class Group:
         return sums
 
     def sum(self, counts: Sequence[int]) -> list[int]:
-        if self.size == 1:
-            return list(counts)
         return self._sum_words(np.array(counts, np.int64)).numpy().tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's small JSON value, by rank."""
-        if self.size == 1:
-            return [value]
         mine = json.dumps(value).encode()
         lengths = self.sum([len(mine) * (rank == self.rank) for rank in range(self.size)])
         starts = np.cumsum([0, *lengths]).tolist()
@@ -116,8 +107,6 @@ class Group:
         Waiting for a lock or an upload may outlast the timeout of a sum, so the chief keeps telling
         the others that it is alive. `work` must not use the group.
         """
-        if self.size == 1:
-            return work()
         self.sum([0])  # Traces the sum in this thread.
         if not self.is_chief:
             while not self.sum([0])[0]:
@@ -140,9 +129,6 @@ class Group:
         return self.gather(result)[0]
 
     def broadcast(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The chief's arrays, bit for bit. The others pass arrays of the same shapes and types."""
-        if self.size == 1:
-            return list(arrays)
         arrays = [np.asarray(array) for array in arrays]
         if self.is_chief:
             merged = self._merge(b"".join(array.tobytes() for array in arrays))

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.model.variables import seed_states
 from trainer.private.keras import layers_of, replacing_moments
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.training.scoring import compiled
+from trainer.model.predictor import compiled
 
 
 def suits(spec: Any) -> bool:

@@ -18,11 +18,11 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.data.feeds import Feed, PlainFeed
-from trainer.distribute.group import Group
 from trainer.estimator.plan import CreatorData, Plan
+from trainer.group import Group
 from trainer.mode import Mode
-from trainer.model.modelfile import blame
 from trainer.private import tensorflow as private_tf
+from trainer.usercode import blame
 
 # These go by a record's place, which differs once a worker sees only some of the files:
 # `take` and `skip` would let validation records into training.

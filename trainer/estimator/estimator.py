@@ -12,7 +12,6 @@ from readers.errors import DataprepError
 from readers.options import check_integer
 from trainer.data.sources import column_names, open_data, open_for_scoring, open_for_training
 from trainer.distribute.launch import launch
-from trainer.distribute.launch.faults import WorkerLostError
 from trainer.estimator import spark
 from trainer.estimator.columns import Columns, Names
 from trainer.estimator.plan import (
@@ -27,6 +26,7 @@ from trainer.estimator.plan import (
 )
 from trainer.estimator.running import work, work_here
 from trainer.estimator.state import State
+from trainer.faults import WorkerLostError
 from trainer.mode import Mode
 from trainer.randomness import preserving_random_state
 

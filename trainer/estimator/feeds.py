@@ -15,13 +15,13 @@ from trainer.data.feeds import Feed, PlainFeed, WindowFeed
 from trainer.data.pipeline import Chunks, Pipeline, UserPipeline
 from trainer.data.sources import Selection, first_batch
 from trainer.data.windows import share_of_batch
-from trainer.distribute.group import Group
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk, conform
 from trainer.estimator.columns import Columns
 from trainer.estimator.creators import creator_feed
 from trainer.estimator.models import arrange, spec_of, tensors
 from trainer.estimator.plan import CreatorData, Plan, ReaderData, SparkData
+from trainer.group import Group
 from trainer.mode import Mode
 from trainer.options import Order
 

@@ -21,7 +21,8 @@ from trainer.estimator.plan import Plan
 from trainer.estimator.state import State
 from trainer.layers.rows import RowTrainer
 from trainer.model import variables
-from trainer.model.modelfile import blame, overrides
+from trainer.model.modelfile import overrides
+from trainer.usercode import blame
 
 
 def new_model(plan: Plan) -> keras.Model:

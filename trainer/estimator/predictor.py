@@ -9,13 +9,13 @@ from typing import Any
 import keras
 
 from readers.errors import DataprepError
-from trainer.distribute.group import Group
 from trainer.estimator import chunks
 from trainer.estimator.chunks import Chunk
 from trainer.estimator.columns import Columns
 from trainer.estimator.feeds import one_pass, open_feed, reader_pipeline
 from trainer.estimator.models import arrange, build, restored_model, spec_of, tensors
 from trainer.estimator.plan import Plan, ReaderData
+from trainer.group import Group
 from trainer.mode import Mode
 from trainer.model import predictor as shared
 from trainer.randomness import preserving_random_state

@@ -28,8 +28,8 @@ def _on_spark(plan: Plan) -> list[tuple[str, SparkData]]:
 
 def work_here(plan: Plan) -> Outcome:
     """One worker needs no process of its own, which would spend seconds on imports."""
-    from trainer.distribute.group import Group
     from trainer.estimator.worker import carry_out
+    from trainer.group import Group
 
     with _logging(plan.verbose):
         return carry_out(plan, Group())

@@ -10,15 +10,15 @@ import keras
 from readers.errors import DataprepError
 from trainer.data.feeds import Feed
 from trainer.distribute.allreduce import AllReduceLearner
-from trainer.distribute.group import Group
 from trainer.estimator.feeds import in_epochs_of, one_pass, open_feed
 from trainer.estimator.models import build, new_model, restored_model, state_of
 from trainer.estimator.plan import Outcome, Plan
+from trainer.group import Group
 from trainer.mode import Mode
-from trainer.model.modelfile import blame
 from trainer.training import loop
 from trainer.training.listeners import Listeners
 from trainer.training.scoring import Evaluator, Scores
+from trainer.usercode import blame
 
 
 def carry_out(plan: Plan, group: Group) -> Outcome:

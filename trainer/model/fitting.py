@@ -13,9 +13,9 @@ from dataprep.runtime.userfile import Bundle
 from dataprep.statistics.fitted import FittedStats, fit_stats
 from readers.base import Reader
 from readers.errors import DataprepError
-from trainer.model.card import Card
 from trainer.options import TrainOptions
-from trainer.training.checkpoints import find_weights
+from trainer.store.card import Card
+from trainer.store.checkpoints import find_weights
 
 log = logging.getLogger("dataprep")
 

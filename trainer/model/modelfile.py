@@ -2,38 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dataprep.runtime.userfile import user_error
 from dataprep.statistics.fitted import FittedStats
 from readers.errors import DataprepError
 from readers.schema import Schema
-from trainer.distribute.launch.faults import is_lost_peer
-from trainer.model.objective import compile_model, required_parameters
+from trainer.model.objective import compile_model
 from trainer.options import Options, flag
 from trainer.private.keras import layers_of
+from trainer.usercode import blame, required_parameters
 
 _ACTIVATIONS = ("relu", "relu6", "elu", "selu", "sigmoid", "tanh", "softplus", "softsign")
-
-
-@contextlib.contextmanager
-def blame(what: str) -> Iterator[None]:
-    """Shows a failure as the user's, with their frames. `what` reads like "loss failed"."""
-    try:
-        yield
-    except DataprepError:
-        raise
-    except Exception as error:
-        if is_lost_peer(error):
-            raise
-        raise user_error(what, error) from error
 
 
 class ModelFile:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.private.keras import set_compiled_loss, set_compiled_metrics
+from trainer.usercode import required_parameters
 
 _LABEL_WORDS = {"label", "true", "truth", "target", "gt", "actual", "expected"}
 _PREDICTION_WORDS = {
@@ -47,14 +48,6 @@ def _scaling_like(model: keras.Model, optimizer: keras.Optimizer) -> keras.Optim
         return scaling(optimizer, own.initial_scale, own.dynamic_growth_steps)
     is_half = own is None and model.dtype_policy.name == "mixed_float16"
     return scaling(optimizer) if is_half else optimizer
-
-
-def required_parameters(function: Callable[..., Any]) -> list[str]:
-    return [
-        name
-        for name, one in inspect.signature(function).parameters.items()
-        if one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
-    ]
 
 
 def _meaning(name: str) -> int:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.model.modelfile import blame
-from trainer.training.scoring import compiled, count_examples, infer
+from trainer.data.pipeline import count_examples
+from trainer.model.modelfile import overrides
+from trainer.usercode import blame
 
 
 class Predictor:
@@ -34,3 +36,25 @@ def _numpy(tensor: tf.Tensor) -> Any:
     # Few tools read the 16-bit floats, and float32 holds both.
     is_half = tensor.dtype in (tf.float16, tf.bfloat16)
     return (tf.cast(tensor, tf.float32) if is_half else tensor).numpy()
+
+
+def compiled(
+    model: keras.Model, function: Callable[..., Any], *specs: Any, xla: bool = False
+) -> Any:
+    """The function as a graph, traced once."""
+    if model.run_eagerly:
+        return function
+    graph = tf.function(function, autograph=True, jit_compile=xla)
+    with blame("The model can't be traced by tf.function"):
+        return graph.get_concrete_function(*specs)
+
+
+def infer(model: keras.Model, features: Any) -> Any:
+    """The model's outputs in inference mode.
+
+    Keras's own steps say nothing of `training` to a `call` that lacks the parameter, and the
+    augmentation layers inside it then stay on.
+    """
+    if overrides(model, "predict_step"):
+        return model.predict_step((features,))
+    return model(features, training=False)

@@ -21,8 +21,8 @@ import tensorflow as tf
 from dataprep.hooks import usage
 from readers.base import digest
 from readers.errors import ChangedError
-from trainer.model.card import MODEL, NAME, Card
 from trainer.private.keras import layers_of
+from trainer.store.card import MODEL, NAME, Card
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 # These read in C++, where Python raises no audit event. Each takes the path first.

@@ -19,10 +19,10 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.model.modelfile import blame
+from trainer.model.predictor import infer
 from trainer.outputs import Predicted
 from trainer.private.keras import layers_of, without_training_state
-from trainer.training.scoring import infer
+from trainer.usercode import blame
 
 _UNNAMED = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
 # Shares of an output's largest value. Graph optimizers reorder sums and move roundings, which

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.model.modelfile import blame, overrides
+from trainer.model.modelfile import overrides
 from trainer.private.keras import compute_loss
+from trainer.usercode import blame
 
 MODEL_FILE = "model.npz"
 OPTIMIZER_FILE = "optimizer.npz"

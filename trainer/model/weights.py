@@ -19,7 +19,7 @@ from readers.wording import counted
 from trainer.layers.rows import RowTrainer
 from trainer.model import variables
 from trainer.private.keras import layers_of, replacing_method, without_training_state
-from trainer.training.transfer import local_copy
+from trainer.store.transfer import local_copy
 
 
 def load_weights(model: keras.Model, path: str) -> None:

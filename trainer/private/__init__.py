@@ -2,7 +2,7 @@
 
 There is one module for each library, and neither imports its library until it is called. Each
 name is looked up with `member`, also before it is assigned to, so that a release which renames
-one gives an error and not a model that trains differently. tests/trainer/test_private.py checks
+one gives an error and not a model that trains differently. tests/trainer/private checks
 that the names still mean what we take them to mean.
 """
 

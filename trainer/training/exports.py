@@ -17,11 +17,11 @@ from trainer.data.columns import LabelPipeline
 from trainer.data.pipeline import read_tasks
 from trainer.mode import Mode
 from trainer.model import serving
-from trainer.model.assembly import Assembly
-from trainer.model.modelfile import blame
 from trainer.private.keras import without_training_state
-from trainer.training import transfer
-from trainer.training.checkpoints import MODEL, CheckpointStore
+from trainer.store import transfer
+from trainer.store.checkpoints import MODEL, CheckpointStore
+from trainer.training.assembly import Assembly
+from trainer.usercode import blame
 
 SAVED_MODEL = "saved_model"
 _GRAPH_FILE = "saved_model.pb"

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from readers.errors import require
 from readers.io import storage
-from trainer.training.checkpoints import CheckpointStore
-from trainer.training.transfer import scratch_folder
+from trainer.store.checkpoints import CheckpointStore
+from trainer.store.transfer import scratch_folder
 
 VERSION = 1
 _MAX_PLOTS = 12

@@ -11,9 +11,9 @@ import keras
 
 from readers.base import Reader, digest
 from readers.errors import DataprepError
-from trainer.model.card import as_literal
 from trainer.options import TrainOptions
 from trainer.private.keras import layers_of
+from trainer.store.card import as_literal
 
 _MUST_MATCH = {
     "data": "other data",

@@ -12,7 +12,7 @@ from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
 from readers.io import access, storage
-from trainer.model.card import Card
+from trainer.store.card import Card
 
 
 @dataclass(frozen=True)

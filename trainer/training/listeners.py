@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from readers.errors import DataprepError
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.model import variables
 from trainer.private.keras import ema_swap_state
 

@@ -17,14 +17,14 @@ import numpy as np
 from dataprep.progress import OnProgress, Progress
 from readers.errors import DataprepError
 from readers.wording import counted
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.layers.rows import RowTrainer
-from trainer.model.modelfile import blame
-from trainer.training.checkpoints import Checkpoint, CheckpointStore
+from trainer.store.checkpoints import Checkpoint, CheckpointStore
+from trainer.store.transfer import local_copy
 from trainer.training.history import TrainState, describe
 from trainer.training.listeners import Listeners
 from trainer.training.scoring import Scores, plain
-from trainer.training.transfer import local_copy
+from trainer.usercode import blame
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 _STEPS_BETWEEN_LOSS_CHECKS = 100

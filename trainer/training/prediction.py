@@ -14,17 +14,17 @@ import pyarrow as pa
 from dataprep.progress import OnProgress
 from readers.errors import DataprepError
 from readers.wording import counted
-from trainer.data.pipeline import read_tasks
+from trainer.data.pipeline import count_examples, read_tasks
 from trainer.data.sources import Selection
 from trainer.data.windows import share_in_order
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.mode import Mode
-from trainer.model.assembly import Assembly
 from trainer.model.predictor import Predictor
 from trainer.outputs import Destination, Predicted
 from trainer.outputs.columns import class_names_of
+from trainer.training.assembly import Assembly
 from trainer.training.job import Assignment
-from trainer.training.scoring import count_examples, with_progress, worker_batch_size
+from trainer.training.scoring import with_progress, worker_batch_size
 
 log = logging.getLogger("dataprep")
 

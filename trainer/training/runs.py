@@ -17,56 +17,47 @@ from dataprep.progress import OnProgress
 from readers.errors import DataprepError
 from readers.io import storage
 from readers.wording import counted
+from trainer import requirements
+from trainer.data import classweights
 from trainer.data.feeds import WindowFeed
 from trainer.data.pipeline import Pipeline
 from trainer.data.windows import count_records, share_in_order
-from trainer.distribute.allreduce import AllReduceLearner
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.mode import Mode
-from trainer.model import classweights, variables
-from trainer.model.assembly import Assembly
+from trainer.model import variables
 from trainer.model.modelfile import overrides
 from trainer.model.weights import load_fitting_weights
 from trainer.options import Options, TrainOptions
+from trainer.requirements import parse_requirements
 from trainer.results import TrainResult
-from trainer.training import exports, requirements
-from trainer.training.checkpoints import MODEL, Checkpoint, CheckpointStore, find_weights
+from trainer.store.checkpoints import MODEL, Checkpoint, CheckpointStore, find_weights
+from trainer.training import exports
+from trainer.training.assembly import Assembly
 from trainer.training.history import History
 from trainer.training.identity import check_same, identify
 from trainer.training.job import Assignment
 from trainer.training.loop import Learner, Schedule, fit
-from trainer.training.requirements import parse_requirements
 from trainer.training.scoring import (
     Evaluator,
     Scores,
     with_progress,
     worker_batch_size,
 )
+from trainer.training.strategy import Strategy
 
 Identity = dict[str, Any]
 log = logging.getLogger("dataprep")
 
 
-def run_training(
-    job: Assignment,
-    group: Group,
-    progress: OnProgress | None,
-    *,
-    make_learner: Callable[..., Any] | None = None,
-    make_evaluator: Callable[..., Any] = Evaluator,
-    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-) -> TrainResult:
-    """Parameter servers give the last three. `make_learner(model, group, feed)` gives a
-    `loop.Learner`, `make_evaluator` is like `Evaluator`, and variables are made in `scope()`."""
-    options, output = job.options, job.options.output
-    make_learner = make_learner or partial(AllReduceLearner, jit_compile=options.jit_compile)
+def run_training(job: Assignment, strategy: Strategy, progress: OnProgress | None) -> TrainResult:
+    options, output, group = job.options, job.options.output, strategy.group
     store = CheckpointStore(output, options.keep_checkpoint_max)
     with contextlib.ExitStack() as stack:
         found = group.from_chief(partial(_take_output, job, store, stack))
         resume = Checkpoint(*found) if found else None
         earlier = resume.state["identity"] if resume else None
         keras.utils.set_random_seed(options.seed)
-        with scope():
+        with strategy.scope():
             assembly = Assembly(job)
             model = assembly.model
             assembly.file.compile(model, training=True)
@@ -77,19 +68,19 @@ def run_training(
         spec, features = _features(feed.spec), _features(feed.sample)
         # Layers that are built by the first batch must not start from the pipeline's seed.
         keras.utils.set_random_seed(options.seed)
-        with scope():
+        with strategy.scope():
             if options.init_from and resume is None:
                 if not model.built or overrides(model, "call"):
                     variables.build_weights(model, features)
                 load_fitting_weights(model, find_weights(options.init_from))
-            learner = make_learner(model, group, feed)
+            learner = strategy.learner(model, feed)
         identity = identify(model, assembly.path, job.data, options)
         identity["class_weights"] = class_weights
         _check_same_job(identity, group)
         evaluate = None
         if job.eval_data is not None:
             held_out = assembly.pipeline(job.eval_data, Mode.EVALUATION)
-            evaluate = _evaluation(held_out, model, group, options, None, make_evaluator)
+            evaluate = _evaluation(held_out, model, group, options, None, strategy.evaluator)
         callbacks = assembly.file.callbacks()
         _check_required_names(options, learner, callbacks, evaluated=evaluate is not None)
         first_step = resume.state["progress"]["step"] if resume else 0
@@ -124,7 +115,7 @@ def run_training(
             history.plot(state)
         metrics = state.history[-1]["metrics"]
         _check_required_values(options, group, metrics, evaluate)
-        rebuild = scope is not contextlib.nullcontext
+        rebuild = strategy.has_remote_variables
         write = partial(
             exports.write_saved_model, assembly, job.data, spec, features, rebuild=rebuild
         )
@@ -150,7 +141,7 @@ def run_evaluation(job: Assignment, group: Group, progress: OnProgress | None) -
     assembly.file.compile(assembly.model, training=False)
     pipeline = assembly.pipeline(job.data, Mode.EVALUATION)
 
-    def make_evaluator(model: keras.Model, group: Group, spec: Any, sample: Any) -> Evaluator:
+    def make_evaluator(model: keras.Model, spec: Any, sample: Any) -> Evaluator:
         assembly.load(job.options.checkpoint, _features(sample))
         return Evaluator(model, group, spec, sample)
 
@@ -170,7 +161,7 @@ def _evaluation(
     make_evaluator: Callable[..., Any],
 ) -> Callable[[], Scores]:
     sample = pipeline.sample(worker_batch_size(options.batch_size, group))
-    evaluator = make_evaluator(model, group, *sample)
+    evaluator = make_evaluator(model, *sample)
     return lambda: evaluator.run(_one_pass(pipeline, group, options, "Evaluating", progress))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -14,11 +14,14 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress, Progress
 from readers.base import Task
+from trainer.data.pipeline import count_examples
 from trainer.data.windows import share_of_batch
-from trainer.distribute.group import Group
+from trainer.group import Group
 from trainer.model import variables
-from trainer.model.modelfile import blame, overrides
+from trainer.model.modelfile import overrides
+from trainer.model.predictor import compiled
 from trainer.private.keras import compute_loss, loss_tracker
+from trainer.usercode import blame
 
 
 class Scores(NamedTuple):
@@ -26,37 +29,9 @@ class Scores(NamedTuple):
     metrics: dict[str, Any]
 
 
-def count_examples(batch: Any) -> int:
-    while isinstance(batch, tuple | list | dict):
-        batch = next(iter(batch.values() if isinstance(batch, dict) else batch))
-    return batch.shape[0]
-
-
 def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
     """Tensors as Python numbers, or lists of them."""
     return {name: np.asarray(value).tolist() for name, value in logs.items()}
-
-
-def compiled(
-    model: keras.Model, function: Callable[..., Any], *specs: Any, xla: bool = False
-) -> Any:
-    """The function as a graph, traced once."""
-    if model.run_eagerly:
-        return function
-    graph = tf.function(function, autograph=True, jit_compile=xla)
-    with blame("The model can't be traced by tf.function"):
-        return graph.get_concrete_function(*specs)
-
-
-def infer(model: keras.Model, features: Any) -> Any:
-    """The model's outputs in inference mode.
-
-    Keras's own steps say nothing of `training` to a `call` that lacks the parameter, and the
-    augmentation layers inside it then stay on.
-    """
-    if overrides(model, "predict_step"):
-        return model.predict_step((features,))
-    return model(features, training=False)
 
 
 def score(model: keras.Model, batch: Any) -> dict[str, Any]:
@@ -140,6 +115,13 @@ class Tally:
         for variable, value in zip(self.variables, own, strict=True):
             variable.assign(value)
         return results
+
+
+class Scorer(Protocol):
+    """Evaluates a model, in this process or in others."""
+
+    def run(self, batches: Iterable[Any]) -> Scores:
+        """Return the scores of all the workers' batches together."""
 
 
 class Evaluator:

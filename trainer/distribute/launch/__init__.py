@@ -1,7 +1,7 @@
 """Runs a function on a group of all-reduce workers, and starts the group again when one is lost.
 
-`process` starts TensorFlow's processes on one host, for parameter servers too. `faults` tells a
-lost peer from an error, and `confine` keeps TensorFlow's port private. Nothing here imports
+`process` starts TensorFlow's processes on one host, for parameter servers too.
+`confine` keeps TensorFlow's port private. Nothing here imports
 TensorFlow in the launching process.
 """
 
@@ -63,9 +63,11 @@ def restart_all(place: Cluster, crashes: list[Crash]) -> NoReturn:
 
 def _join_and_call(order: tuple[bytes, float], _: Cluster) -> Any:
     require("tensorflow", "train")
-    from trainer.distribute.group import Group
+    from trainer.distribute.group import CollectiveGroup
 
     job, timeout = order
-    group = Group.join(timeout)  # Before unpickling, as it must be TensorFlow's first use.
+    group = CollectiveGroup.join(
+        timeout
+    )  # Before unpickling, as it must be TensorFlow's first use.
     function, payload = pickle.loads(job)
     return function(payload, group, report)

@@ -19,7 +19,7 @@ from dataprep.runtime.userfile import user_error
 from dataprep.runtime.worker import dumps
 from readers.errors import DataprepError
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch.faults import is_lost_peer
+from trainer.faults import is_lost_peer
 
 
 def free_addresses(count: int, host: str = "127.0.0.1") -> list[str]:

@@ -4,23 +4,48 @@ from __future__ import annotations
 
 import logging
 import re
-from functools import partial
+from contextlib import AbstractContextManager
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from dataprep.progress import OnProgress
+from trainer.data.feeds import Feed
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.group import Group
 from trainer.distribute.launch.confine import confined
 from trainer.distribute.ps import nodes
-from trainer.distribute.ps.learner import ServerLearner, make_evaluator
+from trainer.distribute.ps.learner import Coordinator, ServerLearner, make_evaluator
 from trainer.distribute.ps.placement import Placement
+from trainer.group import Group
+from trainer.options import TrainOptions
 from trainer.results import TrainResult
 from trainer.training.job import Assignment
 from trainer.training.runs import run_training
+from trainer.training.scoring import Scorer
 
 # What a server says when it was restarted so quickly that no call found it gone.
 _FORGOTTEN = re.compile("Unable to find a context_id|relevant tensor remote_handle|unknown device")
+
+
+class ParameterServers:
+    """The strategy in which servers hold the variables, and the chief alone runs the loop."""
+
+    has_remote_variables = True
+
+    def __init__(self, coordinator: Coordinator, options: TrainOptions) -> None:
+        self.group = Group()
+        self._coordinator, self._options = coordinator, options
+        self._placement = Placement(coordinator.strategy)
+
+    def scope(self) -> AbstractContextManager[object]:
+        return self._placement.scope()
+
+    def learner(self, model: keras.Model, feed: Feed) -> ServerLearner:
+        return ServerLearner(self._coordinator, self._options, model, self.group, feed)
+
+    def evaluator(self, model: keras.Model, spec: Any, sample: Any) -> Scorer:
+        return make_evaluator(self._coordinator, self._options, model, self.group, spec, sample)
 
 
 def lead(job: Assignment, cluster: Cluster, progress: OnProgress | None) -> TrainResult:
@@ -36,14 +61,7 @@ def lead(job: Assignment, cluster: Cluster, progress: OnProgress | None) -> Trai
         strategy = tf.distribute.ParameterServerStrategy(resolver)
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     try:
-        return run_training(
-            job,
-            Group(),
-            progress,
-            make_learner=partial(ServerLearner, coordinator, options),
-            make_evaluator=partial(make_evaluator, coordinator, options),
-            scope=Placement(strategy).scope,
-        )
+        return run_training(job, ParameterServers(coordinator, options), progress)
     except Exception as error:
         if _FORGOTTEN.search(str(error)):
             raise tf.errors.UnavailableError(None, None, "A server was restarted.") from error

@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.training.scoring import count_examples
+from trainer.data.pipeline import count_examples
 
 _ATTEMPTS = 3
 _CLOCK_BITS = 20

@@ -14,20 +14,22 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.data.feeds import Feed
+from trainer.data.pipeline import count_examples
 from trainer.distribute import xla
 from trainer.distribute.allreduce import check_distributable
-from trainer.distribute.group import Group
 from trainer.distribute.ps.dispatch import Dispatcher
 from trainer.distribute.ps.gradients import Gradients, Scoring
 from trainer.distribute.ps.pacing import Pacer, microbatches_per_batch
 from trainer.distribute.ps.updates import Parking, Updates
+from trainer.group import Group
 from trainer.layers.rows import RowTrainer
 from trainer.layers.table import count_tasks
 from trainer.model import variables
-from trainer.model.modelfile import blame, overrides
+from trainer.model.modelfile import overrides
 from trainer.options import TrainOptions
 from trainer.private.keras import applied_gradients
-from trainer.training.scoring import Evaluator, Scores, Tally, count_examples
+from trainer.training.scoring import Evaluator, Scores, Tally
+from trainer.usercode import blame
 
 Coordinator: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
 log = logging.getLogger("dataprep")

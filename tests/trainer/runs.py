@@ -10,7 +10,7 @@ import pyarrow as pa
 from dataprep.encoding.columns import encode_batch
 from readers.io import storage
 from readers.recordio import Writer
-from trainer.training.checkpoints import CheckpointStore
+from trainer.store.checkpoints import CheckpointStore
 
 MODELS = Path(__file__).parent / "models"
 EXAMPLES = Path(__file__).parents[2] / "examples"

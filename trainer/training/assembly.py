@@ -21,9 +21,9 @@ from trainer.data.columns import LabelPipeline, feature_columns
 from trainer.data.pipeline import Pipeline, UserPipeline
 from trainer.mode import Mode
 from trainer.model import preprocessing, variables
-from trainer.model.card import Card
 from trainer.model.modelfile import ModelFile, overrides
 from trainer.model.weights import load_weights
+from trainer.store.card import Card
 from trainer.training.job import Assignment
 
 

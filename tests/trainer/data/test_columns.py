@@ -10,7 +10,7 @@ import pytest
 import dataprep
 import trainer
 from readers.errors import DataprepError
-from tests.trainer.training import EXAMPLES, assert_same_state
+from tests.trainer.runs import EXAMPLES, assert_same_state
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ import trainer
 from readers.errors import DataprepError
 from tests import commands
 from tests.archives import write_tar
-from tests.trainer.training import EXAMPLES, IDS, X, variant
+from tests.trainer.runs import EXAMPLES, IDS, X, variant
 
 pytestmark = pytest.mark.slow
 

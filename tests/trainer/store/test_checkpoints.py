@@ -5,8 +5,8 @@ import pytest
 from dataprep.conversion.publishing.locking import BusyError
 from readers.errors import CorruptDataError, DataprepError
 from readers.io import storage
-from trainer.training import checkpoints
-from trainer.training.checkpoints import CheckpointStore, read_checkpoint
+from trainer.store import checkpoints
+from trainer.store.checkpoints import CheckpointStore, read_checkpoint
 
 
 def save(store, *steps):

@@ -21,7 +21,7 @@ from trainer.distribute.launch.process import free_addresses
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-DEEPFM = Path(__file__).parents[3] / "examples" / "deepfm.py"
+DEEPFM = Path(__file__).parents[4] / "examples" / "deepfm.py"
 VISITS = Path(__file__).with_name("visits.py")
 RECORDS, STEPS = 320, 40
 PROBE = """

@@ -15,7 +15,7 @@ from readers.errors import DataprepError
 from readers.io import storage
 from tests import commands
 from tests.stores.servers import seaweedfs
-from tests.trainer.training import (
+from tests.trainer.runs import (
     COUNTING,
     KEPT,
     SMALL_WINDOWS,

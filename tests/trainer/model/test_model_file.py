@@ -6,7 +6,7 @@ import pytest
 
 import trainer
 from readers.errors import CorruptDataError, DataprepError
-from tests.trainer.training import IDS, REGRESSION, X, Y, stored, variant, write_shards
+from tests.trainer.runs import IDS, REGRESSION, X, Y, stored, variant, write_shards
 
 pytestmark = pytest.mark.slow
 

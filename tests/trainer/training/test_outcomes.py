@@ -8,10 +8,11 @@ import pytest
 
 import trainer
 from readers.errors import DataprepError
-from tests.trainer.training import LIKE_FIT, REGRESSION, stored, variant, write_shards
-from trainer.model import classweights
-from trainer.training.checkpoints import CheckpointStore
-from trainer.training.requirements import check_met, parse_requirements
+from tests.trainer.runs import LIKE_FIT, REGRESSION, stored, variant, write_shards
+from trainer.data import classweights
+from trainer.options import parse_class_weights
+from trainer.requirements import check_met, parse_requirements
+from trainer.store.checkpoints import CheckpointStore
 
 QUICK = {"saved_model": False}
 slow = pytest.mark.slow
@@ -26,14 +27,14 @@ def data(tmp_path_factory):
     "given", ["0=1,1=5", " 0: 1; 1: 5.0 ", "{0: 1, '1': 5}", {0: 1, 1: np.float32(5)}]
 )
 def test_class_weights_are_read_as_people_write_them(given):
-    weights = classweights.parse_class_weights(given)
-    assert weights == classweights.parse_class_weights(weights) == {"0": 1, "1": 5}
+    weights = parse_class_weights(given)
+    assert weights == parse_class_weights(weights) == {"0": 1, "1": 5}
 
 
 @pytest.mark.parametrize("given", ["", "1,5", "0=1,0=2", "0=-1", "0=nan", "balance", {}, [1, 5]])
 def test_unclear_class_weights_are_refused(given):
     with pytest.raises(DataprepError, match="--class-weights takes"):
-        classweights.parse_class_weights(given)
+        parse_class_weights(given)
 
 
 def test_classes_go_by_name_before_number():

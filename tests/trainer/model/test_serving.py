@@ -9,7 +9,7 @@ import pytest
 
 import trainer
 from readers.errors import DataprepError
-from tests.trainer.training import IDS, X, Y, variant, write_shards
+from tests.trainer.runs import IDS, X, Y, variant, write_shards
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from readers.base import Reader
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from readers.schema import Schema, schema_from_json, schema_to_json
-from trainer.training.checkpoints import FOLDER, MODEL
+from trainer.store.checkpoints import FOLDER, MODEL
 
 VERSION = 2
 NAME = "model.json"

@@ -13,7 +13,7 @@ import pytest
 import trainer
 from readers.errors import DataprepError
 from tests import commands
-from tests.trainer.training import (
+from tests.trainer.runs import (
     COUNTING,
     EXAMPLES,
     KEPT,
@@ -26,7 +26,7 @@ from tests.trainer.training import (
 )
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import free_addresses
-from trainer.training.checkpoints import CheckpointStore
+from trainer.store.checkpoints import CheckpointStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -11,7 +11,7 @@ from readers.errors import DataprepError
 
 pytestmark = pytest.mark.slow
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "embedding-v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "embedding-v1"
 IDS = np.array([-(2**63), -1, 0, 7, 2**53, 2**53 + 1, 2**63 - 1])
 
 

@@ -12,7 +12,7 @@ import pytest
 import dataprep
 import trainer
 from readers.errors import DataprepError
-from tests.trainer.training import (
+from tests.trainer.runs import (
     COUNTING,
     EXAMPLES,
     IDS,
@@ -31,7 +31,7 @@ from tests.trainer.training import (
 
 pytestmark = pytest.mark.slow
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "training-v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "training-v1"
 QUICK = {"saved_model": False}
 
 

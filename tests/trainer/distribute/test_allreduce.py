@@ -15,7 +15,7 @@ import pytest
 import trainer
 from readers import open_reader
 from readers.errors import DataprepError
-from tests.trainer.training import (
+from tests.trainer.runs import (
     COUNTING,
     EXAMPLES,
     IDS,
@@ -34,7 +34,7 @@ from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.confine import listening_sockets
 from trainer.options import TrainOptions
-from trainer.training.checkpoints import CheckpointStore
+from trainer.store.checkpoints import CheckpointStore
 from trainer.training.job import Assignment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -110,13 +110,13 @@ def like_fit(case):
 
 
 def run_all(jobs, group, progress):
-    from trainer.training.runs import run_training
+    from trainer.distribute import allreduce
 
     results = {}
     group.choose_transport(has_own_gpu=True)  # On CPUs, TensorFlow falls back from NCCL to a ring.
     for name, job in jobs.items():
         try:
-            results[name] = run_training(job, group, None)
+            results[name] = allreduce.train(job, group, None)
         except DataprepError as error:
             results[name] = error
     if sys.platform == "linux":

@@ -15,12 +15,12 @@ from readers.errors import DataprepError
 from trainer.data.feeds import PlainFeed
 from trainer.distribute.allreduce import AllReduceLearner
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.group import Group
 from trainer.distribute.launch.confine import confined
 from trainer.distribute.launch.process import free_addresses
 from trainer.distribute.ps.dispatch import Dispatcher
 from trainer.distribute.ps.learner import ServerLearner, make_evaluator
 from trainer.distribute.ps.placement import Placement
+from trainer.group import Group
 from trainer.layers import Embedding
 from trainer.options import TrainOptions
 from trainer.training.scoring import Evaluator

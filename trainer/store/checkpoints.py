@@ -26,7 +26,7 @@ from dataprep.conversion.publishing.locking import BusyError, locked
 from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
-from trainer.training import transfer
+from trainer.store import transfer
 
 VERSION = 1
 FOLDER = "checkpoints"

@@ -17,7 +17,7 @@ from tests.odps.projects import server  # noqa: F401
 from tests.odps.server import ACCESS_ID, PROJECT, SECRET
 from tests.readers.examples import protos
 from tests.test_docs import ROOT, blocks
-from tests.trainer.training import stored, variant, write_shards
+from tests.trainer.runs import stored, variant, write_shards
 
 pytestmark = pytest.mark.slow
 

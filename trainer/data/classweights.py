@@ -1,43 +1,17 @@
-"""`--class-weights`: reading the option, and turning it into a weight for each example.
-
-The option is read in the launching process, so TensorFlow is imported only where it is used.
-"""
+"""Turns `--class-weights` into a weight for each example."""
 
 from __future__ import annotations
 
 import collections
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
-from readers.errors import DataprepError, UsageError
-
-BALANCED = "balanced"
-
-
-def parse_class_weights(given: Mapping[Any, float] | str) -> dict[str, float] | str:
-    """`BALANCED`, or the weights by the number or the name of each class, as text."""
-    if given == BALANCED:
-        return BALANCED
-    wrong = UsageError(
-        f'--class-weights takes "{BALANCED}", or classes with weights of 0 or more, each once, '
-        f'as in "0=1,1=5" or "cat=2"; got {given!r}.'
-    )
-    try:
-        if isinstance(given, str):
-            entries = re.split("[,;]", given.strip().strip("{}"))
-            pairs = [re.split("[=:](?=[^=:]*$)", entry) for entry in entries]
-        else:
-            pairs = [[str(name), str(weight)] for name, weight in given.items()]
-        weights = {name.strip().strip("'\""): float(weight) for name, weight in pairs}
-    except (ValueError, AttributeError):
-        raise wrong from None
-    if not 0 < len(weights) == len(pairs) or not all(0 <= w < math.inf for w in weights.values()):
-        raise wrong
-    return weights
+from readers.errors import DataprepError
 
 
 def by_number(weights: Mapping[str, float], class_names: Sequence[str] | None) -> dict[int, float]:
@@ -90,9 +64,6 @@ def weigher(weights: Mapping[int, float]) -> Callable[..., Any]:
 
     A class that isn't listed weighs 1, as in Keras.
     """
-    import keras
-    import tensorflow as tf
-
     numbers = sorted(weights)
 
     def weigh(features: Any, labels: Any, own: Any = None) -> tuple[Any, Any, Any]:
@@ -108,8 +79,6 @@ def weigher(weights: Mapping[int, float]) -> Callable[..., Any]:
 
 
 def _classes(labels: Any) -> Any:
-    import tensorflow as tf
-
     rows = tf.reshape(labels, [tf.shape(labels)[0], -1])
     return tf.cond(
         tf.shape(rows)[1] > 1, lambda: tf.argmax(rows, 1), lambda: tf.cast(rows[:, 0], tf.int64)

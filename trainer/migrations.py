@@ -1,0 +1,1 @@
+"""Upgrades what earlier releases stored, so that no other module asks which release wrote it."""

@@ -1,0 +1,34 @@
+"""The part of a training run that depends on how its workers share the model."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import keras
+
+from trainer.data.feeds import Feed
+from trainer.group import Group
+from trainer.training.loop import Learner
+from trainer.training.scoring import Scorer
+
+
+class Strategy(Protocol):
+    """All-reduce or parameter servers. `trainer.distribute` implements both.
+
+    Attributes:
+        group: The processes that run the training loop together.
+        has_remote_variables: Whether the model's variables live in other processes.
+    """
+
+    group: Group
+    has_remote_variables: bool
+
+    def scope(self) -> AbstractContextManager[object]:
+        """Return the context in which the model's variables are created."""
+
+    def learner(self, model: keras.Model, feed: Feed) -> Learner:
+        """Create the learner that trains the compiled `model` on the batches of `feed`."""
+
+    def evaluator(self, model: keras.Model, spec: Any, sample: Any) -> Scorer:
+        """Create the evaluator for batches that `spec` describes, of which `sample` is one."""
