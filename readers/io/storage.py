@@ -14,7 +14,7 @@ from readers.io.access import Access as Access
 from readers.io.stores import store_for
 from readers.io.stores.base import FileInfo as FileInfo
 from readers.io.stores.base import RangeFile as RangeFile
-from readers.io.stores.base import Store, name_file
+from readers.io.stores.base import Store, name_file, naming
 from readers.io.urls import basename as basename
 from readers.io.urls import is_hidden as is_hidden
 from readers.io.urls import is_remote as is_remote
@@ -142,6 +142,12 @@ def write_atomically(
     _store(path).write_atomically(path, data, durable, drafts)
 
 
+def upload(source: str, target: str) -> None:
+    """Copy a local file to a store, where `target` appears whole or not at all."""
+    with naming(target):
+        _store(target).upload(source, target)
+
+
 @_named
 def sync(path: str) -> None:
     """Flush a local file, or a folder's entries, to the disk."""
@@ -173,6 +179,13 @@ def remove(path: str) -> None:
     """Delete a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         _store(path).remove(path)
+
+
+@_named
+def remove_empty_folder(folder: str) -> None:
+    """Delete a folder if it is there and empty."""
+    with contextlib.suppress(OSError):
+        _store(folder).remove_empty_folder(folder)
 
 
 @_named

@@ -116,6 +116,11 @@ def basename(path: str) -> str:
     return path.rpartition("/")[2]
 
 
+def draft_of(path: str, folder: str | None = None) -> str:
+    """Return a new hidden name for a half-written `path`, in `folder` or else beside `path`."""
+    return join(folder or parent(path), f".{basename(path)}.{os.urandom(8).hex()}.tmp")
+
+
 def natural_key(path: str) -> list[Any]:
     """Sorts part-2 before part-10."""
     runs: list[Any] = re.split("([0-9]+)", path)

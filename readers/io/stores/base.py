@@ -114,6 +114,11 @@ class Store:
         """Readers see the old file or the new one. An object store shows only whole files."""
         self.write_bytes(path, data)
 
+    def upload(self, source: str, target: str) -> None:
+        """Copy a local file to the store. An object store shows `target` only once it is whole."""
+        fs, inner = self.filesystem(target)
+        fs.put_file(source, inner)
+
     def sync(self, path: str) -> None:
         """A remote file is durable once it is closed."""
 
@@ -132,6 +137,12 @@ class Store:
     def remove(self, path: str) -> None:
         fs, inner = self.filesystem(path)
         fs.rm_file(inner)
+
+    def remove_empty_folder(self, folder: str) -> None:
+        # Some clients' rmdir takes the content too, or the bucket.
+        if folder != urls.root_of(folder) and not self.names_in(folder):
+            fs, inner = self.filesystem(folder)
+            fs.rmdir(inner)
 
     def remove_tree(self, folder: str) -> None:
         fs, inner = self.filesystem(folder)

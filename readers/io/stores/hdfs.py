@@ -7,7 +7,6 @@ new content first becomes a *stand-in* beside it, which is read whenever the fil
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeVar
@@ -71,8 +70,15 @@ class HdfsStore(Store):
         return self._either(path, lambda name: fs.open(self.filesystem(name)[1], "rb"))
 
     def write_atomically(self, path: str, data: bytes, durable: bool, drafts: str | None) -> None:
-        name = f".{urls.basename(path)}.{os.urandom(8).hex()}.tmp"
-        self.write_bytes(draft := urls.join(drafts or urls.parent(path), name), data)
+        self.write_bytes(draft := urls.draft_of(path, drafts), data)
+        self._replace(draft, path)
+
+    def upload(self, source: str, target: str) -> None:
+        self.make_folder(urls.parent(target))
+        super().upload(source, draft := urls.draft_of(target))
+        self._replace(draft, target)
+
+    def _replace(self, draft: str, path: str) -> None:
         if self._exists(_stand_in(path)):  # A writer was killed, and it may be all there is.
             self._rename(_stand_in(path), path)
         if self._exists(path):

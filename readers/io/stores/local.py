@@ -79,8 +79,7 @@ class LocalStore(Store):
             file.write(data)
 
     def write_atomically(self, path: str, data: bytes, durable: bool, drafts: str | None) -> None:
-        name = f".{urls.basename(path)}.{os.urandom(8).hex()}.tmp"
-        draft = urls.join(drafts or urls.parent(path), name)
+        draft = urls.draft_of(path, drafts)
         try:
             self.write_bytes(draft, data)
             if durable:
@@ -114,6 +113,9 @@ class LocalStore(Store):
 
     def remove(self, path: str) -> None:
         os.unlink(path)
+
+    def remove_empty_folder(self, folder: str) -> None:
+        os.rmdir(folder)
 
     def remove_tree(self, folder: str) -> None:
         shutil.rmtree(folder)

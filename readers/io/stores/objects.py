@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from typing import Any
 
 from readers.errors import DataprepError
+from readers.io import urls
 from readers.io.ahead import STREAM_REQUESTS_AT_ONCE
 from readers.io.stores.base import Store
 
 _SECONDS_TO_COPY = 600
 
 
+def no_such_bucket(path: str) -> DataprepError:
+    """Build the error for a write that a store answers with "not found"."""
+    return DataprepError(
+        f"The bucket {urls.root_of(path)} doesn't exist, so {path} can't be written. Check its "
+        "name, or create it first."
+    )
+
+
 class ObjectStore(Store):
     def make_folder(self, path: str) -> None:
-        # All that the client does is make a missing bucket, which rights on a prefix don't allow.
-        with contextlib.suppress(PermissionError):
-            super().make_folder(path)
+        """Do nothing: a folder exists once it has a file, and the client would make a bucket."""
+
+    def remove_empty_folder(self, folder: str) -> None:
+        """Do nothing: a folder goes with its last file, and the client would delete a bucket."""
+
+    def write_bytes(self, path: str, data: bytes) -> None:
+        try:
+            super().write_bytes(path, data)
+        except Exception as error:  # Azure's client raises an error of its own.
+            if isinstance(error, FileNotFoundError) or getattr(error, "status_code", 0) == 404:
+                raise no_such_bucket(path) from None
+            raise
 
     def remove_tree(self, folder: str) -> None:
         try:
@@ -44,6 +61,12 @@ class GcsStore(ObjectStore):
 
 class AzureStore(ObjectStore):
     client = ("adlfs", "azure")
+
+    def remove_empty_folder(self, folder: str) -> None:
+        """Delete the real folder that an account with a hierarchical namespace keeps."""
+        is_inside = folder != urls.root_of(folder)
+        if is_inside and self.kind(folder) == "directory" and not self.names_in(folder):
+            self.remove(folder)
 
     def duplicate(self, source: str, target: str) -> None:
         """Azure may answer before it has copied. Until then the target is empty."""

@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from readers.io import urls
-from readers.io.stores.base import FileInfo, Store, is_marker, naming, plain_folder
+from readers.io.stores.base import FileInfo, is_marker, naming, plain_folder
+from readers.io.stores.objects import ObjectStore, no_such_bucket
 
 # OSS's own tools read these, and ossfs doesn't.
 _VARIABLES = {
@@ -34,7 +35,7 @@ _BYTES_PER_PART = 256 << 20
 _KEYS_PER_REQUEST = 1000
 
 
-class OssStore(Store):
+class OssStore(ObjectStore):
     client = ("ossfs", "oss")
 
     def default_options(self) -> dict[str, Any]:
@@ -114,9 +115,16 @@ class OssStore(Store):
         return io.BufferedWriter(_Upload(self, path))
 
     def write_bytes(self, path: str, data: bytes) -> None:
-        self._call(path, lambda bucket, key: bucket.put_object(key, data))
+        try:
+            self._call(path, lambda bucket, key: bucket.put_object(key, data))
+        except FileNotFoundError:
+            raise no_such_bucket(path) from None
 
-    def upload(self, path: str, file: BinaryIO) -> None:
+    def upload(self, source: str, target: str) -> None:
+        with open(source, "rb") as file:
+            self.send_file(target, file)
+
+    def send_file(self, path: str, file: BinaryIO) -> None:
         def send(bucket: Any, key: str, upload: str, number: int, start: int, end: int) -> Any:
             file.seek(start)
             return bucket.upload_part(key, upload, number, file.read(end - start))
@@ -126,9 +134,6 @@ class OssStore(Store):
         else:
             file.seek(0)
             self.write_bytes(path, file.read())
-
-    def make_folder(self, path: str) -> None:
-        """A folder is there once it has a file."""
 
     def duplicate(self, source: str, target: str) -> None:
         origin = self.filesystem(source)[0].split_path(source)
@@ -185,4 +190,4 @@ class _Upload(io.RawIOBase):
         if not self.closed:
             super().close()
             with self._file:
-                self._store.upload(self._path, self._file)
+                self._store.send_file(self._path, self._file)
