@@ -1,12 +1,12 @@
-"""What a conversion was asked to do: checked once, then trusted."""
+"""The options of a conversion, each declared once. They are checked once and then trusted."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 from dataprep.runtime.engines import ENGINES
 from readers.errors import DataprepError, UsageError
@@ -14,58 +14,100 @@ from readers.formats.table import DEFAULT_FORMAT, FORMATS
 from readers.options import check_integer, parse_list, parse_params, parse_size
 
 DEFAULT_SHARD_SIZE = 128_000_000
+_COMPRESSIONS = tuple(dict.fromkeys(one for row in FORMATS.values() for one in row.compressions))
 
-_AT_LEAST = {
-    **dict.fromkeys(("records_per_file", "shard_size", "workers", "shuffle_memory", "limit"), 1),
-    "batch_size": 1,
-    **dict.fromkeys(("max_errors", "seed"), 0),
-}
-# These decide how the work is done, not what it writes, so a resumed job may change them.
-_FREE = (
-    *("workers", "engine", "master", "overwrite", "append", "update", "dry_run"),
-    *("on_error", "max_errors", "input_timeout", "sync"),
-)
+
+class Declaration(NamedTuple):
+    """How one option is typed, checked and recorded. The command's flags are built from these.
+
+    Attributes:
+        help: The text for `--help`.
+        metavar: The value's name in `--help`. A flag has none.
+        type: The type of the value on the command line.
+        choices: The allowed values, in any letter case.
+        least: The smallest allowed value of an integer.
+        is_free: True if the option changes how the work is done but not what it writes, so that
+            a resumed job may give another value.
+    """
+
+    help: str
+    metavar: str | None = None
+    type: type = str
+    choices: tuple[str, ...] = ()
+    least: int | None = None
+    is_free: bool = False
+
+
+def _option(default: Any, help: str, metavar: str | None = None, **rest: Any) -> Any:
+    declared = {Declaration: Declaration(help, metavar, **rest)}
+    if isinstance(default, dict):
+        return field(default_factory=dict, repr=False, metadata=declared)
+    return field(default=default, metadata=declared)
+
+
+def _flag(help: str, *, default: bool = False, is_free: bool = False) -> Any:
+    return _option(default, help, type=bool, is_free=is_free)
+
+
+def _integer(help: str, *, default: int | None = None, least: int = 1, **rest: Any) -> Any:
+    return _option(default, help, "N", type=int, least=least, **rest)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
-    """The options of `dataprep.convert`, which describes them. Build it with `parse`."""
+    """The options of `dataprep.convert` and of `dataprep convert`. Build it with `parse`."""
 
-    format: str = DEFAULT_FORMAT
-    compression: str = "auto"
-    records_per_file: int | None = None
-    shard_size: int | None = None
-    workers: int | None = None
-    engine: str = "local"
-    master: str | None = None
-    overwrite: bool = False
-    append: bool = False
-    update: bool = False
-    dry_run: bool = False
-    flat: bool = False
-    sync: bool = True
-    on_error: str = "fail"
-    max_errors: int | None = None
-    shuffle: bool = False
-    seed: int = 0
-    shuffle_memory: int = DEFAULT_SHARD_SIZE
-    split: tuple[tuple[str, float], ...] = ()
-    split_folders: bool = False
-    split_key: str | None = None
-    exact: tuple[str, ...] = ()
-    limit: int | None = None
-    hook_params: Mapping[str, Any] = field(default_factory=dict)
-    batch_size: int | None = None
-    input_timeout: float | None = None
-    split_by: str | None = None
-    dedup: str | None = None
-    raw_arrays: bool = False
-    random_access: bool = False
-    classes: tuple[str, ...] | None = None
+    hook_params: Mapping[str, Any] = _option({}, "Keyword arguments for the hook.", "K=V;...")
+    batch_size: int | None = _integer("Inputs in each call of prepare_batch.")
+    input_timeout: float | None = _option(
+        None, "The longest that a hook may take on one input.", "SECONDS", type=float, is_free=True
+    )
+    format: str = _option(DEFAULT_FORMAT, f"[default: {DEFAULT_FORMAT}]", choices=tuple(FORMATS))
+    compression: str = _option(
+        "auto",
+        "auto, the default, is Snappy where it gains for RecordIO, and none for TFRecord.",
+        choices=_COMPRESSIONS,
+    )
+    records_per_file: int | None = _integer("Records in each shard.")
+    shard_size: int | None = _option(
+        None, "The most in a shard.  [default: 128MB]", "SIZE", least=1
+    )
+    workers: int | None = _integer("Processes.  [default: one per core]", is_free=True)
+    engine: str = _option("local", "[default: local]", choices=tuple(ENGINES), is_free=True)
+    master: str | None = _option(None, "The Spark master.", "URL", is_free=True)
+    overwrite: bool = _flag("Replace the dataset in OUT.", is_free=True)
+    append: bool = _flag("Add to the dataset in OUT.", is_free=True)
+    update: bool = _flag("Bring OUT up to date, redoing only what changed.", is_free=True)
+    dry_run: bool = _flag("Print what would be done, and change nothing.", is_free=True)
+    flat: bool = _flag("Write only shards, straight into OUT.")
+    sync: bool = _flag("Wait until the disk has it.  [default: sync]", default=True, is_free=True)
+    on_error: str = _option("fail", "[default: fail]", choices=("fail", "skip"), is_free=True)
+    max_errors: int | None = _integer(
+        "Stop after skipping more than N inputs.", least=0, is_free=True
+    )
+    shuffle: bool = _flag("Put the records in random order.")
+    seed: int = _integer("The shuffle's seed.  [default: 0]", default=0, least=0)
+    shuffle_memory: int = _option(
+        DEFAULT_SHARD_SIZE, "For each worker.  [default: 128MB]", "SIZE", least=1
+    )
+    split: tuple[tuple[str, float], ...] = _option(
+        (), "Such as train=0.9,val=0.1; or folders.", "NAME=SHARE,..."
+    )
+    split_folders: bool = False  # Set by split="folders".
+    split_key: str | None = _option(None, "What decides the split of a table's row.", "COLUMN")
+    split_by: str | None = _option(None, "The column that names each record's split.", "COLUMN")
+    dedup: str | None = _option(None, "Keep only the first record of each value.", "FEATURE")
+    raw_arrays: bool = _flag("Store numeric arrays as their bytes.")
+    random_access: bool = _flag("Index every record, for fast lookups.")
+    exact: tuple[str, ...] = _option((), "Store these float64 or uint64 features as bytes.", "A,B")
+    classes: tuple[str, ...] | None = _option(
+        None, "Class numbers: a dataset, a text file or A,B.", "FROM"
+    )
+    limit: int | None = _integer("Convert only the first N inputs.")
 
     @classmethod
     def parse(cls, **given: Any) -> ConvertOptions:
-        """Takes sizes, splits and lists as users write them. None stands for the default."""
+        """Build options from values as users write them. None stands for the default."""
         try:
             return cls._parse({name: value for name, value in given.items() if value is not None})
         except DataprepError as error:
@@ -73,11 +115,10 @@ class ConvertOptions:
 
     @classmethod
     def _parse(cls, values: dict[str, Any]) -> ConvertOptions:
-        for name in ("format", "compression", "engine", "on_error"):
-            if name in values:
+        for name, declared in DECLARATIONS.items():
+            if name in values and declared.choices:
                 values[name] = str(values[name]).lower()
-        for name in ("shard_size", "shuffle_memory"):
-            if name in values:
+            elif name in values and declared.metavar == "SIZE":
                 values[name] = parse_size(name, values[name])
         if "records_per_file" not in values:
             values.setdefault("shard_size", DEFAULT_SHARD_SIZE)
@@ -95,14 +136,15 @@ class ConvertOptions:
         return cls(**values)
 
     def __post_init__(self) -> None:
-        _check_choice("format", self.format, tuple(FORMATS))
-        compressions = tuple(dict.fromkeys(("auto", *FORMATS[self.format].compressions)))
-        _check_choice(f"{self.format}'s compression", self.compression, compressions)
-        _check_choice("engine", self.engine, tuple(ENGINES))
-        _check_choice("on_error", self.on_error, ("fail", "skip"))
-        for name, least in _AT_LEAST.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check_integer(name, value, least=least))
+        for name, declared in DECLARATIONS.items():
+            value, choices = getattr(self, name), declared.choices
+            if name == "compression":  # The format, which is declared before it, is checked.
+                choices = tuple(dict.fromkeys(("auto", *FORMATS[self.format].compressions)))
+                name = f"{self.format}'s compression"
+            if choices and value not in choices:
+                raise DataprepError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+            if declared.least is not None and value is not None:
+                object.__setattr__(self, name, check_integer(name, value, least=declared.least))
         if (timeout := self.input_timeout) is not None and not (
             isinstance(timeout, int | float) and 0 < timeout < math.inf
         ):
@@ -139,7 +181,7 @@ class ConvertOptions:
 
     @property
     def moves_records(self) -> bool:
-        """Whether the records won't all lie in the order in which they were made."""
+        """True if a shuffle or `dedup` takes records out of the order in which they were made."""
         return self.shuffle or self.dedup is not None
 
     @property
@@ -147,11 +189,12 @@ class ConvertOptions:
         return FORMATS[self.format].suffix(self.compression)
 
     def identity(self) -> dict[str, Any]:
-        """The options that decide the output's bytes, but for `hook_params`, which aren't JSON."""
-        return {k: value for k, value in vars(self).items() if k not in (*_FREE, "hook_params")}
+        """Return the options that decide the output's bytes, without the hook's parameters."""
+        free = {"hook_params", *(name for name, one in DECLARATIONS.items() if one.is_free)}
+        return {name: value for name, value in vars(self).items() if name not in free}
 
     def as_typed(self) -> dict[str, Any]:
-        """Those of them that aren't at their defaults, as a user would give them."""
+        """Return the options of `identity` that differ from the defaults, as a user types them."""
         usual = ConvertOptions.parse().identity()
         typed = {k: value for k, value in self.identity().items() if value and value != usual[k]}
         if typed.pop("split_folders", False):
@@ -161,13 +204,13 @@ class ConvertOptions:
         return typed
 
 
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise DataprepError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+DECLARATIONS: dict[str, Declaration] = {
+    one.name: one.metadata[Declaration] for one in fields(ConvertOptions) if one.metadata
+}
 
 
-def parse_split(split: Any) -> tuple[tuple[str, float], ...]:
-    """Names and shares, from a mapping or from text such as train=0.9,val=0.1."""
+def parse_split(split: str | Mapping[str, float] | tuple[()]) -> tuple[tuple[str, float], ...]:
+    """Return the splits' names and shares, from a mapping or text such as train=0.9,val=0.1."""
     if not split:
         return ()
     rule = f"split must read like train=0.9,val=0.1; got {split!r}"

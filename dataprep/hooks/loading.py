@@ -59,7 +59,7 @@ class HookSource(ABC):
         namespace, params = self._namespace(), options.hook_params
         found = {n: _signature(f) for n in signatures.NAMES if callable(f := namespace.get(n))}
         if (name := signatures.choose(found, inputs, params)) is None:
-            raise signatures.missing(str(namespace.get("__file__")), inputs)
+            raise signatures.missing(str(namespace.get("__file__")), inputs, found)
         annotations = None
         if (signature := found[name]) is not None:
             if ANNOTATIONS not in params:

@@ -1,4 +1,7 @@
-"""Which of a hook file's functions takes a source's inputs.
+"""Decides which of a hook file's functions takes a source's inputs.
+
+The rule: a table gives rows and a dataset gives records, and a hook that requires two arguments
+gets every other file whole. Parameters' names play no part.
 
 The driver plans by the answer but doesn't run the file, which may be slow to import or need what
 only the workers have. So it reads the signatures from the text, and the workers from the functions.
@@ -31,56 +34,62 @@ _PARAMETERS = {
     "rows": ("row",),
     "records": ("record",),
 }
+_AS_FILES = " To give the hook each file whole, add --reader folder."
 
-# The hook functions that there are. None stands for a signature that can't be told.
+# The hook functions that a file has. None stands for a signature that the text doesn't show.
 Signatures = Mapping[str, Signature | None]
 
 
 def choose(signatures: Signatures, inputs: str, keywords: Collection[str]) -> str | None:
-    """The first function that takes such inputs, or else the first that was meant to."""
+    """Return the name of the first function that accepts `inputs`.
+
+    If none does, return the first that was meant to, so that `check_call` can explain why not.
+    """
     present = [name for name in _CANDIDATES[inputs] if name in signatures]
     fitting = (name for name in present if _fits(signatures[name], name, inputs, keywords))
     return next(fitting, present[0] if present else None)
 
 
 def takes_files(signatures: Signatures, keywords: Collection[str]) -> bool:
-    """Whether a function takes `(file_object, filename)`, or may for all that we can tell."""
+    """Return True if the hook requires `(file_object, filename)`, or its signature is unknown."""
     name = choose(signatures, "files", keywords)
     if name in (STREAM, BATCH):
         return False
     if name is None or (signature := signatures[name]) is None:
         return True
-    if not _fits(signature, name, "files", keywords):
-        return False
-    second = list(signature.parameters.values())[:2][-1]
-    # prepare_data(row, size=32) could take two arguments too.
-    return second.default is Parameter.empty or any(w in second.name for w in ("name", "path"))
+    return _requires_two(signature, keywords)
 
 
 def check_call(signature: Signature, name: str, inputs: str, keywords: Collection[str]) -> None:
-    """Refuse a function that can't be called with such an input and these keywords."""
+    """Refuse a function that can't be called with one of `inputs` and these keywords."""
     positional = _positional(name, inputs)
-    found = f"{name}{signature}"
-    if not _fits(signature, name, inputs, keywords):
-        raise DataprepError(
-            f"The source gives {inputs}, so the hook must be {name}({', '.join(positional)}); "
-            f"it is {found}."
-        )
     try:
         signature.bind(*positional, **dict.fromkeys(keywords))
     except TypeError as error:
+        # The defaults are left out, since one may be a password.
+        found = f"{name}({', '.join(signature.parameters)})"
+        is_for_files = name == DATA and inputs != "samples" and _requires_two(signature, keywords)
         raise DataprepError(
             f"The source gives {inputs}, so the hook must be {name}({', '.join(positional)}), and "
             f"take what --hook-params gives ({', '.join(keywords) or 'nothing'}); "
-            f"it is {found}: {error}."
+            f"it is {found}: {error}." + (_AS_FILES if is_for_files and inputs != "files" else "")
         ) from None
 
 
-def missing(path: str, inputs: str) -> DataprepError:
+def missing(path: str, inputs: str, signatures: Signatures) -> DataprepError:
+    """Build the error for a hook file that has no function for `inputs`."""
     return DataprepError(
         f"{path} has no hook for {inputs}. Define prepare_data({', '.join(_PARAMETERS[inputs])}), "
         "prepare_batch(batch) or prepare_stream(inputs) in it."
+        + (_AS_FILES if SINGLE_FILE in signatures and inputs != "samples" else "")
     )
+
+
+def _requires_two(signature: Signature, keywords: Collection[str]) -> bool:
+    """Return True if the function accepts two positional arguments, and can't do with one."""
+    parameters = list(signature.parameters.values())
+    fits = _fits(signature, DATA, "files", keywords)
+    return fits and parameters[:2][-1].default is Parameter.empty
 
 
 def _positional(name: str, inputs: str) -> tuple[str, ...]:
@@ -99,7 +108,7 @@ def _fits(signature: Signature | None, name: str, inputs: str, keywords: Collect
 
 
 def read_signatures(main: bytes, siblings: Collection[bytes]) -> Signatures:
-    """The hooks that a file defines, assigns or imports."""
+    """Find the hook functions that the source `main` defines, assigns or imports."""
     imported: dict[str, Signature | None] = {}
     for sibling in siblings:
         imported |= {name: found for name, found in _bindings(sibling) if found}
@@ -130,7 +139,7 @@ def _bindings(source: bytes) -> Iterator[tuple[str, Signature | None]]:
 
 
 def _signature(args: ast.arguments) -> Signature | None:
-    """As much as tells which inputs a function takes: its parameters by position."""
+    """Build a signature of the positional parameters, which decide what a function accepts."""
     if args.vararg:
         return None
     names = [arg.arg for arg in (*args.posonlyargs, *args.args)]

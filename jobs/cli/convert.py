@@ -2,70 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import dataprep
-from dataprep.runtime.engines import ENGINES
+from dataprep.options import DECLARATIONS, ConvertOptions
 from jobs.cli.command import Result, reported, with_reader_options
 from jobs.display import show_progress
-from readers.formats.table import DEFAULT_FORMAT, FORMATS
 from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
     from dataprep.summary import ConvertResult
 
 
-def _choice(*names: str) -> click.Choice[str]:
-    return click.Choice(names, case_sensitive=False)
+def _with_convert_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add a flag for each option that `ConvertOptions` declares, which also holds the defaults."""
+    for name, declared in reversed(DECLARATIONS.items()):
+        flag = name.replace("_", "-")
+        if declared.type is not bool:
+            choice = declared.choices and click.Choice(declared.choices, case_sensitive=False)
+            settings: dict[str, Any] = {"type": choice or declared.type}
+        else:
+            settings = {"is_flag": True, "default": getattr(ConvertOptions, name)}
+            flag += f"/--no-{flag}" if settings["default"] else ""
+        option = click.option(f"--{flag}", metavar=declared.metavar, help=declared.help, **settings)
+        command = option(command)
+    return command
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="SOURCE... OUT")
 @click.option("--hook", metavar="FILE", help="A Python file with prepare_data, _batch or _stream.")
-@click.option("--hook-params", metavar="K=V;...", help="Keyword arguments for the hook.")
-@click.option("--batch-size", type=int, metavar="N", help="Inputs in each call of prepare_batch.")
-@click.option(
-    "--input-timeout",
-    type=float,
-    metavar="SECONDS",
-    help="The longest that a hook may take on one input.",
-)
-@click.option("--format", type=_choice(*FORMATS), help=f"[default: {DEFAULT_FORMAT}]")
-@click.option(
-    "--compression",
-    type=_choice(*dict.fromkeys(one for row in FORMATS.values() for one in row.compressions)),
-    help="auto, the default, is Snappy where it gains for RecordIO, and none for TFRecord.",
-)
-@click.option("--records-per-file", type=int, metavar="N", help="Records in each shard.")
-@click.option("--shard-size", metavar="SIZE", help="The most in a shard.  [default: 128MB]")
-@click.option("--workers", type=int, metavar="N", help="Processes.  [default: one per core]")
-@click.option("--engine", type=_choice(*ENGINES), help="[default: local]")
-@click.option("--master", metavar="URL", help="The Spark master.")
-@click.option("--overwrite", is_flag=True, help="Replace the dataset in OUT.")
-@click.option("--append", is_flag=True, help="Add to the dataset in OUT.")
-@click.option("--update", is_flag=True, help="Bring OUT up to date, redoing only what changed.")
-@click.option("--dry-run", is_flag=True, help="Print what would be done, and change nothing.")
-@click.option("--flat", is_flag=True, help="Write only shards, straight into OUT.")
-@click.option("--sync/--no-sync", default=True, help="Wait until the disk has it.  [default: sync]")
-@click.option("--on-error", type=_choice("fail", "skip"), default="fail", show_default=True)
-@click.option("--max-errors", type=int, metavar="N", help="Stop after skipping more than N inputs.")
-@click.option("--shuffle", is_flag=True, help="Put the records in random order.")
-@click.option("--seed", type=int, default=0, metavar="N", help="The shuffle's seed.  [default: 0]")
-@click.option("--shuffle-memory", metavar="SIZE", help="For each worker.  [default: 128MB]")
-@click.option("--split", metavar="NAME=SHARE,...", help="Such as train=0.9,val=0.1; or folders.")
-@click.option("--split-key", metavar="COLUMN", help="What decides the split of a table's row.")
-@click.option("--split-by", metavar="COLUMN", help="The column that names each record's split.")
-@click.option("--dedup", metavar="FEATURE", help="Keep only the first record of each value.")
-@click.option("--raw-arrays", is_flag=True, help="Store numeric arrays as their bytes.")
-@click.option("--random-access", is_flag=True, help="Index every record, for fast lookups.")
-@click.option("--exact", metavar="A,B", help="Store these float64 or uint64 features as bytes.")
+@_with_convert_options
 @click.option("--group-by-key", is_flag=True, help="Take x.jpg and x.cls as one sample.")
 @click.option("--nested", is_flag=True, help="Read archives inside archives as folders.")
 @click.option("--annotations", metavar="FILE", help="A table or COCO file to join to the files.")
-@click.option("--classes", metavar="FROM", help="Class numbers: a dataset, a text file or A,B.")
-@click.option("--limit", type=int, metavar="N", help="Convert only the first N inputs.")
 @with_reader_options
 @reported
 def convert(paths: tuple[str, ...], **options: Any) -> Result:
