@@ -12,16 +12,27 @@ import itertools
 import os
 import pickle
 import struct
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
-from dataprep.hooks import usage
 from readers.errors import DataprepError
 
 _HEADER = struct.Struct("=qq")  # The call's place in its task, and the size of its entry.
 
 
+class UsageLog(Protocol):
+    """The record of what user code has read. A call that is replayed must still add to it."""
+
+    def so_far(self) -> dict[str, str]:
+        """Return all entries, in the order of first use."""
+
+    def adopt(self, used: Mapping[str, str]) -> None:
+        """Add the entries of another process."""
+
+
 class Journal:
+    """The results of one task's calls, in the open file `descriptor`."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._end, self._usage_kept = descriptor, 0, 0
         self._entries: dict[int, tuple[int, int]] = {}
@@ -34,8 +45,8 @@ class Journal:
             self._end += _HEADER.size + size
         os.ftruncate(descriptor, self._end)
 
-    def call(self, place: int, function: Callable[[], Any], given: Any) -> Any:
-        """What `function` returns or raises, now or in an earlier worker. `given` is its input."""
+    def call(self, place: int, function: Callable[[], Any], given: Any, usage: UsageLog) -> Any:
+        """Call `function`, whose input is `given`, or replay what an earlier worker recorded."""
         # A row's value keeps its column's type only if the very object comes back.
         own = given if type(given) is dict else {}
         if place in self._entries:
@@ -45,13 +56,13 @@ class Journal:
         else:
             names = {id(v): name for name, v in own.items() if not isinstance(v, list | dict)}
             result = _outcome(function)
-            self._add(place, result, names)
+            self._add(place, result, names, usage.so_far())
         if isinstance(result, DataprepError):
             raise result
         return result
 
-    def _add(self, place: int, result: Any, names: dict[int, str]) -> None:
-        used = dict(itertools.islice(usage.so_far().items(), self._usage_kept, None))
+    def _add(self, place: int, result: Any, names: dict[int, str], used: dict[str, str]) -> None:
+        used = dict(itertools.islice(used.items(), self._usage_kept, None))
         try:
             _Pickler(entry := io.BytesIO(), names).dump((result, used))
         except (pickle.PicklingError, TypeError, AttributeError):

@@ -96,11 +96,14 @@ class Worker:
                 env={**output.quiet_settings(), **os.environ, **self._environment, mark: "1"},
                 process_group=0,  # Ctrl-C goes to the parent alone, which then ends the worker.
             )
+        assert self._process.stdout is not None
         self._guard = subprocess.Popen(
             guard.command(self._process.pid, mark),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
+            # If we die, a pipe with no reader would end the hook's subprocess before the worker.
+            pass_fds=[self._process.stdout.fileno()],
         )
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()

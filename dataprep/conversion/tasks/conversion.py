@@ -11,6 +11,7 @@ from dataprep.conversion.tasks.output import Output
 from dataprep.conversion.tasks.rejection import ErrorPolicy, crash_error
 from dataprep.conversion.tasks.splitting import ABSENT, Splitter
 from dataprep.history.log import InputLog
+from dataprep.hooks import usage
 from dataprep.hooks.loading import Hook
 from dataprep.runtime import journal
 from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
@@ -110,7 +111,7 @@ class Conversion:
             result = self._call(name, arguments, keywords)
             return list(_each(result, name)) if isinstance(result, Iterator) else result
 
-        return journal.current.call(self._place, whole_result, arguments[0])
+        return journal.current.call(self._place, whole_result, arguments[0], usage)
 
     def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         assert self.hook is not None
