@@ -72,6 +72,12 @@ class Feature:
             return ()
         return tuple(size or -1 for size in self.shape)
 
+    @property
+    def type_text(self) -> str:
+        """The type and the shape as people read them, such as "uint8[28, 28]" or "string[?]"."""
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return (self.dtype or self.kind or "null") + (f"[{sizes}]" if sizes else "")
+
     def to_json(self) -> dict[str, Any]:
         stored = {**vars(self), "shape": list(self.shape), "path": list(self.path)}
         return {key: value for key, value in stored.items() if value or key not in ("path", "raw")}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """Such as "1 record" or "1,200 records"."""
@@ -15,3 +17,29 @@ def byte_size(count: float) -> str:
         if (count := count / 1000) < 1000:
             return f"{count:.1f} {unit}"
     return f"{count / 1000:.1f} TB"
+
+
+def figure(value: object) -> str:
+    """Format a number with thousands separators or four significant digits. Text is unchanged."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, int) or 1000 <= abs(value) < 1e15:
+        return f"{round(value):,}"
+    return f"{value:.4g}"
+
+
+def share(count: int, total: int) -> str:
+    """Format `count / total` as a percentage that is never rounded to 0% or 100%."""
+    if count in (0, total):
+        return "100%" if count else "0%"
+    percent = 100 * count / total
+    return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"
+
+
+def first_few(names: Sequence[str], total: int | None = None, most: int = 5) -> str:
+    """Join the first `most` names and count the others, as in "a, b and 3 more".
+
+    Pass `total` if `names` is only the start of a longer list.
+    """
+    hidden = (len(names) if total is None else total) - most
+    return ", ".join(names[:most]) + (f" and {hidden:,} more" if hidden > 0 else "")

@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection, Iterable
 
 from readers.schema import RAW_DTYPES, Schema
+from readers.wording import first_few
 
-_NAMES_SHOWN = 5
 # Below this many integers in a record, decoding them is a small part of reading it.
 _LARGE_ARRAY = 1024
 _TABLE_NAME = re.compile(
@@ -31,14 +31,14 @@ def warn_narrowed(narrowed: Iterable[str], plain_floats: Collection[str]) -> Non
         _log.warning(
             "The hook's Python floats (%s) were stored as float32, which keeps about 7 digits. "
             "Give numpy.float32 values where that is enough.",
-            _listed(plain),
+            first_few([repr(name) for name in plain]),
         )
 
 
 def suggest_raw_arrays(schema: Schema | None) -> None:
     """Integers are stored as varints, which are slow to decode. Floats are their bytes already."""
     large = [
-        name
+        repr(name)
         for name, f in (schema or {}).items()
         if f.kind == "int64"
         and f.dtype in RAW_DTYPES
@@ -47,7 +47,7 @@ def suggest_raw_arrays(schema: Schema | None) -> None:
         and math.prod(size or 1 for size in f.shape) >= _LARGE_ARRAY
     ]
     if large:
-        _log.warning("The arrays in %s would read much faster with --raw-arrays.", _listed(large))
+        _log.warning("The arrays in %s would read much faster with --raw-arrays.", first_few(large))
 
 
 def warn_of_table_suffix(output: str, format: str) -> None:
@@ -58,8 +58,3 @@ def warn_of_table_suffix(output: str, format: str) -> None:
             "use `dataprep export DATASET DEST`.",
             *(output, "TFRecord" if format == "tfrecord" else "RecordIO"),
         )
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

@@ -21,6 +21,7 @@ from readers.errors import DataprepError
 from readers.examples.batches import read_features
 from readers.examples.errors import RowError
 from readers.examples.features import as_array
+from readers.examples.framing import field
 from readers.examples.record import FIRST, SECOND
 from readers.examples.sequences import feature_list_entries, is_feature_list
 from readers.schema import LIST, Feature, Schema, merge_schemas
@@ -35,7 +36,6 @@ class Encoded(NamedTuple):
 
     records: pa.Array
     schema: Schema
-    narrowed: tuple[str, ...]
 
 
 def encode_batch(
@@ -67,15 +67,14 @@ def encode_batch(
         parts += records.chunks
         schema = features if schema is None else merge_schemas(schema, features)
     assert schema is not None
-    narrowed = tuple(name for name, f in schema.items() if (f.kind, f.dtype) == ("float", "double"))
-    return Encoded(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), schema, narrowed)
+    return Encoded(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), schema)
 
 
 def schema_of(
     arrow_schema: pa.Schema, *, exact: Collection[str] = (), raw_arrays: bool = False
 ) -> Schema:
     """The features that such batches become, apart from the masks that only some need."""
-    columns = [pa.nulls(0, field.type) for field in arrow_schema]
+    columns = [pa.nulls(0, arrow_type) for arrow_type in arrow_schema.types]
     batch = pa.RecordBatch.from_arrays(columns, arrow_schema.names)
     schema = encode_batch(batch, exact=exact, raw_arrays=raw_arrays).schema
     return {
@@ -90,7 +89,7 @@ def select_columns(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array
     if not (lists := {f.path[0] for f in schema.values() if is_feature_list(f)}):
         return context
     maps = (
-        wire.field(SECOND, b"".join(wire.field(FIRST, entry) for entry in entries))
+        field(SECOND, b"".join(field(FIRST, entry) for entry in entries))
         for entries in feature_list_entries(records, lists)
     )
     return as_array([a + b for a, b in zip(context.to_pylist(), maps, strict=True)])

@@ -35,7 +35,7 @@ _ALL_NULL = Feature(None, nullable=True)
 Encode = Callable[[str, pa.Array], tuple[list[bytes], Schema]]
 
 
-class _Column:
+class _DeclaredColumn:
     """One column of the rows in hand.
 
     is_scalar: its values are numbers, text or bytes, which either encoder stores alike.
@@ -103,8 +103,8 @@ class DeclaredTypes:
     def __init__(self, encoder: RowEncoder, exact: Collection[str], raw_arrays: bool) -> None:
         self._encoder, self._exact, self._raw_arrays = encoder, exact, raw_arrays
         self._arrow_schema: pa.Schema | None = None
-        self._columns: list[_Column] = []
-        self._compound: list[_Column] = []
+        self._columns: list[_DeclaredColumn] = []
+        self._compound: list[_DeclaredColumn] = []
         self._nested: list[int] = []
         self._paths: dict[str, tuple[str, ...]] = {}
         self._changed: set[str] = set()
@@ -166,7 +166,9 @@ class DeclaredTypes:
 
     def _declare(self, schema: pa.Schema) -> None:
         self._arrow_schema = schema
-        self._columns = [_Column(i, field, self._encode_column) for i, field in enumerate(schema)]
+        self._columns = [
+            _DeclaredColumn(i, field, self._encode_column) for i, field in enumerate(schema)
+        ]
         self._compound = [c for c in self._columns if c.features and not c.is_scalar]
         self._nested = [c.place for c in self._compound if _is_nested(c.type)]
         self._paths = {n: f.path for c in self._compound for n, f in c.features.items() if f.path}
@@ -178,7 +180,7 @@ class DeclaredTypes:
         encoded = encode_batch(batch, exact=self._exact, raw_arrays=self._raw_arrays)
         return encoded.records.to_pylist(), encoded.schema
 
-    def _watch(self, columns: list[_Column]) -> None:
+    def _watch(self, columns: list[_DeclaredColumn]) -> None:
         self._watched = [column for column in columns if column.name not in self._changed]
         if self._watched:
             self._by_name = operator.itemgetter(*(column.name for column in self._watched))

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from dataprep.encoding.features import PLAIN_FLOAT, Description
 from readers.errors import DataprepError
+from readers.examples.framing import ONE_BYTE, entry_start, varint
 
-_TAGS = {"bytes": b"\x0a", "float": b"\x12", "int64": b"\x1a"}
-_SMALL = [bytes([n]) for n in range(0x80)]
 # From this length on, as with a document's tokens, numpy encodes integers faster than a loop.
 _LONG_LIST = 256
 _FLOAT_NAMES = {2: "halffloat", 4: "float", 8: "double"}
@@ -27,28 +26,6 @@ class Entries(NamedTuple):
     def of_example(cls, example: bytes, features: tuple[Description, ...]) -> Entries:
         length_end = next(i for i in range(1, len(example)) if example[i] < 0x80)
         return cls(example[length_end + 1 :], features)
-
-
-def varint(number: int) -> bytes:
-    if number < 0x80:
-        return _SMALL[number]
-    encoded = bytearray()
-    while number >= 0x80:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def entry_start(name: str, kind: str | None, size: int, packed: bool) -> bytes:
-    """All that comes before a feature's payload of `size` bytes."""
-    start = b"\x0a" + varint(size) if packed else b""
-    if kind:
-        start = _TAGS[kind] + varint(len(start) + size) + start
-    key = name.encode()
-    start = b"\x0a" + varint(len(key)) + key + b"\x12" + varint(len(start) + size) + start
-    return b"\x0a" + varint(len(start) + size) + start
 
 
 def scalar_entry(name: str, value: Any) -> bytes | None:
@@ -107,7 +84,7 @@ def stored_value(name: str, value: Any) -> _Stored | None:
     if of is bytes:
         return "bytes", "binary", (), value
     if of is int and 0 <= value < 0x80:
-        return "int64", "int64", (), _SMALL[value]
+        return "int64", "int64", (), ONE_BYTE[value]
     if isinstance(value, str):
         return "bytes", "string", (), value.encode()
     if isinstance(value, bytes | bytearray | memoryview):

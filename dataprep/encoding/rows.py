@@ -11,15 +11,13 @@ from typing import Any
 
 from dataprep.encoding.entries import (
     Entries,
-    entry_start,
     lone_surrogate,
     raw_array,
     stored_value,
-    varint,
 )
 from dataprep.encoding.features import Description, describe
-from dataprep.encoding.features import SchemaConflictError as SchemaConflictError
 from readers.errors import DataprepError
+from readers.examples.framing import entry_start, varint
 
 _PROTO_KINDS = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int64"}
 _MAX_NESTING = 32

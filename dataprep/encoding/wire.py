@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 from dataprep.encoding.values import Values
 from readers.arrow.buffers import binary_array, bytes_of, gather, offsets_from, padded, windows
 from readers.examples.errors import RowError
-from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
+from readers.examples.framing import entry_start
+from readers.examples.record import FIRST, MAX_VARINT_BYTES
 
 _MAX_RECORD_BYTES = 2**31 - 1
 _MAX_CELL_BYTES = 64
@@ -52,7 +53,7 @@ def feature_segments(
 ) -> list[Segment]:
     """The map entries of one feature. `offsets` and `present` are as in a `Leaf`."""
     payload, sizes = _single(values, present) if offsets is None else _listed(values, offsets)
-    frame = _Frame(name, values.kind, offsets is None, values.kind == "bytes")
+    frame = _Frame(name, values.kind, offsets is None)
     largest = int(sizes.max(initial=0))
     room = payload.items.itemsize if isinstance(payload, Cells) else 0
     if largest < _MAX_TABULATED_SIZE:
@@ -188,28 +189,19 @@ class _Headers(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """What stands before a feature's payload. A `framed` list's payload holds its own fields."""
+    """All that a feature's header depends on, apart from the size of its payload."""
 
     name: str
     kind: str | None
     single: bool
-    framed: bool
-
-    def header(self, size: int) -> bytes:
-        header = b""
-        if self.kind is not None:
-            if self.single or (size and not self.framed):
-                header = field_start(FIRST, size)
-            header = field_start(LIST_TAGS[self.kind], len(header) + size) + header
-        key = self.name.encode()
-        header = (
-            field_start(FIRST, len(key)) + key + field_start(SECOND, len(header) + size) + header
-        )
-        return field_start(FIRST, len(header) + size) + header
 
     def headers(self, sizes: Sequence[int], room: int) -> _Headers:
         """A cell for each size, with `room` for a short payload."""
-        headers = [_header(self, size) for size in sizes]
+        name, kind, single = self
+        headers = [
+            entry_start(name, kind, size, bool(kind and (single or (size and kind != "bytes"))))
+            for size in sizes
+        ]
         lengths = np.array([len(header) for header in headers])
         width = _round_up(int(lengths.max()) + room, 16)
         items = np.array(headers, f"S{width}").view(f"V{width}")
@@ -217,10 +209,6 @@ class _Frame(NamedTuple):
         if room and len(distinct) == 1:
             return _Headers(Cells(items, lengths + sizes), distinct.pop())
         return _Headers(Cells(items, lengths), None)
-
-
-# Long values, such as documents, come in the same few thousand sizes in batch after batch.
-_header = functools.lru_cache(maxsize=1 << 15)(_Frame.header)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -231,19 +219,6 @@ def _header_table(frame: _Frame, limit: int, room: int) -> _Headers:
 def _round_up(width: int, unit: int) -> int:
     """numpy has faster loops for items of round sizes."""
     return -(-width // unit) * unit
-
-
-def field(tag: int, content: bytes) -> bytes:
-    return field_start(tag, len(content)) + content
-
-
-def field_start(tag: int, size: int) -> bytes:
-    start = bytearray([tag])
-    while size >= 0x80:
-        start.append(size & 0x7F | 0x80)
-        size >>= 7
-    start.append(size)
-    return bytes(start)
 
 
 def _join(segments: Sequence[Segment]) -> pa.ChunkedArray:

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataprep.encoding.columns import encode_batch, schema_of
-from dataprep.encoding.wire import field
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
+from readers.examples.framing import field
 from readers.examples.record import FIRST, SECOND, walk
 from readers.examples.sequences import as_feature_lists, is_feature_list
 

@@ -19,17 +19,16 @@ from dataprep.statistics import drift
 from dataprep.statistics.api import describe, scan
 from dataprep.statistics.drift import Categories, Measure
 from dataprep.statistics.overlap import KeyBuckets, Overlap, overlap
-from dataprep.statistics.results import Distribution, Stats, distribution, type_text
+from dataprep.statistics.results import Distribution, Stats, distribution
 from dataprep.statistics.scan import MANY_VALUES, FeatureTotals, ScanPlan, Totals
 from dataprep.statistics.sketches import Numbers
-from dataprep.statistics.wording import share
 from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.examples.values import value_type
 from readers.options import parse_list
 from readers.registry import open_reader
 from readers.schema import Feature
-from readers.wording import counted
+from readers.wording import counted, share
 
 THRESHOLDS = {
     "type": 0.0,
@@ -217,8 +216,8 @@ def _measures(name: str, old: Totals, new: Totals, plan: ScanPlan) -> Iterator[M
     if not before.fixed or not now.fixed:
         flat = (None,) if before.shape and now.shape else None
         before, now = (dataclasses.replace(f, shape=flat or f.shape) for f in (before, now))
-    if before.kind and now.kind and type_text(before) != type_text(now):
-        yield Measure("type", 1, 0, f"{type_text(now)}, and {type_text(before)} in the baseline")
+    if before.kind and now.kind and before.type_text != now.type_text:
+        yield Measure("type", 1, 0, f"{now.type_text}, and {before.type_text} in the baseline")
     # A key's values are meant to differ.
     if name != plan.key and (pair := _both(name, old, new)):
         kind = value_type(now.kind, now.dtype)

@@ -16,8 +16,8 @@ import pyarrow as pa
 from dataprep.statistics.plain import plain_values, time_text
 from dataprep.statistics.scan import FeatureTotals
 from dataprep.statistics.sketches import Frequencies, Numbers, values_at
-from dataprep.statistics.wording import figure, share
 from readers.arrow.buffers import number_array, numbers_of
+from readers.wording import figure, first_few, share
 
 # Integers with at most this many values in the baseline are taken for categories.
 MOST_INTEGER_CATEGORIES = 100
@@ -139,8 +139,7 @@ def _categories(
         return
     count = int(both.data[unseen].sum())
     commonest = unseen[np.argsort(-both.data[unseen], kind="stable")[:_VALUES_NAMED]]
-    named = ", ".join(map(repr, both.named(commonest)))
-    named += f" and {len(unseen) - _VALUES_NAMED:,} more" * (len(unseen) > _VALUES_NAMED)
+    named = first_few([repr(value) for value in both.named(commonest)], len(unseen), _VALUES_NAMED)
     # Good and Turing: values are new about as often as the baseline's occur only once.
     once = int((before.counts == 1).sum()) / old.values
     spread = _STANDARD_DEVIATIONS * math.sqrt(2 * once * _variance_factor(*sizes))

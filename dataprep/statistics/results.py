@@ -123,11 +123,6 @@ def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribut
     )
 
 
-def type_text(feature: Feature) -> str:
-    sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
-    return (feature.dtype or feature.kind or "null") + (f"[{sizes}]" if sizes else "")
-
-
 def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
     top: list[tuple[Any, int]] = []
     distinct, error = None, 0
@@ -138,7 +133,7 @@ def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
         top = [pair for pair in zip(plain_values(values), counts, strict=True) if pair[1] > error]
         distinct = None if error or totals.long_values else len(frequencies.counts)
     return FeatureStats(
-        type=type_text(feature),
+        type=feature.type_text,
         present=totals.lengths.count,
         lengths=distribution(totals.lengths) if feature.shape else None,
         values=distribution(totals.numbers, value_type(feature.kind, feature.dtype)),

@@ -156,7 +156,7 @@ def _sum_batch(scan: ScanPlan, batch: Any, split: str | None, samples: list[int]
     totals, schema, records = Totals(len(batch)), scan.schema, batch
     if isinstance(batch, pa.RecordBatch):
         # Through the encoder, a source's columns get the names that they will have in a dataset.
-        records, schema, _ = encode_batch(batch, exact=batch.schema.names)
+        records, schema = encode_batch(batch, exact=batch.schema.names)
     else:
         totals.sizes = Numbers.of(np.diff(bytes_of(records)[1]))
     if schema is None:

@@ -89,9 +89,7 @@ def _fact(name: str, value: Any) -> str:
 
 
 def _describe_feature(feature: Feature) -> str:
-    text = feature.dtype or feature.kind or "unknown"
-    if feature.shape:
-        text += f"[{', '.join('?' if size is None else str(size) for size in feature.shape)}]"
+    text = feature.type_text
     if feature.kind and feature.dtype not in (None, feature.kind):
         text += f", stored as {feature.kind}"
     return text + ", sometimes absent" * feature.nullable

@@ -114,7 +114,7 @@ def report(data: tuple[str, ...], output: str, baseline: str | None, **options: 
     """Write the statistics, sample images and rejected inputs as one HTML page."""
     from dataprep.statistics import api, comparison
     from jobs.report.page import render
-    from jobs.report.wording import verdict
+    from jobs.report.phrases import verdict
 
     checks = {name: options.pop(name) for name in ("key", "ignore", "thresholds")}
     if baseline is None and any(checks.values()):

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dataprep.statistics.wording import figure, share
 from jobs.report.markup import Markup, tag
-from jobs.report.wording import value_text
+from jobs.report.phrases import value_text
+from readers.wording import figure, share
 
 if TYPE_CHECKING:
     from dataprep.statistics.comparison import Shares

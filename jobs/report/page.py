@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-from dataprep.statistics.wording import figure, share
 from jobs.display import printable
 from jobs.report.charts import Bar, bars, columns, histogram, legend, side_by_side
 from jobs.report.markup import Markup, tag
-from jobs.report.wording import (
+from jobs.report.phrases import (
     check_text,
     facts,
     is_news,
@@ -23,7 +22,7 @@ from jobs.report.wording import (
     verdict,
 )
 from readers.datasets.origin import describe_origin
-from readers.wording import byte_size, counted
+from readers.wording import byte_size, counted, figure, share
 
 if TYPE_CHECKING:
     from dataprep.statistics.comparison import Comparison

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from dataprep.statistics.wording import share
-from jobs.report.wording import (
+from jobs.report.phrases import (
     check_text,
     facts,
     is_news,
@@ -16,7 +15,7 @@ from jobs.report.wording import (
     value_text,
     verdict,
 )
-from readers.wording import byte_size, counted
+from readers.wording import byte_size, counted, share
 
 if TYPE_CHECKING:
     from dataprep.statistics.comparison import Comparison

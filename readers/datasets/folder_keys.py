@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
+from readers.examples.framing import field, varint
+from readers.examples.record import FIRST, SECOND, THIRD, decode_record, walk
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -73,8 +75,6 @@ class _KeyedReader(DatasetReader):
 
 
 def _first_features(reader: Reader) -> Mapping[str, Any]:
-    from readers.examples.record import decode_record
-
     for shard, (first, count) in reader.create_shards().items():
         for record in reader.read_records(Task(shard, first, first + min(count, 1))):
             return decode_record(record)
@@ -83,26 +83,15 @@ def _first_features(reader: Reader) -> Mapping[str, Any]:
 
 def _with(entries: bytes, record: bytes) -> bytes:
     """An Example or SequenceExample with more features. Its own win, since they come later."""
-    from readers.examples.record import walk
-
     if record.startswith(b"\x0a"):
         _, start, end = next(walk(record, 0, len(record)))
-        return _field(1, entries + record[start:end]) + record[end:]
-    return _field(1, entries) + record
+        return field(FIRST, entries + record[start:end]) + record[end:]
+    return field(FIRST, entries) + record
 
 
 def _entry(key: str, value: int | str) -> bytes:
     if isinstance(value, int):
-        feature = _field(3, _field(1, _varint(value % 2**64)))
+        feature = field(THIRD, field(FIRST, varint(value % 2**64)))
     else:
-        feature = _field(1, _field(1, value.encode(errors="surrogateescape")))
-    return _field(1, _field(1, key.encode(errors="surrogateescape")) + _field(2, feature))
-
-
-def _field(number: int, payload: bytes) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(len(payload)) + payload
-
-
-def _varint(value: int) -> bytes:
-    rest = value >> 7
-    return bytes([value & 0x7F | 0x80]) + _varint(rest) if rest else bytes([value])
+        feature = field(FIRST, field(FIRST, value.encode(errors="surrogateescape")))
+    return field(FIRST, field(FIRST, key.encode(errors="surrogateescape")) + field(SECOND, feature))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from dataprep.encoding.rows import SchemaConflictError
+from dataprep.encoding.features import SchemaConflictError
 from dataprep.options import ConvertOptions
 from readers.datasets.manifest import Manifest
 from readers.datasets.origin import origins

@@ -16,7 +16,7 @@ from dataprep.conversion.tasks import labels, splitting
 from dataprep.conversion.tasks.output import complete_schema
 from dataprep.conversion.tasks.rejection import after_crash, check_rejected
 from dataprep.encoding import advice
-from dataprep.encoding.rows import SchemaConflictError
+from dataprep.encoding.features import SchemaConflictError
 from dataprep.history.decision import Decision, Kept
 from dataprep.history.recipe import Recipe, warn_of_varied
 from dataprep.history.task import Watched, check_task, run_task

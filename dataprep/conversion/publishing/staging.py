@@ -14,7 +14,7 @@ from typing import Any
 from dataprep.conversion.job import TaskResult
 from dataprep.conversion.publishing import appending, commit
 from dataprep.conversion.publishing.locking import locked
-from dataprep.encoding.rows import SchemaConflictError
+from dataprep.encoding.features import SchemaConflictError
 from dataprep.history.recipe import differences
 from dataprep.options import ConvertOptions
 from readers.base import digest

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from dataprep.encoding.entries import entry_start, varint
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError, UsageError
+from readers.examples.framing import entry_start, varint
 from readers.examples.record import FIRST, decode_record, walk
 from readers.io import storage
 from readers.options import parse_list

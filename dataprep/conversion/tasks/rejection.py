@@ -6,7 +6,7 @@ import errno
 import re
 
 from dataprep.conversion.job import ConvertTask
-from dataprep.encoding.rows import SchemaConflictError
+from dataprep.encoding.features import SchemaConflictError
 from dataprep.options import ConvertOptions
 from dataprep.runtime.processes import Crash
 from dataprep.runtime.userfile import UserCodeError

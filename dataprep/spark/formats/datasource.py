@@ -27,11 +27,11 @@ def data_sources() -> list[type[DataSource]]:
         login = Login()
     except DataprepError as error:
         login = DataprepError(f"{error} Then call dataprep.register_spark_formats again.")
-    shards = [type(name, (_Shards,), {}) for name in options.SHARD_FORMATS]
-    return [*shards, type("odps", (_Odps,), {"login": login})]
+    shards = [type(name, (_ShardSource,), {}) for name in options.SHARD_FORMATS]
+    return [*shards, type("odps", (_OdpsSource,), {"login": login})]
 
 
-class _Partitions(DataSourceReader):
+class _TaskPartitions(DataSourceReader):
     def __init__(self, scan: Scan, schema: StructType, records_per_task: int | None) -> None:
         self._scan, self._schema = scan, arrow_schema(schema)
         self._records_per_task = records_per_task
@@ -44,7 +44,7 @@ class _Partitions(DataSourceReader):
             yield from self._scan.read(partition.value, self._schema)
 
 
-class _Format(DataSource):
+class _FormatSource(DataSource):
     """Named after its class. Spark pickles it after `schema`, so the data is opened only once."""
 
     parsers: ClassVar[options.Parsers]
@@ -56,7 +56,7 @@ class _Format(DataSource):
 
     def reader(self, schema: StructType) -> DataSourceReader:
         scan = self._scan or self._open(schema.names)
-        return _Partitions(scan, schema, self._given.get("records_per_task"))
+        return _TaskPartitions(scan, schema, self._given.get("records_per_task"))
 
     def _open(self, columns: list[str] | None) -> Scan:
         raise NotImplementedError
@@ -73,7 +73,7 @@ class _Format(DataSource):
         return options.parse(self.name(), self.options, self.parsers)
 
 
-class _Shards(_Format):
+class _ShardSource(_FormatSource):
     parsers = options.READ_SHARDS
 
     def _open(self, columns: list[str] | None) -> Scan:
@@ -88,7 +88,7 @@ class _Shards(_Format):
         return ExampleScan(reader, given.get("columns"), sample, as_text=bool(record_type))
 
 
-class _Odps(_Format):
+class _OdpsSource(_FormatSource):
     parsers = options.READ_ODPS
     login: ClassVar[Any]
 

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 
 from dataprep.encoding.columns import encode_batch, schema_of
+from dataprep.encoding.features import is_narrowed
 from readers import DataprepError, Feature
 from readers.examples import decode_batch, decode_numpy
 from readers.schema import merge_schemas, schema_from_json, schema_to_json
@@ -170,7 +171,8 @@ def test_values_that_would_change_are_refused_unless_exact():
 
 def test_only_float64_is_reported_as_narrowed():
     table = pa.table({"a": [0.1], "b": np.float32([0.1]), "c": [[0.1]], "d": [0.1]})
-    assert encode_batch(table, exact=["d"]).narrowed == ("a", "c")
+    schema = encode_batch(table, exact=["d"]).schema
+    assert [name for name, feature in schema.items() if is_narrowed(feature)] == ["a", "c"]
 
 
 def test_what_a_null_covers_is_neither_stored_nor_refused():
@@ -279,7 +281,7 @@ def test_workers_are_spared_the_import_of_pandas():
         from dataprep.encoding.columns import encode_batch
         from readers.examples import decode_batch, decode_numpy
         rows = b'{"a": "x", "b": [["y", null]], "c": {"d": 1.5}}\\n{}'
-        records, schema, _ = encode_batch(pyarrow.json.read_json(io.BytesIO(rows)))
+        records, schema = encode_batch(pyarrow.json.read_json(io.BytesIO(rows)))
         decode_batch(records, schema), decode_numpy(records, schema)
         sys.exit("pandas" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

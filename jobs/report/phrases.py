@@ -6,9 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from dataprep.statistics.wording import figure
 from jobs.display import printable
-from readers.wording import byte_size, counted
+from readers.wording import byte_size, counted, figure
 
 if TYPE_CHECKING:
     from dataprep.statistics.comparison import Check, Comparison
