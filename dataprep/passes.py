@@ -1,7 +1,7 @@
-"""One parallel pass over all of a reader's records, as `stats`, `compare` and `export` make it.
+"""Runs one parallel pass over all of a reader's records, for `stats`, `compare` and `export`.
 
-How the tasks are grouped, and the order of their results, depend on the data alone. So neither
-the engine nor the number of workers can change a result.
+The grouping of the tasks and the order of their results depend only on the data, so neither the
+engine nor the number of workers can change a result.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class TaskGroup(NamedTuple):
 
 
 def group_tasks(reader: Reader) -> list[TaskGroup]:
-    """Groups of about one size: large shards are cut, and small ones go together."""
+    """Divide a reader's records into groups of similar size, by cutting or combining shards."""
     tasks = list(_sized_tasks(reader))
     most = max(GROUP_BYTES, sum(size for *_, size in tasks) / _MOST_GROUPS)
     groups: list[TaskGroup] = []
@@ -57,7 +57,7 @@ def group_tasks(reader: Reader) -> list[TaskGroup]:
 
 
 def _sized_tasks(reader: Reader) -> Iterator[tuple[Task, str | None, float]]:
-    """Tasks, their splits, and their sizes in bytes."""
+    """Yield each task with the name of its split and its estimated size in bytes."""
     if not isinstance(reader, DatasetReader):
         yield from ((task, None, GROUP_BYTES) for task in reader.tasks())
         return
@@ -72,7 +72,10 @@ def _sized_tasks(reader: Reader) -> Iterator[tuple[Task, str | None, float]]:
 
 
 class Runner(contextlib.ExitStack):
-    """Runs passes on an engine, which starts when one first needs it and stops with the block."""
+    """A context manager that runs passes on an engine.
+
+    The engine starts when a pass first needs it, and stops at the end of the `with` block.
+    """
 
     def __init__(self, engine: str, workers: int | None, master: str | None) -> None:
         super().__init__()
@@ -86,7 +89,7 @@ class Runner(contextlib.ExitStack):
         self._engine: Engine | None = None
 
     def in_order(self, function: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
-        """`function(shared, item)` for each item, in the order of the items."""
+        """Yield `function(shared, item)` for each item, in order, while workers compute them."""
         if self._name == "local" and (len(items) <= 1 or self._workers == 1):
             yield from (function(shared, item) for item in items)
             return
@@ -94,7 +97,7 @@ class Runner(contextlib.ExitStack):
             self._engine = self.enter_context(start_engine(self._name, self._workers, self._master))
         step = max(_FEWEST_GROUPS_AT_A_TIME, _GROUPS_PER_WORKER * (self._workers or 0))
         for first in range(0, len(items), step):
-            early: dict[int, Any] = {}
+            early: dict[int, R] = {}
             turn = 0
             results: Any = self._engine.run(function, shared, items[first : first + step])
             self.callback(results.close)  # If the caller fails, the workers stop before the engine.

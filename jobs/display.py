@@ -1,4 +1,4 @@
-"""Progress on stderr, and users' text made harmless for a terminal."""
+"""Shows progress on stderr, and escapes users' text so that a terminal can print it safely."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on."""
+    """Replace the characters that a terminal would act on with their escape sequences."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class _Pace:
-    """Describes how a stage goes, counting only the work done since it was first seen."""
+class _RateMeter:
+    """Measures each stage's rate from its first report on, so resumed work doesn't inflate it."""
 
     def __init__(self) -> None:
         self._starts: dict[str, tuple[float, int]] = {}
 
     def describe(self, progress: Progress) -> str:
+        """Return text such as "1,200 of 5,000 records, 400/s, 0:00:10 left"."""
         stage, done, total, unit = progress
         since, before = self._starts.setdefault(stage, (time.monotonic(), done))
         noun = unit.removesuffix("s")
@@ -44,7 +45,7 @@ class _Pace:
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[OnProgress]:
-    """A progress callback: bars on a terminal, a plain line now and then otherwise."""
+    """Provide a progress callback that draws a bar on a terminal, and prints lines elsewhere."""
     if not sys.stderr.isatty():
         with _plain_lines() as update:
             yield update
@@ -52,7 +53,7 @@ def show_progress() -> Iterator[OnProgress]:
     from rich import progress as rich
     from rich.console import Console
 
-    pace = _Pace()
+    pace = _RateMeter()
     columns = (
         rich.TextColumn("{task.description}", markup=False),
         rich.BarColumn(20),
@@ -71,8 +72,8 @@ def show_progress() -> Iterator[OnProgress]:
 
 @contextlib.contextmanager
 def _plain_lines() -> Iterator[OnProgress]:
-    """A line every few seconds, and the last one of a job that ends well."""
-    pace = _Pace()
+    """Provide a callback that prints a line every few seconds, and the last one on success."""
+    pace = _RateMeter()
     shown_at, unshown = -math.inf, ""
 
     def update(progress: Progress) -> None:

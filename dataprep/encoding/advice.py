@@ -1,4 +1,4 @@
-"""What the user should know about how a conversion stored their values."""
+"""Logs hints about how a conversion stored the user's values."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _log = logging.getLogger("dataprep")
 
 
 def warn_narrowed(narrowed: Iterable[str], plain_floats: Collection[str]) -> None:
-    """Someone chose float64 for a column or an array. A Python float is just a number."""
+    """Warn that the `narrowed` features were rounded from float64 to float32.
+
+    A column or an array was made float64 on purpose, so each gets a warning of its own. The
+    features in `plain_floats` came from ordinary Python floats, and share one warning.
+    """
     plain = []
     for name in narrowed:
         if name in plain_floats:
@@ -36,7 +40,11 @@ def warn_narrowed(narrowed: Iterable[str], plain_floats: Collection[str]) -> Non
 
 
 def suggest_raw_arrays(schema: Schema | None) -> None:
-    """Integers are stored as varints, which are slow to decode. Floats are their bytes already."""
+    """Suggest `--raw-arrays` if the schema has large arrays of integers.
+
+    Integers are stored as varints, which are slow to decode. Floats are stored as their bytes
+    already, so they would gain nothing.
+    """
     large = [
         repr(name)
         for name, f in (schema or {}).items()
@@ -51,7 +59,7 @@ def suggest_raw_arrays(schema: Schema | None) -> None:
 
 
 def warn_of_table_suffix(output: str, format: str) -> None:
-    """An output's name never chooses its format, though many tools work that way."""
+    """Warn that an output named like a table file, such as `out.parquet`, will hold shards."""
     if _TABLE_NAME.search(output):
         _log.warning(
             "%s will be a folder of %s shards, whatever its name. To write Parquet or JSON Lines, "

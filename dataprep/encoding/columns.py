@@ -1,6 +1,7 @@
-"""Arrow batch -> serialized Examples, a column at a time, with no Python work per row or value.
+"""The column encoder, which turns an Arrow batch into serialized Examples.
 
-`flatten` takes nested columns apart, `values` converts their values, and `wire` writes the bytes.
+It works on whole columns, with no Python work for each row or value. `flatten` takes nested columns
+apart, `values` converts their values, and `wire` writes the bytes.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _MIN_ROWS_AT_ONCE = 1024
 
 
 class Encoded(NamedTuple):
-    """A batch's Examples, their features, and the float64 features that were stored as float32."""
+    """A batch's serialized Examples, one for each row, and the schema of their features."""
 
     records: pa.Array
     schema: Schema
@@ -45,11 +46,17 @@ def encode_batch(
     raw_arrays: bool = False,
     raw: Collection[str] = (),
 ) -> Encoded:
-    """One Example per row. A row's bytes don't depend on the rows around it.
+    """Encode each row of `batch` as an Example whose bytes don't depend on the other rows.
 
-    exact: columns or features whose float64 and uint64 values are stored as 8 bytes each.
-    raw_arrays: store arrays of numbers as their bytes. `raw` does it for just those features.
-    An error about one row has that row's index as `row`.
+    Args:
+        batch: The rows to encode.
+        exact: The columns or features whose float64 and uint64 values are stored as 8 bytes each.
+        raw_arrays: Whether to store every array of numbers as its little-endian bytes.
+        raw: The features to store in that way even if `raw_arrays` is False.
+
+    Raises:
+        RowError: A value can't be stored. The error's `row` is the row's index in `batch`.
+        DataprepError: A column's type can't be stored, or two columns would be the same feature.
     """
     parts, schema = [], None
     sparse = sparse_columns(batch, exact)
@@ -60,7 +67,7 @@ def encode_batch(
     for start in range(0, max(batch.num_rows, 1), step):
         try:
             rows = batch if slices == 1 else batch.slice(start, min(step, batch.num_rows - start))
-            records, features = _encode(rows, sparse, exact, raw_arrays, raw)
+            records, features = _encode_slice(rows, sparse, exact, raw_arrays, raw)
         except RowError as error:
             error.row += start
             raise
@@ -73,7 +80,10 @@ def encode_batch(
 def schema_of(
     arrow_schema: pa.Schema, *, exact: Collection[str] = (), raw_arrays: bool = False
 ) -> Schema:
-    """The features that such batches become, apart from the masks that only some need."""
+    """Return the features that `encode_batch` makes of batches that have this Arrow schema.
+
+    Masks are left out, because only the records with a null inside a list have them.
+    """
     columns = [pa.nulls(0, arrow_type) for arrow_type in arrow_schema.types]
     batch = pa.RecordBatch.from_arrays(columns, arrow_schema.names)
     schema = encode_batch(batch, exact=exact, raw_arrays=raw_arrays).schema
@@ -84,7 +94,7 @@ def schema_of(
 
 
 def select_columns(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array:
-    """The Examples or SequenceExamples with just the schema's features."""
+    """Rewrite Examples or SequenceExamples so that they hold only the features in `schema`."""
     context = select_features(records, {n: f for n, f in schema.items() if not is_feature_list(f)})
     if not (lists := {f.path[0] for f in schema.values() if is_feature_list(f)}):
         return context
@@ -96,7 +106,10 @@ def select_columns(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array
 
 
 def select_features(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Array:
-    """Examples of just the schema's features, in its order. Equal values give equal bytes."""
+    """Rewrite Examples so that they hold only the features in `schema`, in the schema's order.
+
+    Records with equal values come out with equal bytes, whichever tool wrote them.
+    """
     segments = []
     packed = {name: Feature("bytes") if f.raw else f for name, f in schema.items()}
     for name, stored in read_features(records, packed).items():
@@ -110,13 +123,14 @@ def select_features(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Arra
     return wire.examples(segments, len(records)).combine_chunks()
 
 
-def _encode(
+def _encode_slice(
     batch: pa.RecordBatch | pa.Table,
     sparse: Collection[int],
     exact: Collection[str],
     raw_arrays: bool,
     raw: Collection[str],
 ) -> tuple[pa.ChunkedArray, Schema]:
+    """Encode some rows of a batch. `sparse` holds the indexes of the nearly empty columns."""
     schema: Schema = {}
     segments = []
     run = SparseRun(batch.num_rows)
@@ -129,7 +143,7 @@ def _encode(
         segments += run.finish()
         for leaf in flatten(name, column):
             if leaf.name in schema:
-                raise _collision(leaf, schema[leaf.name])
+                raise _name_collision_error(leaf, schema[leaf.name])
             as_raw = to_raw(leaf) if (raw_arrays and leaf.is_array) or leaf.name in raw else None
             values = as_raw or to_stored(leaf, name in exact or leaf.name in exact)
             path = () if leaf.path[1:] in ((), (LIST,)) else leaf.path
@@ -140,7 +154,7 @@ def _encode(
     return wire.examples(segments + run.finish(), batch.num_rows), schema
 
 
-def _collision(leaf: Leaf, earlier: Feature) -> DataprepError:
+def _name_collision_error(leaf: Leaf, earlier: Feature) -> DataprepError:
     first = earlier.path[0] if earlier.path else leaf.name
     return DataprepError(
         f"The columns {first!r} and {leaf.path[0]!r} would both be stored as the feature "

@@ -1,8 +1,8 @@
-"""Keeps a table's declared types through a hook that takes its rows as dicts.
+"""Keeps a table's declared column types through a hook that takes the rows as dicts.
 
-Python's values say less than a column's type does: int32 and int64 are both `int`, a map is a list
-of pairs, and a datetime has no unit. So a value that comes back under its column's name is stored
-as the column would be, provided that it is unchanged or still fits the type.
+A Python value says less than a column's type does: int32 and int64 are both `int`, a map is a list
+of pairs, and a datetime has no unit. So when the hook returns a value under its column's name, the
+value is stored as the column would be, provided that it is unchanged or still fits the type.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from dataprep.encoding.columns import encode_batch
 from dataprep.encoding.entries import Entries
-from dataprep.encoding.features import Description, describe
+from dataprep.encoding.features import Description, describe_schema
 from dataprep.encoding.rows import RowEncoder
 from readers.errors import DataprepError
 from readers.schema import FIELD, LIST, RAW_DTYPES, Feature, Schema
@@ -36,10 +36,14 @@ Encode = Callable[[str, pa.Array], tuple[list[bytes], Schema]]
 
 
 class _DeclaredColumn:
-    """One column of the rows in hand.
+    """One column of the table, with its values in the rows that the hook is now being given.
 
-    is_scalar: its values are numbers, text or bytes, which either encoder stores alike.
-    is_inferable: a changed value gets features that agree with the column's without our help.
+    Attributes:
+        place: The column's index in the table.
+        features: The features that the column is stored as. Empty if its type can't be stored.
+        is_inferable: Whether the row encoder, given a changed value, makes features that agree with
+            the column's.
+        is_scalar: Whether each value is one number, text or bytes, which both encoders store alike.
     """
 
     def __init__(self, place: int, field: pa.Field, encode: Encode) -> None:
@@ -51,11 +55,11 @@ class _DeclaredColumn:
         is_plain = self.is_inferable and not isinstance(self.type, pa.BaseExtensionType)
         own = self.features.get(self.name)
         self.is_scalar = is_plain and own is not None and own.shape == () and not own.path
-        self._values: Any = None
+        self._values: pa.Array = pa.nulls(0)
         self._encoded: tuple[list[bytes], tuple[Description, ...]] | None = None
 
-    def begin(self, values: pa.Array) -> list[Any]:
-        """Take the next rows' values, and give them as Python's."""
+    def load(self, values: pa.Array) -> list[Any]:
+        """Keep the column's values for the next rows, and return them as Python objects."""
         self._values, self._encoded = values, None
         try:
             return values.to_pylist()
@@ -71,34 +75,44 @@ class _DeclaredColumn:
             ) from None
 
     def unchanged(self, row: int) -> Entries:
+        """Encode the table's own value in `row`. The first call encodes all the loaded rows."""
         if self._encoded is None:
             try:
-                self._encoded = self._described(self._values)
+                self._encoded = self._encode_values(self._values)
             except DataprepError:  # Some row can't be stored, and it may not be this one.
                 self._encoded = [], ()
         records, features = self._encoded
         if not records:
-            (records, features), row = self._described(self._values.slice(row, 1)), 0
+            (records, features), row = self._encode_values(self._values.slice(row, 1)), 0
         return Entries.of_example(records[row], features)
 
-    def fitted(self, value: Any) -> Entries | None:
-        """A changed value in the column's type, if nothing is lost by that."""
+    def encode_if_fits(self, value: Any) -> Entries | None:
+        """Encode a changed value in the column's type, or return None if that would alter it."""
         with contextlib.suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
             values = pa.array([value], self.type)
-            if _same(values[0].as_py(), value):
-                (record,), features = self._described(values)
+            if _strictly_equal(values[0].as_py(), value):
+                (record,), features = self._encode_values(values)
                 return Entries.of_example(record, features)
         return None
 
-    def _described(self, values: pa.Array) -> tuple[list[bytes], tuple[Description, ...]]:
+    def _encode_values(self, values: pa.Array) -> tuple[list[bytes], tuple[Description, ...]]:
+        """Return an Example for each of `values`, and the descriptions of their features."""
         records, schema = self._encode(self.name, values)
         if self.name in schema:  # It is in every record that is made of a value.
             schema[self.name] = replace(schema[self.name], nullable=False)
-        return records, describe(schema)
+        return records, describe_schema(schema)
 
 
 class DeclaredTypes:
-    """Gives a table's rows to a hook, and encodes the dicts that come back."""
+    """Gives a table's rows to a hook as dicts, and encodes the dicts that the hook returns.
+
+    Iterate over `rows`, pass the hook's results for each row to `encode` before taking the next
+    row, and call `restore` on the task's schema at the end.
+
+    Nested and other compound values are compared with the table's row by row. The scalar columns of
+    narrow types, such as int32, are only *watched*: their bytes are the same either way, so it is
+    enough to know at the end whether the hook ever changed them.
+    """
 
     def __init__(self, encoder: RowEncoder, exact: Collection[str], raw_arrays: bool) -> None:
         self._encoder, self._exact, self._raw_arrays = encoder, exact, raw_arrays
@@ -115,13 +129,13 @@ class DeclaredTypes:
         self._snapshots: dict[int, bytes | None] = {}
 
     def rows(self, batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
-        """`encode` compares with the row that this gave last."""
+        """Yield each row of `batch` as a dict, and remember it for `encode` to compare with."""
         if batch.schema != self._arrow_schema:
-            self._declare(batch.schema)
+            self._set_columns(batch.schema)
         names = batch.schema.names
         for start in range(0, len(batch), _ROWS_AT_ONCE):
             rows = batch.slice(start, _ROWS_AT_ONCE)
-            lists = [c.begin(values) for c, values in zip(self._columns, rows.columns, strict=True)]
+            lists = [c.load(values) for c, values in zip(self._columns, rows.columns, strict=True)]
             tuples = zip(*lists, strict=True) if lists else itertools.repeat((), len(rows))
             for self._row, values in enumerate(tuples):
                 self._values = values
@@ -130,6 +144,7 @@ class DeclaredTypes:
                 yield dict(zip(names, values))  # noqa: B905
 
     def encode(self, row: Mapping[str, Any]) -> tuple[bytes, tuple[Description, ...]]:
+        """Return the Example and the features of a dict that the hook made of the latest row."""
         if self._first_names is None:
             self._first_names = list(row)
         if self._watched:
@@ -142,15 +157,20 @@ class DeclaredTypes:
                 continue
             if self._is_unchanged(column.place, value):
                 ready[column.name] = column.unchanged(self._row)
-            elif not column.is_inferable and (entries := column.fitted(value)):
+            elif not column.is_inferable and (entries := column.encode_if_fits(value)):
                 ready[column.name] = entries
             else:
                 has_struct |= type(value) is dict
         record, features = self._encoder.encode({**row, **ready})
-        return record, tuple(map(self._within_struct, features)) if has_struct else features
+        return record, tuple(map(self._with_struct_path, features)) if has_struct else features
 
     def restore(self, schema: Schema) -> tuple[Schema, set[str]]:
-        """The schema with the declared types, and the scalar columns that came back unchanged."""
+        """Put the declared types and the hook's order of columns back into the records' schema.
+
+        Returns:
+            The new schema, and the names of the scalar columns that got their declared type back
+            because the hook never changed them.
+        """
         schema, unchanged = dict(schema), set()
         for column in self._watched:
             declared, found = column.features[column.name], schema.get(column.name)
@@ -164,7 +184,7 @@ class DeclaredTypes:
         names = sorted(schema, key=lambda name: order.get(stored[name], len(order)))
         return {name: schema[name] for name in names}, unchanged
 
-    def _declare(self, schema: pa.Schema) -> None:
+    def _set_columns(self, schema: pa.Schema) -> None:
         self._arrow_schema = schema
         self._columns = [
             _DeclaredColumn(i, field, self._encode_column) for i, field in enumerate(schema)
@@ -181,12 +201,14 @@ class DeclaredTypes:
         return encoded.records.to_pylist(), encoded.schema
 
     def _watch(self, columns: list[_DeclaredColumn]) -> None:
+        """Watch those of `columns` that the hook has not changed so far."""
         self._watched = [column for column in columns if column.name not in self._changed]
         if self._watched:
             self._by_name = operator.itemgetter(*(column.name for column in self._watched))
             self._by_place = operator.itemgetter(*(column.place for column in self._watched))
 
     def _note_changes(self, row: Mapping[str, Any]) -> None:
+        """Stop watching the columns whose value in `row` differs from the table's."""
         try:
             if type(row) is dict and self._by_name(row) == self._by_place(self._values):
                 return
@@ -194,7 +216,9 @@ class DeclaredTypes:
             pass
         for column in self._watched:
             value, given = row.get(column.name), self._values[column.place]
-            if not (value is None or (type(value) is type(given) and _same(value, given))):
+            if not (
+                value is None or (type(value) is type(given) and _strictly_equal(value, given))
+            ):
                 self._changed.add(column.name)
         if any(column.name in self._changed for column in self._watched):
             self._watch(self._watched)
@@ -205,8 +229,8 @@ class DeclaredTypes:
             return value is given
         return type(value) is type(given) and _snapshot(value) == self._snapshots[place]
 
-    def _within_struct(self, feature: Description) -> Description:
-        """A field of a changed struct keeps its place in the struct."""
+    def _with_struct_path(self, feature: Description) -> Description:
+        """Give a field of a changed struct its declared path, so that it decodes as that struct."""
         path = self._paths.get(feature[0]) if len(feature) == 4 else None
         if path is None or (path[-1] == LIST) != (len(feature[3]) == 1):
             return feature
@@ -214,7 +238,10 @@ class DeclaredTypes:
 
 
 def fill_null_columns(schema: Schema, declared: Callable[[str], Schema]) -> Schema:
-    """Give a column that was null in every record of every task the features that it declares."""
+    """Give each column that was null in every record the features of its declared type.
+
+    `declared` takes a column's name and returns those features.
+    """
     empty = {name: None for name, feature in schema.items() if feature == _ALL_NULL}
     filled = {_column_of(n, f, empty) for n, f in schema.items() if n not in empty}
     completed: Schema = {}
@@ -228,12 +255,14 @@ def fill_null_columns(schema: Schema, declared: Callable[[str], Schema]) -> Sche
 
 
 def _column_of(name: str, feature: Feature, columns: Collection[str]) -> str:
+    """Return the name of the column that the feature `name` came from."""
     if feature.path:
         return feature.path[0]
     return name if name in columns else name.partition(".")[0]
 
 
 def _is_inferable(feature: Feature) -> bool:
+    """Return True for numbers, text and bytes that are nested only in structs and one last list."""
     steps = feature.path[1 : -1 if feature.path[-1:] == (LIST,) else None]
     is_number = feature.kind != "bytes" and feature.dtype in RAW_DTYPES
     is_text = feature.kind == "bytes" and (feature.dtype or "").startswith(
@@ -248,19 +277,22 @@ def _is_nested(arrow_type: pa.DataType) -> bool:
 
 
 def _snapshot(value: Any) -> bytes | None:
-    """Bytes that are equal only for values of the same content and types. Nothing loads them."""
+    """Return bytes that are equal only for values of the same content and types.
+
+    Returns None if the value can't be pickled. The bytes are only compared, and never unpickled.
+    """
     try:
         return pickle.dumps(value)
     except Exception:
         return None
 
 
-def _same(a: Any, b: Any) -> bool:
-    """Equality under which NaN is itself, and 1 is not 1.0."""
+def _strictly_equal(a: Any, b: Any) -> bool:
+    """Compare two values deeply, taking NaN as equal to NaN and 1 as different from 1.0."""
     if isinstance(a, dict) and isinstance(b, dict):
-        return all(_same(a.get(key), b.get(key)) for key in a.keys() | b.keys())
+        return all(_strictly_equal(a.get(key), b.get(key)) for key in a.keys() | b.keys())
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(_strictly_equal, a, b))
     if isinstance(a, float) or isinstance(b, float):
         return isinstance(a, float) and isinstance(b, float) and (a == b or (a != a and b != b))
     return (a == b) is True

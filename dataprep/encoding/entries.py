@@ -1,15 +1,21 @@
-"""One plain value as its entry in an Example's map: a scalar, a flat list or an array."""
+"""Encodes one Python scalar, flat list or array as an entry in an Example's map of features.
+
+numpy is imported only for a value that needs it, and pyarrow never is.
+"""
 
 from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dataprep.encoding.features import PLAIN_FLOAT, Description
 from readers.errors import DataprepError
 from readers.examples.framing import ONE_BYTE, entry_start, varint
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # From this length on, as with a document's tokens, numpy encodes integers faster than a loop.
 _LONG_LIST = 256
@@ -17,29 +23,33 @@ _FLOAT_NAMES = {2: "halffloat", 4: "float", 8: "double"}
 
 
 class Entries(NamedTuple):
-    """A value that is encoded already: its entries in an Example's map, and their features."""
+    """A value that is already encoded: its entries in an Example's map, and their features."""
 
     data: bytes
     features: tuple[Description, ...]
 
     @classmethod
     def of_example(cls, example: bytes, features: tuple[Description, ...]) -> Entries:
+        """Take the entries out of a serialized Example by dropping its outer tag and length."""
         length_end = next(i for i in range(1, len(example)) if example[i] < 0x80)
         return cls(example[length_end + 1 :], features)
 
 
 def scalar_entry(name: str, value: Any) -> bytes | None:
-    """The map entry of one number, text or bytes. None if the column encoder must judge it."""
+    """Return the map entry of one number, text or bytes, or None if `stored_value` declines it."""
     if (stored := stored_value(name, value)) is None:
         return None
     return entry_start(name, stored[0], len(stored[3]), True) + stored[3]
 
 
 def raw_array(name: str, value: Any) -> Entries | None:
-    """The little-endian bytes of an array of numbers. None for any other value."""
+    """Return a numeric array's little-endian bytes and its feature, or None for any other value.
+
+    Unlike that of other `Entries`, the result's `data` is the bare payload, with no header.
+    """
     if not hasattr(value, "__array__") or _is_masked(value):
         return None
-    array = as_array(name, value)
+    array = to_numpy(name, value)
     if not array.ndim or array.dtype.kind not in "biuf" or array.itemsize > 8:
         return None
     data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
@@ -47,13 +57,13 @@ def raw_array(name: str, value: Any) -> Entries | None:
 
 
 @functools.cache
-def _type_name(dtype: Any) -> str:
-    """numpy takes microseconds to name a type."""
+def _type_name(dtype: np.dtype) -> str:
+    """Return Arrow's name for a numpy type. This is cached because `dtype.name` is slow."""
     return _FLOAT_NAMES[dtype.itemsize] if dtype.kind == "f" else dtype.name
 
 
-def as_array(name: str, value: Any) -> Any:
-    """A numpy array, from one or from any framework's tensor."""
+def to_numpy(name: str, value: object) -> np.ndarray:
+    """Convert an array or any framework's tensor to numpy. `name` is the feature, for errors."""
     import numpy as np
 
     try:
@@ -64,7 +74,8 @@ def as_array(name: str, value: Any) -> Any:
         ) from None
 
 
-def lone_surrogate(name: str, error: UnicodeEncodeError) -> DataprepError:
+def surrogate_error(name: str, error: UnicodeEncodeError) -> DataprepError:
+    """Build the error for a text that can't be encoded as UTF-8."""
     return DataprepError(
         f"Feature {name!r} has the lone surrogate {error.object[error.start]!r}, which UTF-8 "
         "can't hold. Mend it in the hook: text.encode(errors='replace').decode()."
@@ -79,7 +90,10 @@ _Stored = tuple[str | None, str | None, tuple[int, ...], bytes]
 
 
 def stored_value(name: str, value: Any) -> _Stored | None:
-    """A value's kind, dtype, shape and payload; None if it isn't one of the common ones."""
+    """Return the kind, dtype, shape and payload that a scalar, flat list or array is stored with.
+
+    Returns None for any rarer value, which the caller must pass to the column encoder.
+    """
     of = type(value)
     if of is bytes:
         return "bytes", "binary", (), value
@@ -96,29 +110,31 @@ def stored_value(name: str, value: Any) -> _Stored | None:
     return _stored_array(name, value) if hasattr(value, "__array__") else None
 
 
-def _stored_list(name: str, values: Any, shape: tuple[int, ...]) -> _Stored | None:
+def _stored_list(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> _Stored | None:
     types = set(map(type, values))
     if not types:
         return None, None, shape, b""
     if all(issubclass(of, int) for of in types):
-        return "int64", "bool" if types == {bool} else "int64", shape, _integers(name, values)
+        return "int64", "bool" if types == {bool} else "int64", shape, _pack_integers(name, values)
     if all(issubclass(of, float) for of in types):
         try:
             return "float", PLAIN_FLOAT, shape, struct.pack(f"<{len(values)}f", *values)
         except OverflowError:
             return None  # The column encoder names the value and the remedy.
     if types == {bytes}:
-        return "bytes", "binary", shape, _fields(values)
+        return "bytes", "binary", shape, _bytes_list(values)
     if types == {str}:
-        return "bytes", "string", shape, _fields(value.encode() for value in values)
+        return "bytes", "string", shape, _bytes_list(value.encode() for value in values)
     return None
 
 
-def _fields(values: Iterable[bytes]) -> bytes:
+def _bytes_list(values: Iterable[bytes]) -> bytes:
+    """Encode the content of a BytesList, in which each value has its own tag and length."""
     return b"".join([data for value in values for data in (b"\x0a", varint(len(value)), value)])
 
 
-def _integers(name: str, values: Any) -> bytes:
+def _pack_integers(name: str, values: Sequence[int]) -> bytes:
+    """Encode Python integers as packed varints, and refuse any that is outside int64."""
     low, high = min(values), max(values)
     if low < -(1 << 63) or high >= 1 << 63:
         wrong = high if high >= 1 << 63 else low
@@ -130,7 +146,7 @@ def _integers(name: str, values: Any) -> bytes:
     if len(values) >= _LONG_LIST:
         import numpy as np
 
-        return _varints(np.array(values, np.int64))
+        return _pack_integer_array(np.array(values, np.int64))
     return b"".join([varint(value & 0xFFFFFFFFFFFFFFFF) for value in values])
 
 
@@ -139,7 +155,7 @@ def _stored_array(name: str, value: Any) -> _Stored | None:
 
     if _is_masked(value):  # It holds nulls.
         return None
-    array = np.asarray(as_array(name, value))
+    array = np.asarray(to_numpy(name, value))
     letter, flat = array.dtype.kind, array.ravel()
     if letter == "f" and array.itemsize <= 8:
         try:
@@ -150,14 +166,23 @@ def _stored_array(name: str, value: Any) -> _Stored | None:
         return "float", _type_name(array.dtype), array.shape, payload
     if letter in "biu":
         small = flat.size < 16 or array.dtype == np.uint64
-        payload = _integers(name, flat.tolist()) if small and flat.size else _varints(flat)
+        payload = (
+            _pack_integers(name, flat.tolist())
+            if small and flat.size
+            else _pack_integer_array(flat)
+        )
         return "int64", _type_name(array.dtype), array.shape, payload
     if array.ndim == 0 and letter in "OSU":
         return stored_value(name, array.item())
     return _stored_list(name, flat.tolist(), array.shape) if letter in "OSU" else None
 
 
-def _varints(numbers: Any) -> bytes:
+def _pack_integer_array(numbers: np.ndarray) -> bytes:
+    """Encode a numpy array of integers as packed varints.
+
+    `wire` has a version for whole columns. This one is faster for the few thousand numbers of a
+    typical record, and needs no pyarrow.
+    """
     import numpy as np
 
     numbers = numbers.astype(np.int64).view(np.uint64)

@@ -19,13 +19,16 @@ _DESCRIPTIONS_REMEMBERED = 4096
 
 
 class SchemaConflictError(DataprepError):
-    """Records disagree on a feature's type. Neither is the wrong one, so it is never skipped."""
+    """Two records disagree on a feature's type.
+
+    Neither record is more wrong than the other, so `on_error="skip"` never skips this error.
+    """
 
     kind = "schema"
 
 
-def describe(schema: Schema, *, plain_floats: bool = False) -> tuple[Description, ...]:
-    """`plain_floats` says that the schema's float64 values were Python floats."""
+def describe_schema(schema: Schema, *, plain_floats: bool = False) -> tuple[Description, ...]:
+    """Turn a schema into descriptions. Set `plain_floats` if its float64s were Python floats."""
     return tuple(
         (
             name,
@@ -36,15 +39,18 @@ def describe(schema: Schema, *, plain_floats: bool = False) -> tuple[Description
 
 
 def is_narrowed(feature: Feature) -> bool:
-    """Whether float64 values were rounded to float32."""
+    """Return True if the feature's float64 values were rounded to float32."""
     return feature.dtype == "double" and feature.kind == "float"
 
 
 class SchemaBuilder:
-    """Adding records costs as much as their own features, however many the others have.
+    """Merges the features of a task's records into one schema.
 
-    narrowed: the features whose float64 values were rounded. `plain_floats` are those among them
-        whose values were Python floats.
+    The cost of adding a record depends only on its own features, however many the others have.
+
+    Attributes:
+        narrowed: The names of the features that were rounded from float64, as an ordered set.
+        plain_floats: The names of the features whose values were Python floats.
     """
 
     def __init__(self) -> None:
@@ -56,6 +62,7 @@ class SchemaBuilder:
         self._seen: set[tuple[Description, ...]] = set()
 
     def add_record(self, features: tuple[Description, ...]) -> None:
+        """Add one record's features. A combination that was seen recently costs one lookup."""
         if features in self._seen:
             return
         if len(self._seen) >= _DESCRIPTIONS_REMEMBERED:
@@ -74,7 +81,14 @@ class SchemaBuilder:
         self.add_schema(schema)
 
     def add_schema(self, schema: Schema, inherited: Collection[str] = ()) -> None:
-        """The `inherited` features were rounded, if at all, before this conversion."""
+        """Add the features of a batch of records.
+
+        The `inherited` features were copied from another dataset. This conversion did not round
+        them, so they are left out of `narrowed`.
+
+        Raises:
+            SchemaConflictError: A feature's type disagrees with that of earlier records.
+        """
         for name, feature in schema.items():
             if is_narrowed(feature) and name not in inherited:
                 self.narrowed[name] = None
@@ -88,7 +102,10 @@ class SchemaBuilder:
         self._schemas += 1
 
     def schema(self) -> Schema | None:
-        """None while there is no record."""
+        """Return the merged schema, or None if nothing was added.
+
+        A feature that some records lack is marked as nullable.
+        """
         if not self._schemas:
             return None
         return {

@@ -1,4 +1,8 @@
-"""Takes a column of any nesting apart into features that each hold a flat list per row."""
+"""Takes a nested Arrow column apart into features that each hold one flat list for each row.
+
+A struct becomes a feature for each field. Inner lists add a feature of their lengths, and nulls
+inside a list add a mask. docs/values.md shows the resulting layout.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +31,17 @@ _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewT
 
 @dataclass(frozen=True)
 class Leaf:
-    """Values at one place in a column, and how they divide among the batch's rows.
+    """The values at one place in a nested column, and how they are divided among the rows.
 
-    offsets: where each row's values start. None outside lists, where each row has one value.
-    present: which rows have the feature. None when all do.
-    depth: the number of lists around the values.
-    is_array: whether the values are those of n-dimensional arrays.
+    Attributes:
+        name: The name of the feature, such as "address.city".
+        path: The column's name, and then the steps that lead to this place.
+        values: The values of all rows, one after another.
+        offsets: Where each row's values start. None outside lists, where each row has one value.
+        present: Which rows have the feature, or None if all do.
+        shape: The shape of one row's values, with None for a length that varies.
+        depth: The number of lists around the values.
+        is_array: Whether the values are the items of n-dimensional arrays.
     """
 
     name: str
@@ -44,12 +53,13 @@ class Leaf:
     depth: int = 0
     is_array: bool = False
 
-    def refuse(self, index: int, problem: str) -> RowError:
-        """The error for the value at `index`."""
+    def error_at(self, index: int, problem: str) -> RowError:
+        """Build the error for `values[index]`, with the number of the row that holds the value."""
         return RowError(f"Column {self.name!r} {problem}", row_at(self.offsets, index))
 
 
 def flatten(name: str, column: pa.Array) -> Iterator[Leaf]:
+    """Yield a `Leaf` for each feature that the column `name` is stored as."""
     return _flatten(Leaf(name, (name,), column))
 
 
@@ -59,42 +69,42 @@ def _flatten(at: Leaf) -> Iterator[Leaf]:
             f"Column {at.path[0]!r} nests more than {MAX_NESTING} levels deep. "
             "Flatten it in a hook, or leave it out with --columns."
         )
-    values = _plain(at.values)
+    values = _unwrap(at.values)
     valid = validity_of(values)
     present = valid if at.offsets is None else at.present
     at = Leaf(at.name, at.path, values, at.offsets, present, at.shape, at.depth)
-    if block := _block_of(values.type):
-        yield from _arrays(at, block, valid)
+    if block := _array_shape(values.type):
+        yield from _flatten_arrays(at, block, valid)
     elif isinstance(values.type, pa.StructType) and values.type.num_fields:
-        yield from _structs(at, valid)
+        yield from _flatten_structs(at, valid)
     elif isinstance(values.type, (*_LIST_TYPES, pa.MapType, pa.FixedSizeListType)):
-        yield from _lists(at)
+        yield from _flatten_lists(at)
     else:
         yield at
     if at.offsets is not None and valid is not None:
-        yield from _mask(at, at.offsets, valid)
+        yield from _null_mask(at, at.offsets, valid)
 
 
-def _plain(values: pa.Array) -> pa.Array:
-    """The same values without dictionary or run-end encoding, or an extension type."""
+def _unwrap(values: pa.Array) -> pa.Array:
+    """Remove dictionary encoding, run-end encoding, views and extension types from `values`."""
     encoding = values.type
     if isinstance(encoding, pa.DictionaryType):
-        dictionary = _plain(values.dictionary)
+        dictionary = _unwrap(values.dictionary)
         if dictionary.type in (pa.string(), pa.binary()):
             # Repeated values can outgrow 32-bit offsets.
             dictionary = dictionary.cast(f"large_{dictionary.type}")
         return dictionary.take(values.indices)
     if isinstance(encoding, pa.RunEndEncodedType):
-        return _plain(pc.run_end_decode(values))
-    if isinstance(encoding, pa.BaseExtensionType) and not _block_of(encoding):
-        return _plain(values.storage)
+        return _unwrap(pc.run_end_decode(values))
+    if isinstance(encoding, pa.BaseExtensionType) and not _array_shape(encoding):
+        return _unwrap(values.storage)
     if pa.types.is_string_view(encoding):
         return values.cast(pa.large_string())
     return values.cast(pa.large_binary()) if pa.types.is_binary_view(encoding) else values
 
 
-def _block_of(arrow_type: pa.DataType) -> tuple[int, ...]:
-    """The shape of an n-dimensional array of plain values, and () for any other type."""
+def _array_shape(arrow_type: pa.DataType) -> tuple[int, ...]:
+    """Return the shape of a type of n-dimensional arrays of plain values, or () for other types."""
     shape: list[int] = []
     if isinstance(arrow_type, pa.FixedShapeTensorType):
         shape = list(arrow_type.shape)
@@ -106,7 +116,8 @@ def _block_of(arrow_type: pa.DataType) -> tuple[int, ...]:
     return () if wrapped or arrow_type.num_fields or 0 in shape else tuple(shape)
 
 
-def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Iterator[Leaf]:
+def _flatten_arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Iterator[Leaf]:
+    """Yield the items of fixed-shape arrays in row-major order, and a mask if any item is null."""
     size, arrays = math.prod(block), at.values
     if isinstance(arrays.type, pa.FixedShapeTensorType):
         # pyarrow and Arrow's specification read some permutations in opposite ways.
@@ -124,7 +135,7 @@ def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Itera
                 "Fill that row in a hook, or cast the column to lists of lists."
             )
         items = items.flatten()
-    items = _plain(items)
+    items = _unwrap(items)
     if at.offsets is None:
         offsets = offsets_from(np.full(len(at.values), size) if valid is None else valid * size)
     else:
@@ -134,10 +145,11 @@ def _arrays(at: Leaf, block: tuple[int, ...], valid: np.ndarray | None) -> Itera
     yield replace(leaf, is_array=True)
     if (items_valid := validity_of(items)) is not None:
         inside = replace(leaf, path=(*at.path, ARRAY), depth=at.depth + 1)
-        yield from _mask(inside, offsets, items_valid)
+        yield from _null_mask(inside, offsets, items_valid)
 
 
-def _structs(at: Leaf, valid: np.ndarray | None) -> Iterator[Leaf]:
+def _flatten_structs(at: Leaf, valid: np.ndarray | None) -> Iterator[Leaf]:
+    """Yield the leaves of each field, and a mask for the structs whose fields are all null."""
     leaves: list[Leaf] = []
     for field, values in zip(at.values.type, at.values.flatten(), strict=True):
         name, path = f"{at.name}.{field.name}", (*at.path, FIELD + field.name)
@@ -152,7 +164,8 @@ def _structs(at: Leaf, valid: np.ndarray | None) -> Iterator[Leaf]:
             yield Leaf(f"{at.name}.mask", (*at.path, MASK), ones, present=hollow)
 
 
-def _lists(at: Leaf) -> Iterator[Leaf]:
+def _flatten_lists(at: Leaf) -> Iterator[Leaf]:
+    """Yield the leaves of the items of lists or maps, and the lengths if these are inner lists."""
     lists, step = at.values, LIST
     if isinstance(lists.type, pa.MapType):
         pair = pa.struct([("keys", lists.type.key_type), ("values", lists.type.item_type)])
@@ -176,8 +189,11 @@ def _lists(at: Leaf) -> Iterator[Leaf]:
         yield replace(at, name=name, path=(*at.path, LENGTHS), values=number_array(lengths))
 
 
-def _mask(at: Leaf, offsets: np.ndarray, valid: np.ndarray) -> Iterator[Leaf]:
-    """Only rows with a null get a mask, so a row's bytes don't depend on its batch."""
+def _null_mask(at: Leaf, offsets: np.ndarray, valid: np.ndarray) -> Iterator[Leaf]:
+    """Yield the feature that marks each item of a list with 1, or with 0 if the item is null.
+
+    Only the rows that hold a null get a mask, so that a row's bytes don't depend on its batch.
+    """
     counts = np.diff(offsets)
     present = np.diff(offsets_from(valid)[offsets]) != counts
     values = number_array(valid[present.repeat(counts)])
@@ -186,4 +202,5 @@ def _mask(at: Leaf, offsets: np.ndarray, valid: np.ndarray) -> Iterator[Leaf]:
 
 
 def _companion_name(at: Leaf, role: str) -> str:
+    """Name the mask or the lengths of a feature, as in "a.mask" or, one list deeper, "a.mask_2"."""
     return f"{at.name}.{role}" if at.depth == 1 else f"{at.name}.{role}_{at.depth}"

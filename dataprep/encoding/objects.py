@@ -1,4 +1,4 @@
-"""Turns what a hook gives into Arrow, and refuses what pyarrow would change on the way."""
+"""Converts the objects that a hook returns to Arrow, and refuses those that pyarrow would alter."""
 
 from __future__ import annotations
 
@@ -10,33 +10,33 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dataprep.encoding.entries import as_array, lone_surrogate
+from dataprep.encoding.entries import surrogate_error, to_numpy
 from readers.errors import DataprepError
 
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
 
 
 def one_row(name: str, value: Any) -> pa.Array:
-    """A column that holds the one value."""
-    with _explained(name, value):
+    """Convert the value of the feature `name` to an Arrow column with one row."""
+    with _naming_feature(name, value):
         if hasattr(value, "__array__"):
-            return _of_arrays(as_array(name, value)[np.newaxis], name)
+            return _from_numpy(to_numpy(name, value)[np.newaxis], name)
         # A table's map arrives as a list of pairs.
-        if isinstance(value, list) and value and all(map(_is_pair, value)):
-            keys, items = (_inferred(name, half) for half in zip(*value, strict=True))
+        if isinstance(value, list) and value and all(map(_is_map_item, value)):
+            keys, items = (_infer_column(name, half) for half in zip(*value, strict=True))
             return pa.MapArray.from_arrays([0, len(value)], keys, items)
-        return _inferred(name, [value])
+        return _infer_column(name, [value])
 
 
 def as_table(result: Any) -> pa.RecordBatch | pa.Table:
-    """What `prepare_batch` gave, as a table."""
+    """Convert the result of `prepare_batch`, such as a DataFrame or a dict of columns, to Arrow."""
     if isinstance(result, pa.RecordBatch | pa.Table):
         return result
     try:
         if hasattr(result, "iloc") and hasattr(result, "columns"):
-            return _of_dataframe(result)
+            return _from_pandas(result)
         if isinstance(result, Mapping):
-            return pa.table({name: _column(name, values) for name, values in result.items()})
+            return pa.table({name: _to_column(name, values) for name, values in result.items()})
         return pa.table(result)
     except _REFUSALS as error:
         raise DataprepError(
@@ -46,7 +46,11 @@ def as_table(result: Any) -> pa.RecordBatch | pa.Table:
 
 
 def as_rows(result: Any, raw_arrays: bool) -> list[dict[str, Any]] | None:
-    """A dict of columns as rows, if a column is a list of arrays that no Arrow type describes."""
+    """Turn a dict of columns into rows if one column is a list of arrays that Arrow can't type.
+
+    That is so for arrays of several dimensions, and for any array if `raw_arrays` is set. Returns
+    None for every other result, which `as_table` converts instead.
+    """
     most_dimensions = 0 if raw_arrays else 1
     if not isinstance(result, Mapping) or not any(
         isinstance(values, list | tuple)
@@ -61,28 +65,32 @@ def as_rows(result: Any, raw_arrays: bool) -> list[dict[str, Any]] | None:
         raise DataprepError("prepare_batch gave columns that differ in length.") from None
 
 
-def _column(name: str, values: Any) -> Any:
+def _to_column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    with _explained(name, values):
+    with _naming_feature(name, values):
         # pandas and Polars columns know their own Arrow types.
         if hasattr(values, "__array__") and not hasattr(values, "to_list"):
-            return _of_arrays(as_array(name, values), name)
-        return _inferred(name, values)
+            return _from_numpy(to_numpy(name, values), name)
+        return _infer_column(name, values)
 
 
-def _of_arrays(array: Any, name: str) -> pa.Array:
-    """A column with a row for each index of the first axis."""
+def _from_numpy(array: np.ndarray, name: str) -> pa.Array:
+    """Convert a numpy array to a column that has a row for each index of the first axis."""
     if not array.dtype.isnative:  # As in MNIST's files and in FITS. Arrow refuses them.
         array = array.astype(array.dtype.newbyteorder("="))
-    column = _inferred(name, array.ravel())
+    column = _infer_column(name, array.ravel())
     for size in reversed(array.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, size)
     return column
 
 
-def _of_dataframe(frame: Any) -> pa.Table:
-    """A named index is data, as after `set_index` or `groupby`. An unnamed one numbers the rows."""
+def _from_pandas(frame: Any) -> pa.Table:
+    """Convert a pandas DataFrame to a table.
+
+    A named index holds data, as after `set_index` or `groupby`, so it becomes a column. An unnamed
+    index only numbers the rows, and is dropped.
+    """
     for name in reversed(frame.index.names):
         if name is None:
             continue
@@ -99,19 +107,24 @@ def _of_dataframe(frame: Any) -> pa.Table:
     return table
 
 
-def _inferred(name: str, values: Any) -> Any:
+def _infer_column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
+    """Convert `values` to a column of the type that pyarrow infers, unless a time would change."""
     column = pa.array(values)
     _check_times(name, values, column.type)
     return column
 
 
 def _check_times(name: str, values: Any, inferred: pa.DataType) -> None:
-    """pyarrow takes a type from the first date or time that it meets, and fits the rest to it."""
+    """Refuse dates and times that would lose their nanoseconds, their zone or their time of day.
+
+    pyarrow takes the type from the first date or time that it meets, and silently fits the other
+    values to that type.
+    """
     are_objects = str(getattr(values, "dtype", "object")).lower() == "object"
     if not (are_objects and any(word in str(inferred) for word in ("date", "time", "duration"))):
         return
     forms: dict[tuple[Any, ...], str] = {}
-    for place, value in _leaves(list(values), ()):
+    for place, value in _nested_values(list(values), ()):
         if getattr(value, "nanosecond", 0) > 0 or getattr(value, "nanoseconds", 0) > 0:
             raise DataprepError(
                 f"Feature {name!r} has the value {value}, whose nanoseconds would be lost. "
@@ -133,28 +146,30 @@ def _check_times(name: str, values: Any, inferred: pa.DataType) -> None:
                 )
 
 
-def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each value inside lists and dicts, with the keys that lead to it."""
+def _nested_values(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield each value inside lists and dicts, together with the dict keys that lead to it."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, (*place, key))
+            yield from _nested_values(item, (*place, key))
     elif isinstance(value, list | tuple | set | np.ndarray):
         for item in value:
-            yield from _leaves(item, place)
+            yield from _nested_values(item, place)
     else:
         yield place, value
 
 
-def _is_pair(item: Any) -> bool:
+def _is_map_item(item: object) -> bool:
+    """Return True for a key and a value, which is a tuple of two items of different types."""
     return type(item) is tuple and len(item) == 2 and type(item[0]) is not type(item[1])
 
 
 @contextlib.contextmanager
-def _explained(name: str, value: Any) -> Iterator[None]:
+def _naming_feature(name: str, value: Any) -> Iterator[None]:
+    """Turn a failure to convert `value` into an error that names the feature and the remedy."""
     try:
         yield
     except UnicodeEncodeError as error:
-        raise lone_surrogate(name, error) from None
+        raise surrogate_error(name, error) from None
     except _REFUSALS as error:
         raise DataprepError(
             f"Feature {name!r} is a {type(value).__name__} that can't be stored ({error}). "

@@ -1,7 +1,8 @@
-"""One dict -> one serialized Example, with no import of TensorFlow, protobuf or numpy.
+"""The row encoder, which turns one dict into one serialized Example.
 
-The common values are written here. Rarer ones (dates, decimals, nested lists, lists with nulls)
-go to the column encoder, so both store a value the same way.
+It writes the common values itself, without importing TensorFlow, protobuf or pyarrow. It passes
+rarer values (dates, decimals, nested lists and lists with nulls) to the column encoder, so that
+both encoders store a value in the same way.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ from typing import Any
 
 from dataprep.encoding.entries import (
     Entries,
-    lone_surrogate,
     raw_array,
     stored_value,
+    surrogate_error,
 )
-from dataprep.encoding.features import Description, describe
+from dataprep.encoding.features import Description, describe_schema
 from readers.errors import DataprepError
 from readers.examples.framing import entry_start, varint
 
@@ -24,9 +25,11 @@ _MAX_NESTING = 32
 
 
 class RowEncoder:
-    """Encodes dicts. `exact` and `raw_arrays` are the options of those names.
+    """Encodes dicts as Examples. `exact` and `raw_arrays` are the options of `convert`.
 
-    name_letters: those of the task's file names, whose surrogates stand for bytes.
+    Attributes:
+        name_letters: The characters of the task's file names, which the caller adds. A surrogate
+            that is among them stands for a byte of a name that is not UTF-8.
     """
 
     def __init__(self, exact: Collection[str] = (), raw_arrays: bool = False) -> None:
@@ -34,16 +37,20 @@ class RowEncoder:
         self._exact, self._raw_arrays = exact, raw_arrays
 
     def encode(self, row: Mapping[str, Any]) -> tuple[bytes, tuple[Description, ...]]:
-        """The Example, and its features."""
+        """Return `row` as a serialized Example, and the descriptions of its features."""
         buffers: list[bytes] = [b""]
         features: list[Description] = []
-        self._add_all(row, "", buffers, features)
+        self._add_values(row, "", buffers, features)
         buffers[0] = b"\x0a" + varint(sum(map(len, buffers)))
         return b"".join(buffers), tuple(features)
 
-    def _add_all(
+    def _add_values(
         self, row: Mapping[str, Any], prefix: str, buffers: list[bytes], features: list[Description]
     ) -> None:
+        """Append each value's entry to `buffers`, and its description to `features`.
+
+        A nested dict becomes features named "outer.inner", and a value of None is left out.
+        """
         for key, value in row.items():
             if not isinstance(key, str):
                 raise DataprepError(f"A feature's name must be text; got {key!r}.")
@@ -54,12 +61,14 @@ class RowEncoder:
                 if type(value) is dict:
                     if prefix.count(".") > _MAX_NESTING:
                         raise DataprepError(f"{name!r} nests over {_MAX_NESTING} deep. Flatten it.")
-                    self._add_all(value, f"{name}.", buffers, features)
+                    self._add_values(value, f"{name}.", buffers, features)
                 elif self._raw_arrays and (raw := raw_array(name, value)):
                     buffers += entry_start(name, "bytes", len(raw.data), True), raw.data
                     features += raw.features
                 elif name in self._exact or (stored := stored_value(name, value)) is None:
-                    entries = value if type(value) is Entries else self._through_arrow(name, value)
+                    entries = (
+                        value if type(value) is Entries else self._encode_as_column(name, value)
+                    )
                     buffers.append(entries.data)
                     features += entries.features
                 else:
@@ -68,18 +77,19 @@ class RowEncoder:
                     buffers += entry_start(name, kind, len(payload), packed), payload
                     features.append((name, kind, dtype, shape))
             except UnicodeEncodeError as error:
-                self._add_all(
-                    {key: self._name_bytes(name, value, error)}, prefix, buffers, features
+                self._add_values(
+                    {key: self._file_name_bytes(name, value, error)}, prefix, buffers, features
                 )
 
-    def _name_bytes(self, name: str, value: Any, error: UnicodeEncodeError) -> bytes:
-        """Python shows a file name's stray bytes as surrogates. Any other surrogate is an error."""
+    def _file_name_bytes(self, name: str, value: Any, error: UnicodeEncodeError) -> bytes:
+        """Return the bytes of a file name that is not UTF-8, and refuse other surrogates."""
         strays = {letter for letter in error.object if "\ud800" <= letter <= "\udfff"}
         if error.object is value and strays <= self.name_letters:
             return value.encode("utf-8", "surrogateescape")
-        raise lone_surrogate(name, error) from None
+        raise surrogate_error(name, error) from None
 
-    def _through_arrow(self, name: str, value: Any) -> Entries:
+    def _encode_as_column(self, name: str, value: Any) -> Entries:
+        """Encode one value with the column encoder, as a table of one row."""
         import pyarrow as pa
 
         from dataprep.encoding.columns import encode_batch
@@ -87,12 +97,12 @@ class RowEncoder:
 
         batch = pa.record_batch({name: one_row(name, value)})
         encoded = encode_batch(batch, exact=self._exact, raw_arrays=self._raw_arrays)
-        features = describe(encoded.schema, plain_floats=not hasattr(value, "__array__"))
+        features = describe_schema(encoded.schema, plain_floats=not hasattr(value, "__array__"))
         return Entries.of_example(encoded.records[0].as_py(), features)
 
 
 def describe_example(example: Any) -> tuple[Description, ...]:
-    """The features of a protobuf Example."""
+    """Describe the features of a protobuf `Example` object that a hook returned."""
     features = []
     for name, feature in sorted(example.features.feature.items()):
         field = feature.WhichOneof("kind")

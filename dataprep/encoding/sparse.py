@@ -1,7 +1,7 @@
-"""Encodes the nearly empty columns of a wide table a value at a time.
+"""Encodes the nearly empty columns of a wide table one value at a time.
 
-The column encoder's work is rows times columns. With thousands of columns that hold a few values
-each, as in a bag of words, it is far less to visit just the values.
+The column encoder's work grows with rows times columns. When thousands of columns hold a few values
+each, as in a bag of words, it is much faster to visit only the values.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _FEATURES = {
 
 
 def sparse_columns(batch: pa.RecordBatch | pa.Table, exact: Collection[str]) -> set[int]:
-    """The places of the columns that are better encoded here."""
+    """Return the indexes of the columns that are empty enough to encode one value at a time."""
     if batch.num_columns < _FEWEST_COLUMNS:
         return set()
     nulls = max(batch.num_rows - _FREE_VALUES - batch.num_rows // _ROWS_PER_VALUE, 1)
@@ -44,14 +44,14 @@ def sparse_columns(batch: pa.RecordBatch | pa.Table, exact: Collection[str]) -> 
 
 
 class SparseRun:
-    """Adjacent sparse columns, which together become one segment of each record."""
+    """Collects adjacent sparse columns, which together become one segment of each record."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._entries: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     def add(self, name: str, column: pa.Array) -> Feature | None:
-        """The column's feature, or None if it is left to the column encoder."""
+        """Encode a column and return its feature, or return None if the column encoder must."""
         feature = _FEATURES.get(column.type) if column.null_count else None
         if feature is None or column.null_count == self._rows:
             return feature
@@ -68,7 +68,7 @@ class SparseRun:
         return feature
 
     def finish(self) -> list[pa.Array]:
-        """The segment of the columns added since the last call, if they have any value."""
+        """Return the segment of the columns added since the last call, or [] if all were null."""
         if not self._entries:
             return []
         rows = sorted(self._entries)

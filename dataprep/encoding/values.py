@@ -1,4 +1,7 @@
-"""Turns Arrow values into the three kinds that an Example stores, and refuses what would change."""
+"""Converts Arrow values to the three kinds that an Example stores: int64, float32 and bytes.
+
+A value that is outside the range of its kind is refused, with the number of its row.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +25,13 @@ _BYTES_DTYPES = {
 
 
 class Values(NamedTuple):
-    """Values as they are stored. Nulls have become 0, NaN or empty.
+    """A feature's values as they are stored, with 0, NaN or empty bytes in place of nulls.
 
-    data: int64 or float32 numbers, or the bytes of all values, which `offsets` then divides.
+    Attributes:
+        kind: "int64", "float" or "bytes", or None for a column of Arrow's null type.
+        dtype: The name of the Arrow type that the values are read back as.
+        data: The int64 or float32 numbers, or the bytes of all the values, one after another.
+        offsets: For bytes, where each value starts in `data`.
     """
 
     kind: str | None
@@ -34,23 +41,24 @@ class Values(NamedTuple):
 
 
 def to_stored(leaf: Leaf, exact: bool) -> Values:
+    """Convert a leaf's values. With `exact`, each float64 or uint64 is stored as 8 bytes."""
     array, arrow_type = leaf.values, leaf.values.type
     if arrow_type in _BYTES_DTYPES:
-        return _bytes(array, _BYTES_DTYPES[arrow_type])
+        return _stored_bytes(array, _BYTES_DTYPES[arrow_type])
     dtype = str(arrow_type)
     if pa.types.is_null(arrow_type):
         return Values(None, None, np.empty(0, np.uint8))
     if pa.types.is_decimal(arrow_type):
-        return _bytes(array.cast(pa.large_string()), dtype)
+        return _stored_bytes(array.cast(pa.large_string()), dtype)
     if pa.types.is_fixed_size_binary(arrow_type):
-        return _bytes(array.cast(pa.large_binary()), dtype, arrow_type.byte_width)
-    numbers = _numbers(leaf)
+        return _stored_bytes(array.cast(pa.large_binary()), dtype, arrow_type.byte_width)
+    numbers = _to_numbers(leaf)
     if exact and dtype in ("double", "uint64"):
         return Values("bytes", dtype, numbers.view(np.uint8), np.arange(len(numbers) + 1) * 8)
     if pa.types.is_floating(arrow_type):
-        return Values("float", dtype, _narrow(leaf, numbers))
+        return Values("float", dtype, _to_float32(leaf, numbers))
     if dtype == "uint64" and int(numbers.max(initial=0)) >> 63:
-        raise leaf.refuse(
+        raise leaf.error_at(
             int((numbers >> 63).argmax()),
             f"has the value {numbers[(numbers >> 63).argmax()]}, which is outside int64. "
             f"Store the column as bytes with --exact {leaf.name}.",
@@ -59,21 +67,22 @@ def to_stored(leaf: Leaf, exact: bool) -> Values:
         numbers, rest = np.divmod(numbers, _MILLISECONDS_PER_DAY)
         if rest.any():
             problem = "has a date with a time of day. Cast the column to a timestamp in a hook."
-            raise leaf.refuse(int((rest != 0).argmax()), problem)
+            raise leaf.error_at(int((rest != 0).argmax()), problem)
         dtype = str(pa.date32())
     return Values("int64", dtype, numbers.astype(np.int64, copy=False))
 
 
 def to_raw(leaf: Leaf) -> Values | None:
-    """Each row's numbers as one value of bytes. None if the leaf holds no lists of numbers."""
+    """Convert each row's list of numbers to one bytes value. Return None for other leaves."""
     dtype = str(leaf.values.type)
     if dtype not in RAW_DTYPES or leaf.offsets is None:
         return None
-    numbers = np.ascontiguousarray(_numbers(leaf), RAW_DTYPES[dtype])
+    numbers = np.ascontiguousarray(_to_numbers(leaf), RAW_DTYPES[dtype])
     return Values("bytes", dtype, numbers.view(np.uint8), leaf.offsets * numbers.itemsize)
 
 
-def _bytes(array: pa.Array, dtype: str, filler_size: int = 0) -> Values:
+def _stored_bytes(array: pa.Array, dtype: str, filler_size: int = 0) -> Values:
+    """Convert text or bytes. A null becomes `filler_size` zero bytes, or "0" for a decimal."""
     data, offsets = bytes_of(array)
     if (valid := validity_of(array)) is not None:
         filler = b"0" if dtype.startswith("decimal") else bytes(filler_size)
@@ -83,7 +92,8 @@ def _bytes(array: pa.Array, dtype: str, filler_size: int = 0) -> Values:
     return Values("bytes", dtype, data, offsets)
 
 
-def _numbers(leaf: Leaf) -> np.ndarray:
+def _to_numbers(leaf: Leaf) -> np.ndarray:
+    """Return numbers, booleans or times as a numpy array, with 0 or NaN in place of nulls."""
     array, arrow_type = leaf.values, leaf.values.type
     if pa.types.is_boolean(arrow_type):
         numbers = flags_of(array, 1)
@@ -106,13 +116,14 @@ def _numbers(leaf: Leaf) -> np.ndarray:
     return np.where(valid, numbers, np.nan) if numbers.dtype.kind == "f" else numbers * valid
 
 
-def _narrow(leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
+def _to_float32(leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
+    """Round floats to float32, and refuse a finite value that would become infinite."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = numbers.astype("<f4", copy=False)
     if numbers.itemsize > 4 and (infinite := np.isinf(narrow)).any():
         lost = infinite & np.isfinite(numbers)
         if lost.any():
-            raise leaf.refuse(
+            raise leaf.error_at(
                 int(lost.argmax()),
                 f"has the value {numbers[lost.argmax()]}, which float32 would make infinite. "
                 f"Store the column as bytes with --exact {leaf.name}.",

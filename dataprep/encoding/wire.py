@@ -1,8 +1,11 @@
-"""Writes the protobuf wire format for all rows of a batch at once.
+"""Writes the protobuf wire format for all the rows of a batch at once.
 
-A record is a run of segments, such as a feature's header and then its values. A segment has some
-bytes for each row. Short ones are kept in cells of one width, which numpy copies whole: the next
-segment overwrites what a cell had beyond its size. Long ones are Arrow arrays, which Arrow joins.
+A record is a sequence of *segments*, such as a feature's header and then its *payload*, the encoded
+values. Each segment has some bytes for every row, in one of two forms:
+
+- Short segments are `Cells` of one width. numpy copies each cell whole, and the next segment
+  overwrites the unused end.
+- Long segments are Arrow binary arrays, which Arrow joins.
 """
 
 from __future__ import annotations
@@ -39,7 +42,7 @@ _CONTINUATION_BITS = np.array(
 
 
 class Cells(NamedTuple):
-    """For each row a fixed-width item, of which the first `sizes` bytes count."""
+    """A short segment: one fixed-width item for each row, whose first `sizes` bytes are used."""
 
     items: np.ndarray
     sizes: np.ndarray
@@ -51,9 +54,11 @@ Segment: TypeAlias = Cells | pa.Array
 def feature_segments(
     name: str, values: Values, offsets: np.ndarray | None, present: np.ndarray | None
 ) -> list[Segment]:
-    """The map entries of one feature. `offsets` and `present` are as in a `Leaf`."""
-    payload, sizes = _single(values, present) if offsets is None else _listed(values, offsets)
-    frame = _Frame(name, values.kind, offsets is None)
+    """Return the segments of one feature's map entry. `Leaf` explains `offsets` and `present`."""
+    payload, sizes = (
+        _scalar_payload(values, present) if offsets is None else _list_payload(values, offsets)
+    )
+    frame = _HeaderKey(name, values.kind, offsets is None)
     largest = int(sizes.max(initial=0))
     room = payload.items.itemsize if isinstance(payload, Cells) else 0
     if largest < _MAX_TABULATED_SIZE:
@@ -76,7 +81,7 @@ def feature_segments(
 
 
 def examples(entries: list[Segment], rows: int) -> pa.ChunkedArray:
-    """One serialized Example for each row."""
+    """Join the segments of all the features into one serialized Example for each row."""
     sizes = np.zeros(rows, np.int64)
     for segment in entries:
         sizes += segment.sizes if isinstance(segment, Cells) else np.diff(bytes_of(segment)[1])
@@ -86,11 +91,13 @@ def examples(entries: list[Segment], rows: int) -> pa.ChunkedArray:
             "Divide it into several records in a hook.",
             int(sizes.argmax()),
         )
-    return _join([*_field_starts(sizes), *entries])
+    return _join_segments([*_field_starts(sizes), *entries])
 
 
-def _single(values: Values, present: np.ndarray | None) -> tuple[Segment | None, np.ndarray]:
-    """The payload of rows that hold one value, and its sizes."""
+def _scalar_payload(
+    values: Values, present: np.ndarray | None
+) -> tuple[Segment | None, np.ndarray]:
+    """Return the payload of a feature with one value in each row, and its size in each row."""
     if values.kind is None:
         return None, np.zeros(0 if present is None else len(present), np.int64)
     if values.offsets is not None:
@@ -98,9 +105,9 @@ def _single(values: Values, present: np.ndarray | None) -> tuple[Segment | None,
         if present is not None and ((offsets[1:] != offsets[:-1]) & ~present).any():
             sizes = np.diff(offsets) * present
             data, offsets = bytes_of(gather(data, offsets[:-1], offsets[:-1] + sizes))
-        return _ranges(data, offsets)
+        return _cut_segment(data, offsets)
     if values.kind == "int64":
-        items, sizes = _varints(values.data)
+        items, sizes = _varint_cells(values.data)
     else:
         items, sizes = values.data, np.full(len(values.data), 4)
     if present is not None:
@@ -108,24 +115,25 @@ def _single(values: Values, present: np.ndarray | None) -> tuple[Segment | None,
     return Cells(items, sizes), sizes
 
 
-def _listed(values: Values, offsets: np.ndarray) -> tuple[Segment | None, np.ndarray]:
-    """The payload of rows that hold a list, and its sizes."""
+def _list_payload(values: Values, offsets: np.ndarray) -> tuple[Segment | None, np.ndarray]:
+    """Return the payload of a feature with a list in each row, and its size in each row."""
     if values.kind is None:
         return None, np.zeros(len(offsets) - 1, np.int64)
     if values.kind == "float":
-        return _ranges(values.data.view(np.uint8), offsets * 4)
+        return _cut_segment(values.data.view(np.uint8), offsets * 4)
     if values.offsets is not None:
-        items, sizes = _ranges(values.data, values.offsets)
-        fields = _join([*_field_starts(sizes), *([] if items is None else [items])])
+        items, sizes = _cut_segment(values.data, values.offsets)
+        fields = _join_segments([*_field_starts(sizes), *([] if items is None else [items])])
         data, bounds = bytes_of(fields.combine_chunks())
     elif values.data.view(np.uint64).max(initial=0) < 0x80:
-        return _ranges(values.data.astype(np.uint8), offsets)
+        return _cut_segment(values.data.astype(np.uint8), offsets)
     else:
         data, bounds = _packed_varints(values.data)
-    return _ranges(data, bounds.take(offsets))
+    return _cut_segment(data, bounds.take(offsets))
 
 
-def _ranges(data: np.ndarray, offsets: np.ndarray) -> tuple[Segment | None, np.ndarray]:
+def _cut_segment(data: np.ndarray, offsets: np.ndarray) -> tuple[Segment | None, np.ndarray]:
+    """Cut `data` at `offsets` into a segment, or None if it is empty, and return the sizes too."""
     sizes = offsets[1:] - offsets[:-1]
     width = int(sizes.max(initial=0))
     if width == 0:
@@ -138,7 +146,8 @@ def _ranges(data: np.ndarray, offsets: np.ndarray) -> tuple[Segment | None, np.n
     return Cells(windows(padded(data, width), f"V{width}")[offsets[:-1]], sizes), sizes
 
 
-def _varints(numbers: np.ndarray) -> Cells:
+def _varint_cells(numbers: np.ndarray) -> Cells:
+    """Encode each int64 as a varint in a cell of its own."""
     numbers = numbers.view(np.uint64)
     longest = max(-(-int(numbers.max(initial=0)).bit_length() // 7), 1)
     sizes = np.ones(len(numbers), np.uint8)
@@ -160,10 +169,10 @@ def _varints(numbers: np.ndarray) -> Cells:
 
 
 def _packed_varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The varints one after another, and their offsets."""
+    """Encode the numbers as consecutive varints. Return the bytes, and each varint's offset."""
     parts, all_sizes = [], []
     for first in range(0, len(numbers), _NUMBERS_AT_ONCE):
-        items, sizes = _varints(numbers[first : first + _NUMBERS_AT_ONCE])
+        items, sizes = _varint_cells(numbers[first : first + _NUMBERS_AT_ONCE])
         offsets = offsets_from(sizes)
         packed = np.empty(offsets[-1] + MAX_VARINT_BYTES, np.uint8)
         # Last bytes first: what a short varint spills over the next ones is then overwritten.
@@ -175,28 +184,37 @@ def _packed_varints(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _field_starts(sizes: np.ndarray) -> list[Segment]:
-    """The tag and length of a first field that holds `sizes` bytes."""
+    """Return the segments of the tag and the length of a field 1 that holds `sizes` bytes."""
     tags = Cells(np.full(len(sizes), FIRST, np.uint8), np.ones(len(sizes), np.uint8))
-    return [tags, _varints(sizes)]
+    return [tags, _varint_cells(sizes)]
 
 
 class _Headers(NamedTuple):
-    """Where all headers before a short payload have one `length`, the payload has the same place
-    in every cell. The cells' sizes then count it, and the caller copies it in."""
+    """A feature's header for each of several payload sizes.
+
+    Attributes:
+        cells: One cell for each payload size.
+        length: The length that all the headers share, or None. If it is set, a short payload starts
+            at the same place in every cell. The caller then copies the payload into the cells,
+            whose sizes already count it, and so saves a segment.
+    """
 
     cells: Cells
     length: int | None
 
 
-class _Frame(NamedTuple):
-    """All that a feature's header depends on, apart from the size of its payload."""
+class _HeaderKey(NamedTuple):
+    """All that a feature's header depends on, apart from the size of the payload.
+
+    `single` is True if each row has one value, and False if it has a list.
+    """
 
     name: str
     kind: str | None
     single: bool
 
     def headers(self, sizes: Sequence[int], room: int) -> _Headers:
-        """A cell for each size, with `room` for a short payload."""
+        """Build the header for each payload size, with `room` spare bytes in each cell."""
         name, kind, single = self
         headers = [
             entry_start(name, kind, size, bool(kind and (single or (size and kind != "bytes"))))
@@ -212,28 +230,30 @@ class _Frame(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _header_table(frame: _Frame, limit: int, room: int) -> _Headers:
+def _header_table(frame: _HeaderKey, limit: int, room: int) -> _Headers:
+    """Build the headers for all payload sizes below `limit`, so that a size is its own index."""
     return frame.headers(range(limit), room)
 
 
 def _round_up(width: int, unit: int) -> int:
-    """numpy has faster loops for items of round sizes."""
+    """Round `width` up to a multiple of `unit`, because numpy copies such items faster."""
     return -(-width // unit) * unit
 
 
-def _join(segments: Sequence[Segment]) -> pa.ChunkedArray:
+def _join_segments(segments: Sequence[Segment]) -> pa.ChunkedArray:
+    """Concatenate the segments' bytes row by row."""
     parts: list[pa.Array] = []
     for short, group in itertools.groupby(segments, lambda segment: isinstance(segment, Cells)):
         run = list(group)
-        parts += [_lay_out(run)] if short else run
+        parts += [_join_cells(run)] if short else run
     if len(parts) == 1:
         return parts[0]
     nothing = binary_array(np.empty(0, np.uint8), np.zeros(2, np.int64))[0]
     return pc.binary_join_element_wise(*parts, nothing)
 
 
-def _lay_out(segments: Sequence[Cells]) -> pa.ChunkedArray:
-    """Join cells row by row, in lines that have room for all of them at full width."""
+def _join_cells(segments: Sequence[Cells]) -> pa.ChunkedArray:
+    """Concatenate cells row by row, in a buffer with room for every cell at its full width."""
     rows, width = len(segments[0].items), sum(segment.items.itemsize for segment in segments)
     step = max(min(max(_TILE_BYTES // width, _MIN_TILE_ROWS), rows), 1)
     lines = np.frombuffer(pa.allocate_buffer(step * width), np.uint8)

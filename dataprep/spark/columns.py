@@ -1,4 +1,4 @@
-"""Arrow columns in the types that Spark has, with the same values."""
+"""Converts schemas and columns between Arrow's types and Spark's, without changing a value."""
 
 from __future__ import annotations
 
@@ -23,30 +23,40 @@ _WIDER = {
 
 
 def spark_schema(schema: pa.Schema) -> StructType:
-    return private.from_arrow_schema(pa.schema({f.name: _nearest(f.type) for f in schema}))
+    """Convert an Arrow schema to Spark's, with the nearest type for each one that Spark lacks."""
+    return private.from_arrow_schema(
+        pa.schema({f.name: _nearest_spark_type(f.type) for f in schema})
+    )
 
 
 def arrow_schema(schema: StructType) -> pa.Schema:
+    """Convert a Spark schema to the schema of the Arrow batches that Spark sends and expects."""
     return private.to_arrow_schema(schema)
 
 
 def column(name: str) -> Column:
-    """By its whole name, dots included."""
+    """Refer to a DataFrame's column by its literal name, even if that has dots or backticks."""
     return functions.col("`" + name.replace("`", "``") + "`")
 
 
 def without_decimals(kind: DataType) -> DataType:
+    """Replace decimals with doubles in a type, including those inside arrays."""
     if isinstance(kind, ArrayType):
         return ArrayType(without_decimals(kind.elementType), kind.containsNull)
     return DoubleType() if isinstance(kind, DecimalType) else kind
 
 
 def is_vector(field: StructField) -> bool:
+    """Return True if the field holds Spark ML vectors."""
     return field.dataType.simpleString() == "vector"
 
 
 def plain_column(field: StructField, *, sparse: bool = False) -> Column:
-    """An ML vector becomes an array or, with `sparse`, a struct of size, indices and values."""
+    """Select a column in a form that Arrow can hold.
+
+    An ML vector becomes an array or, with `sparse`, a struct of its size, indices and values. Any
+    other column is unchanged.
+    """
     vector = column(field.name)
     if not is_vector(field):
         return vector
@@ -66,7 +76,7 @@ def plain_column(field: StructField, *, sparse: bool = False) -> Column:
 
 
 def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """The columns that `schema` names, in its types."""
+    """Select the columns of `schema` and cast them to its types. Refuse a cast that loses data."""
     check_columns(schema.names, batch.schema.names)
     columns = []
     for field in schema:
@@ -84,15 +94,16 @@ def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def _nearest(kind: pa.DataType) -> pa.DataType:
+def _nearest_spark_type(kind: pa.DataType) -> pa.DataType:
+    """Return the Arrow type nearest to `kind` that Spark has an equivalent of."""
     if isinstance(kind, pa.BaseExtensionType):
-        return _nearest(kind.storage_type)
+        return _nearest_spark_type(kind.storage_type)
     if pa.types.is_map(kind):
-        return pa.map_(_nearest(kind.key_type), _nearest(kind.item_type))
+        return pa.map_(_nearest_spark_type(kind.key_type), _nearest_spark_type(kind.item_type))
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        return pa.list_(_nearest(kind.value_type))
+        return pa.list_(_nearest_spark_type(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct({field.name: _nearest(field.type) for field in kind})
+        return pa.struct({field.name: _nearest_spark_type(field.type) for field in kind})
     if pa.types.is_time(kind) or (pa.types.is_decimal(kind) and kind.precision > _WIDEST_DECIMAL):
         return pa.string()
     return _WIDER.get(kind, kind)

@@ -1,4 +1,8 @@
-"""Any reader's tasks as the partitions of a DataFrame, on every version of Spark."""
+"""Reads any reader's tasks as the partitions of a DataFrame, on every supported version of Spark.
+
+A `Scan` knows the DataFrame's schema, and how to read one task as Arrow batches. Both
+`read_dataframe` and the data sources of `spark.read.format` are built on it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from readers.examples.errors import RowError
 from readers.examples.features import Examples
 from readers.files.base import FileReader
 from readers.options import check_integer, parse_list
-from readers.registry import open_reader
+from readers.registry import Source, open_reader
 from readers.schema import Schema, merge_schemas
 from readers.tables.base import check_columns
 
@@ -34,7 +38,7 @@ _SHARDS_SAMPLED = 16
 
 def read_dataframe(
     spark: SparkSession,
-    data: Any,
+    data: Source,
     *,
     columns: Sequence[str] | str | None = None,
     schema: StructType | str | None = None,
@@ -43,9 +47,37 @@ def read_dataframe(
     sample_records: int = SAMPLE_RECORDS,
     **options: Any,
 ) -> DataFrame:
-    """A dataset, a folder of shards or a table as a DataFrame, with a partition for each task.
+    r"""Read a dataset, a folder of shards or a table as a Spark DataFrame.
 
-    `data` and `options` are those of `readers.open_reader`. docs/spark-dataframes.md has the rest.
+    Each of the reader's tasks becomes one partition, which an executor reads.
+
+    Args:
+        spark: The session to make the DataFrame in.
+        data: A dataset, a split, a shard, a glob, a table file, an `odps://` URL, a list of one
+            kind of those, or a reader.
+        columns: The columns to read, as a list or as "a,b". By default all are read.
+        schema: The columns to read and their types, as a `StructType` or as "id int, name string".
+        raw: Whether to return the undecoded records, in one binary column named "record".
+        records_per_task: The number of records in a partition. By default a partition is one shard,
+            or some tens of megabytes of a table.
+        sample_records: The number of records to infer the schema from, for shards that have no
+            manifest.
+        **options: Keywords for `readers.open_reader`, such as `split`.
+
+    Returns:
+        The DataFrame. Its rows are read only when Spark runs an action on it.
+
+    Raises:
+        DataprepError: The data can't be opened or holds files instead of rows, a column is unknown,
+            `raw` is set for a table, or `columns` is given with `schema` or `raw`.
+
+    Example:
+        >>> import pathlib, dataprep
+        >>> from pyspark.sql import SparkSession
+        >>> _ = pathlib.Path("pets.csv").write_text("kind,kg\ncat,4\ndog,21\n")
+        >>> spark = SparkSession.builder.getOrCreate()
+        >>> dataprep.read_dataframe(spark, "pets.csv", columns=["kg"]).collect()
+        [Row(kg=4), Row(kg=21)]
     """
     check_integer("sample_records", sample_records, least=1)
     if columns is not None and (raw or schema is not None):
@@ -78,18 +110,24 @@ def read_dataframe(
 
 @dataclass
 class Scan:
-    """Serves a reader of rows. It goes to the executors after `schema`, if that is called."""
+    """Reads a table for Spark. The subclasses read shards of records.
+
+    The driver calls `schema`, unless the user gave one, and then pickles the scan. The executors
+    call `read`.
+    """
 
     reader: Reader
     columns: Sequence[str] | str | None = None
 
     def schema(self) -> StructType:
+        """Return the DataFrame's schema: the chosen columns, or all of them, in Spark's types."""
         schema = spark_schema(self._all_columns())
         names = parse_list(self.columns or schema.names)
         check_columns(names, schema.names)
         return StructType([schema[name] for name in names])
 
     def read(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """Yield one task's rows as batches that have exactly the columns and types of `schema`."""
         return (fit_batch(batch, schema) for batch in self._rows(task, schema))
 
     def _all_columns(self) -> pa.Schema:
@@ -100,11 +138,17 @@ class Scan:
 
 
 class _RecordScan(Scan):
-    """Spark's `partitionBy` moves columns from the records to `key=value` folders."""
+    """A scan of shards, which can add the keys of their `key=value` folders as columns.
+
+    Spark's `partitionBy` moves columns out of the records and into the names of such folders.
+    """
 
     @functools.cached_property
-    def _keys(self) -> dict[str, dict[str, pa.Scalar]]:
-        values: dict[str, dict[str, Any]] = getattr(self.reader, "folder_values", dict)()
+    def _folder_keys(self) -> dict[str, dict[str, pa.Scalar]]:
+        """Each shard's folder keys, typed so that a key has the same type in every shard."""
+        values: dict[str, dict[str, int | str | None]] = getattr(
+            self.reader, "folder_values", dict
+        )()
         names = dict.fromkeys(name for keys in values.values() for name in keys)
         columns = {name: pa.array(keys.get(name) for keys in values.values()) for name in names}
         return {
@@ -112,22 +156,25 @@ class _RecordScan(Scan):
             for row, shard in enumerate(values)
         }
 
-    def _key_fields(self) -> dict[str, pa.DataType]:
-        keys = next(iter(self._keys.values()), {})
+    def _key_types(self) -> dict[str, pa.DataType]:
+        keys = next(iter(self._folder_keys.values()), {})
         return {name: pa.string() if v.type == pa.null() else v.type for name, v in keys.items()}
 
     def _with_keys(self, task: Task, columns: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
-        keys = self._keys.get(task.shard_name, {})
+        """Build a batch of `columns` and of the folder keys of the task's shard."""
+        keys = self._folder_keys.get(task.shard_name, {})
         return pa.record_batch({name: pa.repeat(v, rows) for name, v in keys.items()} | columns)
 
 
 @dataclass
 class RawScan(_RecordScan):
+    """Reads undecoded records into the binary column `name`, and the folder keys if `with_keys`."""
+
     name: str = "record"
     with_keys: bool = False
 
     def _all_columns(self) -> pa.Schema:
-        return pa.schema({self.name: pa.binary(), **(self._key_fields() if self.with_keys else {})})
+        return pa.schema({self.name: pa.binary(), **(self._key_types() if self.with_keys else {})})
 
     def _rows(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         for records in self.reader.read_batches(task):
@@ -136,9 +183,14 @@ class RawScan(_RecordScan):
 
 @dataclass
 class ExampleScan(_RecordScan):
-    """Decodes records by the manifest's schema, or else a sample's, or else the DataFrame's.
+    """Decodes Examples into columns.
 
-    as_text: whether a sample's bytes are taken for strings, as spark-tfrecord takes them.
+    The features are those of the manifest. With no manifest they are those of the user's schema, or
+    else are inferred from a sample of the records.
+
+    Attributes:
+        sample_records: The number of records in that sample.
+        as_text: Whether to read the sample's bytes features as strings, as spark-tfrecord does.
     """
 
     sample_records: int = SAMPLE_RECORDS
@@ -152,7 +204,7 @@ class ExampleScan(_RecordScan):
                 for name, f in sample_schema(self.reader, self.sample_records).items()
             }
         own = decode_batch([], features).schema
-        keys = [key for key in self._key_fields().items() if key[0] not in own.names]
+        keys = [key for key in self._key_types().items() if key[0] not in own.names]
         return pa.schema([*own, *keys])
 
     def _rows(self, task: Task, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
@@ -178,7 +230,7 @@ class ExampleScan(_RecordScan):
 
     def _decode(self, records: pa.Array, schema: pa.Schema) -> dict[str, pa.Array]:
         if (known := self.reader.metadata.schema or self._sampled) is None:
-            stored = pa.schema(field for field in schema if field.name not in self._key_fields())
+            stored = pa.schema(field for field in schema if field.name not in self._key_types())
             if Examples(records).sequences:
                 return sequences.decode(records, stored)
             known = schema_of(stored)
@@ -188,7 +240,7 @@ class ExampleScan(_RecordScan):
 
 
 def sample_schema(reader: Reader, records: int) -> Schema:
-    """The features of about this many records, from the starts of shards all over the data."""
+    """Infer the features of about `records` records, from the starts of evenly spaced shards."""
     shards = [task for task in reader.tasks() if task.end > task.start]
     if records < sum(task.end - task.start for task in shards):
         shards = shards[:: -(-len(shards) // _SHARDS_SAMPLED)]

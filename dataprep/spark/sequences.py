@@ -1,5 +1,7 @@
-"""Rows as `SequenceExample`s, laid out as spark-tfrecord does it: a column of arrays of arrays is a
-feature list, and the other columns are the context."""
+"""Converts between rows and `SequenceExample`s, in the layout of spark-tfrecord.
+
+A column of arrays of arrays is a feature list, and the other columns are the context.
+"""
 
 from __future__ import annotations
 
@@ -16,26 +18,32 @@ from readers.examples.record import FIRST, SECOND, walk
 from readers.examples.sequences import as_feature_lists, is_feature_list
 
 
-def _depth(kind: pa.DataType) -> int:
-    return 1 + _depth(kind.value_type) if pa.types.is_list(kind) else 0
+def _list_depth(kind: pa.DataType) -> int:
+    return 1 + _list_depth(kind.value_type) if pa.types.is_list(kind) else 0
 
 
 def decode(records: pa.Array, schema: pa.Schema) -> dict[str, pa.Array]:
-    """The columns of `schema`. A plain array takes a feature list with one value in each step."""
+    """Decode SequenceExamples into the columns of `schema`.
+
+    A feature list with one value in each step may also be read as a plain array.
+    """
     lists = {f.path[0] for f in infer_schema(records).values() if is_feature_list(f)}
-    flat = {column.name for column in schema if column.name in lists and _depth(column.type) == 1}
+    flat = {
+        column.name for column in schema if column.name in lists and _list_depth(column.type) == 1
+    }
     for column in schema:
-        if column.name in lists and not _depth(column.type):
+        if column.name in lists and not _list_depth(column.type):
             raise DataprepError(f"{column.name!r} is a feature list. Give it an array type.")
     nested = pa.schema(f.with_type(pa.list_(f.type)) if f.name in flat else f for f in schema)
     batch = decode_batch(records, as_feature_lists(schema_of(nested)))
     return {
-        name: _single_values(name, column) if name in flat else column
+        name: _unwrap_steps(name, column) if name in flat else column
         for name, column in zip(batch.schema.names, batch.columns, strict=True)
     }
 
 
-def _single_values(name: str, column: pa.Array) -> pa.Array:
+def _unwrap_steps(name: str, column: pa.Array) -> pa.Array:
+    """Turn lists of one-value steps into lists of values, and refuse steps of any other length."""
     steps = column.values
     if set(pc.unique(steps.value_lengths()).to_pylist()) - {1}:
         raise DataprepError(
@@ -46,21 +54,25 @@ def _single_values(name: str, column: pa.Array) -> pa.Array:
 
 
 def prepare_batch(batch: pa.RecordBatch) -> list[bytes]:
-    """The hook that writes them. A context has the bytes of an Example, and the lists follow it."""
-    nested = [column.name for column in batch.schema if _depth(column.type) == 2]
+    """Encode each row as a SequenceExample. This is the hook that the Spark writer converts with.
+
+    A context has the same bytes as an Example, so the column encoder writes it, and the feature
+    lists are appended.
+    """
+    nested = [column.name for column in batch.schema if _list_depth(column.type) == 2]
     context = batch.select([name for name in batch.schema.names if name not in nested])
     starts = (
         encode_batch(context).records.to_pylist() if context.num_columns else [b""] * len(batch)
     )
-    entries = [_entries(name, batch[name]) for name in nested]
+    entries = [_feature_list_entries(name, batch[name]) for name in nested]
     return [
         start + field(SECOND, b"".join(lists))
         for start, *lists in zip(starts, *entries, strict=True)
     ]
 
 
-def _entries(name: str, column: pa.Array) -> list[bytes]:
-    """Each row's entry in the map of feature lists, which is empty for a null."""
+def _feature_list_entries(name: str, column: pa.Array) -> list[bytes]:
+    """Return each row's entry in the map of feature lists, or empty bytes if the row is null."""
     steps = column.flatten()
     if steps.null_count or steps.flatten().null_count:
         raise DataprepError(f"{name!r} has a null inside, which a feature list can't hold.")
@@ -76,6 +88,7 @@ def _entries(name: str, column: pa.Array) -> list[bytes]:
 
 
 def _only_feature(example: bytes) -> bytes:
+    """Return the serialized Feature inside an Example that has just one."""
     start, end = 0, len(example)
     for _ in ("features", "entry", "value"):
         *_, (_, start, end) = walk(example, start, end)

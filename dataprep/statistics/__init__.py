@@ -1,6 +1,11 @@
-"""Describes data in one parallel pass, in memory that doesn't grow with its size.
+"""Describes data in one parallel pass, in memory that doesn't grow with the number of records.
 
-`sketches` are summaries that add up, `scan` fills them in the workers, and `api` runs the pass.
-Three things are made from the sums: `results` for people, `fitted` for a model's preprocessing,
-and a `comparison` of two datasets. Drawing them is left to `jobs.report`.
+`api` runs the pass. In each worker, `scan` summarizes the records with the mergeable summaries of
+`sketches`, and the driver adds those up. Three modules use the totals:
+
+- `results` builds what `dataprep.stats` returns.
+- `comparison` checks one dataset against another, with the measures in `drift` and `overlap`.
+- `fitted` gives a model the vocabularies and the moments for its preprocessing.
+
+`jobs.report` shows the results as text or as a page.
 """

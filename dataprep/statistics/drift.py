@@ -1,7 +1,7 @@
-"""How far one feature has moved from its baseline, by each check that applies to it.
+"""Measures how far one feature has moved from its baseline, by each check that applies to it.
 
-Each measure lies between 0 and 1. With it goes `chance`: a value that two random samples of these
-sizes, from one population, would rarely exceed. That keeps small datasets from failing on noise.
+In this module `old` is the baseline, `new` is the data that is checked, and `sizes` holds the
+number of records that have the feature in each.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dataprep.statistics.plain import plain_values, time_text
+from dataprep.statistics.plain import PlainValue, plain_values, time_text
 from dataprep.statistics.scan import FeatureTotals
 from dataprep.statistics.sketches import Frequencies, Numbers, values_at
 from readers.arrow.buffers import number_array, numbers_of
@@ -30,6 +30,16 @@ _VALUES_NAMED = 5
 
 
 class Measure(NamedTuple):
+    """The size of one change in one feature, before any threshold is applied.
+
+    Attributes:
+        check: The check's name.
+        value: The size of the change, from 0 to 1.
+        chance: A value that two random samples of these sizes from one population would rarely
+            exceed. Default thresholds are raised to it, so that small datasets don't fail on noise.
+        text: What was found, in words.
+    """
+
     check: str
     value: float
     chance: float
@@ -37,7 +47,7 @@ class Measure(NamedTuple):
 
 
 class Categories(NamedTuple):
-    """Every value that either dataset has, and its count in each."""
+    """Every value that either dataset has, with its count in the baseline and in the data."""
 
     values: pa.Array
     baseline: np.ndarray
@@ -45,6 +55,7 @@ class Categories(NamedTuple):
 
     @classmethod
     def of(cls, baseline: Frequencies, data: Frequencies) -> Categories:
+        """Align the counts of both datasets. Values of different types are compared as text."""
         halves = [baseline.values, data.values]
         if halves[0].type != halves[1].type:
             halves = [half.cast(pa.large_string()).cast(pa.large_binary()) for half in halves]
@@ -54,12 +65,13 @@ class Categories(NamedTuple):
         counts[0, places[0]], counts[1, places[1]] = baseline.counts, data.counts
         return cls(coded.dictionary, *counts)
 
-    def named(self, places: np.ndarray) -> list[object]:
+    def plain_at(self, places: np.ndarray) -> list[PlainValue]:
+        """Return the values at the indexes `places`, as Python objects that JSON can hold."""
         return plain_values(self.values.take(number_array(places)))
 
 
 def presence(old: int, old_records: int, new: int, new_records: int) -> Iterator[Measure]:
-    """Compare the numbers of records that have a feature."""
+    """Yield the change in the share of records with a feature. `old` and `new` count those."""
     text = f"in {share(new, new_records)} of records, and {share(old, old_records)} in the baseline"
     change = abs(new / new_records - old / old_records)
     if old == 0 < new or new == 0 < old:
@@ -74,34 +86,38 @@ def presence(old: int, old_records: int, new: int, new_records: int) -> Iterator
 def measures(
     old: FeatureTotals, new: FeatureTotals, kind: pa.DataType, is_label: bool
 ) -> Iterator[Measure]:
-    """Compare the values of a feature that both datasets have. `kind` is one value's type."""
+    """Yield the measures of a feature that both datasets have. `kind` is the type of one value."""
     sizes = (old.lengths.count, new.lengths.count)
     if len({old.lengths.low, old.lengths.high, new.lengths.low, new.lengths.high}) > 1:
-        yield _divergence("length", old.lengths, new.lengths, sizes, "the mean length")
+        yield _measure_divergence("length", old.lengths, new.lengths, sizes, "the mean length")
     if old.sizes.count and new.sizes.count and 2 * old.long_values > old.sizes.count:
-        yield _divergence("size", old.sizes, new.sizes, sizes, "the mean size in bytes")
+        yield _measure_divergence("size", old.sizes, new.sizes, sizes, "the mean size in bytes")
     if not (old.values and new.values):
         return
-    yield from _unusable_values(old, new, sizes)
-    categorical = is_categorical(old, kind, is_label)
+    yield from _measure_unusable_values(old, new, sizes)
+    categorical = _is_categorical(old, kind, is_label)
     if categorical and old.frequencies and new.frequencies:
-        yield from _categories(old, new, old.frequencies, new.frequencies, sizes)
+        yield from _measure_categories(old, new, old.frequencies, new.frequencies, sizes)
     if old.numbers.count and new.numbers.count:
-        yield _divergence("jensen_shannon", old.numbers, new.numbers, sizes, "the mean", kind)
+        yield _measure_divergence(
+            "jensen_shannon", old.numbers, new.numbers, sizes, "the mean", kind
+        )
         if not categorical:
-            yield from _range(old.numbers, new.numbers, sizes, kind)
+            yield from _measure_range(old.numbers, new.numbers, sizes, kind)
 
 
-def is_categorical(feature: FeatureTotals, kind: pa.DataType, is_label: bool) -> bool:
+def _is_categorical(feature: FeatureTotals, kind: pa.DataType, is_label: bool) -> bool:
+    """Return True for text, bytes, booleans, integer labels, and integers with few values."""
     if feature.frequencies is None or feature.sizes.count:
         return feature.frequencies is not None
     few = len(feature.frequencies.counts) <= MOST_INTEGER_CATEGORIES
     return (pa.types.is_integer(kind) or pa.types.is_boolean(kind)) and (few or is_label)
 
 
-def _unusable_values(
+def _measure_unusable_values(
     old: FeatureTotals, new: FeatureTotals, sizes: tuple[int, int]
 ) -> Iterator[Measure]:
+    """Yield the change in the share of values that are NaN, infinite or null, if any are."""
     before, now = (f.null_items + f.numbers.nan + f.numbers.infinite for f in (old, new))
     if before or now:
         yield Measure(
@@ -113,25 +129,27 @@ def _unusable_values(
         )
 
 
-def _categories(
+def _measure_categories(
     old: FeatureTotals,
     new: FeatureTotals,
     before: Frequencies,
     now: Frequencies,
     sizes: tuple[int, int],
 ) -> Iterator[Measure]:
+    """Yield the largest change in one value's share, and the share of values that are new."""
     both = Categories.of(before, now)
     if not len(both.values):
         return
     gaps = np.abs(both.data / new.values - both.baseline / old.values)
     at = int(gaps.argmax())
-    # Counts that are estimates may each be short, which is no change.
+    (value,) = both.plain_at(np.array([at]))
+    # An estimated count may be too low by its error, so a gap of that size shows no change.
     doubt = max(before.error / old.values, now.error / new.values)
     yield Measure(
         "l_infinity",
         max(float(gaps[at]) - doubt, 0.0),
         _share_by_chance(*sizes),
-        f"{both.named(np.array([at]))[0]!r} is {share(int(both.data[at]), new.values)} of values, "
+        f"{value!r} is {share(int(both.data[at]), new.values)} of values, "
         f"and {share(int(both.baseline[at]), old.values)} in the baseline",
     )
     unseen = np.flatnonzero(both.baseline == 0)
@@ -139,7 +157,9 @@ def _categories(
         return
     count = int(both.data[unseen].sum())
     commonest = unseen[np.argsort(-both.data[unseen], kind="stable")[:_VALUES_NAMED]]
-    named = first_few([repr(value) for value in both.named(commonest)], len(unseen), _VALUES_NAMED)
+    names = first_few(
+        [repr(value) for value in both.plain_at(commonest)], len(unseen), _VALUES_NAMED
+    )
     # Good and Turing: values are new about as often as the baseline's occur only once.
     once = int((before.counts == 1).sum()) / old.values
     spread = _STANDARD_DEVIATIONS * math.sqrt(2 * once * _variance_factor(*sizes))
@@ -147,20 +167,21 @@ def _categories(
         "new_values",
         count / new.values,
         1.5 * once + spread + _unseen_by_chance(*sizes),
-        f"{share(count, new.values)} of values are not in the baseline: {named}",
+        f"{share(count, new.values)} of values are not in the baseline: {names}",
     )
 
 
-def _range(
+def _measure_range(
     old: Numbers, new: Numbers, sizes: tuple[int, int], kind: pa.DataType
 ) -> Iterator[Measure]:
+    """Yield the share of the values that lie outside the baseline's range, if any do."""
     if old.low <= new.low and new.high <= old.high:
         return
     points, weights = new.quantiles.points()
     outside = float(weights[(points < old.low) | (points > old.high)].sum())
     # The share is an estimate, so take its lower bound. The range itself is exact.
     least = max(outside - 2 * new.quantiles.error, 1)
-    ends = [_text(end, kind) for end in (new.low, new.high, old.low, old.high)]
+    ends = [_number_text(end, kind) for end in (new.low, new.high, old.low, old.high)]
     yield Measure(
         "range",
         least / new.count,
@@ -170,7 +191,7 @@ def _range(
     )
 
 
-def _divergence(
+def _measure_divergence(
     check: str,
     old: Numbers,
     new: Numbers,
@@ -178,9 +199,11 @@ def _divergence(
     figure_name: str,
     kind: pa.DataType | None = None,
 ) -> Measure:
-    """The Jensen-Shannon divergence, in bits, over bins that both datasets fill about evenly.
+    """Measure the Jensen-Shannon divergence, in bits, between two sets of numbers.
 
-    Bins of equal width would put nearly all of a long-tailed feature in the first.
+    The bins are set at the quantiles of both datasets, because bins of equal width would put nearly
+    all of a long-tailed feature in the first. `figure_name` is what the measure's text calls the
+    mean.
     """
     halves = [old.quantiles.points(), new.quantiles.points()]
     edges = np.unique(np.concatenate([points for points, _ in halves]))
@@ -196,25 +219,30 @@ def _divergence(
     freedom = len(edges) - 1
     chi_squared = freedom + _STANDARD_DEVIATIONS * (math.sqrt(2 * freedom) + 2)
     chance = chi_squared * _variance_factor(*sizes) / (8 * math.log(2))
-    now, before = (_text(numbers.bounded_mean, kind) for numbers in (new, old))
+    now, before = (_number_text(numbers.bounded_mean, kind) for numbers in (new, old))
     text = f"{figure_name} is {now}, and {before} in the baseline"
     return Measure(check, min(max(bits / 2, 0.0), 1.0), min(chance, _MOST_CHANCE), text)
 
 
-def _text(number: float, kind: pa.DataType | None) -> str:
+def _number_text(number: float, kind: pa.DataType | None) -> str:
     is_time = kind is not None and pa.types.is_temporal(kind)
     return time_text(round(number), kind) if is_time else figure(number)
 
 
 def _variance_factor(old: int, new: int) -> float:
+    """Return the variance of the difference of two samples' means, if one value's variance is 1."""
     return 1 / old + 1 / new
 
 
 def _share_by_chance(old: int, new: int) -> float:
+    """Return a difference in a share that samples of `old` and `new` records rarely exceed."""
     return min(_STANDARD_DEVIATIONS * math.sqrt(_variance_factor(old, new) / 4), _MOST_CHANCE)
 
 
 def _unseen_by_chance(without: int, within: int) -> float:
-    """The share of `within` records that may have something that `without` others all lack."""
+    """Return the share of one sample that may, by chance, have a trait that the other lacks.
+
+    The sample with the trait has `within` records, and the other has `without`.
+    """
     count = math.log(_RARELY) / math.log(within / (without + within))
     return min(count / within, _MOST_CHANCE)

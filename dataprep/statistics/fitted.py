@@ -1,4 +1,7 @@
-"""What `custom_model(stats)` gets: each feature's vocabulary, mean, variance and quantiles."""
+"""The statistics that `custom_model(stats)` gets: vocabularies, means, variances and quantiles.
+
+They are saved with the model as `stats.json`, whose format has the version `VERSION`.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +27,25 @@ VERSION = 1
 
 
 class NoSuchFeature(DataprepError, KeyError):
+    """The training data has no feature of the name that the model asked for."""
+
     __str__ = Exception.__str__  # KeyError's would put the message in quotes.
 
 
 @dataclass(frozen=True, repr=False)
 class FittedFeature:
-    """One feature of the training data. Figures are over its values, or its lists' items.
+    r"""The statistics of one feature of the training data.
 
-    Nulls, NaN and infinite values are left out. Times count in ticks, and booleans as 0 and 1.
+    For a feature of lists, the figures are those of the items. Nulls, NaN and infinite values are
+    left out. Times count as their ticks, and booleans as 0 and 1. Asking for a figure that the
+    feature can't have, such as the mean of text, raises `DataprepError`.
+
+    Example:
+        >>> import pathlib, readers
+        >>> _ = pathlib.Path("pets.csv").write_text("kind,kg\ncat,3\ndog,22\ncat,5\n")
+        >>> kg = fit_stats(readers.open_reader("pets.csv"))["kg"]
+        >>> kg.count, kg.min, kg.max, round(kg.mean, 6)
+        (3, 3.0, 22.0, 10.0)
     """
 
     name: str
@@ -44,12 +58,29 @@ class FittedFeature:
         return f"<statistics of {self.name!r}>"
 
     @property
-    def vocabulary(self) -> list[Any]:
-        """The distinct texts or integers, commonest first. Equally common ones are sorted."""
+    def vocabulary(self) -> list[str | bytes | int]:
+        """The distinct texts or integers, most common first. Equally common ones are sorted."""
         return self.most_common()
 
-    def most_common(self, limit: int | None = None, min_count: int = 1) -> list[Any]:
-        """The vocabulary, cut to `limit` values and to those that occur `min_count` times."""
+    def most_common(self, limit: int | None = None, min_count: int = 1) -> list[str | bytes | int]:
+        r"""Return the most common texts or integers, as a vocabulary for a lookup layer.
+
+        Args:
+            limit: The greatest number of values to return. By default there is no limit.
+            min_count: The number of times that a value must occur to be returned.
+
+        Returns:
+            The values, most common first. Equally common ones are sorted.
+
+        Raises:
+            DataprepError: The feature has no text or integers, or an argument is out of range.
+
+        Example:
+            >>> import pathlib, readers
+            >>> _ = pathlib.Path("pets.csv").write_text("kind,kg\ncat,3\ndog,22\ncat,5\n")
+            >>> fit_stats(readers.open_reader("pets.csv"))["kind"].most_common(min_count=2)
+            ['cat']
+        """
         if limit is not None:
             check_integer("limit", limit, least=1)
         check_integer("min_count", min_count)
@@ -62,39 +93,65 @@ class FittedFeature:
         # Values that the scan lost sight of occur at most `error` times.
         rarest = known["counts"][kept - 1] if kept == limit else max(min_count, 1)
         if rarest <= known["error"]:
-            _warn(self.name, f"has over {MANY_VALUES:,} values, so its vocabulary lacks rare ones")
+            _warn_incomplete_vocabulary(
+                self.name, f"has over {MANY_VALUES:,} values, so its vocabulary lacks rare ones"
+            )
         if known["too_long"]:
-            _warn(self.name, f"has values over {MAX_COUNTED_BYTES} bytes, which are left out")
-        return [_from_text(value) for value in known["values"][:kept]]
+            _warn_incomplete_vocabulary(
+                self.name, f"has values over {MAX_COUNTED_BYTES} bytes, which are left out"
+            )
+        return [_bytes_from_json(value) for value in known["values"][:kept]]
 
     @property
     def count(self) -> int:
-        return self._figure("count")
+        """The number of finite values."""
+        return self._number_field("count")
 
     @property
     def min(self) -> float:
-        return self._figure("min")
+        """The smallest finite value."""
+        return self._number_field("min")
 
     @property
     def max(self) -> float:
-        return self._figure("max")
+        """The largest finite value."""
+        return self._number_field("max")
 
     @property
     def mean(self) -> float:
-        return self._figure("mean")
+        """The mean of the finite values."""
+        return self._number_field("mean")
 
     @property
     def variance(self) -> float:
-        """The population variance, as `Normalization.adapt` computes it."""
-        return self._figure("variance")
+        """The population variance, as Keras's `Normalization.adapt` computes it."""
+        return self._number_field("variance")
 
     def quantiles(self, n: int) -> list[float]:
-        """The `n - 1` boundaries of `n` equally full buckets, less any that would be repeated."""
+        r"""Return the boundaries that divide the values into `n` equally full buckets.
+
+        Args:
+            n: The number of buckets.
+
+        Returns:
+            The `n - 1` boundaries in ascending order, or fewer if some would be equal.
+
+        Raises:
+            DataprepError: The feature has no numbers, or `n` is not a positive integer.
+
+        Example:
+            >>> import pathlib, readers
+            >>> _ = pathlib.Path("pets.csv").write_text("kg\n3\n4\n5\n22\n")
+            >>> fit_stats(readers.open_reader("pets.csv"))["kg"].quantiles(4)
+            [3.0, 4.0, 5.0]
+        """
         check_integer("The number of buckets", n, least=1)
-        points, weights = (np.array(self._figure(name), float) for name in ("points", "weights"))
+        points, weights = (
+            np.array(self._number_field(name), float) for name in ("points", "weights")
+        )
         return np.unique(values_at(points, weights, np.arange(1, n) / n)).tolist()
 
-    def _figure(self, name: str) -> Any:
+    def _number_field(self, name: str) -> Any:
         if self._numbers is None:
             raise DataprepError(
                 f"Feature {self.name!r} has no numbers in the training data, so it has no mean, "
@@ -104,7 +161,11 @@ class FittedFeature:
 
 
 class FittedStats(Mapping[str, FittedFeature]):
-    """The features of the training data's `records` records, by name."""
+    """A mapping from the name of each feature of the training data to its `FittedFeature`.
+
+    Attributes:
+        records: The number of records that were scanned.
+    """
 
     def __init__(self, records: int, features: dict[str, FittedFeature]) -> None:
         self.records, self._features = records, features
@@ -122,6 +183,7 @@ class FittedStats(Mapping[str, FittedFeature]):
         return len(self._features)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the content of `stats.json`."""
         features = {
             name: {"frequencies": feature._frequencies, "numbers": feature._numbers}
             for name, feature in self.items()
@@ -130,6 +192,7 @@ class FittedStats(Mapping[str, FittedFeature]):
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], where: str = "The statistics") -> FittedStats:
+        """Read the content of `stats.json`. `where` names the file if it is damaged or too new."""
         try:
             check_version(where, stored["version"], VERSION)
             features = {
@@ -151,17 +214,20 @@ def fit_stats(
     master: str | None = None,
     progress: OnProgress | None = None,
 ) -> FittedStats:
-    """Scan all of the reader's records. Neither the engine nor the workers change the result."""
+    """Scan all of a reader's records for the statistics that a model's preprocessing needs.
+
+    The keywords are those of `dataprep.stats`, and none of them changes the result.
+    """
     with Runner(engine, workers, master) as runner:
         totals = scan(ScanPlan(reader, capacity=MANY_VALUES), runner, progress)
     features = {
-        name: FittedFeature(name, _frequencies(feature), _numbers(feature))
+        name: FittedFeature(name, _stored_frequencies(feature), _stored_numbers(feature))
         for name, feature in totals.features.items()
     }
     return FittedStats(totals.records, features)
 
 
-def _frequencies(feature: FeatureTotals) -> dict[str, Any] | None:
+def _stored_frequencies(feature: FeatureTotals) -> dict[str, Any] | None:
     found = feature.frequencies
     if found is None or pa.types.is_floating(kind := found.values.type):
         return None
@@ -172,7 +238,9 @@ def _frequencies(feature: FeatureTotals) -> dict[str, Any] | None:
         values = values.cast(pa.int8())
     elif pa.types.is_decimal(kind):
         values = values.cast(pa.string())
-    pairs = sorted(zip((-found.counts).tolist(), map(_to_text, values.to_pylist()), strict=True))
+    pairs = sorted(
+        zip((-found.counts).tolist(), map(_bytes_to_json, values.to_pylist()), strict=True)
+    )
     return {
         "values": [value for _, value in pairs],
         "counts": [-count for count, _ in pairs],
@@ -181,7 +249,7 @@ def _frequencies(feature: FeatureTotals) -> dict[str, Any] | None:
     }
 
 
-def _numbers(feature: FeatureTotals) -> dict[str, Any] | None:
+def _stored_numbers(feature: FeatureTotals) -> dict[str, Any] | None:
     numbers = feature.numbers
     if not numbers.count:
         return None
@@ -197,19 +265,20 @@ def _numbers(feature: FeatureTotals) -> dict[str, Any] | None:
     }
 
 
-def _to_text(value: Any) -> Any:
-    """Bytes as text that JSON can hold. Those that aren't UTF-8 become lone surrogates."""
+def _bytes_to_json(value: Any) -> Any:
+    """Turn bytes into text that JSON can hold, with a surrogate for each byte that isn't UTF-8."""
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
-def _from_text(value: Any) -> Any:
+def _bytes_from_json(value: Any) -> Any:
+    """Turn text with surrogates back into its bytes. Return any other value unchanged."""
     try:
         return value.encode().decode() if isinstance(value, str) else value
     except UnicodeEncodeError:
         return value.encode(errors="surrogateescape")
 
 
-def _warn(name: str, problem: str) -> None:
+def _warn_incomplete_vocabulary(name: str, problem: str) -> None:
     logging.getLogger("dataprep").warning(
         "Feature %r %s. To keep all its values apart, hash them instead.", name, problem
     )

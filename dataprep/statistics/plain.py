@@ -1,4 +1,4 @@
-"""Values as JSON can hold them and people can read them."""
+"""Converts Arrow values to Python values that JSON can hold and people can read."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from readers.arrow.buffers import numbers_of
 
+PlainValue = bool | int | float | str
+
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
-def plain_values(values: pa.Array) -> list[Any]:
-    """Numbers stay numbers. Times, decimals and bytes become text."""
+def plain_values(values: pa.Array) -> list[PlainValue]:
+    """Return `values` as a list, in which times, decimals and bytes have become text."""
     if pa.types.is_temporal(values.type):
         ticks = numbers_of(values, f"i{values.type.byte_width}").tolist()
         return [time_text(tick, values.type) for tick in ticks]
@@ -29,7 +31,10 @@ def plain_values(values: pa.Array) -> list[Any]:
 
 
 def time_text(ticks: int, kind: pa.DataType) -> str:
-    """ISO 8601, through numpy, whose years don't end at 9999 as Python's do."""
+    """Format the ticks of a date, time or timestamp as ISO 8601, or a duration's with their unit.
+
+    This uses numpy, because Python's own dates end with the year 9999.
+    """
     if pa.types.is_duration(kind):
         return f"{ticks} {kind.unit}"
     ticks = min(ticks, 2**63 - 1)

@@ -1,4 +1,4 @@
-"""What `dataprep.stats` returns, made from the scan's totals."""
+"""The classes that `dataprep.stats` returns, and the functions that build them from a scan."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dataprep.statistics.plain import plain_values, time_text
+from dataprep.statistics.plain import PlainValue, plain_values, time_text
 from dataprep.statistics.scan import MANY_VALUES, MAX_COUNTED_BYTES, FeatureTotals, Totals
 from dataprep.statistics.sketches import Numbers, values_at
 from dataprep.statistics.thumbnails import Thumbnail
@@ -23,13 +23,23 @@ _PERCENTS = (1, 5, 25, 50, 75, 95, 99)
 
 @dataclass(frozen=True)
 class Distribution:
-    """A summary of the finite values.
+    """A summary of finite numbers or times.
 
-    Bin `i` counts those from `edges[i]` up to, not including, `edges[i + 1]`.
-    `quantiles["25%"]` is the least value that a quarter of all are at or below. That share may be
-    off by up to `quantile_error`, which is 0 when the quantiles are exact.
+    For times, `std` and `edges` are in the ticks of the type, and `min`, `max`, `mean` and the
+    quantiles are text.
 
-    For times, `std` and `edges` are in the type's ticks, and the other values are text.
+    Attributes:
+        count: The number of values.
+        min: The smallest value.
+        max: The largest value.
+        mean: The arithmetic mean.
+        std: The population standard deviation.
+        edges: The boundaries of the histogram's bins.
+        bins: The histogram. `bins[i]` counts the values from `edges[i]` to below `edges[i + 1]`.
+        quantiles: The values at "1%", "5%", "25%", "50%", "75%", "95%" and "99%". The one at "25%"
+            is the smallest value that at least a quarter of the values don't exceed.
+        quantile_error: The most by which a quantile's rank may be off, as a share of the values. It
+            is 0 when the quantiles are exact.
     """
 
     count: int
@@ -39,18 +49,26 @@ class Distribution:
     std: float
     edges: list[float]
     bins: list[int]
-    quantiles: dict[str, Any] = field(default_factory=dict)
+    quantiles: dict[str, float | str] = field(default_factory=dict)
     quantile_error: float = 0.0
 
 
 @dataclass(frozen=True)
 class FeatureStats:
-    """One feature. A field is None where it doesn't apply.
+    """The statistics of one feature. A field is None if it doesn't apply to the feature's type.
 
-    present: the records that have the feature.
-    lengths: values per record, unless that is always one. sizes: bytes per text or binary value.
-    distinct: the number of different values; None when there were too many, or too long, to count.
-    top: the commonest values and their counts, each of which may be short by up to `top_error`.
+    Attributes:
+        type: The type and the shape, such as "int64" or "uint8[28, 28]".
+        present: The number of records that have the feature.
+        lengths: For lists and arrays, the number of values in each record.
+        values: For numbers, decimals and times, the finite values.
+        sizes: For text and bytes, the size of each value in bytes.
+        null_items: The number of nulls inside lists.
+        nan: The number of values that are NaN.
+        infinite: The number of infinite values.
+        distinct: The number of different values. None if they are too many or too long to count.
+        top: Up to ten of the most common values, each with its count.
+        top_error: The most by which a count in `top` may be too low. It is 0 when they are exact.
     """
 
     type: str
@@ -62,13 +80,22 @@ class FeatureStats:
     nan: int
     infinite: int
     distinct: int | None
-    top: list[tuple[Any, int]]
+    top: list[tuple[PlainValue, int]]
     top_error: int
 
 
 @dataclass(frozen=True)
 class ClassStats:
-    value: Any
+    """How often one class occurs.
+
+    Attributes:
+        value: The label as it is stored, such as a class number.
+        name: The class's name, or `value` as text if the dataset has no names.
+        count: The number of labels with this value.
+        splits: That number for each split, by the split's name.
+    """
+
+    value: PlainValue
     name: str
     count: int
     splits: dict[str, int]
@@ -76,7 +103,14 @@ class ClassStats:
 
 @dataclass(frozen=True)
 class ShardStats:
-    """`size` is None for a source that isn't made of shard files."""
+    """The size of one shard.
+
+    Attributes:
+        path: The shard's path, or the name that the reader gives it.
+        records: The number of records.
+        size: The size in bytes. None for a source that is not made of shard files.
+        split: The name of the shard's split, or None.
+    """
 
     path: str
     records: int
@@ -86,10 +120,30 @@ class ShardStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A dataset's description. `notes` says what it leaves out or only estimates.
+    r"""The result of `dataprep.stats`.
 
-    rejected: the number of rejected inputs, of which `rejected_inputs` has the first few hundred.
-    origins: what each conversion that wrote the data was made from.
+    Attributes:
+        records: The number of records.
+        features: The statistics of each feature, by name.
+        label: The name of the feature whose classes were counted, or None if none were.
+        classes: The count of each class, in the order of the labels' values.
+        record_sizes: The sizes of the serialized records in bytes. None for a table.
+        shards: The size of each shard.
+        splits: The number of records in each split, by name.
+        rejected: The number of inputs that the conversion rejected.
+        rejected_inputs: The "name" and the "error" of the first 200 of those inputs.
+        notes: Sentences that say what the statistics leave out.
+        thumbnails: Small pictures of the images in a few records, if they were asked for.
+        origins: What each conversion that wrote the data was made from.
+
+    Example:
+        >>> import pathlib, dataprep
+        >>> _ = pathlib.Path("pets.csv").write_text("label,kg\ncat,4\ndog,21\ncat,5\n")
+        >>> found = dataprep.stats("pets.csv")
+        >>> [(one.name, one.count) for one in found.classes]
+        [('cat', 2), ('dog', 1)]
+        >>> found.features["kg"].values.quantiles["50%"]
+        5
     """
 
     records: int
@@ -107,6 +161,7 @@ class Stats:
 
 
 def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribution | None:
+    """Summarize `numbers`, or return None if there are none. A temporal `kind` makes them times."""
     if not numbers.count:
         return None
     quantiles = values_at(*numbers.quantiles.points(), [percent / 100 for percent in _PERCENTS])
@@ -124,7 +179,8 @@ def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribut
 
 
 def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
-    top: list[tuple[Any, int]] = []
+    """Build a feature's statistics from its entry in the schema and its totals."""
+    top: list[tuple[PlainValue, int]] = []
     distinct, error = None, 0
     if frequencies := totals.frequencies:
         values, counts = frequencies.commonest(_TOP_VALUES)
@@ -147,12 +203,16 @@ def feature_stats(feature: Feature, totals: FeatureTotals) -> FeatureStats:
     )
 
 
-def class_name(value: Any, names: list[str]) -> str:
+def class_name(value: object, names: list[str]) -> str:
+    """Return the name of a class number, or the value as text if `names` has none for it."""
     return names[value] if type(value) is int and 0 <= value < len(names) else str(value)
 
 
 def class_stats(totals: Totals, names: list[str]) -> list[ClassStats]:
-    """In the order of their values. A named class that no record has is listed too."""
+    """Count each class, in the order of the values, including named classes with no record.
+
+    Returns [] if there is no label, or if it has too many values to count exactly.
+    """
     if not totals.labels or any(one.error for one in totals.labels.values()):
         return []
     by_split = {
@@ -174,6 +234,7 @@ def class_stats(totals: Totals, names: list[str]) -> list[ClassStats]:
 
 
 def notes_on(totals: Totals) -> list[str]:
+    """Return sentences that tell the user what the statistics leave out."""
     notes = []
     if totals.opaque == totals.records > 0:
         notes.append("These records are not all tf.train.Examples, so only their sizes are given.")

@@ -1,4 +1,4 @@
-"""What each worker does: it reads tasks, and sums up what their records hold."""
+"""The workers' part of a scan, which reads a group of tasks and summarizes their records."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import bisect
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -34,13 +34,22 @@ DISTINCT_VALUES = 5_000
 MANY_VALUES = 100_000
 _BATCH_BYTES = 8 << 20
 
+# Serialized records, or the rows of a table.
+_Batch: TypeAlias = pa.Array | pa.RecordBatch
+_Key = TypeVar("_Key")
+_Summary = TypeVar("_Summary", "FeatureTotals", Frequencies)
+
 
 @dataclass(frozen=True)
 class ScanPlan:
-    """What all workers share.
+    """The settings of a scan, which are sent to every worker.
 
-    label: the feature to count classes of, if not `label`. key: one to take digests of.
-    capacity: how many distinct texts or integers to count for each feature.
+    Attributes:
+        reader: The data to scan.
+        label: The feature whose classes are counted, if the user named one.
+        key: The feature whose values are digested, to find the records that two datasets share.
+        capacity: The number of distinct texts or integers to count for each feature.
+        access: The settings for reaching object stores, which travel to the workers with the plan.
     """
 
     reader: Reader
@@ -51,7 +60,7 @@ class ScanPlan:
 
     @functools.cached_property
     def schema(self) -> Schema | None:
-        """None where the records must tell it."""
+        """The reader's schema, or None if it has to be inferred from the records."""
         return self.reader.metadata.schema
 
     @property
@@ -61,7 +70,17 @@ class ScanPlan:
 
 @dataclass
 class FeatureTotals:
-    """`values` counts all values, and `lengths` those in each record that has the feature."""
+    """A mergeable summary of one feature.
+
+    Attributes:
+        lengths: The number of values in each record that has the feature.
+        values: The number of values in all, including null items.
+        null_items: The number of nulls inside lists.
+        long_values: The number of values that are too long to be counted in `frequencies`.
+        numbers: The values, if they are numbers or times.
+        sizes: The values' sizes in bytes, if they are text or bytes.
+        frequencies: The counts of the most common values.
+    """
 
     lengths: Numbers
     values: int = 0
@@ -85,7 +104,18 @@ class FeatureTotals:
 
 @dataclass
 class Totals:
-    """`opaque` counts the records of batches that didn't parse as Examples."""
+    """A mergeable summary of some records.
+
+    Attributes:
+        records: The number of records.
+        opaque: The number of records in batches that could not be parsed as Examples.
+        sizes: The sizes of the serialized records.
+        schema: The records' features, or None if none were parsed.
+        features: The summary of each feature.
+        labels: The counts of the label's values in each split.
+        thumbnails: The pictures of the sampled records.
+        keys: The digests of the key's values, in one array for each batch.
+    """
 
     records: int = 0
     opaque: int = 0
@@ -105,38 +135,43 @@ class Totals:
         if other.schema is not None:
             known = self.schema
             self.schema = other.schema if known is None else merge_schemas(known, other.schema)
-            _check_width(self.schema)
-        _add_each(self.features, other.features)
-        _add_each(self.labels, other.labels)
+            _check_feature_count(self.schema)
+        _merge_by_key(self.features, other.features)
+        _merge_by_key(self.labels, other.labels)
 
 
-def scan_group(scan: ScanPlan, item: tuple[TaskGroup, list[int]]) -> Totals:
-    """Sum up a group of tasks, with thumbnails of the numbered records, counted from its start."""
+def scan_group(plan: ScanPlan, item: tuple[TaskGroup, list[int]]) -> Totals:
+    """Summarize the records of a group of tasks.
+
+    `item` holds the group, and the ascending numbers of the records to make thumbnails of, counted
+    from the start of the group.
+    """
     group, samples = item
     totals = Totals()
     for task in group.tasks:
         position = task.start
-        for batch in _batches(scan, task):
+        for batch in _even_batches(plan, task):
             done = totals.records
             first, end = (bisect.bisect_left(samples, n) for n in (done, done + len(batch)))
             rows = [number - done for number in samples[first:end]]
             try:
-                totals.add(_sum_batch(scan, batch, group.split, rows))
+                totals.add(_summarize_batch(plan, batch, group.split, rows))
             except RowError as error:
                 raise at_record(task, position, error) from None
             position += len(batch)
     return totals
 
 
-def _batches(scan: ScanPlan, task: Task) -> Iterator[pa.Array | pa.RecordBatch]:
-    """Batches of about one size: small ones cost time, and large ones memory."""
-    most = MAX_FREE_CELLS // 8 // max(len(scan.schema or ()), 32)
-    for batch in _joined(scan.reader.read_batches(task)):
+def _even_batches(plan: ScanPlan, task: Task) -> Iterator[_Batch]:
+    """Yield a task's records in batches of similar size, to bound both overhead and memory."""
+    most = MAX_FREE_CELLS // 8 // max(len(plan.schema or ()), 32)
+    for batch in _join_small_batches(plan.reader.read_batches(task)):
         step = max(min(most, len(batch) * 2 * _BATCH_BYTES // max(batch.nbytes, 1)), 1)
         yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
-def _joined(batches: Iterable[Any]) -> Iterator[Any]:
+def _join_small_batches(batches: Iterable[_Batch]) -> Iterator[_Batch]:
+    """Concatenate arrays of records up to `_BATCH_BYTES`. Pass a table's batches on unchanged."""
     waiting: list[pa.Array] = []
     size = 0
     for batch in batches:
@@ -152,8 +187,11 @@ def _joined(batches: Iterable[Any]) -> Iterator[Any]:
         yield pa.concat_arrays(waiting)
 
 
-def _sum_batch(scan: ScanPlan, batch: Any, split: str | None, samples: list[int]) -> Totals:
-    totals, schema, records = Totals(len(batch)), scan.schema, batch
+def _summarize_batch(
+    plan: ScanPlan, batch: _Batch, split: str | None, samples: list[int]
+) -> Totals:
+    """Summarize one batch of records or rows, with thumbnails of those at the indexes `samples`."""
+    totals, schema, records = Totals(len(batch)), plan.schema, batch
     if isinstance(batch, pa.RecordBatch):
         # Through the encoder, a source's columns get the names that they will have in a dataset.
         records, schema = encode_batch(batch, exact=batch.schema.names)
@@ -161,36 +199,43 @@ def _sum_batch(scan: ScanPlan, batch: Any, split: str | None, samples: list[int]
         totals.sizes = Numbers.of(np.diff(bytes_of(records)[1]))
     if schema is None:
         try:
-            schema = chosen_features(scan.reader, infer_schema(records))
+            schema = chosen_features(plan.reader, infer_schema(records))
         except MalformedExample:
             totals.opaque = len(records)
             ones = np.ones(len(records), np.int64)
             whole = {"": Stored(ones > 0, ones, records)}
             totals.thumbnails = thumbnails_of(
-                samples, {"": Feature("bytes")}, whole, scan.label_name
+                samples, {"": Feature("bytes")}, whole, plan.label_name
             )
             return totals
-    _check_width(schema)
+    _check_feature_count(schema)
     totals.schema = schema
     step = MAX_FREE_CELLS // max(len(schema), 1)
-    masks = _masks(schema)
+    masks = _mask_names(schema)
     for start in range(0, len(records), step):
-        stored = _restored(schema, records, start, step)
+        stored = _decode_features(schema, records, start, step)
         for name, feature in schema.items():
             if feature.path[-1:] == (MASK,):
                 continue
-            values = _without_fillers(stored[name], stored[masks[name]] if name in masks else None)
-            _add_each(totals.features, {name: _sum_feature(stored[name], values, scan.capacity)})
-            if name == scan.label_name and feature.kind and not pa.types.is_floating(values.type):
-                _add_each(totals.labels, {split: Frequencies(_countable(values), MANY_VALUES)})
-        if scan.key in stored:
-            totals.keys.append(key_digests(stored[scan.key]))
+            values = _drop_null_items(stored[name], stored[masks[name]] if name in masks else None)
+            _merge_by_key(
+                totals.features, {name: _summarize_feature(stored[name], values, plan.capacity)}
+            )
+            if name == plan.label_name and feature.kind and not pa.types.is_floating(values.type):
+                _merge_by_key(
+                    totals.labels, {split: Frequencies(_countable_values(values), MANY_VALUES)}
+                )
+        if plan.key in stored:
+            totals.keys.append(key_digests(stored[plan.key]))
         rows = [row - start for row in samples if start <= row < start + step]
-        totals.thumbnails += thumbnails_of(rows, schema, stored, scan.label_name)
+        totals.thumbnails += thumbnails_of(rows, schema, stored, plan.label_name)
     return totals
 
 
-def _restored(schema: Schema, records: pa.Array, start: int, count: int) -> dict[str, Stored]:
+def _decode_features(
+    schema: Schema, records: pa.Array, start: int, count: int
+) -> dict[str, Stored]:
+    """Decode `count` records from `start` on, and restore each feature's declared type."""
     try:
         stored = read_features(records.slice(start, count), schema)
         return {n: part._replace(values=restore(n, schema[n], part)) for n, part in stored.items()}
@@ -199,23 +244,24 @@ def _restored(schema: Schema, records: pa.Array, start: int, count: int) -> dict
         raise
 
 
-def _sum_feature(part: Stored, values: pa.Array, capacity: int) -> FeatureTotals:
+def _summarize_feature(part: Stored, values: pa.Array, capacity: int) -> FeatureTotals:
+    """Summarize one feature of a batch. `values` are those of `part` without the null items."""
     lengths = Numbers.of(part.counts[part.present])
     totals = FeatureTotals(lengths, len(part.values), len(part.values) - len(values))
     if values.type in (pa.large_binary(), pa.large_string()):
         totals.sizes = Numbers.of(np.diff(bytes_of(values)[1]))
-    elif (numbers := _numbers(values)) is not None:
+    elif (numbers := _to_numbers(values)) is not None:
         totals.numbers = Numbers.of(numbers)
     if values.type != pa.null():
-        countable = _countable(values)
+        countable = _countable_values(values)
         totals.long_values = len(values) - len(countable)
         is_float = pa.types.is_floating(values.type)
         totals.frequencies = Frequencies(countable, DISTINCT_VALUES if is_float else capacity)
     return totals
 
 
-def _masks(schema: Schema) -> dict[str, str]:
-    """The names of the features whose values have a mask, and the masks' names."""
+def _mask_names(schema: Schema) -> dict[str, str]:
+    """Map the name of each feature that has a mask of nulls to the name of that mask."""
     by_path = {f.path[:-1]: name for name, f in schema.items() if f.path[-1:] == (MASK,)}
     masks = {}
     for name, feature in schema.items() if by_path else ():
@@ -225,8 +271,8 @@ def _masks(schema: Schema) -> dict[str, str]:
     return masks
 
 
-def _without_fillers(part: Stored, mask: Stored | None) -> pa.Array:
-    """The values, without those that only keep the place of a null in a list."""
+def _drop_null_items(part: Stored, mask: Stored | None) -> pa.Array:
+    """Return a feature's values without the fillers that keep the places of nulls in lists."""
     if mask is None or not len(mask.values):
         return part.values
     masked = mask.present & (mask.counts == part.counts)
@@ -236,7 +282,8 @@ def _without_fillers(part: Stored, mask: Stored | None) -> pa.Array:
     return part.values.filter(number_array(real))
 
 
-def _numbers(values: pa.Array) -> np.ndarray | None:
+def _to_numbers(values: pa.Array) -> np.ndarray | None:
+    """Return numbers, decimals, booleans or times as a numpy array, or None for other types."""
     kind = values.type
     if pa.types.is_temporal(kind):
         return numbers_of(values, f"i{kind.byte_width}")
@@ -249,8 +296,8 @@ def _numbers(values: pa.Array) -> np.ndarray | None:
     return None
 
 
-def _countable(values: pa.Array) -> pa.Array:
-    """Images and documents are neither worth counting nor small enough to keep."""
+def _countable_values(values: pa.Array) -> pa.Array:
+    """Drop the values that are too long to count, such as images and documents."""
     if pa.types.is_fixed_size_binary(values.type):
         values = values.cast(pa.large_binary())
     if values.type in (pa.large_binary(), pa.large_string()):
@@ -259,7 +306,8 @@ def _countable(values: pa.Array) -> pa.Array:
     return values.cast(pa.float32()) if values.type == pa.float16() else values
 
 
-def _add_each(totals: dict[Any, Any], parts: Mapping[Any, Any]) -> None:
+def _merge_by_key(totals: dict[_Key, _Summary], parts: Mapping[_Key, _Summary]) -> None:
+    """Add each summary in `parts` to the summary with the same key in `totals`."""
     for key, part in parts.items():
         if key in totals:
             totals[key].add(part)
@@ -267,7 +315,7 @@ def _add_each(totals: dict[Any, Any], parts: Mapping[Any, Any]) -> None:
             totals[key] = part
 
 
-def _check_width(schema: Schema) -> None:
+def _check_feature_count(schema: Schema) -> None:
     if len(schema) > MAX_FEATURES:
         raise DataprepError(
             f"The records have more than {MAX_FEATURES:,} different features, which is too many "

@@ -1,4 +1,4 @@
-"""Small pictures of the images in a few records."""
+"""Makes small pictures of the images in a few records, for the report."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dataprep.statistics.plain import plain_values
+from dataprep.statistics.plain import PlainValue, plain_values
 from readers.arrow.buffers import numbers_of, offsets_from
 from readers.examples.features import Stored
 from readers.schema import Feature
@@ -33,24 +33,34 @@ _MAX_BOXES = 200
 
 
 class Box(NamedTuple):
-    """An object in an image. Its edges are shares of the image's width and height."""
+    """The bounding box of an object. Its edges are shares of the image's width and height."""
 
     left: float
     top: float
     right: float
     bottom: float
-    label: Any
+    label: PlainValue | None
 
 
 @dataclass(frozen=True)
 class Thumbnail:
-    """`png` is None for an image that can't be decoded. The size is the original's."""
+    """A small picture of the first image in one record.
+
+    Attributes:
+        feature: The name of the feature that holds the image.
+        png: The picture as a PNG file, or None if the image could not be decoded.
+        width: The original image's width in pixels.
+        height: The original image's height in pixels.
+        label: The record's label, if it has exactly one.
+        filename: The record's feature "filename", if it has one.
+        boxes: The bounding boxes that the record holds.
+    """
 
     feature: str
     png: bytes | None
     width: int
     height: int
-    label: Any = None
+    label: PlainValue | None = None
     filename: str | None = None
     boxes: tuple[Box, ...] = ()
 
@@ -58,7 +68,10 @@ class Thumbnail:
 def thumbnails_of(
     rows: list[int], schema: Mapping[str, Feature], stored: Mapping[str, Stored], label: str
 ) -> list[Thumbnail]:
-    """For each of the rows, its first image: an image file's bytes, or an array shaped like one."""
+    """Make a thumbnail of the first image in each of `rows`, and skip the rows that have none.
+
+    An image is the bytes of an image file, or an array of numbers that is shaped like an image.
+    """
     if not rows:
         return []
     offsets = {name: offsets_from(part.counts) for name, part in stored.items()}
@@ -66,36 +79,41 @@ def thumbnails_of(
     def values(name: str, row: int) -> pa.Array:
         return stored[name].values[offsets[name][row] : offsets[name][row + 1]]
 
-    def single(name: str, row: int) -> Any:
+    def single(name: str, row: int) -> PlainValue | None:
         found = values(name, row) if name in stored else []
         return plain_values(found)[0] if len(found) == 1 else None
 
     thumbnails = []
     for row in rows:
         for name, feature in schema.items():
-            if picture := _picture(feature, values(name, row)):
+            if picture := _make_picture(feature, values(name, row)):
                 filename = single("filename", row)
                 filename = None if filename is None else str(filename)
                 record = {other: values(other, row) for other in stored if other != name}
-                boxes = _boxes(record, label, *picture[1:]) if picture[0] else ()
+                boxes = _find_boxes(record, label, *picture[1:]) if picture[0] else ()
                 thumbnails.append(Thumbnail(name, *picture, single(label, row), filename, boxes))
                 break
     return thumbnails
 
 
-def _picture(feature: Feature, values: pa.Array) -> tuple[bytes | None, int, int] | None:
+def _make_picture(feature: Feature, values: pa.Array) -> tuple[bytes | None, int, int] | None:
+    """Return the PNG, width and height of one record's feature, or None if it is not an image."""
     if not len(values):
         return None
     if values.type == pa.large_binary():
-        return _decode(values[0].as_py())
+        return _picture_of_file(values[0].as_py())
     if _is_numeric(values) and feature.fixed and len(feature.block) in (2, 3):
         pixels = numbers_of(values.cast(pa.float64(), safe=False), np.float64)
         if len(pixels) == np.prod(feature.block):
-            return _draw(np.atleast_3d(pixels.reshape(feature.block)))
+            return _picture_of_array(np.atleast_3d(pixels.reshape(feature.block)))
     return None
 
 
-def _decode(data: bytes) -> tuple[bytes | None, int, int] | None:
+def _picture_of_file(data: bytes) -> tuple[bytes | None, int, int] | None:
+    """Return the PNG, width and height of an image file, or None for bytes of any other kind.
+
+    The PNG is None if the file is damaged or too large to decode.
+    """
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     size = (0, 0)
@@ -103,21 +121,22 @@ def _decode(data: bytes) -> tuple[bytes | None, int, int] | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            image: Any = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
             size = image.size
             image.draft("RGB", (_SIDE, _SIDE))
             if image.mode.startswith(("I", "F")):
-                return _draw(np.atleast_3d(np.asarray(image, np.float64)))
+                return _picture_of_array(np.atleast_3d(np.asarray(image, np.float64)))
             if image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS:
                 size = (size[1], size[0])
-            return _png(ImageOps.exif_transpose(image).convert("RGBA")), size[0], size[1]
+            return _small_png(ImageOps.exif_transpose(image).convert("RGBA")), size[0], size[1]
     except UnidentifiedImageError:
         return None
     except Exception:  # Pillow's decoders raise many kinds of error for a damaged file.
         return None, *size
 
 
-def _draw(pixels: np.ndarray) -> tuple[bytes, int, int] | None:
+def _picture_of_array(pixels: np.ndarray) -> tuple[bytes, int, int] | None:
+    """Return the PNG, width and height of an array, or None if its shape is not an image's."""
     from PIL import Image
 
     if pixels.shape[2] not in _CHANNELS:
@@ -129,10 +148,10 @@ def _draw(pixels: np.ndarray) -> tuple[bytes, int, int] | None:
     pixels = np.where(np.isfinite(pixels), pixels, 0) / 2
     low, high = min(pixels.min(), 0), pixels.max()
     shades = ((pixels - low) / (high - low or 1) * 255).round().astype(np.uint8)
-    return _png(Image.fromarray(shades[..., 0] if channels == 1 else shades)), width, height
+    return _small_png(Image.fromarray(shades[..., 0] if channels == 1 else shades)), width, height
 
 
-def _png(image: Image) -> bytes:
+def _small_png(image: Image) -> bytes:
     image.thumbnail((_SIDE, _SIDE))
     image.info.clear()
     file = io.BytesIO()
@@ -140,8 +159,10 @@ def _png(image: Image) -> bytes:
     return file.getvalue()
 
 
-def _boxes(record: Mapping[str, pa.Array], label: str, width: int, height: int) -> tuple[Box, ...]:
-    """Those of `bbox`, as COCO has them, or of four features that are named after the corners."""
+def _find_boxes(
+    record: Mapping[str, pa.Array], label: str, width: int, height: int
+) -> tuple[Box, ...]:
+    """Read boxes from COCO's feature `bbox`, or from features named xmin, ymin, xmax and ymax."""
     numbers = {
         name: numbers_of(values.cast(pa.float64(), safe=False), np.float64)
         for name, values in record.items()

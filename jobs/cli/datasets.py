@@ -1,4 +1,4 @@
-"""`dataprep inspect`, `head` and `verify`."""
+"""The commands that look at stored data: `dataprep inspect`, `head` and `verify`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
         fields["rejected"] = sum(1 for _ in reader.rejected())
     fields |= {"skipped": dict(reader.skipped), "class_names": metadata.class_names}
     lines = [
-        f"{name + ':':13}{_fact(name, value)}"
+        f"{name + ':':13}{_format_fact(name, value)}"
         for name, value in fields.items()
         if value or name == "records"
     ]
@@ -78,17 +78,18 @@ def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
     return Result(fields, "\n".join(lines))
 
 
-def _fact(name: str, value: Any) -> str:
+def _format_fact(name: str, value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {count:,}" for key, count in value.items())
     if isinstance(value, list):
         return _shorten(value)
     if isinstance(value, int):
         return byte_size(value) if name == "bytes" else f"{value:,}"
-    return value
+    return str(value)
 
 
 def _describe_feature(feature: Feature) -> str:
+    """Return a feature's type, how it is stored, and whether some records lack it."""
     text = feature.type_text
     if feature.kind and feature.dtype not in (None, feature.kind):
         text += f", stored as {feature.kind}"
@@ -97,11 +98,21 @@ def _describe_feature(feature: Feature) -> str:
 
 @click.command()
 @_data
-@click.option("-n", "--count", type=click.IntRange(0), default=3, show_default=True)
+@click.option(
+    "-n",
+    "--count",
+    type=click.IntRange(0),
+    default=3,
+    show_default=True,
+    help="The number of records to show.",
+)
 @with_reader_options
 @reported
 def head(data: tuple[str, ...], count: int, reader_options: dict[str, Any]) -> Result:
-    """Show the first records. With --json they are whole, and bytes that aren't text are base64."""
+    """Show the first records of a dataset or a source.
+
+    Long values are cut short. With --json they are whole, and bytes that aren't text are base64.
+    """
     from readers.datasets.folder_keys import with_folder_keys
 
     reader = readers.open_reader(list(data), **reader_options)
@@ -113,14 +124,15 @@ def head(data: tuple[str, ...], count: int, reader_options: dict[str, Any]) -> R
         if size
     )
     found = itertools.chain.from_iterable(map(reader.read_records, tasks))
-    records = [_decoded(record) for record in itertools.islice(found, count)]
+    records = [_decode_for_display(record) for record in itertools.islice(found, count)]
     lines = []
     for number, record in enumerate(records):
-        lines += [f"record {number}", *_lines(record, "  ")]
+        lines += [f"record {number}", *_record_lines(record, "  ")]
     return Result({"records": _jsonable(records)}, "\n".join(lines))
 
 
-def _decoded(record: Any) -> Any:
+def _decode_for_display(record: Any) -> Any:
+    """Return an Example's features or a row's values. Return other bytes unchanged."""
     if not isinstance(record, bytes):
         return record.tolist() if hasattr(record, "tolist") else record
     from readers.examples import decode_record
@@ -131,23 +143,24 @@ def _decoded(record: Any) -> Any:
         return record
 
 
-def _lines(value: Any, indent: str) -> list[str]:
+def _record_lines(value: object, indent: str) -> list[str]:
     if not isinstance(value, dict):
         return [indent + _shorten(value)]
     lines = []
     for name, item in value.items():
         if isinstance(item, dict):
-            lines += [f"{indent}{name}:", *_lines(item, indent + "  ")]
+            lines += [f"{indent}{name}:", *_record_lines(item, indent + "  ")]
         else:
             lines.append(f"{indent}{name}: {_shorten(item)}")
     return lines
 
 
-def _shorten(value: Any) -> str:
+def _shorten(value: object) -> str:
+    """Format a value on one line. A long one is cut short, and followed by its full length."""
     if isinstance(value, list | tuple):
         more = f", ... ({len(value):,} values)" if len(value) > _SHOWN_VALUES else ""
         return f"[{', '.join(map(_shorten, value[:_SHOWN_VALUES]))}{more}]"
-    if isinstance(value, bytes) and not isinstance(value := _text(value), str):
+    if isinstance(value, bytes) and not isinstance(value := _text_if_utf8(value), str):
         return repr(value) if len(value) <= 16 else f"{value[:16]!r}... ({len(value):,} bytes)"
     if isinstance(value, str):
         more = f"... ({len(value):,} characters)" if len(value) > _SHOWN_CHARACTERS else ""
@@ -155,29 +168,37 @@ def _shorten(value: Any) -> str:
     return str(value)
 
 
-def _text(data: bytes) -> str | bytes:
+def _text_if_utf8(data: bytes) -> str | bytes:
     try:
         return data.decode()
     except UnicodeDecodeError:
         return data
 
 
-def _jsonable(value: Any) -> Any:
+def _jsonable(value: object) -> object:
+    """Convert a record to values that JSON can hold. Bytes that aren't UTF-8 become base64."""
     if isinstance(value, dict):
         return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_jsonable(item) for item in value]
-    if isinstance(value, bytes) and not isinstance(value := _text(value), str):
+    if isinstance(value, bytes) and not isinstance(value := _text_if_utf8(value), str):
         return {"base64": base64.b64encode(value).decode()}
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 @click.command()
 @_data
-@click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core]")
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    help="The number of worker processes.  [default: one per core]",
+)
 @reported
 def verify(data: tuple[str, ...], workers: int | None) -> Result:
-    """Read every byte against its checksum, and name each shard that is damaged."""
+    """Check every byte against its checksum, and name each damaged shard.
+
+    The command exits with 1 if it finds a problem.
+    """
     with show_progress() as progress:
         result = dataprep.verify(list(data), workers=workers, progress=progress)
     for problem in result.problems.values():

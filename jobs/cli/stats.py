@@ -1,4 +1,4 @@
-"""`dataprep stats`, `compare`, `report` and `export`: the commands that read every record."""
+"""The commands that decode every record: `dataprep stats`, `compare`, `report` and `export`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ _HTML = (".html", ".htm")
 _Command = Callable[..., Any]
 
 
-def _together(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+def _stacked(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    """Combine click decorators into one, which lists the options in the order given."""
+
     def decorate(command: _Command) -> _Command:
         for option in reversed(options):
             command = option(command)
@@ -30,15 +32,31 @@ def _together(*options: Callable[[_Command], _Command]) -> Callable[[_Command], 
 
 
 _data = click.argument("data", nargs=-1, required=True)
-_label = click.option("--label", metavar="NAME", help="The classes' feature.  [default: label]")
-_pass_options = _together(
-    click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core]"),
-    click.option("--engine", type=click.Choice(list(ENGINES)), default="local"),
-    click.option("--master", metavar="URL", help="The Spark master."),
+_label = click.option(
+    "--label", metavar="NAME", help="The feature whose classes are counted.  [default: label]"
+)
+_pass_options = _stacked(
+    click.option(
+        "--workers",
+        type=click.IntRange(1),
+        help="The number of worker processes.  [default: one per core]",
+    ),
+    click.option(
+        "--engine",
+        type=click.Choice(list(ENGINES)),
+        default="local",
+        show_default=True,
+        help="Where the workers run.",
+    ),
+    click.option("--master", metavar="URL", help="The Spark master, for --engine spark."),
     with_reader_options,
 )
-_check_options = _together(
-    click.option("--key", metavar="FEATURE", help="Count the records whose key is in both."),
+_check_options = _stacked(
+    click.option(
+        "--key",
+        metavar="FEATURE",
+        help="A feature that identifies a record. It is a failure if both datasets share a value.",
+    ),
     click.option(
         "--ignore",
         metavar="A,B",
@@ -52,16 +70,19 @@ _check_options = _together(
         metavar="[FEATURE:]CHECK=VALUE",
         multiple=True,
         callback=key_values,
-        help="Such as jensen_shannon=0.1 or price:range=0.01. Repeatable.",
+        help="Set a check's limit, as in jensen_shannon=0.1 or price:range=0.01. Repeatable.",
     ),
 )
 
 
 @click.command()
-@_together(_data, _label, _pass_options)
+@_stacked(_data, _label, _pass_options)
 @reported
 def stats(data: tuple[str, ...], **options: Any) -> Result:
-    """Describe each feature, the class balance and the shards, from all the records."""
+    """Describe each feature, the class balance and the shards.
+
+    DATA is a dataset or a source. Every record is read.
+    """
     from dataprep.statistics import api
     from jobs.report.text import describe
 
@@ -74,12 +95,13 @@ def stats(data: tuple[str, ...], **options: Any) -> Result:
 
 @click.command()
 @click.argument("baseline")
-@_together(_data, _check_options, _label, _pass_options)
+@_stacked(_data, _check_options, _label, _pass_options)
 @reported
 def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
-    """Check DATA's types, presence, ranges, categories and drift against BASELINE.
+    """Check new data against a baseline that you trust.
 
-    Exits with 1, naming the features, if a check fails.
+    The checks cover each feature's type, presence, range, categories and drift. If DATA fails one,
+    the command names the features and exits with 1.
     """
     from dataprep.statistics import comparison
     from jobs.report.text import describe_comparison
@@ -99,19 +121,28 @@ def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
 
 
 @click.command()
-@click.option("-o", "--output", metavar="FILE", default="report.html", show_default=True)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    default="report.html",
+    show_default=True,
+    help="The HTML file to write.",
+)
 @click.option(
     "--thumbnails",
     type=click.IntRange(0, 1000),
     default=24,
     show_default=True,
-    help="How many records to show the images of.",
+    help="The number of records whose images are shown.",
 )
-@click.option("--baseline", metavar="DATA", help="Compare with this, and draw both.")
-@_together(_data, _check_options, _label, _pass_options)
+@click.option(
+    "--baseline", metavar="DATA", help="Also compare the data with this baseline, and draw both."
+)
+@_stacked(_data, _check_options, _label, _pass_options)
 @reported
 def report(data: tuple[str, ...], output: str, baseline: str | None, **options: Any) -> Result:
-    """Write the statistics, sample images and rejected inputs as one HTML page."""
+    """Write an HTML page of statistics, sample images and rejected inputs."""
     from dataprep.statistics import api, comparison
     from jobs.report.page import render
     from jobs.report.phrases import verdict

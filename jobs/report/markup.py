@@ -1,34 +1,44 @@
-"""HTML in which every string is text, unless it was made here."""
+"""Builds HTML in which every string is escaped unless it is marked as `Markup`."""
 
 from __future__ import annotations
 
 import html
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
+
+Child: TypeAlias = "str | Iterable[Child] | None"
 
 _VOID = ("img", "meta")
 
 
 class Markup(str):
-    """HTML that is not escaped again."""
+    """A string of HTML, which `tag` inserts without escaping it."""
 
 
-def tag(element: str, *children: Any, **attributes: Any) -> Markup:
-    """An element, written `name.class`. Children are strings, None, or iterables of children."""
+def tag(element: str, *children: Child, **attributes: object) -> Markup:
+    """Build an HTML element, and escape its text and the values of its attributes.
+
+    Args:
+        element: The element's name and classes, as in "div.chart.paired".
+        *children: Strings, iterables of children, or None, which is left out.
+        **attributes: The attributes. An underscore in a name becomes a hyphen.
+    """
     name, *classes = element.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
     listed = "".join(
         f' {key.replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items()
     )
-    return Markup(f"<{name}{listed}>" + ("" if name in _VOID else f"{_joined(children)}</{name}>"))
+    return Markup(
+        f"<{name}{listed}>" + ("" if name in _VOID else f"{_join_children(children)}</{name}>")
+    )
 
 
-def _joined(children: Iterable[Any]) -> str:
+def _join_children(children: Iterable[Child]) -> str:
     parts = []
     for child in children:
         if isinstance(child, str):
             parts.append(child if isinstance(child, Markup) else html.escape(child))
         elif child is not None:
-            parts.append(_joined(child))
+            parts.append(_join_children(child))
     return "".join(parts)

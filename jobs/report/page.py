@@ -1,19 +1,19 @@
-"""Statistics as one HTML page that loads nothing and runs nothing."""
+"""Renders statistics as one HTML page that loads no other file and runs no script."""
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Iterator
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jobs.display import printable
 from jobs.report.charts import Bar, bars, columns, histogram, legend, side_by_side
-from jobs.report.markup import Markup, tag
+from jobs.report.markup import Child, Markup, tag
 from jobs.report.phrases import (
     check_text,
     facts,
-    is_news,
+    is_notable,
     one_line,
     repeated_values,
     short_names,
@@ -39,7 +39,11 @@ _ORIGINS_SHOWN = 10
 
 
 def render(title: str, stats: Stats, comparison: Comparison | None = None) -> str:
-    """With a `comparison`, whose data `stats` describes, each feature is drawn for both."""
+    """Return the report's HTML.
+
+    With a `comparison`, `stats` must describe its data. The page then lists the checks, and draws
+    each feature for both the baseline and the data.
+    """
     title = one_line(title)
     head = tag(
         "head",
@@ -52,23 +56,24 @@ def render(title: str, stats: Stats, comparison: Comparison | None = None) -> st
     body = tag(
         "body",
         tag("header", tag("h1", tag("bdi", title)), tag("p", "dataprep report")),
-        tag("div.tiles", _tiles(stats)),
+        tag("div.tiles", _summary_tiles(stats)),
         (tag("p.note", one_line(note)) for note in stats.notes),
-        comparison and _comparison(comparison),
-        _samples(stats.thumbnails),
-        tag("div.pair", _classes(stats), _shards(stats)),
-        _features(stats, comparison),
-        _rejected(stats),
-        _origins(stats),
+        comparison and _comparison_section(comparison),
+        _samples_section(stats.thumbnails),
+        tag("div.pair", _classes_section(stats), _shards_section(stats)),
+        _features_section(stats, comparison),
+        _rejected_section(stats),
+        _origins_section(stats),
     )
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
 
-def _section(name: str, heading: str, aside: str, *content: Any) -> Markup:
+def _section(name: str, heading: str, aside: str, *content: Child) -> Markup:
+    """Build a section with the id `name`, whose heading is followed by `aside` in small type."""
     return tag("section", tag("h2", heading, tag("small", aside)), *content, id=name)
 
 
-def _tiles(stats: Stats) -> Iterator[Markup]:
+def _summary_tiles(stats: Stats) -> Iterator[Markup]:
     sizes = [shard.size for shard in stats.shards if shard.size is not None]
     tiles = [
         ("records", f"{stats.records:,}"),
@@ -83,8 +88,8 @@ def _tiles(stats: Stats) -> Iterator[Markup]:
         yield tag("a.bad", tag("b", f"{stats.rejected:,}"), "rejected", href="#rejected")
 
 
-def _comparison(comparison: Comparison) -> Markup:
-    checks = [check for check in comparison.checks if check.failed or is_news(check)]
+def _comparison_section(comparison: Comparison) -> Markup:
+    checks = [check for check in comparison.checks if check.failed or is_notable(check)]
     rows = [
         tag(
             "tr.failed" if check.failed else "tr",
@@ -102,15 +107,15 @@ def _comparison(comparison: Comparison) -> Markup:
     )
 
 
-def _samples(thumbnails: list[Thumbnail]) -> Markup | None:
+def _samples_section(thumbnails: list[Thumbnail]) -> Markup | None:
     if not thumbnails:
         return None
     aside = f"{counted(len(thumbnails), 'record')}, spread over the data"
     grid = "div.samples" + ".large" * any(thumbnail.boxes for thumbnail in thumbnails)
-    return _section("samples", "Samples", aside, tag(grid, map(_sample, thumbnails)))
+    return _section("samples", "Samples", aside, tag(grid, map(_sample_figure, thumbnails)))
 
 
-def _sample(thumbnail: Thumbnail) -> Markup:
+def _sample_figure(thumbnail: Thumbnail) -> Markup:
     name = one_line(thumbnail.filename or thumbnail.feature)
     if thumbnail.png is None:
         picture = tag("div.broken", "can't be decoded")
@@ -118,7 +123,9 @@ def _sample(thumbnail: Thumbnail) -> Markup:
         small = max(thumbnail.width, thumbnail.height) <= _SMALL_IMAGE
         source = "data:image/png;base64," + base64.b64encode(thumbnail.png).decode()
         picture = tag("img.small" if small else "img", src=source, alt=name)
-        picture = tag("div.framed", picture, _boxes(thumbnail)) if thumbnail.boxes else picture
+        picture = (
+            tag("div.framed", picture, _box_overlay(thumbnail)) if thumbnail.boxes else picture
+        )
     labels = dict.fromkeys([thumbnail.label, *(box.label for box in thumbnail.boxes)])
     label = ", ".join(value_text(one, 60) for one in labels if one is not None)
     caption = tag(
@@ -129,8 +136,8 @@ def _sample(thumbnail: Thumbnail) -> Markup:
     return tag("figure", picture, caption, title=f"{name}, {thumbnail.width} x {thumbnail.height}")
 
 
-def _boxes(thumbnail: Thumbnail) -> Markup:
-    """A drawing with the image's proportions, so the browser fits both to the frame alike."""
+def _box_overlay(thumbnail: Thumbnail) -> Markup:
+    """Draw the boxes as an SVG with the image's proportions, so the browser scales both alike."""
     width, height = thumbnail.width, thumbnail.height
     rectangles = (
         tag(
@@ -146,7 +153,8 @@ def _boxes(thumbnail: Thumbnail) -> Markup:
     return tag("svg", rectangles, viewBox=f"0 0 {width} {height}")
 
 
-def _classes(stats: Stats) -> Markup | None:
+def _classes_section(stats: Stats) -> Markup | None:
+    """Draw a bar for each class or, for many classes, their sizes by rank and the extremes."""
     if not stats.classes:
         return None
     total, splits = sum(one.count for one in stats.classes), list(stats.splits)
@@ -178,7 +186,7 @@ def _split_legend(stats: Stats) -> Markup | None:
     return legend([one_line(name) for name in stats.splits]) if stats.splits else None
 
 
-def _shards(stats: Stats) -> Markup | None:
+def _shards_section(stats: Stats) -> Markup | None:
     if not stats.shards:
         return None
     rows = []
@@ -204,26 +212,26 @@ def _shards(stats: Stats) -> Markup | None:
     return _section("shards", "Shards", f"{len(rows):,}", chart, record_sizes)
 
 
-def _features(stats: Stats, comparison: Comparison | None) -> Markup | None:
+def _features_section(stats: Stats, comparison: Comparison | None) -> Markup | None:
     if not stats.features:
         return None
-    cards = (_feature(name, stats, comparison) for name in stats.features)
+    cards = (_feature_card(name, stats, comparison) for name in stats.features)
     heading = tag("h2", "Features", tag("small", f"{len(stats.features):,}"))
     key = comparison and tag("div.paired", legend(["baseline", "data"]))
     return tag("div", heading, key, tag("div.cards", cards), id="features")
 
 
-def _feature(name: str, stats: Stats, comparison: Comparison | None) -> Markup:
-    feature, found = stats.features[name], _facts(name, stats)
-    charts: Any = _feature_charts(feature)
+def _feature_card(name: str, stats: Stats, comparison: Comparison | None) -> Markup:
+    feature, found = stats.features[name], _card_facts(name, stats)
+    charts: Child = _feature_charts(feature)
     before = {}
     if comparison and name in comparison.baseline.features:
-        before = _facts(name, comparison.baseline)
+        before = _card_facts(name, comparison.baseline)
     if comparison and (shares := comparison.shares.get(name)):
         of_sizes = feature.values is None
         charts = side_by_side(shares, "size" * of_sizes, byte_size if of_sizes else figure)
     listed = (
-        (tag("dt", fact), tag("dd", text, _was(before.get(fact, text), text)))
+        (tag("dt", fact), tag("dd", text, _baseline_note(before.get(fact, text), text)))
         for fact, text in found.items()
     )
     return tag(
@@ -234,7 +242,7 @@ def _feature(name: str, stats: Stats, comparison: Comparison | None) -> Markup:
     )
 
 
-def _facts(name: str, stats: Stats) -> dict[str, str]:
+def _card_facts(name: str, stats: Stats) -> dict[str, str]:
     feature = stats.features[name]
     presence = share(feature.present, stats.records)
     if feature.present < stats.records:
@@ -242,11 +250,13 @@ def _facts(name: str, stats: Stats) -> dict[str, str]:
     return {"present": presence} | facts(feature)
 
 
-def _was(before: str, now: str) -> Markup | None:
+def _baseline_note(before: str, now: str) -> Markup | None:
+    """Show a fact's value in the baseline, if it differs from that in the data."""
     return None if before == now else tag("span.was", f"baseline: {before}")
 
 
 def _feature_charts(feature: FeatureStats) -> Iterator[Markup]:
+    """Yield a chart of the feature's values, categories or sizes, and one of varying lengths."""
     values, sizes, lengths = feature.values, feature.sizes, feature.lengths
     top = repeated_values(feature)[:_VALUES_SHOWN]
     if values and values.min != values.max and (not top or len(top) != feature.distinct):
@@ -262,21 +272,21 @@ def _feature_charts(feature: FeatureStats) -> Iterator[Markup]:
         yield histogram(lengths, "length")
 
 
-def _rejected(stats: Stats) -> Markup | None:
+def _rejected_section(stats: Stats) -> Markup | None:
     if not stats.rejected:
         return None
     aside = f"{stats.rejected:,}"
     if stats.rejected > len(stats.rejected_inputs):
         aside = f"the first {len(stats.rejected_inputs)} of {aside}"
     rows = (
-        tag("tr", tag("td", tag("bdi", one_line(entry["name"], 500))), _error(entry["error"]))
+        tag("tr", tag("td", tag("bdi", one_line(entry["name"], 500))), _error_cell(entry["error"]))
         for entry in stats.rejected_inputs
     )
     table = tag("table", tag("tr", tag("th", "Input"), tag("th", "Error")), rows)
     return _section("rejected", "Rejected inputs", aside, table)
 
 
-def _origins(stats: Stats) -> Markup | None:
+def _origins_section(stats: Stats) -> Markup | None:
     if not stats.origins:
         return None
     shown = stats.origins[-_ORIGINS_SHOWN:]
@@ -289,8 +299,8 @@ def _origins(stats: Stats) -> Markup | None:
     return _section("origin", "Origin", aside, lists)
 
 
-def _error(text: str) -> Markup:
-    """A traceback is folded behind its last line."""
+def _error_cell(text: str) -> Markup:
+    """Build a table cell that shows an error's last line, and its traceback when opened."""
     *earlier, last = text.strip().splitlines() or [""]
     summary = tag("bdi", one_line(last, 500))
     if not earlier:

@@ -1,4 +1,4 @@
-"""Statistics for a terminal."""
+"""Formats statistics and comparisons for a terminal."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jobs.report.phrases import (
     check_text,
     facts,
-    is_news,
+    is_notable,
     one_line,
     repeated_values,
     span_and_mean,
@@ -28,26 +28,32 @@ _BAR_WIDTH = 30
 
 
 def describe(stats: Stats) -> str:
-    return _joined(_overview(stats), _features(stats), _classes(stats), map(one_line, stats.notes))
+    """Format the overview, the features, the class balance and the notes of `stats`."""
+    return _join_sections(
+        _overview_lines(stats),
+        _feature_lines(stats),
+        _class_lines(stats),
+        map(one_line, stats.notes),
+    )
 
 
 def describe_comparison(comparison: Comparison) -> str:
-    """The changes that passed but are worth knowing, then the failed checks, then the verdict."""
+    """Format the notable changes that passed, then the failed checks, and then the verdict."""
     data, baseline = (counted(s.records, "record") for s in (comparison.data, comparison.baseline))
     sections = [[f"{data}, against a baseline of {baseline}"]]
-    passed = [check for check in comparison.checks if not check.failed and is_news(check)]
+    passed = [check for check in comparison.checks if not check.failed and is_notable(check)]
     failed = [check for check in comparison.checks if check.failed]
     for heading, checks in (("within the thresholds:", passed), ("failed:", failed)):
         lines = [f"    {one_line(check.feature)}: {check_text(check)}" for check in checks]
         sections.append([heading, *lines] if lines else [])
-    return _joined(*sections, map(one_line, comparison.notes), [verdict(comparison)])
+    return _join_sections(*sections, map(one_line, comparison.notes), [verdict(comparison)])
 
 
-def _joined(*sections: Iterable[str]) -> str:
+def _join_sections(*sections: Iterable[str]) -> str:
     return "\n\n".join(filter(None, ("\n".join(section) for section in sections)))
 
 
-def _overview(stats: Stats) -> Iterator[str]:
+def _overview_lines(stats: Stats) -> Iterator[str]:
     yield f"{counted(stats.records, 'record')} in {counted(len(stats.shards), 'shard')}"
     if stats.splits:
         splits = (f"{one_line(name)} {count:,}" for name, count in stats.splits.items())
@@ -66,7 +72,7 @@ def _overview(stats: Stats) -> Iterator[str]:
         yield f"rejected:     {counted(stats.rejected, 'input')}"
 
 
-def _features(stats: Stats) -> Iterator[str]:
+def _feature_lines(stats: Stats) -> Iterator[str]:
     for name, feature in stats.features.items():
         presence = f"in {share(feature.present, stats.records)} of records"
         if feature.present < stats.records:
@@ -75,16 +81,16 @@ def _features(stats: Stats) -> Iterator[str]:
         if found := facts(feature):
             yield "    " + "; ".join(f"{fact} {text}" for fact, text in found.items())
         if name != stats.label and repeated_values(feature):
-            yield f"    {_top(feature)}"
+            yield f"    {_top_values_line(feature)}"
 
 
-def _top(feature: FeatureStats) -> str:
+def _top_values_line(feature: FeatureStats) -> str:
     top = ", ".join(f"{value_text(v, 24)} ({n:,})" for v, n in feature.top[:_VALUES_SHOWN])
     estimate = f" (counts may be up to {feature.top_error:,} short)" if feature.top_error else ""
     return f"top{estimate}: {top}"
 
 
-def _classes(stats: Stats) -> Iterator[str]:
+def _class_lines(stats: Stats) -> Iterator[str]:
     classes = stats.classes
     if not classes:
         return

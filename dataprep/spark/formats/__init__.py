@@ -1,4 +1,8 @@
-"""Our formats under Spark's own API: `datasource` for `spark.read`, and `writer` for `df.write`."""
+"""Offers dataprep's formats through Spark's own API.
+
+`datasource` serves `spark.read.format`, `writer` serves `df.write.format`, and `options` parses the
+options of both.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,27 @@ from readers.errors import DataprepError
 
 
 def register_spark_formats(spark: SparkSession) -> None:
-    """Make `recordio`, `tfrecord`, `tfrecords` and `odps` known to `spark.read.format` in this
-    session, and the first three to `df.write.format` in this process. Needs Spark 4.
+    """Make dataprep's formats available to `spark.read.format` and `df.write.format`.
 
-    The `odps` format takes its endpoints and credentials from the environment as it is now.
+    The session can then read "recordio", "tfrecord", "tfrecords" and "odps", and every DataFrame in
+    this process can write the first three. The "odps" format uses the endpoints and the credentials
+    that are in the environment at the time of this call.
+
+    Args:
+        spark: A session of Spark 4 or later.
+
+    Raises:
+        DataprepError: The session is of Spark 3, which has no data sources in Python.
+
+    Example:
+        >>> import os, dataprep
+        >>> from pyspark.sql import SparkSession
+        >>> spark = SparkSession.builder.getOrCreate()
+        >>> dataprep.register_spark_formats(spark)
+        >>> path = os.path.abspath("numbers")
+        >>> spark.range(3, numPartitions=1).write.format("tfrecord").save(path)
+        >>> spark.read.format("tfrecord").load(path).collect()
+        [Row(id=0), Row(id=1), Row(id=2)]
     """
     if spark.version.startswith("3."):
         raise DataprepError(

@@ -1,11 +1,11 @@
-"""`spark.read.format` for shards and ODPS tables, as Python data sources, which need Spark 4."""
+"""The Python data sources behind `spark.read.format`, for shards and ODPS. They need Spark 4."""
 
 from __future__ import annotations
 
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
 from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
@@ -17,10 +17,17 @@ from dataprep.spark.scan import SAMPLE_RECORDS, ExampleScan, RawScan, Scan
 from readers.errors import DataprepError
 from readers.registry import open_reader
 
+if TYPE_CHECKING:
+    from readers.odps.login import Login
+
 
 def data_sources() -> list[type[DataSource]]:
-    """Spark plans in a process of its own, and a class is all that it lets us send there."""
-    login: Any
+    """Create a data source class for each format's name.
+
+    Spark plans a read in a process of its own, and sends only the class there. So the ODPS login,
+    or the error that prevented it, is made an attribute of the class.
+    """
+    login: Login | DataprepError
     try:
         from readers.odps.login import Login
 
@@ -32,6 +39,8 @@ def data_sources() -> list[type[DataSource]]:
 
 
 class _TaskPartitions(DataSourceReader):
+    """Gives Spark one partition for each of a reader's tasks, and reads those partitions."""
+
     def __init__(self, scan: Scan, schema: StructType, records_per_task: int | None) -> None:
         self._scan, self._schema = scan, arrow_schema(schema)
         self._records_per_task = records_per_task
@@ -45,20 +54,25 @@ class _TaskPartitions(DataSourceReader):
 
 
 class _FormatSource(DataSource):
-    """Named after its class. Spark pickles it after `schema`, so the data is opened only once."""
+    """The base of the data sources, each of which Spark knows by the name of its class.
+
+    Spark pickles the instance after it calls `schema`, so keeping the scan there means that the
+    data is opened only once.
+    """
 
     parsers: ClassVar[options.Parsers]
     _scan: Scan | None = None
 
     def schema(self) -> StructType:
-        self._scan = self._open(None)
+        self._scan = self._open_scan(None)
         return self._scan.schema()
 
     def reader(self, schema: StructType) -> DataSourceReader:
-        scan = self._scan or self._open(schema.names)
-        return _TaskPartitions(scan, schema, self._given.get("records_per_task"))
+        scan = self._scan or self._open_scan(schema.names)
+        return _TaskPartitions(scan, schema, self._parsed_options.get("records_per_task"))
 
-    def _open(self, columns: list[str] | None) -> Scan:
+    def _open_scan(self, columns: list[str] | None) -> Scan:
+        """Open the data. `columns` are those of the user's schema, if the user gave one."""
         raise NotImplementedError
 
     @property
@@ -69,15 +83,17 @@ class _FormatSource(DataSource):
         return paths
 
     @functools.cached_property
-    def _given(self) -> dict[str, Any]:
+    def _parsed_options(self) -> dict[str, Any]:
         return options.parse(self.name(), self.options, self.parsers)
 
 
 class _ShardSource(_FormatSource):
+    """Reads RecordIO or TFRecord shards."""
+
     parsers = options.READ_SHARDS
 
-    def _open(self, columns: list[str] | None) -> Scan:
-        given = self._given
+    def _open_scan(self, columns: list[str] | None) -> Scan:
+        given = self._parsed_options
         reader = open_reader(self._paths, reader=options.SHARD_FORMATS[self.name()])
         record_type = options.record_type(self.name(), given)
         if record_type == "ByteArray":
@@ -89,14 +105,16 @@ class _ShardSource(_FormatSource):
 
 
 class _OdpsSource(_FormatSource):
-    parsers = options.READ_ODPS
-    login: ClassVar[Any]
+    """Reads ODPS tables with the login that the driver had when the formats were registered."""
 
-    def _open(self, columns: list[str] | None) -> Scan:
+    parsers = options.READ_ODPS
+    login: ClassVar[Login | DataprepError]
+
+    def _open_scan(self, columns: list[str] | None) -> Scan:
         if isinstance(self.login, DataprepError):
             raise self.login
         from readers.odps.reader import LoggedInReader
 
-        given = {"columns": columns, **self._given}
+        given = {"columns": columns, **self._parsed_options}
         given.pop("records_per_task", None)
         return Scan(LoggedInReader(self.login, self._paths, **given))

@@ -1,4 +1,4 @@
-"""The names and options of the Spark formats, with spark-tfrecord's spellings."""
+"""The names and the options of the Spark formats, including spark-tfrecord's spellings."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ _CODECS = {
 }
 
 
-def _text(option: str, value: str) -> str:
+def _as_given(option: str, value: str) -> str:
     return value
 
 
-def _one_of(choices: Mapping[str, str], option: str, value: str) -> str:
+def _parse_choice(choices: Mapping[str, str], option: str, value: str) -> str:
+    """Look up `value` in `choices`, ignoring letter case and outer spaces."""
     for spelling, meaning in choices.items():
         if spelling.lower() == value.strip().lower():
             return meaning
@@ -37,31 +38,36 @@ def _one_of(choices: Mapping[str, str], option: str, value: str) -> str:
 _positive = functools.partial(parse_count, least=1)
 _SHARDS: Parsers = {
     "raw": parse_flag,
-    "codec": functools.partial(_one_of, _CODECS),
+    "codec": functools.partial(_parse_choice, _CODECS),
     "recordType": functools.partial(
-        _one_of, {name: name for name in ("Example", "SequenceExample", "ByteArray")}
+        _parse_choice, {name: name for name in ("Example", "SequenceExample", "ByteArray")}
     ),
 }
-_READ: Parsers = {"columns": _text, "records_per_task": _positive}
+_READ: Parsers = {"columns": _as_given, "records_per_task": _positive}
 READ_SHARDS: Parsers = {**_READ, **_SHARDS, "sample_records": _positive}
 READ_ODPS: Parsers = {
     **_READ,
-    **dict.fromkeys(("partition", "where", "binary_columns", "compress", "retries"), _text),
+    **dict.fromkeys(("partition", "where", "binary_columns", "compress", "retries"), _as_given),
 }
 WRITE: Parsers = {
     **_SHARDS,
-    **dict.fromkeys(("compression", "shard_size", "shuffle_memory", "exact", "hook"), _text),
-    **dict.fromkeys(("hook_params", "split", "split_key", "split_by", "dedup", "on_error"), _text),
+    **dict.fromkeys(("compression", "shard_size", "shuffle_memory", "exact", "hook"), _as_given),
+    **dict.fromkeys(
+        ("hook_params", "split", "split_key", "split_by", "dedup", "on_error"), _as_given
+    ),
     **dict.fromkeys(("records_per_file", "workers", "max_errors", "seed"), parse_count),
     **dict.fromkeys(("batch_size", "maxRecordsPerFile"), parse_count),
     **dict.fromkeys(("flat", "sync", "shuffle", "raw_arrays", "random_access"), parse_flag),
     "sparse_vectors": parse_flag,
-    "partitionOverwriteMode": _text,
+    "partitionOverwriteMode": _as_given,
 }
 
 
 def parse(format: str, given: Mapping[str, str], parsers: Parsers) -> dict[str, Any]:
-    """The options' values. As everywhere in Spark, their names may be in any case."""
+    """Parse the options that a job gave, and refuse any that `parsers` doesn't list.
+
+    As everywhere in Spark, an option's name may be in any letter case.
+    """
     names, values = {name.lower(): name for name in parsers}, {}
     for spelling, value in given.items():
         if name := names.get(spelling.lower()):
@@ -75,5 +81,8 @@ def parse(format: str, given: Mapping[str, str], parsers: Parsers) -> dict[str, 
 
 
 def record_type(format: str, given: Mapping[str, Any]) -> str | None:
-    """None unless the job was written for spark-tfrecord, whose choice of types then applies."""
+    """Return the record type of a job written for spark-tfrecord, or None for any other job.
+
+    Such a job sets `recordType` or uses the name "tfrecords", and gets spark-tfrecord's types.
+    """
     return given.get("recordType", "Example" if format == "tfrecords" else None)
