@@ -168,11 +168,16 @@ def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
     """The options, with those that are not given taken from the training."""
     weights = find_weights(str(options.checkpoint))
     card = Card.beside(weights)
+    if missing := [name for name in card.withheld_params if name not in options.params]:
+        raise UsageError(
+            f"The model was trained with --model-params {', '.join(missing)}. Such values may be "
+            "secrets, so they were not stored. Give them again."
+        )
     completed = dataclasses.replace(
         options,
         checkpoint=weights,
         custom_model=options.custom_model or card.custom_model,
-        model_params={**(card.model_params or {}), **(options.model_params or {})},  # type: ignore[dict-item]
+        model_params=(card.model_params or {}) | options.params,
         label=options.label or (None if options.dataset_fn else card.label),
         fill_nulls=options.fill_nulls or card.fill_nulls,
     )

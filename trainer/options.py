@@ -89,6 +89,12 @@ class Options:
         if isinstance(self.model_params, str):
             self._set("model_params", parse_params("--model-params", self.model_params))
 
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of `model_params`, parsed."""
+        assert not isinstance(self.model_params, str)
+        return dict(self.model_params or {})
+
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 

@@ -79,7 +79,7 @@ class _Run:
     ) -> None:
         self._uri, self._output, self._options, self._hook = uri, output, options, hook
         self._opening, self._engine, self._progress = opening, engine, progress
-        self._recipe, self._sources = Recipe(options, hook, opening), _source_names(uri)
+        self._recipe, self._sources = Recipe(options, hook, opening, output), _source_names(uri)
         self._scope = digest([public_name(source) for source in self._sources])
         self._receipt = {"request": digest([self._scope, self._recipe.stored, options.append])}
 

@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import functools
 import json
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dataprep.history.units import public_name
 from dataprep.hooks import usage
 from dataprep.hooks.loading import HookFile, HookFunction, HookSource
 from dataprep.options import ConvertOptions
 from dataprep.runtime.engines import Engine
+from dataprep.runtime.userfile import Bundle
 from readers.base import digest
+from readers.datasets import manifest
 from readers.errors import DataprepError
 from readers.io import storage
+from readers.redaction import conceal, find_salt, is_public, new_salt, salted_digest, shown_source
 
 _MOST_LISTED = 100
 _NAMED = "named:"
-_SECRET = re.compile(r"(?i)(^|[_.-])(pass(word|wd)?|pwd|secret|token|credentials?|auth)($|[_.-])")
-_SECRET_KEY = re.compile(r"(?i)(api|access|private|account|secret)[_-]?key|storage_options")
 # These say how to reach the source, or which of its units to read, but not how to read them.
 _FREE_READER_OPTIONS = (
     *("storage_options", "cache_dir", "cache_size", "retries", "compress"),
     *("partition", "instance", "listed_counts", "annotations"),
 )
+# These hold names that the dataset shows in any case. Other reader options may hold secrets.
+_SHOWN_READER_OPTIONS = ("reader", "columns", "annotations")
 # The options that change a record. The others only choose and arrange records.
 _RECORD_OPTIONS = ("exact", "raw_arrays")
 
@@ -35,30 +38,43 @@ _RECORD_OPTIONS = ("exact", "raw_arrays")
 class Recipe:
     """A job's own recipe, which compares itself with those that earlier jobs stored.
 
-    stored: its JSON form. What the hook used is known only afterwards, and kept beside it.
-    named: as in a record of usage, the files that the hook names, which C code may open unseen.
+    Attributes:
+        stored: The recipe as JSON. What the hook used is known only afterwards, and kept beside it.
+        named: The digests of the files that the hook names, which C code may open unseen.
     """
 
     def __init__(
-        self, options: ConvertOptions, hook: HookSource | None, opening: Mapping[str, Any]
+        self,
+        options: ConvertOptions,
+        hook: HookSource | None,
+        opening: Mapping[str, Any],
+        output: str,
     ) -> None:
-        self._options, self._hook, self._opening = options, hook, opening
-        reading = [
-            (name, value)
-            for name, value in sorted(opening.items())
-            if name not in _FREE_READER_OPTIONS and not _is_secret(name)
-        ]
-        stored = {
+        """Record the options, the hook and the reader's options `opening` of a job on `output`."""
+        self._options, self._hook, self._opening, self._output = options, hook, opening, output
+        reading = {k: v for k, v in sorted(opening.items()) if k not in _FREE_READER_OPTIONS}
+        parameters = options.hook_params
+        stored: dict[str, Any] = {
             "hook": hook and _hook_digest(hook),
-            "parameters": _value_digest(sorted(options.hook_params.items())),
-            "reader": digest(reading),
+            "parameters": _value_digest(sorted(parameters.items())) if parameters else None,
+            "reader": digest(list(reading.items())),
             "options": options.identity(),
         }
+        for key, values in (("parameters", parameters), ("reader", _private(reading))):
+            if not all(map(is_public, values.values())):
+                stored[key] = salted_digest(stored[key], self._salt)
         self.stored: dict[str, Any] = json.loads(json.dumps(stored))
-        self.named = _named_files(hook, options.hook_params)
+        self.named = _named_files(hook, parameters)
+
+    @functools.cached_property
+    def _salt(self) -> str:
+        return _salt_of(self._output)
+
+    def _concealed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return conceal(values, "" if all(map(is_public, values.values())) else self._salt)
 
     def usage_differences(self, used: Mapping[str, str], engine: Engine) -> list[str]:
-        """Which of the things that the hook used or named are different now, in words."""
+        """Describe each file, module or variable that the hook used or named and that changed."""
         seen = {key: value for key, value in used.items() if not key.startswith(_NAMED)}
         changed: list[str] = []
         if any(value not in (usage.WRITTEN, usage.UNSEEN) for value in seen.values()):
@@ -78,7 +94,7 @@ class Recipe:
     def origin(
         self, sources: list[str], units: Iterable[str], used: Mapping[str, str]
     ) -> dict[str, Any]:
-        """The record that the manifest keeps for people."""
+        """Build the manifest's record of what a conversion was made from. It holds no secret."""
         hook = None
         if self._hook is not None:
             read = sorted(
@@ -89,17 +105,21 @@ class Recipe:
             hook = {
                 "name": _hook_name(self._hook),
                 "digest": self.stored["hook"],
-                "parameters": _shown(self._options.hook_params),
+                "parameters": self._concealed(self._options.hook_params),
                 "used": read[:_MOST_LISTED],
                 "used_count": len(read),
                 "unseen": sorted(k.partition(":")[2] for k in used if used[k] == usage.UNSEEN),
             }
+        options = self._options.as_typed() | dict(self._opening)
+        options |= self._concealed(_private(self._opening))
+        if "annotations" in options:
+            options["annotations"] = shown_source(str(options["annotations"]))
         return {
-            "sources": [public_name(source) for source in sources[:_MOST_LISTED]],
+            "sources": [shown_source(source) for source in sources[:_MOST_LISTED]],
             "source_count": len(sources),
             "partitions": [p for unit in units if (p := unit.partition("?partition=")[2])],
             "hook": hook,
-            "options": _shown(self._options.as_typed() | dict(self._opening)),
+            "options": json.loads(json.dumps(options, default=str)),
             "version": _version(),
             "time": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
@@ -108,13 +128,13 @@ class Recipe:
 def differences(
     earlier: Mapping[str, Any], now: Mapping[str, Any], *, records_only: bool = False
 ) -> list[str]:
-    """How two stored recipes differ, in words."""
+    """Describe how two stored recipes differ, or only how their records would."""
     words = {
         "hook": "the hook changed",
         "parameters": "the hook's parameters changed",
         "reader": "the reader or its options changed",
     }
-    found = [text for key, text in words.items() if earlier.get(key) != now.get(key)]
+    found = [text for key, text in words.items() if not _is_same(earlier.get(key), now.get(key))]
     return found + [
         f"the option {name} changed from {earlier['options'].get(name)!r:.80} to {value!r:.80}"
         for name, value in now["options"].items()
@@ -123,7 +143,7 @@ def differences(
 
 
 def warn_of_varied(used: Mapping[str, str]) -> None:
-    """It may be only a scratch file that another program writes, so the job goes on."""
+    """Warn of what changed under the running hook, which may be only a scratch file."""
     for key, value in used.items():
         if value == usage.VARIED and key.startswith(("file:", "module:", "variable:")):
             logging.getLogger("dataprep").warning(
@@ -134,20 +154,18 @@ def warn_of_varied(used: Mapping[str, str]) -> None:
             return
 
 
-def _changed_keys(bundle: Any, used: Mapping[str, str]) -> list[str]:
-    return usage.changed_keys(used, bundle and bundle.locate().parent)
+def _changed_keys(bundle: Bundle | None, used: Mapping[str, str]) -> list[str]:
+    return usage.changed_keys(used, bundle.locate().parent if bundle else None)
 
 
-def _hook_digest(hook: HookSource) -> str | None:
+def _hook_digest(hook: HookSource) -> str:
     if isinstance(hook, HookFile):
         return hook.bundle.code_digest()
     assert isinstance(hook, HookFunction)
     return _value_digest(hook.function)
 
 
-def _value_digest(value: Any) -> str | None:
-    if value == []:
-        return None
+def _value_digest(value: object) -> str:
     from dataprep.hooks.digests import value_digest
 
     try:
@@ -177,26 +195,28 @@ def _named_files(hook: HookSource | None, parameters: Mapping[str, Any]) -> dict
     return {_NAMED + name: usage.path_digest("file", paths[name]) for name in sorted(paths)}
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name) or _SECRET_KEY.search(name))
+def _private(opening: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in opening.items() if name not in _SHOWN_READER_OPTIONS}
 
 
-def _shown(values: Mapping[Any, Any]) -> dict[str, Any]:
-    return {
-        str(name): "(hidden)" if _is_secret(str(name)) else _shown_value(value)
-        for name, value in values.items()
-    }
+def _salt_of(output: str) -> str:
+    """Return the salt of the unfinished job or the dataset in `output`, or else a new one.
+
+    All jobs on one output share a salt, so that equal values have equal digests there.
+    """
+    salt = None
+    with contextlib.suppress(OSError, DataprepError):  # The job reports what is wrong there.
+        if storage.is_file(job_file := storage.join(output, manifest.JOB_FILE)):
+            salt = find_salt(storage.read_bytes(job_file).decode(errors="replace"))
+        if salt is None and manifest.has_manifest(output):
+            salt = find_salt(str(manifest.read_manifest(output).conversions))
+    return salt or new_salt()
 
 
-def _shown_value(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return _shown(value) if len(value) <= _MOST_LISTED else "(a large dict)"
-    if isinstance(value, list | tuple):
-        return [_shown_value(item) for item in value[:_MOST_LISTED]]
-    if isinstance(value, str | os.PathLike):
-        return public_name(os.fspath(value))[:1000]
-    is_plain = value is None or type(value) in (bool, int, float)
-    return value if is_plain else f"(a {type(value).__name__})"
+def _is_same(earlier: str | None, now: str | None) -> bool:
+    """Compare two digests, of which the earlier may have been stored without a salt."""
+    salt = find_salt(now or "")
+    return earlier == now or bool(earlier and salt and salted_digest(earlier, salt) == now)
 
 
 def _version() -> str:

@@ -14,9 +14,9 @@ from readers.files.base import FileReader
 from readers.files.folder import FolderReader
 from readers.io import storage
 from readers.io.stamps import stamp_of
+from readers.redaction import bare_url
 from readers.schema import schema_to_json
 
-_LOGIN = re.compile(r"(?<=://)[^/?]*@")
 _SECRET_SETTING = re.compile(r"(?i)(pass(word|wd)?|pwd|secret|token|key)=[^\s;&]+")
 
 
@@ -48,10 +48,8 @@ def public_name(name: str) -> str:
     """A source's or a shard's name as it may be stored: no login, and no query but partitions."""
     if name.startswith("/"):
         return name
-    place, _, query = name.partition("?") if "://" in name else (name, "", "")
-    place = _SECRET_SETTING.sub(r"\1=...", _LOGIN.sub("", place))
-    kept = "&".join(one for one in query.split("&") if one.startswith("partition="))
-    return f"{place}?{kept}" if kept else place
+    place, mark, query = bare_url(name).partition("?") if "://" in name else (name, "", "")
+    return _SECRET_SETTING.sub(r"\1=...", place) + mark + query
 
 
 def unit_name(shard: str) -> str:

@@ -14,6 +14,7 @@ from dataprep.hooks import signatures
 from dataprep.hooks.signatures import ANNOTATIONS, BATCH, DATA, STREAM, Signatures
 from dataprep.options import ConvertOptions
 from dataprep.runtime.userfile import Bundle, load_user_file
+from dataprep.runtime.userfile.errors import hide_in_errors
 
 _FORMS = {STREAM: "stream", BATCH: "batch"}
 
@@ -57,6 +58,7 @@ class HookSource(ABC):
 
     def load(self, inputs: str, options: ConvertOptions) -> Hook:
         namespace, params = self._namespace(), options.hook_params
+        hide_in_errors(params)
         found = {n: _signature(f) for n in signatures.NAMES if callable(f := namespace.get(n))}
         if (name := signatures.choose(found, inputs, params)) is None:
             raise signatures.missing(str(namespace.get("__file__")), inputs, found)

@@ -23,7 +23,7 @@ from typing import Any
 import xxhash
 
 from dataprep.runtime.userfile import is_users_code
-from dataprep.runtime.userfile.errors import OUR_PACKAGES
+from dataprep.runtime.userfile.errors import OUR_PACKAGES, hide_in_errors
 from readers.io import storage
 from readers.io.stamps import stamp_of
 
@@ -91,6 +91,7 @@ class Recorder:
     def note_variable(self, name: str) -> None:
         if (key := f"variable:{name}") not in self._used:
             self._used[key] = _variable_digest(name)
+            hide_in_errors({f"${name}": _environment.get(name)})
 
     def _note_path(self, kind: str, path: str, writing: bool) -> None:
         name = os.path.normpath(path)

@@ -131,7 +131,7 @@ def key_values(ctx: click.Context, option: click.Parameter, pairs: Iterable[str]
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
-            raise click.BadParameter(f"write it as KEY=VALUE, not {pair!r}")
+            raise click.BadParameter("write it as KEY=VALUE")  # It may be a password.
         values[key.strip()] = value
     return values
 

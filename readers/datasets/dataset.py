@@ -26,6 +26,7 @@ from readers.inventory.sniffing import record_format
 from readers.io import storage
 from readers.io.sources import expand_sources, source_list
 from readers.options import parse_list
+from readers.redaction import stored_rejection
 from readers.schema import Schema, merge_schemas
 
 if TYPE_CHECKING:
@@ -298,7 +299,7 @@ class DatasetReader(Reader):
                 path = storage.join(root, manifest.rejected)
                 try:
                     for entry in map(json.loads, storage.read_bytes(path).splitlines()):
-                        yield {"name": str(entry["name"]), "error": str(entry["error"])}
+                        yield stored_rejection(str(entry["name"]), str(entry["error"]))
                 except (*storage.NO_SUCH_FILE, ValueError, TypeError, KeyError, RecursionError):
                     raise CorruptDataError(
                         f"{path}, the list of rejected inputs, is missing or damaged. The records "

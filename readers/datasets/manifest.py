@@ -17,7 +17,7 @@ from readers.formats.shard import ShardFile, read_block_index
 from readers.formats.table import FORMATS
 from readers.io import storage
 from readers.io.limits import MAX_MANIFEST_BYTES, MAX_RECORDS_PER_CHUNK
-from readers.migrations import upgrade_manifest
+from readers.migrations import MANIFEST_VERSION, upgrade_manifest
 from readers.schema import Schema, schema_from_json, schema_to_json
 
 NAME = "manifest.json"
@@ -119,9 +119,8 @@ class Manifest:
         return [list(itertools.islice(shards, one.get("shards", 0))) for one in self.conversions]
 
     def to_bytes(self) -> bytes:
-        indexed = any(shard.random_access for shard in self.shards)
-        version = 2 if indexed or any(f.raw for f in (self.schema or {}).values()) else 1
-        head = {_MARKER: "dataset", "version": version, "records": self.records, **vars(self)}
+        head = {_MARKER: "dataset", "version": MANIFEST_VERSION, "records": self.records}
+        head |= vars(self)
         head["schema"] = schema_to_json(self.schema)
         del head["shards"]
         lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]

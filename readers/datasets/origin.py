@@ -8,21 +8,22 @@ from typing import Any
 from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.manifest import Manifest
+from readers.redaction import describe_values, shown_source
 
 _MOST_SHOWN = 5
 
 
 def origins(manifest: Manifest) -> list[dict[str, Any]]:
-    """The origin of each conversion that recorded one. Those of the first release didn't."""
+    """Return the origin of each conversion that recorded one."""
     return [entry["origin"] for entry in manifest.conversions if "origin" in entry]
 
 
 def data_origin(reader: Reader) -> list[dict[str, Any]]:
-    """The place, size, fingerprint and origins of each dataset that a reader serves."""
+    """Return the path, size, fingerprint and origins of each dataset that `reader` serves."""
     manifests = reader.manifests if isinstance(reader, DatasetReader) else {}
     return [
         {
-            "path": root.partition("?")[0],
+            "path": shown_source(root),
             "records": manifest.records,
             "fingerprint": manifest.fingerprint(),
             "conversions": origins(manifest),
@@ -32,17 +33,17 @@ def data_origin(reader: Reader) -> list[dict[str, Any]]:
 
 
 def describe_origin(origin: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """An origin for people, as (label, text) pairs."""
+    """Describe an origin for people, as (label, text) pairs."""
     hook = origin["hook"] or {}
     lines = {
         "made": f"{origin['time']} by dataprep {origin['version']}",
         "sources": _first_few(origin["sources"], origin["source_count"]),
         "partitions": _first_few(origin["partitions"], len(origin["partitions"])),
         "hook": hook and f"{hook['name']} ({hook['digest'][:12]})",
-        "hook parameters": _pairs(hook.get("parameters", {})),
+        "hook parameters": describe_values(hook.get("parameters", {})),
         "hook used": hook and _first_few(hook["used"], hook["used_count"]),
         "not tracked": ", ".join(hook.get("unseen", ())),
-        "options": _pairs(origin["options"]),
+        "options": describe_values(origin["options"]),
     }
     return [(label, text) for label, text in lines.items() if text]
 
@@ -50,7 +51,3 @@ def describe_origin(origin: Mapping[str, Any]) -> list[tuple[str, str]]:
 def _first_few(names: list[str], count: int) -> str:
     more = f" and {count - _MOST_SHOWN:,} more" if count > _MOST_SHOWN else ""
     return ", ".join(names[:_MOST_SHOWN]) + more
-
-
-def _pairs(values: Mapping[str, Any]) -> str:
-    return "; ".join(f"{name}={value}" for name, value in values.items())

@@ -17,6 +17,8 @@ from readers.datasets.origin import data_origin
 from readers.errors import UsageError
 from readers.io import storage
 from readers.io.access import Access
+from readers.options import parse_params
+from readers.redaction import are_same, describe_values
 from readers.registry import Source, open_reader
 from trainer.compat import custom
 from trainer.data.sources import Opener
@@ -66,7 +68,9 @@ def scored_source(
         progress=progress,
     ) as reader:
         then, now = _hooks(trained.origin), _hooks(data_origin(reader))
-        if then and not any(hook in then for hook in now):
+        given = options.hook_params or {}
+        params = parse_params("--hook-params", given) if isinstance(given, str) else given
+        if then and not any(one[:2] == now[-1][:2] and are_same(one[2], params) for one in then):
             log.warning(
                 "The training data was made by %s, and this data by %s. The results are wrong if "
                 "the two prepare a record differently.",
@@ -84,9 +88,11 @@ def _shared_folder(options: EvaluateOptions) -> str:
 
 def _hooks(origin: list[dict[str, Any]]) -> list[tuple[str, str, Any]]:
     hooks = (made["hook"] for dataset in origin for made in dataset["conversions"])
-    return [(hook["name"], hook["digest"], hook.get("parameters")) for hook in hooks if hook]
+    return [(hook["name"], hook["digest"], hook["parameters"]) for hook in hooks if hook]
 
 
 def _describe(hook: tuple[str, str, Any]) -> str:
     name, digest, parameters = hook
-    return f"{name} ({digest[:12]})" + (f" with {parameters}" if parameters else "")
+    return f"{name} ({digest[:12]})" + (
+        f" with {describe_values(parameters)}" if parameters else ""
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,8 +12,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dataprep.runtime.userfile.errors import hide_in_errors
 from dataprep.statistics.fitted import FittedStats
 from readers.errors import DataprepError
+from readers.redaction import is_public
 from readers.schema import Schema
 from trainer.model.objective import compile_model
 from trainer.options import Options, flag
@@ -32,7 +36,7 @@ class ModelFile:
         make = self._find("custom_model", "CustomModel")
         if make is None:
             raise self._missing("custom_model", "returns a Keras model")
-        params = dict(self._options.model_params or {})  # type: ignore[arg-type]
+        params = self._options.params
         parameters = inspect.signature(make).parameters
         for name, value in {"schema": schema, "stats": self._stats}.items():
             if name in parameters and value is not None:
@@ -43,11 +47,30 @@ class ModelFile:
                 "has them in the output folder of `train`: give that folder. For a training, "
                 "define custom_model in the file or in a sibling of it."
             )
-        given = self._options.model_params
+        hide_in_errors(self._options.params)
+        given = ", ".join(self._options.params)
         with blame("custom_model failed" + (f" with --model-params {given}" if given else "")):
             model = self._expect("custom_model", make(**params), keras.Model)
         _use_keras_activations(model)
         return model
+
+    def storable_params(self, model: keras.Model) -> dict[str, Any]:
+        """Return the parameters that can't be secrets.
+
+        Those are numbers and booleans, and text that the saved model holds in any case, as a
+        setting of one of Keras's own layers, such as an activation's name.
+        """
+        params, settings = self._options.params, set[str]()
+        for layer in layers_of(model) if str in map(type, params.values()) else ():
+            if type(layer).__module__.startswith("keras.src.layers."):
+                with contextlib.suppress(NotImplementedError):  # It wraps a layer of the user's.
+                    settings.update(v for v in layer.get_config().values() if type(v) is str)
+        return {
+            name: value
+            for name, value in params.items()
+            if (is_public(value) and not re.search("inf|nan", repr(value)))  # No literals.
+            or (type(value) is str and value in settings)
+        }
 
     def compile(self, model: keras.Model, *, training: bool) -> None:
         """Gives the model this file's optimizer, loss and metrics. What the file lacks may come

@@ -13,9 +13,10 @@ from readers.base import Reader
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from readers.schema import Schema, schema_from_json, schema_to_json
+from trainer.migrations import upgrade_card
 from trainer.store.checkpoints import FOLDER, MODEL
 
-VERSION = 2
+VERSION = 3
 NAME = "model.json"
 STATS = "stats.json"
 
@@ -23,6 +24,7 @@ STATS = "stats.json"
 @dataclass(frozen=True, kw_only=True)
 class Card:
     """columns: with a label, the other columns. inputs: how many tensors the model takes.
+    model_params: those that may be stored. withheld_params: the names of the others.
     origin: the datasets that it was trained on, and what each was made from.
     used: a digest of each file, module and variable that the model file read.
     preprocessing: a digest of each preprocessing layer's vocabulary or constants.
@@ -31,6 +33,7 @@ class Card:
 
     custom_model: str | None = None
     model_params: dict[str, Any] | None = None
+    withheld_params: list[str] = field(default_factory=list)
     label: str | None = None
     fill_nulls: bool = False
     columns: Schema | None = None
@@ -48,7 +51,7 @@ class Card:
         stored = {
             "version": VERSION,
             **vars(self),
-            "model_params": as_literal(self.model_params),
+            "model_params": repr(self.model_params),  # JSON would turn tuples into lists.
             "columns": schema_to_json(self.columns),
             "stats": self.stats is not None,
         }
@@ -65,7 +68,8 @@ class Card:
             return cls()
         try:
             stored = json.loads(storage.read_bytes(path))
-            check_version(path, stored.pop("version"), VERSION)
+            check_version(path, stored["version"], VERSION)
+            upgrade_card(stored)
             stored["model_params"] = ast.literal_eval(stored["model_params"] or "None")
             stored["columns"] = schema_from_json(stored["columns"])
             stats = _read_stats(storage.join(folder, STATS)) if stored.pop("stats", False) else None
@@ -85,19 +89,6 @@ def _read_stats(path: str) -> FittedStats:
             f"{path} is missing or damaged, and the model can't be built without it. "
             f"Restore it from a copy, or load {MODEL} with Keras."
         ) from None
-
-
-def as_literal(params: Any) -> str | None:
-    """Model parameters as Python source, which keeps tuples apart from lists.
-
-    None if they hold other objects than literals; the caller then has to pass them each time.
-    """
-    text = repr(dict(sorted((params or {}).items())))
-    try:
-        ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return None
-    return text
 
 
 def check_classes(trained: list[str] | None, reader: Reader) -> None:

@@ -79,9 +79,11 @@ class Assembly:
         The chief asks for it once, with the model built, so warnings about the model come here.
         """
         preprocessing.warn_of_unadapted(self.model)
+        params = self.file.storable_params(self.model)
         return Card(
             custom_model=self._options.custom_model,
-            model_params=self._options.model_params,
+            model_params=params,
+            withheld_params=sorted(self._options.params.keys() - params.keys()),
             label=self._options.label,
             fill_nulls=self._options.fill_nulls,
             columns=self.columns,

@@ -11,9 +11,10 @@ import keras
 
 from readers.base import Reader, digest
 from readers.errors import DataprepError
+from readers.redaction import are_same, conceal
+from trainer.migrations import upgrade_model_params
 from trainer.options import TrainOptions
 from trainer.private.keras import layers_of
-from trainer.store.card import as_literal
 
 _MUST_MATCH = {
     "data": "other data",
@@ -28,17 +29,24 @@ def identify(model: keras.Model, path: str, data: Reader, options: TrainOptions)
     """`model` is built, and `path` is its file."""
     layers = [(type(layer).__name__, _settings(layer)) for layer in layers_of(model)]
     weights = [(tuple(one.shape), one.dtype, one.trainable) for one in model.weights]
+    data_digest = digest([data.fingerprint(), list(data.create_shards().values())])
     return {
-        "data": digest([data.fingerprint(), list(data.create_shards().values())]),
+        "data": data_digest,
         "label": options.label,
-        "model_params": as_literal(options.model_params),
+        # Every worker must arrive at the same digests, so the salt is not a random one.
+        "model_params": conceal(options.params, data_digest),
         "architecture": digest([layers, weights]),
         "optimizer": type(model.optimizer).__name__,
         "code": digest(ast.unparse(ast.parse(Path(path).read_bytes()))),
     }
 
 
-def check_same(stored: dict[str, Any], current: dict[str, Any], output: str) -> None:
+def check_same(
+    stored: dict[str, Any], current: dict[str, Any], options: TrainOptions, output: str
+) -> None:
+    params = upgrade_model_params(stored["model_params"])
+    if params is None or are_same(params, options.params):
+        stored = stored | {"model_params": current["model_params"]}
     for key, difference in _MUST_MATCH.items():
         if stored[key] != current[key]:
             raise DataprepError(

@@ -90,7 +90,7 @@ def run_training(job: Assignment, strategy: Strategy, progress: OnProgress | Non
             device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
             log.info("Training on %s, on the %s.", counted(feed.records, "record"), device)
             if earlier is not None:
-                check_same(earlier, identity, output)
+                check_same(earlier, identity, options, output)
                 log.info("Resuming from step %d.", first_step)
             assembly.card(job.data, spec).write(output)
             history = History(store, options.tensorboard_log_dir, first_step)

@@ -19,6 +19,7 @@ from dataprep.history.recipe import Recipe
 from dataprep.summary import ConvertResult
 from readers.datasets.manifest import Shard
 from readers.io import storage
+from readers.redaction import stored_rejection
 
 _PAGES_AT_ONCE = 64
 
@@ -76,7 +77,9 @@ def result_of(output: str, entry: Mapping[str, Any], **fields: Any) -> ConvertRe
 def new_rejections(staging: Staging, rejected: list[dict[str, str]]) -> tuple[bytes, bytes]:
     """The lines that an append finds in the list of rejected inputs, and those that it adds."""
     path = staging.base and staging.base.rejected
-    earlier = storage.read_bytes(storage.join(staging.output, path)) if path else b""
+    stored = storage.read_bytes(storage.join(staging.output, path)) if path else b""
+    entries = (stored_rejection(**json.loads(line)) for line in stored.splitlines())
+    earlier = "".join(f"{json.dumps(entry)}\n" for entry in entries).encode()
     listed = set(earlier.splitlines(keepends=True))
     lines = (f"{json.dumps(entry)}\n".encode() for entry in rejected)
     return earlier, b"".join(line for line in lines if line not in listed)

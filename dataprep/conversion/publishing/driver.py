@@ -190,7 +190,8 @@ class Driver:
         )
 
     def _record_of_dataframe(self) -> Record:
-        staging, recipe = self._staging, Recipe(self._options, self._job.hook, {})
+        staging = self._staging
+        recipe = Recipe(self._options, self._job.hook, {}, staging.output)
         action = "append" if staging.base else "overwrite" if staging.existing else "create"
         return Record(recipe, ["a DataFrame"], Decision(action))
 

@@ -11,10 +11,10 @@ from dataprep.options import ConvertOptions
 from dataprep.runtime.processes import Crash
 from dataprep.runtime.userfile import UserCodeError
 from readers.errors import DataprepError
+from readers.redaction import stored_rejection
 
 # These say that the machine is in trouble, not the input.
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
-_MOST_ERROR_CHARACTERS = 2000
 # Where the hook lay differs between machines, and a dataset must not.
 _FRAME_FOLDER = re.compile(r'(?<=^  File ").*/(?=[^/]*", line )', re.MULTILINE)
 
@@ -32,8 +32,7 @@ class ErrorPolicy:
         exhausted = isinstance(cause, MemoryError) or getattr(cause, "errno", None) in _EXHAUSTED
         if not self.skips or exhausted or isinstance(error, SchemaConflictError):
             raise error
-        text = _FRAME_FOLDER.sub("", str(error))
-        self.rejected.append({"name": name, "error": text[-_MOST_ERROR_CHARACTERS:]})
+        self.rejected.append(stored_rejection(name, _FRAME_FOLDER.sub("", str(error))))
         check_rejected(self.rejected, self._options)
 
 

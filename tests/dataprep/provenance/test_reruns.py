@@ -242,7 +242,7 @@ def test_a_dataset_of_the_first_release_takes_appends_and_updates(tmp_path, out,
         dataprep.convert(more, out, append=True)
     assert sorted(read_all(open_reader(out))) == sorted([*old, old[0]])
     assert dataprep.verify(out).ok and manifest_of(out)["splits"] == splits
-    assert manifest_of(out)["version"] == 1
+    assert manifest_of(out)["version"] == 3
     assert "kept no ledger" in dataprep.convert(more, out, update=True).reasons[0]
     assert len(examples_of(out)) == 1
 

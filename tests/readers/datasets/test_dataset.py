@@ -107,7 +107,7 @@ def test_verify_sees_strays_and_a_compressed_files_trailer(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=3), "version 3.*Upgrade dataprep"),
+        (lambda m: m.update(version=4), "version 4.*Upgrade dataprep"),
         (lambda m: m["shards"].pop(), "hold 60 records instead of 90"),
         (lambda m: m["shards"][0].update(path="../../etc/passwd"), "not inside the dataset"),
         (lambda m: m["shards"][0].update(path="/etc/passwd"), "not inside the dataset"),

@@ -266,3 +266,23 @@ def test_a_readers_error_passes_even_ignore_errors(tmp_path, data):
 def test_weights_of_another_model_are_refused(data, trained):
     with pytest.raises(DataprepError, match="don't load into this model"):
         trainer.evaluate(REGRESSION, trained, data, model_params="units=6")
+
+
+@pytest.mark.slow
+def test_a_text_parameter_is_not_stored_and_still_tells_runs_apart(tmp_path, data):
+    source = """
+        def custom_model(units, activation, hub):
+            x = keras.Input((3,), name="x")
+            return keras.Model(x, keras.layers.Dense(1)(keras.layers.Dense(units, activation)(x)))
+    """
+    model, run, params = variant(tmp_path, source), tmp_path / "run", "units=2;activation=relu;hub="
+    trainer.train(model, data, run, model_params=params + "SEKRET")
+    assert not [
+        path for path in run.rglob("*") if path.is_file() and b"SEKRET" in path.read_bytes()
+    ]
+    with pytest.raises(DataprepError, match="other --model-params"):
+        trainer.train(model, data, run, epochs=2, model_params=params + "other")
+    assert trainer.train(model, data, run, model_params=params + "SEKRET").resumed_from_step
+    with pytest.raises(DataprepError, match=r"with --model-params hub\. .*Give them again"):
+        trainer.evaluate(model, run, data)
+    assert trainer.evaluate(model, run, data, model_params="hub=rotated").records
