@@ -215,7 +215,7 @@ def pipeline(stages):
         ("del optimizer", "has no `optimizer`"),
         ("del dataset_fn", "has no dataset_fn.*--label"),
         ("def custom_model(): return 3", "must give a Model; it gave a int"),
-        ("def custom_model(): return 1 / 0", r"(?s)model.py.*return 1 / 0.*ZeroDivisionError"),
+        ("def custom_model(): return 1 / 0", r"(?s)model.py.*in custom_model.*ZeroDivisionError"),
         ("def eval_metrics_fn(): return ['mae']", "must return a dict"),
         ("def callbacks(): return [keras.callbacks.BackupAndRestore('x')]", "BackupAndRestore"),
         (pipeline(".repeat()"), r"Remove repeat\(\)"),
