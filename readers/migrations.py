@@ -6,9 +6,11 @@ stored data of any version, refuses a version that is too new, and returns today
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
-from readers.errors import check_version
+from readers.errors import DataprepError, check_version
 from readers.redaction import HIDDEN, conceal, is_public, shown_source
 
 MANIFEST_VERSION = 3
@@ -18,6 +20,7 @@ _OWN_OPTIONS_OF_MANIFEST_2 = (
     *("shuffle_memory", "split", "split_key", "split_by", "exact", "limit", "batch_size", "dedup"),
     *("raw_arrays", "random_access", "classes", "reader", "columns", "annotations"),
 )
+DATASET_STATE_VERSION = 3
 
 
 def upgrade_manifest(stored: dict[str, Any], path: str) -> dict[str, Any]:
@@ -44,3 +47,96 @@ def upgrade_origins(origins: list[dict[str, Any]]) -> None:
         }
         if parameters := (origin["hook"] or {}).get("parameters"):
             parameters |= conceal({n: v for n, v in parameters.items() if v != HIDDEN}, salt)
+
+
+class _StoredBlock(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def records(self) -> int: ...
+
+
+class _StreamedSource(Protocol):
+    """What the released orders depended on. A source that is no dataset has no bytes or blocks."""
+
+    count: int
+    stored_bytes: int
+
+    def blocks(self) -> Iterable[Sequence[_StoredBlock]]: ...
+
+
+def upgrade_dataset_state(
+    state: Mapping[str, Any], sources: Sequence[_StreamedSource], rank: int, world_size: int
+) -> Mapping[str, Any]:
+    """Return a `TaskDataset` state in the form of `DATASET_STATE_VERSION`.
+
+    Versions 1 and 2 shuffled tasks without strata, and began windows anew in each rank's share.
+    The result lists those tasks and windows, so today's code finishes the epoch in its old order.
+    """
+    check_version("This TaskDataset state", state["version"], DATASET_STATE_VERSION)
+    if state["version"] == DATASET_STATE_VERSION:
+        return state
+    saved = state["settings"]
+    ranks, uneven = saved["world_size"], saved["uneven"]
+    if state["left"] and uneven == "keep" and (saved["rank"], ranks) != (rank, world_size):
+        raise DataprepError(
+            f"An earlier release saved this state with uneven='keep', so it serves only rank "
+            f"{saved['rank']} of {ranks}. Finish the epoch on {ranks} ranks, each with its own."
+        )
+    options = saved["shuffle (seed, records_per_task, shuffle_window)"]
+    shuffle, quotas = saved.get("mix (shuffle, records from each source)", (bool(options), None))
+    records = sum(source.count for source in sources)
+    upgraded = {
+        **state,
+        "settings": {
+            "data fingerprint": saved["data fingerprint"],
+            "shuffle": shuffle,
+            "seed": options and options[0],
+            "uneven": uneven,
+            "records from each source": quotas,
+        },
+        "order": None,  # Records that aren't shuffled have the same order in any windows.
+        "pool": [[0, records]],
+        "world_size": ranks,
+        "left": [state["left"]],
+    }
+    if not (options and state["left"] and records):
+        return upgraded
+    cuts = [_released_cut(one, state["version"] == 2, *options[1:]) for one in sources]
+    draws = zip(cuts, quotas or [records], strict=False)  # Other data is refused afterwards.
+    window = max(min(size * records // quota for (_, size), quota in draws if quota), 1)
+    positions = records + {"pad": -records % ranks, "drop": -(records % ranks), "keep": 0}[uneven]
+    bounds = {positions, max(positions, records)}
+    for first, end in itertools.pairwise(positions * n // ranks for n in range(ranks + 1)):
+        starts = [first, *(first + at for at in state.get("cuts", ())), end]
+        for start, stop in itertools.pairwise(starts):
+            bounds.update(range(start, stop, window))
+    order = {
+        "tasks": [tasks for tasks, _ in cuts],
+        # A window of all the records makes each task a stratum, which is a plain shuffle.
+        "window": [max(source.count, 1) for source in sources],
+        "bounds": sorted(bounds),
+    }
+    # Padding was shuffled into the last window, so it is part of the pool.
+    return upgraded | {"order": order, "pool": [[0, max(positions, records)]]}
+
+
+def _released_cut(
+    source: _StreamedSource, by_blocks: bool, records_per_task: int, window: int
+) -> tuple[int | list[int], int]:
+    """Return a source's tasks and the size of its windows, as the releases chose them."""
+    if not by_blocks or records_per_task != 64 or window < 2048 or source.stored_bytes <= 2 << 20:
+        return records_per_task, window
+    task_bytes = min(source.stored_bytes // 64, 1 << 20)
+    firsts, first, total = [], 0, 0
+    for blocks in source.blocks():
+        size = task_bytes
+        for block in blocks:
+            if size >= task_bytes:
+                firsts.append(first)
+                size = 0
+            weight = max(block.size, 256 << 10)
+            first, size, total = first + block.records, size + weight, total + weight
+    least = max(source.count * (32 << 20) // total, source.count * 8 // len(firsts))
+    return firsts, least if window == 2048 else max(window, least)

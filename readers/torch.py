@@ -6,21 +6,20 @@ keeping a dataset and its copies in a loader's workers in step.
 
 from __future__ import annotations
 
+import copy
 import inspect
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from readers.errors import DataprepError, UsageError, require
 from readers.loading.access import open_records
-from readers.loading.epochs import Epochs, Progress, Ranges, cut, divide, size_of
-from readers.loading.order import RECORDS_PER_TASK, WINDOW_RECORDS
-from readers.loading.positions import check_state, new_state
+from readers.loading.epochs import EpochProgress, Epochs, Ranges, cut, divide, size_of
+from readers.loading.states import check_kind, check_settings
 from readers.loading.stream import batches_of, rows_of, windows_of
+from readers.migrations import DATASET_STATE_VERSION, upgrade_dataset_state
 from readers.options import check_integer
 from readers.registry import Source
-from readers.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -29,10 +28,6 @@ else:
 
 __all__ = ["TaskDataset"]
 
-log = logging.getLogger("dataprep")
-
-# Version 2 is for orders that the first release didn't have: tasks of whole blocks, and mixes.
-_STATE_VERSION = 2
 # Slots of the tensor that a dataset shares with its copies in loader workers.
 _EPOCH, _LOADS, _WORKER_PASSES, _EPOCH_WAS_SET = range(4)
 
@@ -51,8 +46,8 @@ class TaskDataset(torch.utils.data.IterableDataset):
         drop_last: bool = False,
         shuffle: bool = False,
         seed: int = 0,
-        records_per_task: int = RECORDS_PER_TASK,
-        shuffle_window: int = WINDOW_RECORDS,
+        records_per_task: int | None = None,
+        shuffle_window: int | None = None,
         uneven: str = "pad",
         rank: int | None = None,
         world_size: int | None = None,
@@ -65,20 +60,18 @@ class TaskDataset(torch.utils.data.IterableDataset):
                 "With weights, give a list of sources: TaskDataset([a, b], weights=[3, 1])."
             )
         self._is_batched, self._drop_last = batch_size is not None, drop_last
-        self._batch_size = check_integer(
-            "batch_size", 1 if batch_size is None else batch_size, least=1
-        )
+        self._batch_size = _positive("batch_size", batch_size) or 1
         self._transform = transform
         rank, world_size = _place(rank, world_size)
         sources: Any = [source] if weights is None else source
         self._sources = [open_records("TaskDataset", one, decode, options) for one in sources]
-        self._epochs = epochs = Epochs(
+        self._epochs = Epochs(
             self._sources,
             weights,
             shuffle=shuffle,
             seed=seed,
-            records_per_task=check_integer("records_per_task", records_per_task, least=1),
-            shuffle_window=check_integer("shuffle_window", shuffle_window, least=1),
+            records_per_task=_positive("records_per_task", records_per_task),
+            shuffle_window=_positive("shuffle_window", shuffle_window),
             uneven=uneven,
             rank=rank,
             world_size=world_size,
@@ -87,14 +80,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
         self._loads = self._tracked_pass = 0
         self._loader_batch_size = 1
         # Whether the next pass goes on from `_progress`, or starts afresh.
-        self._progress, self._resuming = epochs.start(0), False
-        if spare := abs(epochs.positions - epochs.records):
-            log.warning(
-                "%s can't be divided evenly among %d ranks, so each epoch %s %d. "
-                "uneven='keep' gives each record exactly once, in shares that differ by one.",
-                *(counted(epochs.records, "record"), world_size),
-                *("repeats" if uneven == "pad" else "leaves out", spare),
-            )
+        self._progress, self._resuming = self._epochs.start(0), False
 
     @property
     def epoch(self) -> int:
@@ -111,14 +97,12 @@ class TaskDataset(torch.utils.data.IterableDataset):
     @property
     def padded(self) -> list[int]:
         """The numbers of the records that this epoch repeats, over all ranks."""
-        epochs = self._epochs
-        return epochs.order(self._current()).numbers(epochs.records, epochs.positions).tolist()
+        return self._epochs.spare(self._current(), "pad")
 
     @property
     def dropped(self) -> list[int]:
         """The numbers of the records that this epoch leaves out, over all ranks."""
-        epochs = self._epochs
-        return epochs.order(self._current()).numbers(epochs.positions, epochs.records).tolist()
+        return self._epochs.spare(self._current(), "drop")
 
     def __len__(self) -> int:
         """The records in this rank's share or, with `batch_size`, the batches."""
@@ -133,9 +117,8 @@ class TaskDataset(torch.utils.data.IterableDataset):
             if worker.id == 0:
                 self._shared[_WORKER_PASSES] += 1
             self._notice_loader()
-            parts = self._begin(worker.num_workers)
-            if not self._progress.divided:
-                self._progress.left = parts[worker.id]
+            lanes = self._begin(worker.num_workers)
+            self._progress.left = [lanes[0 if self._progress.divided else worker.id]]
         self._progress.divided = worker is not None
         return self._serve(self._progress)
 
@@ -156,17 +139,19 @@ class TaskDataset(torch.utils.data.IterableDataset):
         self._tracked_pass = int(self._shared[_WORKER_PASSES]) + 1
         self._loader_batch_size = loader.batch_size or 1
         batches = iter(loader)
-        parts, progress = self._begin(loader.num_workers), self._progress
-        size, turn = self._batch_size * self._loader_batch_size, -1
-        least = size - self._batch_size + 1 if loader.drop_last else 1
+        lanes, progress = self._begin(loader.num_workers), self._progress
+        size = self._batch_size * self._loader_batch_size
+        # The fewest records of which a worker makes one more of the loader's batches.
+        least = size - self._batch_size if loader.drop_last else 0
+        least += self._batch_size if self._drop_last else 1
         for batch in batches:
             # A loader asks its workers in turn, and passes over those that have run out.
-            turns = (n % len(parts) for n in range(turn + 1, turn + 1 + len(parts)))
-            turn = next(n for n in turns if size_of(parts[n]) >= least)
-            parts[turn] = cut(parts[turn], size, size_of(parts[turn]))
-            progress.left = [span for part in parts for span in part]
+            counts = (self._epochs.count(progress, lane) for lane in lanes)
+            turn = next(worker for worker, count in enumerate(counts) if count >= least)
+            lanes[turn] = cut(lanes[turn], size, size_of(lanes[turn]))
+            progress.left = lanes = lanes[turn + 1 :] + lanes[: turn + 1]
             yield batch
-        progress.left = []
+        progress.left = [[]]
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the epoch, as a small dict of JSON values."""
@@ -178,22 +163,22 @@ class TaskDataset(torch.utils.data.IterableDataset):
                 "torchdata's StatefulDataLoader and save the loader's state."
             )
         progress = self._progress if in_worker else self._current()
-        state = new_state(
-            "TaskDataset",
-            self._epochs.settings,
-            epoch=progress.epoch,
-            left=[list(span) for span in progress.left if span[0] < span[1]],
-            divided=progress.divided,
-        )
-        if progress.by_blocks:
-            state |= {"version": _STATE_VERSION, "cuts": list(progress.cuts)}
-        return state
+        return {
+            "kind": "TaskDataset",
+            "version": DATASET_STATE_VERSION,
+            "settings": dict(self._epochs.settings),
+            **vars(progress),
+            "left": [cut(lane, 0, size_of(lane)) for lane in progress.left],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
+        check_kind(state, "TaskDataset")
+        epochs = self._epochs
+        state = upgrade_dataset_state(state, self._sources, epochs.rank, epochs.world_size)
         # Once an epoch is over, nothing depends on how it was ordered or shared.
-        is_over = isinstance(state, Mapping) and state.get("left") == []
-        check_state(state, "TaskDataset", {} if is_over else self._epochs.settings, _STATE_VERSION)
+        if not (is_over := not any(state["left"])):
+            check_settings(state["settings"], epochs.settings)
         epoch, epoch_was_set = state["epoch"], bool(self._shared[_EPOCH_WAS_SET])
         if torch.utils.data.get_worker_info() is None:
             # A StatefulDataLoader loads as its pass starts, when the next epoch may be set already.
@@ -205,53 +190,51 @@ class TaskDataset(torch.utils.data.IterableDataset):
             self._shared[_EPOCH] = epoch
         elif epoch != self.epoch and not is_over:
             raise DataprepError(f"The state is from epoch {epoch}: set_epoch() to that.")
-        left = [list(span) for span in state["left"]]
-        by_blocks = self._epochs.by_blocks if is_over else state["version"] > 1
-        self._progress = Progress(
-            epoch, left, state["divided"], by_blocks, [*state.get("cuts", ())]
+        left = copy.deepcopy(state["left"])
+        self._progress = epochs.adopt(
+            EpochProgress(
+                epoch, state["order"], state["pool"], state["world_size"], left, state["divided"]
+            )
         )
         self._resuming, self._tracked_pass = True, 0
 
-    def _current(self) -> Progress:
+    def _current(self) -> EpochProgress:
         is_current = self._progress.epoch == self.epoch
         return self._progress if is_current else self._epochs.start(self.epoch)
 
     def _begin(self, workers: int) -> list[Ranges]:
-        """Start a pass, and give each worker's part of it."""
-        fresh = self._epochs.start(self.epoch)
-        progress = self._progress = self._current() if self._resuming else fresh
-        self._resuming, is_fresh = False, progress == fresh
-        if self._drop_last:
-            count = size_of(progress.left)
-            progress.left = cut(progress.left, 0, count - count % self._batch_size)
-        parts = divide(progress.left, workers, self._batch_size * self._loader_batch_size)
-        if is_fresh and progress.by_blocks and self._epochs.is_remote:
-            progress.cuts = [part[0][0] for part in parts if part and part[0][0]]
-        return parts
+        """Start a pass, and return each worker's lane."""
+        progress = self._current() if self._resuming else self._epochs.start(self.epoch)
+        self._progress, self._resuming = progress, False
+        workers = 1 if progress.divided else workers
+        lanes = divide(progress.left, workers, self._batch_size * self._loader_batch_size)
+        whole = self._batch_size if self._drop_last else 1
+        progress.left = [cut(lane, 0, size_of(lane) // whole * whole) for lane in lanes]
+        return progress.left
 
-    def _serve(self, progress: Progress) -> Iterator[Any]:
+    def _serve(self, progress: EpochProgress) -> Iterator[Any]:
         # Here and not in __iter__, where an error would end a persistent worker unexplained.
         if self._loads != self._shared[_LOADS]:
             raise DataprepError(
                 "load_state_dict() came after the loader's persistent workers had started, so "
                 "they can't see it. Make a new DataLoader."
             )
-        windows, transform = (
-            windows_of(self._sources, self._epochs.windows(progress)),
-            self._transform,
-        )
+        (lane,), size, transform = progress.left, self._batch_size, self._transform
+        windows = windows_of(self._sources, self._epochs.windows(progress, lane))
         if self._is_batched:
-            for batch, count in batches_of(windows, self._batch_size):
-                item = transform(batch) if transform else batch
-                progress.advance(count)
-                yield item
-            return
-        records = rows_of(windows)
-        for span in progress.left:
-            for done, record in zip(range(span[0] + 1, span[1] + 1), records, strict=False):
-                item = transform(record) if transform else record
-                span[0] = done
-                yield item
+            for batch, count in batches_of(windows, size):
+                if count == size or not self._drop_last:
+                    item = transform(batch) if transform else batch
+                    lane[:] = cut(lane, size, size_of(lane))
+                    yield item
+        else:
+            records = rows_of(windows)
+            for span in lane:
+                for done, record in zip(range(span[0] + 1, span[1] + 1), records, strict=False):
+                    item = transform(record) if transform else record
+                    span[0] = done
+                    yield item
+        lane.clear()
 
     def _notice_loader(self) -> None:
         if (loader := self._calling_loader()) is not None:
@@ -271,6 +254,10 @@ class TaskDataset(torch.utils.data.IterableDataset):
                 if is_loader and getattr(caller, "dataset", None) is self:
                     return caller
         return None
+
+
+def _positive(name: str, value: int | None) -> int | None:
+    return None if value is None else check_integer(name, value, least=1)
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

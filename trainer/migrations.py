@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import ast
+import itertools
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from readers.migrations import upgrade_origins
 from readers.redaction import conceal, new_salt
@@ -22,3 +26,42 @@ def upgrade_model_params(stored: dict[str, Any] | str | None) -> dict[str, Any] 
     Checkpoints of version 1 held them as Python source, and only if all were literals.
     """
     return conceal(ast.literal_eval(stored), new_salt()) if isinstance(stored, str) else stored
+
+
+class ReleasedOrder:
+    """The order of an epoch that a checkpoint of version 1 left unfinished.
+
+    Each shard was cut into tasks, which were shuffled without strata, laid end to end and cut into
+    windows of `window_records`. The methods are those of `readers.loading.order.EpochOrder`.
+    """
+
+    def __init__(self, counts: list[int], layout: Mapping[str, int], epoch: int) -> None:
+        self._layout, self._epoch = layout, epoch
+        shards = itertools.pairwise([0, *itertools.accumulate(counts)])
+        firsts = np.concatenate([np.arange(*span, layout["task_records"]) for span in shards])
+        order = self._permutation(len(firsts), 0)
+        self._ends = np.diff(firsts, append=sum(counts))[order].cumsum()
+        self._shifts = np.append(firsts[1:], sum(counts))[order] - self._ends
+        self.windows = -(-sum(counts) // layout["window_records"])
+
+    def window(self, index: int) -> np.ndarray:
+        """Return the numbers of one window's records, in the order in which they are served."""
+        size = self._layout["window_records"]
+        positions = np.arange(index * size, min((index + 1) * size, self._ends[-1]))
+        numbers = np.sort(positions + self._shifts[self._ends.searchsorted(positions, "right")])
+        return numbers[self._permutation(len(numbers), 1, index)]
+
+    def _permutation(self, count: int, *purpose: int) -> np.ndarray:
+        if not self._layout["shuffle"]:
+            return np.arange(count)
+        seeds = np.random.SeedSequence(self._layout["seed"], spawn_key=(self._epoch, *purpose))
+        return np.argsort(np.random.PCG64(seeds).random_raw(count), kind="stable")
+
+
+def released_order(
+    shards: Mapping[str, tuple[int, int]], layout: Mapping[str, int], epoch: int
+) -> ReleasedOrder | None:
+    """Return the epoch's order if its `layout` began in a checkpoint of version 1, else None."""
+    if "window_records" not in layout:
+        return None
+    return ReleasedOrder([count for _, count in shards.values()], layout, epoch)

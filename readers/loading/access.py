@@ -10,14 +10,15 @@ import numpy as np
 
 from readers.datasets.dataset import DatasetReader, warn_if_all_splits
 from readers.datasets.folder_keys import with_folder_keys
-from readers.loading.order import RECORDS_PER_TASK, WINDOW_RECORDS
-from readers.loading.records import Records
+from readers.loading.records import ReaderRecords
 from readers.loading.shards import ShardRecords
 from readers.loading.stream import rows_of
 from readers.registry import Source, open_reader
 
 
-def open_records(adapter: str, source: Source, decode: bool, options: dict[str, Any]) -> Records:
+def open_records(
+    adapter: str, source: Source, decode: bool, options: dict[str, Any]
+) -> ReaderRecords:
     """The records of a source, for the class named `adapter`. A `split` of None is all of it."""
     if options.get("split", "") is None:
         options = {name: value for name, value in options.items() if name != "split"}
@@ -30,7 +31,7 @@ def open_records(adapter: str, source: Source, decode: bool, options: dict[str, 
         for name in ("create_shards", "read_records", "read_batches")
     ):
         return ShardRecords(reader, decode)
-    return Records(reader, decode)
+    return ReaderRecords(reader, decode)
 
 
 class RandomAccess:
@@ -70,7 +71,7 @@ class RandomAccess:
     _getitems = __getitems__  # Grain's name for it.
 
     def __iter__(self) -> Iterator[Any]:
-        size = self._records.tasks(False, RECORDS_PER_TASK, WINDOW_RECORDS).window
+        size = self._records.cut(False, None, None).window
         numbers = (np.arange(at, min(at + size, len(self))) for at in range(0, len(self), size))
         records = rows_of(self._records.windows(numbers))
         return map(self._transform, records) if self._transform else records

@@ -1,44 +1,58 @@
-"""Divides epochs among ranks and their workers, and says how far one has come.
+"""Divides an epoch's positions among ranks and their workers, and says how far each has come.
 
-A rank's *share* is a range of the epoch's positions. What it has left is a few ranges within the
-share, which is nearly all the saved state, and which any number of workers can divide.
+The positions that are divided are the *pool*: the whole epoch, or what was left of it when the
+number of ranks changed. Each rank's *share* is an equal stretch of the pool, and each worker's
+*lane* is a stretch of the share. Lanes count from the start of the share, so ranks that are in
+step have the same lanes, and one rank's state tells what every rank has left.
 """
 
 from __future__ import annotations
 
-import bisect
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 
 from readers.errors import DataprepError, UsageError
-from readers.loading.order import Order, Tasks, quotas_by_weight
-from readers.loading.records import Records
+from readers.loading.order import EpochOrder, TaskCut, equal_windows, laps, quotas_by_weight
+from readers.loading.records import ReaderRecords
+from readers.wording import counted
 
 Ranges = list[list[int]]
 
 
-@dataclass
-class Progress:
-    """How far a pass over a share has come.
+class SavedOrder(TypedDict):
+    """How the sources are cut, as JSON. A resumed epoch keeps this, whatever the options are.
 
-    left: the positions that are still to be served.
-    divided: whether `left` is one worker's part already.
-    by_blocks: false for a state of the first release, which never made tasks of whole blocks.
-    cuts: positions at which windows start anew, so that no two workers fetch the same window.
+    Attributes:
+        tasks: For each source, `TaskCut.tasks`, or None for a task in each block.
+        window: For each source, `TaskCut.window`.
+        bounds: The bounds of the windows, or None for equal windows.
+    """
+
+    tasks: list[int | list[int] | None]
+    window: list[int]
+    bounds: list[int] | None
+
+
+@dataclass
+class EpochProgress:
+    """How far an epoch has come.
+
+    Attributes:
+        left: What is left of each worker's lane, starting with the worker whose turn is next.
+        divided: Whether `left` holds just the lane of the worker that this process is.
     """
 
     epoch: int
-    left: Ranges
+    order: SavedOrder
+    pool: Ranges
+    world_size: int
+    left: list[Ranges]
     divided: bool = False
-    by_blocks: bool = True
-    cuts: list[int] = field(default_factory=list)
-
-    def advance(self, count: int) -> None:
-        self.left = cut(self.left, count, size_of(self.left))
 
 
 class Epochs:
@@ -46,13 +60,13 @@ class Epochs:
 
     def __init__(
         self,
-        sources: Sequence[Records],
+        sources: Sequence[ReaderRecords],
         weights: Sequence[float] | None,
         *,
         shuffle: bool,
         seed: int,
-        records_per_task: int,
-        shuffle_window: int,
+        records_per_task: int | None,
+        shuffle_window: int | None,
         uneven: str,
         rank: int,
         world_size: int,
@@ -61,61 +75,113 @@ class Epochs:
             raise UsageError(f"uneven must be 'pad', 'drop' or 'keep', got {uneven!r}.")
         counts = [source.count for source in sources]
         self._quotas = counts if weights is None else quotas_by_weight(counts, list(weights))
-        is_mix = len(sources) > 1
-        if is_mix:
+        if is_mix := len(sources) > 1:
             _check_classes(sources)
-        self._shuffle, self._seed = shuffle, seed
-        is_random = shuffle or is_mix
-        self._tasks = [s.tasks(is_random, records_per_task, shuffle_window) for s in sources]
-        self._first_release_tasks = [Tasks(counts[0], records_per_task, shuffle_window)]
-        self.by_blocks = is_mix or (shuffle and self._tasks[0].of_blocks)
-        self.is_remote = any(source.is_remote for source in sources)
-        self.records = count = sum(counts)
-        spare = {"pad": -count % world_size, "drop": -(count % world_size), "keep": 0}[uneven]
-        self.positions = count + spare
-        self._first = self.positions * rank // world_size
-        self.share = self.positions * (rank + 1) // world_size - self._first
-        fingerprints = [source.reader.fingerprint() for source in sources]
-        self.settings: dict[str, Any] = {
-            "data fingerprint": " ".join(fingerprints),
-            "shuffle (seed, records_per_task, shuffle_window)": (
-                [seed, records_per_task, shuffle_window] if is_random else None
-            ),
-            "world_size": world_size,
+        self._sources, self._shuffle, self._seed = sources, shuffle, seed
+        self._uneven, self.rank, self.world_size = uneven, rank, world_size
+        cuts = [one.cut(shuffle or is_mix, records_per_task, shuffle_window) for one in sources]
+        self._order = SavedOrder(
+            tasks=[cut.tasks if isinstance(cut.tasks, int) else None for cut in cuts],
+            window=[cut.window for cut in cuts],
+            bounds=None,
+        )
+        self._records = sum(counts)
+        self.share = len(self._share(self._records, rank, world_size))
+        self.settings = {
+            "data fingerprint": " ".join(source.reader.fingerprint() for source in sources),
+            "shuffle": shuffle,
+            "seed": seed if shuffle or is_mix else None,
             "uneven": uneven,
-            # Ranks with equal shares are at equal positions, so one's state serves them all.
-            "rank": rank if uneven == "keep" else None,
+            "records from each source": self._quotas if is_mix else None,
         }
-        if is_mix:
-            self.settings["mix (shuffle, records from each source)"] = [shuffle, self._quotas]
+        self._announce_spare(self._records)
 
-    def start(self, epoch: int) -> Progress:
-        return Progress(epoch, [[0, self.share]], by_blocks=self.by_blocks)
+    def start(self, epoch: int) -> EpochProgress:
+        """Return the progress of an epoch that has not begun."""
+        return self._whole(epoch, self._order, [[0, self._records]])
 
-    def order(self, progress: Progress) -> Order:
-        is_older = self.by_blocks and not progress.by_blocks and len(self._tasks) == 1
-        tasks = self._first_release_tasks if is_older else self._tasks
-        return Order(tasks, self._quotas, self._shuffle, self._seed, progress.epoch)
+    def adopt(self, saved: EpochProgress) -> EpochProgress:
+        """Return saved progress for this number of ranks, dividing anew what all ranks had left."""
+        if not any(saved.left):
+            return EpochProgress(saved.epoch, self._order, [], self.world_size, [[]], saved.divided)
+        saved.order = saved.order or self._order
+        if saved.world_size == self.world_size:
+            return saved
+        left, size = sorted(itertools.chain(*saved.left)), size_of(saved.pool)
+        shares = (self._share(size, rank, saved.world_size) for rank in range(saved.world_size))
+        # Padding lies past the pool's end, so `cut` leaves it out.
+        spans = (span for share in shares for span in _within(share, left))
+        pool = [part for span in spans for part in cut(saved.pool, *span)]
+        self._announce_spare(size_of(pool))
+        return self._whole(saved.epoch, saved.order, pool, saved.divided)
 
-    def windows(self, progress: Progress) -> Iterator[np.ndarray]:
-        """The numbers of the records that are left now, one window at a time."""
-        order, cuts = self.order(progress), [0, *progress.cuts, self.share]
+    def windows(self, progress: EpochProgress, lane: Ranges) -> Iterator[np.ndarray]:
+        """Return the numbers of the records in a lane of this rank, a window at a time."""
+        return self._numbers(progress, self._in_pool(progress, lane))
 
-        def numbers(left: Ranges) -> Iterator[np.ndarray]:
-            for at, stop in left:
-                while at < stop:
-                    after = bisect.bisect_right(cuts, at)
-                    start = at - (at - cuts[after - 1]) % order.window
-                    end = min(start + order.window, cuts[after])
-                    yield order.mixed(self._first + start, self._first + end)[
-                        at - start : stop - start
-                    ]
-                    at = end
+    def count(self, progress: EpochProgress, lane: Ranges) -> int:
+        """Count the records in a lane of this rank. A short share has one position to spare."""
+        return size_of(self._in_pool(progress, lane))
 
-        return numbers([list(span) for span in progress.left])
+    def spare(self, progress: EpochProgress, uneven: str) -> list[int]:
+        """List the records that all ranks repeat ("pad") or leave out ("drop") in this epoch."""
+        size = size_of(progress.pool)
+        span = sorted([size, self._evened(size, self.world_size)])
+        windows = self._numbers(progress, [span] if uneven == self._uneven else [])
+        return [number for window in windows for number in window.tolist()]
+
+    def _whole(
+        self, epoch: int, order: SavedOrder, pool: Ranges, divided: bool = False
+    ) -> EpochProgress:
+        longest = -(-self._evened(size_of(pool), self.world_size) // self.world_size)
+        return EpochProgress(epoch, order, pool, self.world_size, [[[0, longest]]], divided)
+
+    def _evened(self, size: int, ranks: int) -> int:
+        """Return the number of positions in a pool of `size` after padding or dropping."""
+        return size + {"pad": -size % ranks, "drop": -(size % ranks), "keep": 0}[self._uneven]
+
+    def _share(self, size: int, rank: int, ranks: int) -> range:
+        size = self._evened(size, ranks)
+        return range(size * rank // ranks, size * (rank + 1) // ranks)
+
+    def _in_pool(self, progress: EpochProgress, lane: Ranges) -> Ranges:
+        return _within(self._share(size_of(progress.pool), self.rank, self.world_size), lane)
+
+    def _numbers(self, progress: EpochProgress, spans: Ranges) -> Iterator[np.ndarray]:
+        """Return the records at ranges of the pool. Past its end, the pool starts again."""
+        pool = progress.pool
+        wrapped = (part for span in spans for _, *part in laps(span[0], span[1], size_of(pool)))
+        return self._open(progress).at(span for part in wrapped for span in cut(pool, *part))
+
+    def _open(self, progress: EpochProgress) -> EpochOrder:
+        saved, cuts = progress.order, []
+        for one, tasks, window in zip(self._sources, saved["tasks"], saved["window"], strict=True):
+            listed = np.array(tasks) if isinstance(tasks, list) else tasks
+            cuts.append(TaskCut(one.count, one.block_firsts if listed is None else listed, window))
+        # No source then has more than its own window in memory.
+        count = max(
+            -(-n // window) for n, window in zip(self._quotas, saved["window"], strict=True)
+        )
+        return EpochOrder(
+            cuts,
+            np.array(saved["bounds"]) if saved["bounds"] else equal_windows(self._records, count),
+            seed=self._seed,
+            epoch=progress.epoch,
+            shuffle=self._shuffle,
+            quotas=self._quotas,
+        )
+
+    def _announce_spare(self, size: int) -> None:
+        if spare := abs(self._evened(size, self.world_size) - size):
+            logging.getLogger("dataprep").warning(
+                "%s can't be divided evenly among %d ranks, so an epoch %s %d. "
+                "uneven='keep' gives each record exactly once, in shares that differ by one.",
+                *(counted(size, "record"), self.world_size),
+                *("repeats" if self._uneven == "pad" else "leaves out", spare),
+            )
 
 
-def _check_classes(sources: Sequence[Records]) -> None:
+def _check_classes(sources: Sequence[ReaderRecords]) -> None:
     known = {tuple(names) for source in sources if (names := source.reader.metadata.class_names)}
     if len(known) > 1:
         raise DataprepError(
@@ -124,12 +190,18 @@ def _check_classes(sources: Sequence[Records]) -> None:
         )
 
 
+def _within(share: range, lane: Ranges) -> Ranges:
+    """Turn ranges that count from the start of a share into ranges of the pool."""
+    return [part for span in lane for part in cut([[share.start, share.stop]], *span)]
+
+
 def size_of(ranges: Ranges) -> int:
+    """Count the positions in `ranges`."""
     return sum(end - start for start, end in ranges)
 
 
 def cut(ranges: Ranges, skip: int, stop: int) -> Ranges:
-    """The positions number `skip` up to `stop` among those in `ranges`."""
+    """Return the positions number `skip` up to `stop` among those in `ranges`."""
     kept, passed = [], 0
     for start, end in ranges:
         span = [start + max(skip - passed, 0), min(end, start + stop - passed)]
@@ -138,8 +210,14 @@ def cut(ranges: Ranges, skip: int, stop: int) -> Ranges:
     return kept
 
 
-def divide(ranges: Ranges, workers: int, batch_size: int) -> list[Ranges]:
-    """Each worker's part. Only the last batch of all can be short."""
-    batches = -(-size_of(ranges) // batch_size)
+def divide(lanes: list[Ranges], workers: int, batch_size: int) -> list[Ranges]:
+    """Divide what is left into a lane for each worker, with at most one short batch among them.
+
+    Lanes that are already like that stay as they are, so a resumed pass has the same batches.
+    """
+    if len(lanes) == workers and sum(size_of(lane) % batch_size > 0 for lane in lanes) < 2:
+        return lanes
+    left = sorted(itertools.chain(*lanes))
+    batches = -(-size_of(left) // batch_size)
     bounds = [batches * worker // workers * batch_size for worker in range(workers + 1)]
-    return [cut(ranges, start, end) for start, end in itertools.pairwise(bounds)]
+    return [cut(left, start, end) for start, end in itertools.pairwise(bounds)]

@@ -2,25 +2,26 @@
 
 A window's blocks are read once, into one buffer, and checked there. Shuffling reorders only the
 records' places in it, and each value is copied when it is served. From a store, the next window is
-fetched while this one is served.
+fetched while this one is served, in requests that also bring the adjacent blocks of later windows.
 """
 
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import functools
 import itertools
 import logging
 import mmap
 from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from readers.arrow.buffers import bytes_of, gather
+from readers.arrow.buffers import bytes_of, gather, offsets_from
 from readers.datasets.dataset import DatasetReader
 from readers.errors import CorruptDataError
 from readers.examples.ordered import PADDING
@@ -30,25 +31,20 @@ from readers.formats.shard import BYTES_PER_REQUEST, ShardFile, runs_of
 from readers.io import storage
 from readers.io.ahead import STREAM_REQUESTS_AT_ONCE, map_ahead
 from readers.loading.decoding import step_of
-from readers.loading.order import RECORDS_PER_TASK, WINDOW_RECORDS, Tasks
-from readers.loading.records import Records, Window
+from readers.loading.order import ADJACENT_TASKS, TaskCut
+from readers.loading.records import WINDOW_BYTES, LoadedWindow, ReaderRecords, task_length
 
 log = logging.getLogger("dataprep")
 
-# These five decide the order of a shuffled epoch, so saved states rely on them.
-_SHUFFLED_BY_RECORDS_BYTES = 2 << 20
-_TASK_BYTES = 1 << 20
-_FEWEST_TASKS = 64
-_WINDOW_BYTES = 32 << 20
-_FEWEST_TASKS_IN_WINDOW = 8
-
+# A window holds at least this many blocks, however large another tool made them.
+_FEWEST_BLOCKS_IN_WINDOW = 8
 _UNSHUFFLED_LOCAL_BYTES = 4 << 20
-# A dataset up to this size is kept in memory once read, by lookups and by a pass from a store.
+# A dataset up to this size is kept in memory once lookups have read it.
 _HELD_BYTES = 16 << 20
 _SHARDS_KEPT_OPEN = 128
 
 
-class _Wanted(NamedTuple):
+class _WantedBlock(NamedTuple):
     """Some records of one block, by their ascending numbers in it. None stands for all."""
 
     shard: int
@@ -61,12 +57,15 @@ class _Wanted(NamedTuple):
 _Requests = dict[tuple[int, int], tuple[Future[Sequence[Buffer]], int]]
 
 
-class ShardRecords(Records):
+class ShardRecords(ReaderRecords):
+    """A dataset's records by number, read from its blocks without Arrow."""
+
     reader: DatasetReader
 
     def __init__(self, reader: DatasetReader, decode: bool) -> None:
         super().__init__(reader, decode)
-        self._size = sum(shard.size for shard in reader.shards)
+        self._starts = self._map.starts
+        self.stored_bytes = sum(shard.size for shard in reader.shards)
         self.is_remote = any(storage.is_remote(shard.path) for shard in reader.shards)
 
     @functools.cached_property
@@ -75,14 +74,16 @@ class ShardRecords(Records):
 
     @functools.cached_property
     def _held(self) -> Held:
-        return Held(4 * _HELD_BYTES if self._size <= _HELD_BYTES else 0, _HELD_BYTES)
+        return Held(4 * _HELD_BYTES if self.stored_bytes <= _HELD_BYTES else 0, _HELD_BYTES)
 
     def suggest_index(self) -> None:
-        """Say, once for a dataset, if its lookups would be much faster with `--random-access`."""
+        """Warn, once for a dataset, if `--random-access` would make its lookups much faster."""
         is_indexed = all(s.random_access for m in self.reader.manifests.values() for s in m.shards)
-        reads_much_more = self._size > BLOCK_BYTES > 2 * self._size / max(self.count, 1)
+        reads_much_more = (
+            self.stored_bytes > BLOCK_BYTES > 2 * self.stored_bytes / max(self.count, 1)
+        )
         if reads_much_more and not (is_indexed and self.reader.manifests):
-            _suggest_index(storage.parent(self._shards[0][0]))
+            _suggest_index(storage.parent(self._map.names[0]))
 
     def one(self, number: int) -> Any:
         return self.decoder.record(self._bytes(number)) if self._decode else self._bytes(number)
@@ -93,14 +94,14 @@ class ShardRecords(Records):
             opened = self._open.get(shard) or self._open_shard(shard)
             return opened.record(number - self._starts[shard])
         except (CorruptDataError, FileNotFoundError):
-            with self.reader.noticing_changes(self._shards[shard][0]):
+            with self.reader.noticing_changes(self._map.names[shard]):
                 raise
 
-    def _read(self, numbers: list[int]) -> list[bytes]:
+    def _read(self, numbers: list[int], gap: int) -> list[bytes]:
         if not self.is_remote:
             return list(map(self._bytes, numbers))
         if len(numbers) > 1 and numbers[-1] - numbers[0] < 2 * len(numbers):
-            return super()._read(numbers)
+            return super()._read(numbers, gap)
         return list(map_ahead(self._bytes, numbers))
 
     def _open_shard(self, shard: int) -> OpenShard:
@@ -111,54 +112,46 @@ class ShardRecords(Records):
         return opened
 
     def _file(self, shard: int) -> ShardFile:
-        return self.reader.shard_file(self._shards[shard][0])
+        return self.reader.shard_file(self._map.names[shard])
 
     def _files(self, shards: Sequence[int]) -> Iterator[ShardFile]:
         return map_ahead(self._file, shards) if self.is_remote else map(self._file, shards)
 
-    def tasks(self, shuffle: bool, records_per_task: int, window: int) -> Tasks:
-        if window < WINDOW_RECORDS or not self.count:
-            return Tasks(self.count, records_per_task, window)
-        if not shuffle:  # The order is the same for any window, so a sample of blocks will do.
+    def cut(self, shuffle: bool, records_per_task: int | None, window: int | None) -> TaskCut:
+        """Make a task of each block where that mixes well, so that no block is read often."""
+        if not self.count:
+            return TaskCut(0, 1, 1)
+        if not shuffle:  # The order is the same for any window, so one shard's blocks will do.
             blocks = self._file(int(np.diff(self._starts).argmax())).blocks
-            size = _WINDOW_BYTES if self.is_remote else _UNSHUFFLED_LOCAL_BYTES
-            window = size * sum(b.records for b in blocks) // sum(map(_weight, blocks)) + 1
-        if not shuffle or records_per_task != RECORDS_PER_TASK:
-            return Tasks(self.count, records_per_task, window)
-        if self._size <= _SHUFFLED_BY_RECORDS_BYTES:
-            return Tasks(self.count, records_per_task, window)
-        return self._tasks_of_blocks(window)
+            size = WINDOW_BYTES if self.is_remote else _UNSHUFFLED_LOCAL_BYTES
+            fitting = size * sum(b.records for b in blocks) // sum(map(_weight, blocks)) + 1
+            return TaskCut(self.count, self.count, window or fitting)
+        sizes = ((b.records, _weight(b)) for blocks in self.blocks() for b in blocks)
+        counts, weights = np.fromiter(sizes, (np.int64, 2)).T
+        self.block_firsts = offsets_from(counts)[:-1]
+        least = self.count * _FEWEST_BLOCKS_IN_WINDOW // len(counts)
+        window = window or max(self.count * WINDOW_BYTES // int(weights.sum()), least)
+        if records_per_task is None and least <= window < self.count:
+            return TaskCut(self.count, self.block_firsts, window)
+        length = task_length(self.reader, self.count, window, records_per_task)
+        return TaskCut(self.count, length, window)
 
-    def _tasks_of_blocks(self, window: int) -> Tasks:
-        """Tasks of whole blocks, so that an epoch reads each block once."""
-        task_bytes = min(self._size // _FEWEST_TASKS, _TASK_BYTES)
-        starts, total = [], 0
-        for first, file in zip(self._starts, self._files(range(len(self._shards))), strict=False):
-            size = task_bytes
-            for block, start in zip(file.blocks, file.firsts, strict=False):
-                if size >= task_bytes:
-                    starts.append(first + start)
-                    size = 0
-                size, total = size + _weight(block), total + _weight(block)
-        least = max(
-            self.count * _WINDOW_BYTES // total,
-            self.count * _FEWEST_TASKS_IN_WINDOW // len(starts),
-        )
-        window = least if window == WINDOW_RECORDS else max(window, least)
-        return Tasks(self.count, np.array(starts), window)
+    def blocks(self) -> Iterator[Sequence[Block]]:
+        return (file.blocks for file in self._files(range(len(self._map.names))))
 
-    def windows(self, wanted: Iterable[np.ndarray]) -> Generator[Window]:
+    def windows(self, wanted: Iterable[np.ndarray]) -> Generator[LoadedWindow]:
         buffer = _WindowBuffer()
         requests: _Requests = {}
         threads = ThreadPoolExecutor(STREAM_REQUESTS_AT_ONCE)
+        plans = map(self._plan, wanted)
+        coming = collections.deque(
+            itertools.islice(plans, ADJACENT_TASKS + 1 if self.is_remote else 1)
+        )
         try:
-            plans = itertools.chain(map(self._plan, wanted), [None])
-            for plan, following in itertools.pairwise(plans):
-                assert plan is not None
-                blocks, order = plan
+            while coming:
                 if self.is_remote:
-                    needed = [blocks, following[0] if following else []]
-                    requests = self._request(needed, requests, threads.submit)
+                    requests = self._request([plan[0] for plan in coming], requests, threads)
+                blocks, order = coming.popleft()
                 buffer.clear()
                 for one in blocks:
                     try:
@@ -167,15 +160,18 @@ class ShardRecords(Records):
                         with self.reader.noticing_changes(one.file.path):
                             raise
                 yield self._window_of(buffer.spans(order))
+                coming.extend(itertools.islice(plans, 1))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _window_of(self, spans: Spans) -> Window:
+    def _window_of(self, spans: Spans) -> LoadedWindow:
         rows, columns = functools.partial(self.decoder.rows, spans), self.decoder.columns
-        return Window(len(spans.starts), step_of(spans), rows, lambda at: columns(spans.part(at)))
+        return LoadedWindow(
+            len(spans.starts), step_of(spans), rows, lambda at: columns(spans.part(at))
+        )
 
-    def _plan(self, numbers: np.ndarray) -> tuple[list[_Wanted], np.ndarray]:
-        """The blocks that hold these records, and each record's place among their wanted rows."""
+    def _plan(self, numbers: np.ndarray) -> tuple[list[_WantedBlock], np.ndarray]:
+        """Find the blocks that hold `numbers`, and each record's place among the wanted rows."""
         numbers, order = np.unique(numbers, return_inverse=True)
         shards = list(_groups(numbers.tolist(), self._starts))
         files = self._files([shard for shard, _, _ in shards])
@@ -186,25 +182,34 @@ class ShardRecords(Records):
                 block = file.blocks[place]
                 is_whole = last - first == block.records
                 rows = None if is_whole else in_shard[first:last] - file.firsts[place]
-                plan.append(_Wanted(shard, file, block, rows))
+                plan.append(_WantedBlock(shard, file, block, rows))
         return plan, order
 
     def _request(
-        self, windows: list[list[_Wanted]], earlier: _Requests, submit: Callable[..., Any]
+        self, windows: list[list[_WantedBlock]], earlier: _Requests, threads: ThreadPoolExecutor
     ) -> _Requests:
-        """The requests for these windows' blocks. Those not among the earlier ones are started."""
-        requests = dict(earlier) if self._size <= _HELD_BYTES else {}
-        for window in windows:
-            for (shard, file), group in itertools.groupby(window, lambda one: one[:2]):
-                blocks = {(shard, one.block.offset): one.block for one in group if file.is_remote}
-                requests |= {key: earlier[key] for key in blocks if key in earlier}
-                missing = [block for key, block in blocks.items() if key not in requests]
-                for run in runs_of(missing, BYTES_PER_REQUEST):
-                    request = submit(file.fetch, run)
-                    requests |= {(shard, b.offset): (request, n) for n, b in enumerate(run)}
+        """Request the blocks of the first two windows, with adjacent blocks of the later ones.
+
+        The result holds the new requests, and the `earlier` ones that these windows still need.
+        """
+        needed = {(one.shard, one.block.offset): one for window in windows for one in window}
+        requests = {key: earlier[key] for key in earlier if key in needed}
+        soon = {(one.shard, one.block.offset): 1 for one in itertools.chain(*windows[1:2])}
+        soon |= {(one.shard, one.block.offset): 0 for one in windows[0]}
+        missing = (needed[key] for key in sorted(needed.keys() - requests.keys()))
+        runs = [
+            (min(soon.get((shard, block.offset), 2) for block in run), shard, file, run)
+            for (shard, file), group in itertools.groupby(missing, lambda one: one[:2])
+            if file.is_remote
+            for run in runs_of((one.block for one in group), BYTES_PER_REQUEST)
+        ]
+        for window, shard, file, run in sorted(runs, key=lambda one: one[0]):
+            if window < 2:
+                request = threads.submit(file.fetch, run)
+                requests |= {(shard, block.offset): (request, n) for n, block in enumerate(run)}
         return requests
 
-    def _load(self, wanted: _Wanted, requests: _Requests, buffer: _WindowBuffer) -> None:
+    def _load(self, wanted: _WantedBlock, requests: _Requests, buffer: _WindowBuffer) -> None:
         shard, file, block, rows = wanted
         room = buffer.room(block.size)
         if file.is_remote:
@@ -224,7 +229,7 @@ class _WindowBuffer:
     """Memory for one window after another. Its pages cost nothing until they are written to."""
 
     def __init__(self) -> None:
-        self._memory = _allocate(2 * _WINDOW_BYTES)
+        self._memory = _allocate(2 * WINDOW_BYTES)
         self.clear()
 
     def clear(self) -> None:
@@ -234,13 +239,14 @@ class _WindowBuffer:
         self._blocks: list[tuple[int, int, int, int]] = []
 
     def room(self, size: int) -> memoryview:
-        """Where the next `size` bytes go."""
+        """Return the memory where the next `size` bytes go, growing the buffer if need be."""
         if (needed := self._size + size + PADDING) > len(self._memory):
             used, self._memory = memoryview(self._memory)[: self._size], _allocate(2 * needed)
             self._memory[: self._size] = used
         return memoryview(self._memory)[self._size : self._size + size]
 
     def add(self, frames: Frames, is_in_place: bool) -> None:
+        """Append a block's records, copying them unless they were read into `room`."""
         data, bounds, before, after = frames
         if not is_in_place:
             self.room(len(data))[:] = data
@@ -249,7 +255,7 @@ class _WindowBuffer:
         self._size += len(data)
 
     def spans(self, order: np.ndarray) -> Spans:
-        """The records that were added, each given by its place among them."""
+        """Return where the added records lie. `order` picks them by their places."""
         place, before, after, counts = np.array(self._blocks, np.int64).reshape(-1, 4).T
         block = np.arange(len(counts)).repeat(counts - 1)[order]
         bounds, first = np.array(self._bounds, np.int64), order + block
@@ -266,12 +272,12 @@ def _allocate(size: int) -> mmap.mmap:
 
 
 def _weight(block: Block) -> int:
-    """About the memory that a block takes, compressed or not."""
+    """Estimate the memory that a block takes once it is decompressed."""
     return max(block.size, BLOCK_BYTES)
 
 
 def _groups(numbers: list[int], firsts: list[int]) -> Iterator[tuple[int, int, int]]:
-    """Each range between `firsts` that holds some of the sorted `numbers`, and their slice."""
+    """Yield each range between `firsts` that holds sorted `numbers`, with those numbers' slice."""
     at = 0
     while at < len(numbers):
         which = bisect.bisect_right(firsts, numbers[at]) - 1

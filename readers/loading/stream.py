@@ -10,15 +10,16 @@ import numpy as np
 
 from readers.arrow.buffers import offsets_from
 from readers.loading.columns import Columns, concatenate, take, unmask
-from readers.loading.records import Records, Window
+from readers.loading.records import LoadedWindow, ReaderRecords
 
 
-def rows_of(windows: Iterable[Window]) -> Iterator[Any]:
+def rows_of(windows: Iterable[LoadedWindow]) -> Iterator[Any]:
+    """Return the windows' records, one at a time."""
     return itertools.chain.from_iterable(window.rows() for window in windows)
 
 
-def batches_of(windows: Iterable[Window], size: int) -> Iterator[tuple[Columns, int]]:
-    """Batches with their lengths. All but the last have `size` records."""
+def batches_of(windows: Iterable[LoadedWindow], size: int) -> Iterator[tuple[Columns, int]]:
+    """Yield batches with their lengths. All but the last have `size` records."""
     begun: list[tuple[Columns, int]] = []
     missing = size
     for window in windows:
@@ -40,8 +41,10 @@ def batches_of(windows: Iterable[Window], size: int) -> Iterator[tuple[Columns, 
         yield unmask(concatenate(begun)), size - missing
 
 
-def windows_of(sources: Sequence[Records], wanted: Iterable[np.ndarray]) -> Iterator[Window]:
-    """A window for each array of numbers, which count through the sources end to end."""
+def windows_of(
+    sources: Sequence[ReaderRecords], wanted: Iterable[np.ndarray]
+) -> Iterator[LoadedWindow]:
+    """Load a window for each array of numbers, which count through the sources end to end."""
     if len(sources) == 1:
         return sources[0].windows(wanted)
     bases = offsets_from(np.array([source.count for source in sources]))
@@ -58,8 +61,8 @@ def windows_of(sources: Sequence[Records], wanted: Iterable[np.ndarray]) -> Iter
     )
 
 
-def _interleave(windows: Sequence[Window], sources: np.ndarray) -> Window:
-    """One window of several. `sources` says which of them each record comes from."""
+def _interleave(windows: Sequence[LoadedWindow], sources: np.ndarray) -> LoadedWindow:
+    """Merge windows into one. `sources` says which window each record comes from."""
     places = [np.flatnonzero(sources == source) for source in range(len(windows))]
 
     def slices(part: slice) -> dict[int, slice]:
@@ -75,4 +78,4 @@ def _interleave(windows: Sequence[Window], sources: np.ndarray) -> Window:
         return take(concatenate(parts), sources[part].argsort(kind="stable").argsort())
 
     step = min(window.step * len(sources) // window.size for window in windows if window.size)
-    return Window(len(sources), step, rows, columns)
+    return LoadedWindow(len(sources), step, rows, columns)

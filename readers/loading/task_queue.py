@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 import uuid
@@ -10,10 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from readers.base import Task, digest
-from readers.errors import DataprepError
-from readers.loading.positions import check_state, new_state, permutation
+from readers.errors import DataprepError, check_version
+from readers.loading.order import permutation
+from readers.loading.states import check_kind, check_settings
 from readers.options import check_integer
 from readers.registry import Source, open_reader
+
+_STATE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class TaskQueue:
             "shuffle seed": self._seed,
         }
         self._lock = threading.Lock()
-        self._orders: dict[int, Any] = {}
+        self._order = functools.lru_cache(2)(functools.partial(permutation, len(self._tasks), seed))
         # Tasks are known by position: the epoch times the task count, plus the place in its order.
         self._next = 0
         self._returned: list[int] = []
@@ -126,16 +130,19 @@ class TaskQueue:
         """JSON values for `load_state_dict`. Tasks that are running now count as not begun."""
         with self._lock:
             unfinished = sorted([*self._returned, *(r.position for r in self._running.values())])
-            return new_state(
-                "TaskQueue",
-                self._settings,
-                next=self._next,
-                unfinished=[[at, list(self._failures.get(at, ()))] for at in unfinished],
-            )
+            return {
+                "kind": "TaskQueue",
+                "version": _STATE_VERSION,
+                "settings": dict(self._settings),
+                "next": self._next,
+                "unfinished": [[at, list(self._failures.get(at, ()))] for at in unfinished],
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. `epochs` and `max_retries` may have been raised since."""
-        check_state(state, "TaskQueue", self._settings)
+        check_kind(state, "TaskQueue")
+        check_version("This TaskQueue state", state["version"], _STATE_VERSION)
+        check_settings(state["settings"], self._settings)
         if state["next"] > self._total:
             raise DataprepError("The state is past this queue's last epoch. Raise `epochs`.")
         with self._lock:
@@ -145,12 +152,7 @@ class TaskQueue:
 
     def _task(self, position: int) -> Task:
         epoch, place = divmod(position, len(self._tasks))
-        if self._seed is None:
-            return self._tasks[place]
-        if epoch not in self._orders:
-            self._orders.pop(epoch - 2, None)
-            self._orders[epoch] = permutation(len(self._tasks), self._seed, epoch)
-        return self._tasks[self._orders[epoch][place]]
+        return self._tasks[place if self._seed is None else self._order(epoch)[place]]
 
     def _take_back(self, ids: list[str], reason: str) -> int:
         for id in ids:

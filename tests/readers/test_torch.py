@@ -1,3 +1,4 @@
+import collections
 import itertools
 import json
 import os
@@ -105,10 +106,45 @@ def test_the_number_of_workers_may_change_at_every_restart():
         loader = loader_of(dataset, batch_size=4, num_workers=workers)
         seen += flat(itertools.islice(dataset.track(loader), steps))
         state = dataset.state_dict()
-    assert sorted(seen) == list(range(61)) and state["left"] == []
+    assert sorted(seen) == list(range(61)) and not any(state["left"])
     wider = make(30, 31, rank=0, world_size=4)
     wider.load_state_dict(state)
     assert list(wider) == []
+
+
+@pytest.mark.parametrize("options", [{}, {"uneven": "keep", "rank": 0, "world_size": 2}])
+def test_a_resumed_loader_gives_the_very_same_batches(options):
+    def run(state=None):
+        dataset = make(30, 35, **options)
+        if state:
+            dataset.load_state_dict(json.loads(json.dumps(state)))
+        batches = dataset.track(loader_of(dataset, batch_size=4, num_workers=3))
+        return [(batch, dataset.state_dict()) for batch in batches]
+
+    whole = run()
+    for stop in (1, 5):
+        assert run(whole[stop - 1][1]) == whole[stop:]
+
+
+@given(
+    st.integers(0, 90),
+    st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 6)), max_size=3),
+    st.sampled_from(["keep", "pad"]),
+)
+def test_the_ranks_may_change_at_every_restart(count, stops, uneven):
+    seen, padded, state = [], [], None
+    for ranks, size, steps in [*stops, (3, 2, None)]:
+        options = {"world_size": ranks, "uneven": uneven, "batch_size": size, "transform": list}
+        datasets = [make(count, rank=rank, **options) for rank in range(ranks)]
+        for dataset in datasets:
+            if state:
+                dataset.load_state_dict(json.loads(json.dumps(state)))
+            seen += map(int, flat(itertools.islice(dataset, steps)))
+        padded += datasets[0].padded
+        state = datasets[0].state_dict()
+    counts = collections.Counter(seen)
+    assert sorted(counts) == list(range(count))
+    assert counts <= collections.Counter([*range(count), *padded])
 
 
 def test_persistent_workers_follow_the_epoch():
@@ -130,12 +166,12 @@ def test_persistent_workers_follow_the_epoch():
 def test_state_is_refused_where_it_would_be_wrong():
     dataset = make(20)
     state = dataset.state_dict()
-    for other in (make(21), make(20, seed=1), make(20, rank=0, world_size=2)):
+    for other in (make(21), make(20, seed=1), make(20, shuffle=False)):
         with pytest.raises(DataprepError, match="lost or repeated"):
             other.load_state_dict(state)
     loader = loader_of(dataset, num_workers=1)
     next(dataset.track(loader))
-    assert dataset.state_dict()["left"] == [[1, 20]]
+    assert dataset.state_dict()["left"] == [[[1, 20]]]
     next(iter(loader))
     with pytest.raises(DataprepError, match="track"):
         dataset.state_dict()

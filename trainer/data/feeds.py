@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from readers.base import Reader, Task
-from readers.datasets.dataset import DatasetReader
+from readers.base import Task
 from readers.errors import DataprepError
-from readers.files.base import FileReader
+from readers.loading.records import record_bytes, task_length
+from readers.tensorflow import Batch
 from trainer.data.pipeline import Batches, Pipeline, count_examples, read_tasks
 from trainer.data.windows import (
     MAX_WINDOW_RECORDS,
     Cursor,
     EpochPlan,
-    Layout,
     Position,
+    choose_layout,
     count_records,
     share_of_batch,
 )
@@ -27,9 +27,6 @@ from trainer.group import Group
 from trainer.options import Order
 
 _CHUNK_BYTES = 1 << 20
-_PROBED_RECORDS = 32
-# Any range of records or files is cheap to read. A table pays for each start, so it gets few.
-_TASKS_PER_WINDOW = {True: 256, False: 16}
 
 
 class Feed(ABC):
@@ -41,20 +38,21 @@ class Feed(ABC):
         self._next: Any = None
 
     def begin(self, epoch: int, position: Any) -> None:
-        """Starts an epoch, or goes on from a value of `position()`."""
+        """Start an epoch, or go on from a value of `position()`."""
         self._batches = iter(self._epoch(epoch, position))
         self._next = next(self._batches, None)
 
     def peek(self) -> Any:
-        """The batch that `take` will give, or None at the end of this worker's data."""
+        """Return the batch that `take` will give, or None at the end of this worker's data."""
         return self._next
 
     def take(self) -> Any:
+        """Return the next batch, and count it as trained on."""
         batch, self._next = self._next, next(self._batches, None)
         return batch
 
     def position(self) -> Any:
-        """What all the workers have taken, as JSON."""
+        """Return, as JSON, how far all the workers have come. None if the feed can't resume."""
         return None
 
     @abstractmethod
@@ -73,7 +71,7 @@ class PlainFeed(Feed):
 
 
 class WindowFeed(Feed):
-    """A reader's records in the order that `trainer.data.windows` gives."""
+    """A reader's records in the epoch's order, passed through a pipeline stripe by stripe."""
 
     def __init__(self, pipeline: Pipeline, group: Group, options: Order) -> None:
         if options.batch_size < group.size:
@@ -86,13 +84,14 @@ class WindowFeed(Feed):
         self._pipeline, self._group = pipeline, group
         self._shards = pipeline.reader.create_shards()
         self.records = count_records(self._shards)
-        capacity = int(options.window_mb * 2**20 / _record_bytes(pipeline.reader))
+        capacity = int(options.window_mb * 2**20 / record_bytes(pipeline.reader))
         capacity = group.gather(min(max(capacity, options.batch_size), MAX_WINDOW_RECORDS))[0]
-        tasks = _TASKS_PER_WINDOW[isinstance(pipeline.source, DatasetReader | FileReader)]
-        self._layout = Layout.choose(
+        self._layout = choose_layout(
             self.records,
             capacity=capacity,
-            task_records=options.records_per_task or max(capacity // tasks, 1),
+            task_records=task_length(
+                pipeline.source, self.records, capacity, options.records_per_task
+            ),
             workers=group.size,
             batch_size=options.batch_size,
             seed=options.seed,
@@ -101,7 +100,7 @@ class WindowFeed(Feed):
         self._start = Position(self._layout)
         self._stripe_count = 0
         self._cursor: Cursor | None = None
-        self._all_records: Window | None = None
+        self._all_records: _ArrowWindow | None = None
 
     def position(self) -> dict[str, Any]:
         return self._start.advanced(self._stripe_count, self._group.gather(self._cursor)).to_json()
@@ -123,43 +122,32 @@ class WindowFeed(Feed):
         self._cursor = None
 
     def _open(self, plan: EpochPlan, stripe: int, taken: int) -> Batches:
-        tasks = plan.tasks(stripe)
-
-        def chunks() -> Iterator[Any]:
-            yield from self._read(tasks).chunks(plan.order(stripe))
+        def chunks() -> Iterator[Batch]:
+            tasks, places = plan.stripe(stripe)
+            yield from self._read(tasks).chunks(places)
 
         return self._pipeline.batches(chunks, self._batch_size, skip=taken, seed=plan.seed(stripe))
 
-    def _read(self, tasks: list[Task]) -> Window:
+    def _read(self, tasks: list[Task]) -> _ArrowWindow:
         if sum(task.end - task.start for task in tasks) < self.records:
-            return Window(read_tasks(self._pipeline.reader, tasks))
+            return _ArrowWindow(read_tasks(self._pipeline.reader, tasks))
         if self._all_records is None:
-            self._all_records = Window(read_tasks(self._pipeline.reader, tasks))
+            self._all_records = _ArrowWindow(read_tasks(self._pipeline.reader, tasks))
         return self._all_records
 
 
-class Window:
+class _ArrowWindow:
     """Records in memory, as one Arrow array of bytes or one batch of rows."""
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Batch]) -> None:
         parts = list(batches)
         if isinstance(parts[0], pa.RecordBatch):
             self._records = pa.concat_batches(parts)
         else:
             self._records = pa.concat_arrays(parts)
 
-    def chunks(self, order: np.ndarray) -> Iterator[Any]:
+    def chunks(self, order: np.ndarray) -> Iterator[Batch]:
+        """Yield the records at the places in `order`, about a megabyte at a time."""
         size = max(_CHUNK_BYTES * len(self._records) // max(self._records.nbytes, 1), 1)
         for start in range(0, len(order), size):
             yield self._records.take(order[start : start + size])
-
-
-def _record_bytes(reader: Reader) -> float:
-    """The size of a record in memory, judged by the start of a few shards."""
-    shards = [(name, span) for name, span in reader.create_shards().items() if span[1]]
-    tasks = [
-        Task(name, first, first + min(count, _PROBED_RECORDS))
-        for name, (first, count) in dict([shards[0], shards[len(shards) // 2], shards[-1]]).items()
-    ]
-    batches = list(read_tasks(reader, tasks))
-    return max(sum(batch.nbytes for batch in batches) / sum(map(len, batches)), 1)

@@ -1,9 +1,8 @@
-"""The order of an epoch, as pure functions of the seed, the epoch and the shards.
+"""Deals the windows of `readers.loading.order` to the workers, and says how far they have come.
 
-The shards are cut into short tasks, which are shuffled and laid end to end. That sequence is cut
-into windows that fit in memory, and a window's records are shuffled again. A *stripe* is one
-worker's share of a window: all of it, unless all the data is one window and the workers share that.
-`dataset_fn` runs on each stripe afresh, so a position is a count of examples in each open one.
+A *stripe* is one worker's share of a window: all of it, unless all the data is one window and the
+workers share that. `dataset_fn` runs on each stripe afresh and may drop or add examples, so a
+position is a count of examples in each open stripe.
 """
 
 from __future__ import annotations
@@ -15,129 +14,91 @@ from typing import Any
 import numpy as np
 
 from readers.base import Task
+from readers.loading.order import EpochOrder, TaskCut, equal_windows
+from readers.loading.records import ShardMap
+from trainer.migrations import released_order
 
 Shards = Mapping[str, tuple[int, int]]
 Cursor = tuple[int, int]  # A stripe, and how many of its examples are trained on.
+# All that fixes an epoch's order, as JSON. A resumed epoch keeps it, whatever the new options are.
+EpochLayout = Mapping[str, int]
 
 MAX_WINDOW_RECORDS = 1 << 20
-_MAX_TASKS = 1 << 22
 
 
-@dataclass(frozen=True)
-class Layout:
-    """All that fixes an epoch's order. A resumed epoch keeps it, whatever the new options are.
-
-    stripes: how many stripes each window has."""
-
-    seed: int
-    shuffle: bool
-    task_records: int
-    window_records: int
-    stripes: int
-    batch_size: int
-
-    @classmethod
-    def choose(
-        cls,
-        records: int,
-        *,
-        capacity: int,
-        task_records: int,
-        workers: int,
-        batch_size: int,
-        seed: int,
-        shuffle: bool,
-    ) -> Layout:
-        """`capacity` is the number of records that a window has room for."""
-        task_records = max(task_records, _divide_up(records, _MAX_TASKS))
-        if records <= capacity:
-            return cls(seed, shuffle, task_records, records, workers, batch_size)
-        # Equal windows, as many for each worker, made of whole batches.
-        windows = _round_up(_divide_up(records, capacity), workers)
-        size = _round_up(_divide_up(records, windows), max(batch_size // workers, 1))
-        return cls(seed, shuffle, task_records, size, 1, batch_size)
+def choose_layout(
+    records: int,
+    *,
+    capacity: int,
+    task_records: int,
+    workers: int,
+    batch_size: int,
+    seed: int,
+    shuffle: bool,
+) -> EpochLayout:
+    """Choose equal windows of about `capacity` records in whole batches, as many per worker."""
+    fits = records <= capacity
+    return {
+        "seed": seed,
+        "shuffle": shuffle,
+        "task_records": task_records,
+        "windows": 1 if fits else -(-records // (capacity * workers)) * workers,
+        "unit": max(batch_size // workers, 1),
+        "stripes": workers if fits else 1,
+        "batch_size": batch_size,
+    }
 
 
 class EpochPlan:
-    def __init__(self, shards: Shards, layout: Layout, epoch: int) -> None:
-        self._layout, self._epoch = layout, epoch
-        self._names = list(shards)
-        self._firsts, self._counts = np.array(list(shards.values()), np.int64).reshape(-1, 2).T
-        per_shard = _divide_up(self._counts, layout.task_records)
-        self._first_task = np.cumsum(per_shard) - per_shard
-        self._order = np.arange(per_shard.sum())
-        if layout.shuffle:
-            self._order = self._permutation(len(self._order), 0)
-        shard, start = self._locate(self._order)
-        self._ends = np.cumsum(np.minimum(self._counts[shard] - start, layout.task_records))
-        self.records = int(self._counts.sum())
-        self.stripe_count = _divide_up(self.records, layout.window_records) * layout.stripes
-        self.pieces = self.stripe_count
+    """What to read for each stripe of an epoch, and in which order to serve it."""
 
-    def tasks(self, stripe: int) -> list[Task]:
-        """What to read for a stripe, in the shards' own order, with neighbours joined."""
-        size = self._layout.window_records
-        low = stripe // self._layout.stripes * size
-        high = min(low + size, self.records)
-        first, last = np.searchsorted(self._ends, [low, high - 1], side="right")
-        ends = self._ends[first : last + 1]
-        begins = np.concatenate([[self._ends[first - 1] if first else 0], ends[:-1]])
-        shard, start = self._locate(self._order[first : last + 1])
-        shift = self._firsts[shard] + start - begins
-        spans = np.stack([shard, shift + begins.clip(low), shift + ends.clip(max=high)], 1)
-        tasks: list[Task] = []
-        for index, begin, end in sorted(spans.tolist()):
-            name = self._names[index]
-            if tasks and (tasks[-1].shard_name, tasks[-1].end) == (name, begin):
-                begin = tasks.pop().start
-            tasks.append(Task(name, begin, end))
-        return tasks
+    def __init__(self, shards: Shards, layout: EpochLayout, epoch: int) -> None:
+        self._layout, self._epoch, self._map = layout, epoch, ShardMap(shards)
+        records = count_records(shards)
+        self._order = released_order(shards, layout, epoch) or EpochOrder(
+            [TaskCut(records, layout["task_records"], -(-records // layout["windows"]))],
+            equal_windows(records, layout["windows"], layout["unit"]),
+            seed=layout["seed"],
+            epoch=epoch,
+            shuffle=bool(layout["shuffle"]),
+        )
+        self.stripe_count = self._order.windows * layout["stripes"]
 
-    def order(self, stripe: int) -> np.ndarray:
-        """The stripe's records, as places among those that its tasks give."""
-        layout = self._layout
-        window, within = divmod(stripe, layout.stripes)
-        count = min(layout.window_records, self.records - window * layout.window_records)
-        places = np.arange(count)
-        order = self._permutation(count, 1, window) if layout.shuffle else places
+    def stripe(self, stripe: int) -> tuple[list[Task], np.ndarray]:
+        """Return the tasks of a stripe's window, and the stripe's places among their records."""
+        stripes = self._layout["stripes"]
+        window, within = divmod(stripe, stripes)
+        numbers, places = np.unique(self._order.window(window), return_inverse=True)
         # Each stripe has its share of every global batch, so the batches are one process's.
-        return order[places % layout.batch_size % layout.stripes == within]
+        is_mine = np.arange(len(places)) % self._layout["batch_size"] % stripes == within
+        return [task for task, _ in self._map.tasks(numbers)], places[is_mine]
 
     def seed(self, stripe: int) -> int:
-        """The seed of whatever is random in `dataset_fn`."""
-        return int(self._bits(2, stripe).random_raw() >> 33)
-
-    def _locate(self, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shard = np.searchsorted(self._first_task, tasks, side="right") - 1
-        return shard, (tasks - self._first_task[shard]) * self._layout.task_records
-
-    def _bits(self, *purpose: int) -> np.random.PCG64:
-        key = (self._epoch, *purpose)
-        return np.random.PCG64(np.random.SeedSequence(self._layout.seed, spawn_key=key))
-
-    def _permutation(self, count: int, *purpose: int) -> np.ndarray:
-        # NumPy keeps a bit generator's stream the same in every release, but not `permutation`,
-        # and a checkpoint's position must mean the same records after an upgrade.
-        return np.argsort(self._bits(*purpose).random_raw(count), kind="stable")
+        """Return the seed of whatever is random in `dataset_fn`, for one stripe."""
+        seeds = np.random.SeedSequence(self._layout["seed"], spawn_key=(self._epoch, 2, stripe))
+        return int(np.random.PCG64(seeds).random_raw() >> 33)
 
 
 @dataclass(frozen=True)
 class Position:
-    """How far an epoch is. Stripes from `frontier` on are untouched, and those before it are
-    finished unless `open` gives the number of their examples that are trained on."""
+    """How far an epoch has come.
 
-    layout: Layout
+    Stripes from `frontier` on are untouched. Those before it are finished, unless `open` gives the
+    number of their examples that are trained on.
+    """
+
+    layout: EpochLayout
     frontier: int = 0
     open: dict[int, int] = field(default_factory=dict)
 
     def lane(self, stripe_count: int, rank: int, workers: int) -> Iterator[Cursor]:
-        """The stripes that are left for one worker, in order."""
+        """Yield the stripes that are left for one worker, in order."""
         for stripe in (*sorted(self.open), *range(self.frontier, stripe_count)):
             if stripe % workers == rank:
                 yield stripe, self.open.get(stripe, 0)
 
     def advanced(self, stripe_count: int, cursors: Sequence[Cursor | None]) -> Position:
-        """The position when each worker has come to its cursor; None is the end of its lane."""
+        """Return the position when each worker is at its cursor, or with None at its lane's end."""
         reached = [stripe_count if cursor is None else cursor[0] + 1 for cursor in cursors]
         frontier = max(self.frontier, *reached)
         left: dict[int, int] = {}
@@ -149,11 +110,11 @@ class Position:
 
     def to_json(self) -> dict[str, Any]:
         pairs = sorted(self.open.items())
-        return {"layout": vars(self.layout), "frontier": self.frontier, "open": pairs}
+        return {"layout": dict(self.layout), "frontier": self.frontier, "open": pairs}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Position:
-        return cls(Layout(**stored["layout"]), stored["frontier"], dict(stored["open"]))
+        return cls(stored["layout"], stored["frontier"], dict(stored["open"]))
 
 
 def count_records(shards: Shards) -> int:
@@ -161,11 +122,12 @@ def count_records(shards: Shards) -> int:
 
 
 def share_of_batch(batch_size: int, rank: int, workers: int) -> int:
+    """Return how many of a global batch's examples one worker takes."""
     return len(range(rank, batch_size, workers))
 
 
 def share_in_order(shards: Shards, rank: int, workers: int) -> list[Task]:
-    """One worker's equal, unbroken stretch of the records."""
+    """Return the tasks of one worker's equal, unbroken stretch of the records."""
     total = count_records(shards)
     low, high = total * rank // workers, total * (rank + 1) // workers
     tasks, before = [], 0
@@ -175,11 +137,3 @@ def share_in_order(shards: Shards, rank: int, workers: int) -> list[Task]:
             tasks.append(Task(name, first + begin, first + end))
         before += count
     return tasks
-
-
-def _divide_up(number: Any, divisor: int) -> Any:
-    return -(-number // divisor)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return _divide_up(number, multiple) * multiple

@@ -28,7 +28,7 @@ from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from trainer.store import transfer
 
-VERSION = 1
+VERSION = 2
 FOLDER = "checkpoints"
 INDEX = "checkpoint.json"
 MODEL = "model.keras"

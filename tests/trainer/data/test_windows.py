@@ -1,11 +1,13 @@
 import itertools
 import json
+from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data.windows import EpochPlan, Layout, Position, share_in_order, share_of_batch
+from trainer.data.windows import EpochPlan, Position, choose_layout, share_in_order, share_of_batch
 
 shard_sets = (
     st.lists(st.tuples(st.integers(0, 5), st.integers(0, 60)), min_size=1, max_size=6)
@@ -16,7 +18,7 @@ shard_sets = (
 
 def layout_of(shards, capacity=20, task_records=3, workers=1, batch_size=4, seed=0, shuffle=True):
     records = sum(count for _, count in shards.values())
-    return Layout.choose(
+    return choose_layout(
         records,
         capacity=capacity,
         task_records=task_records,
@@ -36,8 +38,9 @@ def every_record(shards):
 
 
 def stripe(plan, number):
-    read = records_of(plan.tasks(number))
-    return [read[place] for place in plan.order(number)]
+    tasks, places = plan.stripe(number)
+    read = records_of(tasks)
+    return [read[place] for place in places]
 
 
 def epoch(plan):
@@ -110,10 +113,17 @@ def test_the_order_depends_on_the_seed_and_the_epoch():
     assert len(set(orders)) == 3
 
 
-def test_the_order_that_stored_positions_refer_to_never_changes():
-    plan = EpochPlan({"a": (0, 12)}, Layout(7, True, 2, 6, 1, 4), 1)
-    assert [at for _, at in epoch(plan)] == [8, 2, 7, 3, 9, 6, 4, 5, 0, 10, 11, 1]
-    assert plan.seed(1) == 1913239757
+RELEASED = Path(__file__).parents[2] / "fixtures" / "training-positions-v1.json"
+
+
+@pytest.mark.parametrize("case", json.loads(RELEASED.read_text()))
+def test_a_released_position_leaves_the_records_and_seeds_that_the_release_left(case):
+    position = Position.from_json(Position.from_json(case["position"]).to_json())
+    plan = EpochPlan(case["shards"], position.layout, case["epoch"])
+    assert case["left"] == [
+        {"seed": plan.seed(n), "records": [f"{name}{at}" for name, at in stripe(plan, n)[taken:]]}
+        for n, taken in position.lane(plan.stripe_count, 0, 1)
+    ]
 
 
 def test_a_billion_records_are_planned_without_listing_them():
@@ -121,5 +131,5 @@ def test_a_billion_records_are_planned_without_listing_them():
     layout = layout_of(shards, 1 << 20, task_records=4096, workers=16, batch_size=1024)
     plan = EpochPlan(shards, layout, 0)
     assert plan.stripe_count % 16 == 0
-    assert np.sum([task.end - task.start for task in plan.tasks(5)]) == layout.window_records
+    assert 0.9 < np.sum([task.end - task.start for task in plan.stripe(5)[0]]) / 2**20 <= 1
     assert len(json.dumps(Position(layout).advanced(plan.stripe_count, [(500, 1)]).to_json())) < 300

@@ -29,7 +29,7 @@ from tests.trainer.runs import (
     variant,
     write_shards,
 )
-from trainer.data.windows import EpochPlan, Layout
+from trainer.data.windows import EpochPlan, choose_layout
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.confine import listening_sockets
@@ -231,13 +231,17 @@ def test_several_windows_give_the_weights_of_plain_keras_on_the_same_batches(fol
     model.compile(file["optimizer"](), "mse")
     shards = open_reader(folder / "data").create_shards()
     firsts = dict(zip(shards, (0, 61, 63), strict=True))
-    plan = EpochPlan(shards, Layout(0, True, 3, 20, 1, 8), 0)
+    layout = choose_layout(
+        100, capacity=17, task_records=3, workers=2, batch_size=8, seed=0, shuffle=True
+    )
+    plan = EpochPlan(shards, layout, 0)
     lanes = [[], []]
     for stripe in range(plan.stripe_count):
-        read = [firsts[t.shard_name] + i for t in plan.tasks(stripe) for i in range(t.start, t.end)]
-        lanes[stripe % 2] += np.array(read)[plan.order(stripe)].tolist()
-    assert len(lanes[0]) > len(lanes[1])
-    for at in range(0, len(lanes[0]), 4):
+        tasks, places = plan.stripe(stripe)
+        read = [firsts[t.shard_name] + i for t in tasks for i in range(t.start, t.end)]
+        lanes[stripe % 2] += np.array(read)[places].tolist()
+    assert len(lanes[0]) < len(lanes[1])
+    for at in range(0, len(lanes[1]), 4):
         batch = lanes[0][at : at + 4] + lanes[1][at : at + 4]
         model.train_on_batch(X[batch], Y[batch])
     assert results["windows"].records == 100

@@ -31,7 +31,7 @@ from tests.trainer.runs import (
 
 pytestmark = pytest.mark.slow
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "training-v1"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 QUICK = {"saved_model": False}
 
 
@@ -58,11 +58,12 @@ def test_a_resumed_run_equals_an_undisturbed_one(tmp_path, data, caplog):
     assert_each_record_counted(output, epochs=2)
 
 
-def test_a_checkpoint_of_the_first_format_resumes_inside_its_epoch(tmp_path):
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize(("fixture", "step"), [("training-v1", 5), ("training-v2", 7)])
+def test_a_released_checkpoint_resumes_inside_its_epoch(tmp_path, fixture, step):
+    shutil.copytree(FIXTURES / fixture, tmp_path, dirs_exist_ok=True)
     # Other sizes of batch and window apply from the next epoch on.
     result = trainer.train(COUNTING, tmp_path / "data", tmp_path / "output", epochs=2, **QUICK)
-    assert result.resumed_from_step == 5
+    assert result.resumed_from_step == step
     assert_each_record_counted(tmp_path / "output", epochs=2)
 
 

@@ -21,7 +21,7 @@ from tests.readers.numbered import Numbered
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 COUNT = 3000
 
 
@@ -119,6 +119,9 @@ def test_a_mix_draws_by_weight_and_resumes_exactly(ranks, stop, epoch, shuffle):
         drawn += (share := list(whole))
         assert head + list(resumed) == share
     counts = collections.Counter(drawn)
+    assert sum(record[:1] == b"-" for record in drawn) == 15 and len(drawn) == 60
+    if shuffle and epoch:  # The epoch then holds parts of two passes, which may overlap.
+        return
     assert sorted(n for record, n in counts.items() if record[:1] != b"-") == [2] * 15 + [3] * 5
     assert [n for record, n in counts.items() if record[:1] == b"-"] == [1] * 15
 

@@ -111,7 +111,7 @@ def test_state_of_another_job_or_release_is_refused():
 
 
 def test_version_1_state_still_loads():
-    stored = json.loads((Path(__file__).parents[1] / "fixtures/task-queue-v1.json").read_text())
+    stored = json.loads((Path(__file__).parents[2] / "fixtures/task-queue-v1.json").read_text())
     queue = make(epochs=2, shuffle=True, seed=7)
     queue.load_state_dict(stored["state"])
     assert sorted([*map(tuple, stored["seen"]), *drain(queue)]) == every_record(2)
