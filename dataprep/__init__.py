@@ -5,14 +5,41 @@ verification and statistics. It never imports TensorFlow, and imports pyspark on
 `dataprep.spark`. The public names are those below; other modules are internal.
 """
 
+from typing import TYPE_CHECKING
+
 from readers.errors import DataprepError
 from readers.lazy import lazy_exports
 
+if TYPE_CHECKING:
+    from dataprep.api import convert
+    from dataprep.exporting.api import ExportResult, export
+    from dataprep.spark.formats import register_spark_formats
+    from dataprep.spark.scan import read_dataframe
+    from dataprep.statistics.api import stats
+    from dataprep.statistics.comparison import Check, Comparison, compare
+    from dataprep.statistics.fitted import FittedFeature, FittedStats
+    from dataprep.statistics.results import (
+        ClassStats,
+        Distribution,
+        FeatureStats,
+        ShardStats,
+        Stats,
+    )
+    from dataprep.summary import ConvertResult
+    from dataprep.verification import verify
+
 __all__ = [
+    "Check",
+    "ClassStats",
     "Comparison",
     "ConvertResult",
     "DataprepError",
+    "Distribution",
     "ExportResult",
+    "FeatureStats",
+    "FittedFeature",
+    "FittedStats",
+    "ShardStats",
     "Stats",
     "compare",
     "convert",
@@ -27,6 +54,13 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "ConvertResult": "summary",
+        "Check": "statistics.comparison",
+        "ClassStats": "statistics.results",
+        "Distribution": "statistics.results",
+        "FeatureStats": "statistics.results",
+        "FittedFeature": "statistics.fitted",
+        "FittedStats": "statistics.fitted",
+        "ShardStats": "statistics.results",
         "Stats": "statistics.results",
         "Comparison": "statistics.comparison",
         "ExportResult": "exporting.api",

@@ -40,7 +40,9 @@ def test_each_public_name_is_explained(module):
     assert [gap for item in public.exported(module).items() for gap in gaps(*item)] == []
 
 
-def test_the_examples_run(module, tmp_path, monkeypatch):
+def test_the_examples_run(module, tmp_path, monkeypatch, request):
+    if module == "dataprep":  # Its examples find this session, which is stopped afterwards.
+        request.getfixturevalue("spark")
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for name, value in public.exported(module).items():
         for example in doctest.DocTestFinder().find(value, name):

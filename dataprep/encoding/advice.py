@@ -64,5 +64,6 @@ def warn_of_table_suffix(output: str, format: str) -> None:
         _log.warning(
             "%s will be a folder of %s shards, whatever its name. To write Parquet or JSON Lines, "
             "use `dataprep export DATASET DEST`.",
-            *(output, "TFRecord" if format == "tfrecord" else "RecordIO"),
+            output,
+            "TFRecord" if format == "tfrecord" else "RecordIO",
         )

@@ -148,7 +148,9 @@ def _encode_slice(
             values = as_raw or to_stored(leaf, name in exact or leaf.name in exact)
             path = () if leaf.path[1:] in ((), (LIST,)) else leaf.path
             nullable, is_raw = leaf.present is not None, as_raw is not None
-            schema[leaf.name] = Feature(*values[:2], leaf.shape, nullable, path, is_raw)
+            schema[leaf.name] = Feature(
+                values.kind, values.dtype, leaf.shape, nullable, path, is_raw
+            )
             offsets = None if is_raw else leaf.offsets
             segments += wire.feature_segments(leaf.name, values, offsets, leaf.present)
     return wire.examples(segments + run.finish(), batch.num_rows), schema

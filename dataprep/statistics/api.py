@@ -26,6 +26,7 @@ from readers.options import check_integer
 from readers.registry import Source, open_reader
 from readers.schema import Schema
 from readers.tables.base import check_columns
+from readers.wording import first_few
 
 _REJECTED_INPUTS_KEPT = 200
 
@@ -151,7 +152,7 @@ def _check_label_and_key(plan: ScanPlan, schema: Schema | None) -> None:
     """Refuse a label or a key that is not in `schema`. Do nothing while the schema is unknown."""
     for role, name in (("label", plan.label), ("key", plan.key)):
         if name is not None and schema is not None and name not in schema:
-            known = ", ".join(itertools.islice(schema, 50))
+            known = first_few(list(schema), most=50)
             raise DataprepError(
                 f"There is no feature {name!r} to be the {role}. There are: {known}."
             )

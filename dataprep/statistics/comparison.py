@@ -29,7 +29,7 @@ from readers.examples.values import value_type
 from readers.options import parse_list
 from readers.registry import Source, open_reader
 from readers.schema import Feature
-from readers.wording import counted, share
+from readers.wording import counted, first_few, share
 
 THRESHOLDS = {
     "type": 0.0,
@@ -202,7 +202,11 @@ def compare(
             notes.append(f"The key is missing from {counted(without, 'record')} of the {side}.")
     shares = {name: _chart_shares(name, old, new) for name in names}
     return Comparison(
-        *(not failed, failed, checks, shared, notes),
+        ok=not failed,
+        failed=failed,
+        checks=checks,
+        shared=shared,
+        notes=notes,
         baseline=build_stats(plans[0], old),
         data=build_stats(plans[1], new),
         shares={name: pair for name, pair in shares.items() if pair},
@@ -246,7 +250,7 @@ def _require_features(wanted: list[str], known: list[str]) -> None:
     for name in wanted:
         if name not in known:
             raise DataprepError(
-                f"Neither has a feature {name!r}. There are: {', '.join(known[:50])}."
+                f"Neither has a feature {name!r}. There are: {first_few(known, most=50)}."
             )
 
 

@@ -5,7 +5,6 @@ They are saved with the model as `stats.json`, whose format has the version `VER
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from dataprep.statistics.sketches import values_at
 from readers.base import Reader
 from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.options import check_integer
+from readers.wording import first_few
 
 VERSION = 1
 
@@ -161,10 +161,21 @@ class FittedFeature:
 
 
 class FittedStats(Mapping[str, FittedFeature]):
-    """A mapping from the name of each feature of the training data to its `FittedFeature`.
+    r"""A mapping from the name of each feature of the training data to its `FittedFeature`.
 
-    Attributes:
-        records: The number of records that were scanned.
+    The trainer passes one to a `custom_model` that has a parameter named `stats`. Looking up an
+    unknown name raises an error that is both a `KeyError` and a `DataprepError`.
+
+    Args:
+        records: The number of records that were scanned, which is kept as an attribute.
+        features: The statistics of each feature, by name.
+
+    Example:
+        >>> import pathlib, readers
+        >>> _ = pathlib.Path("pets.csv").write_text("kind,kg\ncat,3\ndog,22\ncat,5\n")
+        >>> stats = fit_stats(readers.open_reader("pets.csv"))
+        >>> stats.records, list(stats), stats["kind"].vocabulary
+        (3, ['kind', 'kg'], ['cat', 'dog'])
     """
 
     def __init__(self, records: int, features: dict[str, FittedFeature]) -> None:
@@ -172,7 +183,7 @@ class FittedStats(Mapping[str, FittedFeature]):
 
     def __getitem__(self, name: str) -> FittedFeature:
         if name not in self._features:
-            known = ", ".join(itertools.islice(self._features, 50)) or "none"
+            known = first_few(list(self._features), most=50) or "none"
             raise NoSuchFeature(f"The training data has no feature {name!r}. It has: {known}.")
         return self._features[name]
 

@@ -170,7 +170,11 @@ def distribution(numbers: Numbers, kind: pa.DataType | None = None) -> Distribut
         values = [time_text(round(ticks), kind) for ticks in values]
     low, high, mean, *at_percents = values
     return Distribution(
-        *(numbers.count, low, high, mean, math.sqrt(numbers.variance)),
+        count=numbers.count,
+        min=low,
+        max=high,
+        mean=mean,
+        std=math.sqrt(numbers.variance),
         edges=numbers.edges().tolist(),
         bins=numbers.bins.tolist(),
         quantiles={f"{p}%": value for p, value in zip(_PERCENTS, at_percents, strict=True)},

@@ -26,7 +26,7 @@ from readers.wording import byte_size, counted, figure, share
 
 if TYPE_CHECKING:
     from dataprep.statistics.comparison import Comparison
-    from dataprep.statistics.results import FeatureStats, Stats
+    from dataprep.statistics.results import Distribution, FeatureStats, Stats
     from dataprep.statistics.thumbnails import Thumbnail
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -58,7 +58,7 @@ def render(title: str, stats: Stats, comparison: Comparison | None = None) -> st
         tag("header", tag("h1", tag("bdi", title)), tag("p", "dataprep report")),
         tag("div.tiles", _summary_tiles(stats)),
         (tag("p.note", one_line(note)) for note in stats.notes),
-        comparison and _comparison_section(comparison),
+        _comparison_section(comparison) if comparison else None,
         _samples_section(stats.thumbnails),
         tag("div.pair", _classes_section(stats), _shards_section(stats)),
         _features_section(stats, comparison),
@@ -100,7 +100,9 @@ def _comparison_section(comparison: Comparison) -> Markup:
         for check in sorted(checks, key=lambda check: not check.failed)
     ]
     return _section(
-        *("comparison", "Against the baseline", counted(comparison.baseline.records, "record")),
+        "comparison",
+        "Against the baseline",
+        counted(comparison.baseline.records, "record"),
         tag("p" if comparison.ok else "p.failed", tag("bdi", verdict(comparison))),
         tag("table", rows) if rows else None,
         (tag("p.aside", one_line(note)) for note in comparison.notes),
@@ -204,12 +206,14 @@ def _shards_section(stats: Stats) -> Markup | None:
         ordered = sorted(rows, key=lambda row: sum(row.parts))
         ends = [ordered[-1]._replace(name="largest"), ordered[0]._replace(name="smallest")]
         chart = tag("div", columns(rows[::step], "first", caption, "last"), bars(ends))
-    sizes = stats.record_sizes
-    record_sizes = sizes and (
-        tag("h2", "Record sizes", tag("small", span_and_mean(sizes, byte_size))),
-        histogram(sizes, "", byte_size) if sizes.min < sizes.max else None,
-    )
-    return _section("shards", "Shards", f"{len(rows):,}", chart, record_sizes)
+    return _section("shards", "Shards", f"{len(rows):,}", chart, _record_sizes(stats.record_sizes))
+
+
+def _record_sizes(sizes: Distribution | None) -> Iterator[Markup]:
+    if sizes:
+        yield tag("h2", "Record sizes", tag("small", span_and_mean(sizes, byte_size)))
+    if sizes and sizes.min < sizes.max:
+        yield histogram(sizes, "", byte_size)
 
 
 def _features_section(stats: Stats, comparison: Comparison | None) -> Markup | None:
@@ -217,7 +221,7 @@ def _features_section(stats: Stats, comparison: Comparison | None) -> Markup | N
         return None
     cards = (_feature_card(name, stats, comparison) for name in stats.features)
     heading = tag("h2", "Features", tag("small", f"{len(stats.features):,}"))
-    key = comparison and tag("div.paired", legend(["baseline", "data"]))
+    key = tag("div.paired", legend(["baseline", "data"])) if comparison else None
     return tag("div", heading, key, tag("div.cards", cards), id="features")
 
 
