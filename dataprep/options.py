@@ -5,105 +5,76 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from dataprep.runtime.engines import ENGINES
 from readers.errors import DataprepError, UsageError
 from readers.formats.table import DEFAULT_FORMAT, FORMATS
-from readers.options import check_integer, parse_list, parse_params, parse_size
+from readers.options import (
+    check_integer,
+    declarations,
+    integer,
+    option,
+    parse_list,
+    parse_params,
+    parse_size,
+    switch,
+)
 
 DEFAULT_SHARD_SIZE = 128_000_000
 _COMPRESSIONS = tuple(dict.fromkeys(one for row in FORMATS.values() for one in row.compressions))
-
-
-class Declaration(NamedTuple):
-    """How one option is typed, checked and recorded. The command's flags are built from these.
-
-    Attributes:
-        help: The text for `--help`.
-        metavar: The value's name in `--help`. A flag has none.
-        type: The type of the value on the command line.
-        choices: The allowed values, in any letter case.
-        least: The smallest allowed value of an integer.
-        is_free: True if the option changes how the work is done but not what it writes, so that
-            a resumed job may give another value.
-    """
-
-    help: str
-    metavar: str | None = None
-    type: type = str
-    choices: tuple[str, ...] = ()
-    least: int | None = None
-    is_free: bool = False
-
-
-def _option(default: Any, help: str, metavar: str | None = None, **rest: Any) -> Any:
-    declared = {Declaration: Declaration(help, metavar, **rest)}
-    if isinstance(default, dict):
-        return field(default_factory=dict, repr=False, metadata=declared)
-    return field(default=default, metadata=declared)
-
-
-def _flag(help: str, *, default: bool = False, is_free: bool = False) -> Any:
-    return _option(default, help, type=bool, is_free=is_free)
-
-
-def _integer(help: str, *, default: int | None = None, least: int = 1, **rest: Any) -> Any:
-    return _option(default, help, "N", type=int, least=least, **rest)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
     """The options of `dataprep.convert` and of `dataprep convert`. Build it with `parse`."""
 
-    hook_params: Mapping[str, Any] = _option({}, "Keyword arguments for the hook.", "K=V;...")
-    batch_size: int | None = _integer("Inputs in each call of prepare_batch.")
-    input_timeout: float | None = _option(
+    hook_params: Mapping[str, Any] = option({}, "Keyword arguments for the hook.", "K=V;...")
+    batch_size: int | None = integer("Inputs in each call of prepare_batch.")
+    input_timeout: float | None = option(
         None, "The longest that a hook may take on one input.", "SECONDS", type=float, is_free=True
     )
-    format: str = _option(DEFAULT_FORMAT, f"[default: {DEFAULT_FORMAT}]", choices=tuple(FORMATS))
-    compression: str = _option(
+    format: str = option(DEFAULT_FORMAT, f"[default: {DEFAULT_FORMAT}]", choices=tuple(FORMATS))
+    compression: str = option(
         "auto",
         "auto, the default, is Snappy where it gains for RecordIO, and none for TFRecord.",
         choices=_COMPRESSIONS,
     )
-    records_per_file: int | None = _integer("Records in each shard.")
-    shard_size: int | None = _option(
-        None, "The most in a shard.  [default: 128MB]", "SIZE", least=1
-    )
-    workers: int | None = _integer("Processes.  [default: one per core]", is_free=True)
-    engine: str = _option("local", "[default: local]", choices=tuple(ENGINES), is_free=True)
-    master: str | None = _option(None, "The Spark master.", "URL", is_free=True)
-    overwrite: bool = _flag("Replace the dataset in OUT.", is_free=True)
-    append: bool = _flag("Add to the dataset in OUT.", is_free=True)
-    update: bool = _flag("Bring OUT up to date, redoing only what changed.", is_free=True)
-    dry_run: bool = _flag("Print what would be done, and change nothing.", is_free=True)
-    flat: bool = _flag("Write only shards, straight into OUT.")
-    sync: bool = _flag("Wait until the disk has it.  [default: sync]", default=True, is_free=True)
-    on_error: str = _option("fail", "[default: fail]", choices=("fail", "skip"), is_free=True)
-    max_errors: int | None = _integer(
+    records_per_file: int | None = integer("Records in each shard.")
+    shard_size: int | None = option(None, "The most in a shard.  [default: 128MB]", "SIZE", least=1)
+    workers: int | None = integer("Processes.  [default: one per core]", is_free=True)
+    engine: str = option("local", "[default: local]", choices=tuple(ENGINES), is_free=True)
+    master: str | None = option(None, "The Spark master.", "URL", is_free=True)
+    overwrite: bool = switch("Replace the dataset in OUT.", is_free=True)
+    append: bool = switch("Add to the dataset in OUT.", is_free=True)
+    update: bool = switch("Bring OUT up to date, redoing only what changed.", is_free=True)
+    dry_run: bool = switch("Print what would be done, and change nothing.", is_free=True)
+    flat: bool = switch("Write only shards, straight into OUT.")
+    sync: bool = switch("Wait until the disk has it.  [default: sync]", default=True, is_free=True)
+    on_error: str = option("fail", "[default: fail]", choices=("fail", "skip"), is_free=True)
+    max_errors: int | None = integer(
         "Stop after skipping more than N inputs.", least=0, is_free=True
     )
-    shuffle: bool = _flag("Put the records in random order.")
-    seed: int = _integer("The shuffle's seed.  [default: 0]", default=0, least=0)
-    shuffle_memory: int = _option(
+    shuffle: bool = switch("Put the records in random order.")
+    seed: int = integer("The shuffle's seed.  [default: 0]", default=0, least=0)
+    shuffle_memory: int = option(
         DEFAULT_SHARD_SIZE, "For each worker.  [default: 128MB]", "SIZE", least=1
     )
-    split: tuple[tuple[str, float], ...] = _option(
+    split: tuple[tuple[str, float], ...] = option(
         (), "Such as train=0.9,val=0.1; or folders.", "NAME=SHARE,..."
     )
     split_folders: bool = False  # Set by split="folders".
-    split_key: str | None = _option(None, "What decides the split of a table's row.", "COLUMN")
-    split_by: str | None = _option(None, "The column that names each record's split.", "COLUMN")
-    dedup: str | None = _option(None, "Keep only the first record of each value.", "FEATURE")
-    raw_arrays: bool = _flag("Store numeric arrays as their bytes.")
-    random_access: bool = _flag("Index every record, for fast lookups.")
-    exact: tuple[str, ...] = _option((), "Store these float64 or uint64 features as bytes.", "A,B")
-    classes: tuple[str, ...] | None = _option(
+    split_key: str | None = option(None, "What decides the split of a table's row.", "COLUMN")
+    split_by: str | None = option(None, "The column that names each record's split.", "COLUMN")
+    dedup: str | None = option(None, "Keep only the first record of each value.", "FEATURE")
+    raw_arrays: bool = switch("Store numeric arrays as their bytes.")
+    random_access: bool = switch("Index every record, for fast lookups.")
+    exact: tuple[str, ...] = option((), "Store these float64 or uint64 features as bytes.", "A,B")
+    classes: tuple[str, ...] | None = option(
         None, "Class numbers: a dataset, a text file or A,B.", "FROM"
     )
-    limit: int | None = _integer("Convert only the first N inputs.")
+    limit: int | None = integer("Convert only the first N inputs.")
 
     @classmethod
     def parse(cls, **given: Any) -> ConvertOptions:
@@ -204,9 +175,7 @@ class ConvertOptions:
         return typed
 
 
-DECLARATIONS: dict[str, Declaration] = {
-    one.name: one.metadata[Declaration] for one in fields(ConvertOptions) if one.metadata
-}
+DECLARATIONS = declarations(ConvertOptions)
 
 
 def parse_split(split: str | Mapping[str, float] | tuple[()]) -> tuple[tuple[str, float], ...]:

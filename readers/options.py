@@ -7,7 +7,8 @@ import contextlib
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import field, fields
+from typing import Any, NamedTuple
 
 from readers.errors import DataprepError
 
@@ -16,6 +17,56 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 # ElasticDL has separated the pairs with commas and with semicolons.
 _SEPARATOR = re.compile(r"[;,](?=\s*\w+\s*=)")
 _OPENING = re.compile(r"""[rbuRBU]{0,2}["']|[(\[{]""")
+
+
+class Declaration(NamedTuple):
+    """How one option is typed, checked and recorded. The command's flags are built from these.
+
+    Attributes:
+        default: The value when none is given, or `dataclasses.MISSING` for a required option.
+        help: The text for `--help`.
+        metavar: The value's name in `--help`. A flag has none.
+        type: The type of the value on the command line.
+        choices: The allowed values, in any letter case.
+        least: The smallest allowed value of an integer.
+        is_free: True if the option changes how the work is done but not what it writes, so that
+            a resumed job may give another value.
+        aliases: Other flags for the option, such as ElasticDL's.
+        is_repeatable: True if the flag may be given several times.
+    """
+
+    default: Any
+    help: str
+    metavar: str | None = None
+    type: type = str
+    choices: tuple[str, ...] = ()
+    least: int | None = None
+    is_free: bool = False
+    aliases: tuple[str, ...] = ()
+    is_repeatable: bool = False
+
+
+def option(default: Any, help: str, metavar: str | None = None, **rest: Any) -> Any:
+    """Return a dataclass field that declares an option. The arguments are a `Declaration`'s."""
+    declared = {Declaration: Declaration(default, help, metavar, **rest)}
+    if isinstance(default, dict):
+        return field(default_factory=dict, repr=False, metadata=declared)
+    return field(default=default, metadata=declared)
+
+
+def switch(help: str, *, default: bool | None = False, **rest: Any) -> Any:
+    """Declare a boolean option. Unless its default is False, it gets a `--no-` flag too."""
+    return option(default, help, type=bool, **rest)
+
+
+def integer(help: str, *, default: int | None = None, least: int = 1, **rest: Any) -> Any:
+    """Declare an option whose value is a whole number of at least `least`."""
+    return option(default, help, "N", type=int, least=least, **rest)
+
+
+def declarations(options: type) -> dict[str, Declaration]:
+    """Return the options that a dataclass declares, by name."""
+    return {one.name: one.metadata[Declaration] for one in fields(options) if one.metadata}
 
 
 def parse_flag(name: str, value: bool | str) -> bool:

@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib.util
 import logging
 import os
-import pkgutil
-import warnings
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress
 from dataprep.runtime.engines import ENGINES
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
-from readers.errors import DataprepError, UsageError, require
+from readers.errors import DataprepError, UsageError
 from readers.io import storage
 from readers.registry import Source
 from trainer.data.opening import job_opener, reaching, scored_source
 from trainer.data.sources import Selection, open_data, open_for_scoring, open_for_training
+from trainer.distribute import ps
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch import launch
-from trainer.faults import WorkerLostError, is_lost_peer
+from trainer.distribute.launch import EntryPoint, follow_cluster, launch
 from trainer.model.fitting import starting_card
-from trainer.options import EvaluateOptions, Location, Options, PredictOptions, TrainOptions
+from trainer.options import (
+    EvaluateOptions,
+    InferenceOptions,
+    Location,
+    ModelOptions,
+    PredictOptions,
+    TrainOptions,
+)
 from trainer.outputs import open_destination
 from trainer.randomness import preserving_random_state
 from trainer.results import EvaluateResult, PredictResult, TrainResult
 from trainer.store.card import Card, check_classes
 from trainer.store.checkpoints import find_weights
-from trainer.training.job import Assignment, token_in
+from trainer.training.job import ModelJob, token_in
 
-Scoring = TypeVar("Scoring", bound=EvaluateOptions)
+Scoring = TypeVar("Scoring", bound=InferenceOptions)
 log = logging.getLogger("dataprep")
 
 
@@ -51,8 +54,6 @@ def train(
 
     The options are those of `dataprep train`, with underscores: `epochs=3, batch_size=64`.
     """
-    from trainer.distribute import ps
-
     checked = TrainOptions(model=model, output=output, **options)
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
         return TrainResult()
@@ -64,10 +65,10 @@ def train(
         card = starting_card(checked, code, reader, progress)
         is_remote = ENGINES[checked.engine].is_remote
         token = stack.enter_context(token_in(str(checked.output))) if is_remote else None
-        job = Assignment(checked, reader, eval_reader, card, _shipped(checked, code), token)
+        job = ModelJob(checked, reader, eval_reader, card, _shipped(checked, code), token)
         if checked.strategy == "ps":
             return ps.train(job, progress)
-        return _run("distribute.allreduce:train", job, checked, progress)[0]
+        return _run("trainer.distribute.allreduce:train", job, checked, progress)
 
 
 def _training_data(
@@ -104,8 +105,7 @@ def evaluate(
             reader = open_for_scoring(source, job_opener(checked, code))
             check_classes(card.class_names, reader)
             job = _scoring_job(checked, reader, card, code)
-            records, metrics = _run("training.runs:run_evaluation", job, checked, progress)[0]
-    return EvaluateResult(records=records, metrics=metrics)
+            return _run("trainer.training.evaluation:run_evaluation", job, checked, progress)
 
 
 @preserving_random_state()
@@ -144,7 +144,8 @@ def predict(
         reader = open_data(source, job_opener(checked, code))
         keys = Selection(reader, checked.key_columns) if checked.key_columns else None
         order = (_scoring_job(checked, reader, card, code), keys, destination)
-        counts = _run("training.prediction:run_prediction", order, checked, progress)
+        entry = EntryPoint("trainer.training.prediction:run_prediction")
+        counts = launch(entry, order, checked, progress)
         written = destination.commit(range(len(counts)))
     return PredictResult(records=sum(counts), escaped=written.escaped)
 
@@ -158,10 +159,10 @@ def _trained_classes(card: Card) -> list[str]:
     return card.class_names
 
 
-def _scoring_job(options: EvaluateOptions, data: Reader, card: Card, code: Bundle) -> Assignment:
+def _scoring_job(options: Scoring, data: Reader, card: Card, code: Bundle) -> ModelJob[Scoring]:
     # The hook has run, and a function might not pickle.
     options = dataclasses.replace(options, hook=None, hook_params=None)
-    return Assignment(options, data, card=card, bundle=_shipped(options, code))
+    return ModelJob(options, data, card=card, bundle=_shipped(options, code))
 
 
 def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
@@ -184,62 +185,19 @@ def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
     return completed, card
 
 
-def _code(options: Options) -> Bundle:
+def _code(options: ModelOptions) -> Bundle:
     return Bundle.of(options.model, os.fspath(options.model_zoo) if options.model_zoo else None)
 
 
-def _shipped(options: Options, code: Bundle) -> Bundle | None:
+def _shipped(options: ModelOptions, code: Bundle) -> Bundle | None:
     if not ENGINES[options.engine].is_remote:
         return None
     code.announce("the executors")
     return code
 
 
-@dataclass(frozen=True)
-class _Run:
-    """A function of `trainer`, by name, so that the launcher needn't import TensorFlow."""
-
-    name: str
-
-    def __call__(self, *arguments: Any) -> Any:
-        run = pkgutil.resolve_name(f"trainer.{self.name}")
-        with warnings.catch_warnings():
-            # Keras warns at each trace of a dict of one feature, which it then takes rightly.
-            warnings.filterwarnings("ignore", r"The structure of `inputs`.*\nExpected: \w+\n")
-            return run(*arguments)
-
-
-def _run(name: str, payload: Any, options: Options, progress: OnProgress | None) -> list[Any]:
-    """Each worker's result; in a process that is itself a worker, just its own."""
-    cluster = Cluster.from_environment()
-    if cluster is not None:
-        if options.engine != "local" or options.workers not in (None, len(cluster.members)):
-            raise DataprepError(
-                f"TF_CONFIG makes this process one of {len(cluster.members)} workers, so it can't "
-                "start others. Unset TF_CONFIG, or leave out --workers and --engine."
-            )
-    elif options.engine != "local" or (options.workers or 1) > 1:
-        if options.engine == "local" and importlib.util.find_spec("tensorflow") is None:
-            require("tensorflow", "train")
-        return launch(
-            _Run(name),
-            payload,
-            workers=options.workers,
-            engine=options.engine,
-            master=options.master,
-            restarts=options.max_restarts,
-            timeout=options.worker_timeout,
-            progress=progress,
-        )
-    require("tensorflow", "train")
-    from trainer.distribute.group import CollectiveGroup
-
-    try:
-        return [_Run(name)(payload, CollectiveGroup.join(options.worker_timeout), progress)]
-    except Exception as error:
-        if cluster is None or not is_lost_peer(error):
-            raise
-        raise WorkerLostError(
-            f"Another worker failed or stopped answering ({type(error).__name__}); its log has "
-            "the cause. Start all the workers again, and training resumes."
-        ) from error
+def _run(name: str, payload: object, options: ModelOptions, progress: OnProgress | None) -> Any:
+    """Run the function `name` in the workers, and return the first one's result, or this one's."""
+    if (cluster := Cluster.from_environment()) is not None:
+        return follow_cluster(cluster, EntryPoint(name), payload, options, progress)
+    return launch(EntryPoint(name), payload, options, progress)[0]

@@ -5,10 +5,6 @@ from __future__ import annotations
 import re
 import sys
 
-from dataprep.runtime.supervisor import WorkerLostError
-
-__all__ = ["WorkerLostError", "is_lost_peer"]
-
 _ABOUT_PEERS = re.compile(r"[Cc]ollective ops is aborted|[Cc]oordination ?[Ss]ervice")
 
 

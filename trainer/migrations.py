@@ -5,12 +5,15 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from readers.migrations import upgrade_origins
 from readers.redaction import conceal, new_salt
+
+if TYPE_CHECKING:
+    import keras
 
 
 def upgrade_card(stored: dict[str, Any]) -> None:
@@ -65,3 +68,23 @@ def released_order(
     if "window_records" not in layout:
         return None
     return ReleasedOrder([count for _, count in shards.values()], layout, epoch)
+
+
+def upgrade_identity(stored: dict[str, Any], optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Return a checkpoint's identity as this release would have written it for `optimizer`.
+
+    The first release had no class weights, and no loss scaling for a model file's optimizer.
+    """
+    if stored["optimizer"] == type(getattr(optimizer, "inner_optimizer", None)).__name__:
+        stored = stored | {"optimizer": type(optimizer).__name__}
+    return {"class_weights": None} | stored
+
+
+def upgrade_optimizer_state(
+    stored: list[np.ndarray], optimizer: keras.Optimizer
+) -> list[np.ndarray]:
+    """Put the first values of a loss scale before arrays that were stored without loss scaling."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    if inner is None or len(stored) != len(inner.variables):
+        return stored
+    return [*(np.asarray(one.numpy()) for one in optimizer.variables[: -len(stored)]), *stored]

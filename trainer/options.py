@@ -1,4 +1,9 @@
-"""The options of training, evaluation and prediction: checked once, then trusted."""
+"""The options of training, evaluation and prediction, each declared once.
+
+The Python functions pass their keywords to these classes, which check them, and the commands'
+flags are built from the same declarations. The classes are small, so that each part of the trainer
+takes only the options that concern it.
+"""
 
 from __future__ import annotations
 
@@ -6,79 +11,169 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from dataprep.runtime.engines import ENGINES
 from readers.errors import UsageError
 from readers.io import storage
-from readers.options import check_integer, parse_list, parse_params
+from readers.options import (
+    check_integer,
+    declarations,
+    integer,
+    option,
+    parse_list,
+    parse_params,
+    switch,
+)
 from trainer.requirements import parse_requirements
 
 Location = str | os.PathLike[str]
 
 BALANCED = "balanced"
-_AT_LEAST = {
-    "batch_size": 1,
-    "workers": 1,
-    "records_per_task": 1,
-    "max_restarts": 0,
-    "epochs": 1,
-    "seed": 0,
-    "checkpoint_steps": 0,
-    "keep_checkpoint_max": 0,
-    "evaluation_steps": 0,
-    "ps": 1,
-    "grads_to_wait": 1,
-    "sync_version_tolerance": 0,
-    "get_model_steps": 1,
-}
-_ONLY_WITH_SERVERS = (
-    "ps",
-    "grads_to_wait",
-    "sync_version_tolerance",
-    "use_async",
-    "lr_staleness_modulation",
-    "get_model_steps",
-)
 
 
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
+def flag(name: str) -> str:
+    """Return the command line's spelling of an option."""
+    return "--" + name.replace("_", "-")
+
+
+def _rename(role: str) -> Any:
+    return option(None, f"The model file's name for `{role}`.", "NAME")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """What all three jobs take. docs/training.md describes each."""
-
-    model: Location
-    model_zoo: Location | None = None
-    model_params: Mapping[str, Any] | str | None = None
-    custom_model: str | None = None
-    dataset_fn: str | None = None
-    loss: str | None = None
-    eval_metrics_fn: str | None = None
-    label: str | None = None
-    fill_nulls: bool = False
-    batch_size: int = 32
-    workers: int | None = None
-    engine: str = "local"
-    master: str | None = None
-    max_restarts: int = 3
-    worker_timeout: float = 600
-    reader_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-    cache_dir: Location | None = None
-    cache_size: int | str | None = None
+class _Checked:
+    """Checks each option against its declaration."""
 
     def __post_init__(self) -> None:
-        for name, least in _AT_LEAST.items():
-            if (value := getattr(self, name, None)) is not None:
-                object.__setattr__(self, name, check_integer(flag(name), value, least=least))
-        self._check_choice("engine", *ENGINES)
-        self._check_positive("worker_timeout")
+        for name, declared in declarations(type(self)).items():
+            value = getattr(self, name)
+            if declared.choices and value not in declared.choices:
+                choices = " or ".join(declared.choices)
+                raise UsageError(f"{flag(name)} must be {choices}; got {value!r}.")
+            if declared.least is not None and value is not None:
+                self._set(name, check_integer(flag(name), value, least=declared.least))
+            if declared.type is float and value != declared.default and not value > 0:
+                raise UsageError(f"{flag(name)} must be above 0; got {value!r}.")
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions(_Checked):
+    """How many workers there are, where they run, and what happens when one is lost."""
+
+    workers: int | None = integer(
+        "Processes.  [default: 1; on Spark, all that fit]", aliases=("--num-workers",)
+    )
+    engine: str = option("local", "Where the workers run.", choices=tuple(ENGINES))
+    master: str | None = option(None, "The Spark master.", "URL")
+    max_restarts: int = integer("Restarts after a lost worker.", default=3, least=0)
+    worker_timeout: float = option(
+        600, "The silence after which a worker is lost.", "SECONDS", type=float
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.master and self.engine != "spark":
             raise UsageError("--master names a Spark cluster. Add --engine spark.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Batched(_Checked):
+    batch_size: int = integer("Examples in a step, over all workers.", default=32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochOptions(_Batched):
+    """The options that fix the order of an epoch's records."""
+
+    seed: int = integer("Fixes the first weights and the order of records.", default=0, least=0)
+    shuffle: bool = switch("Mix the records of the whole dataset.  [default: on]", default=True)
+    window_mb: float = option(128, "The records that are mixed at once.", "MB", type=float)
+    records_per_task: int | None = integer("Neighbouring records that go into one window together.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed >= 2**32:
+            raise UsageError(f"--seed must be below 2**32; got {self.seed}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleOptions(_Checked):
+    """When to save and evaluate inside an epoch. As in ElasticDL, an interval of 0 means never."""
+
+    checkpoint_steps: int = integer(
+        "Steps between checkpoints, beside one for each epoch.", default=0, least=0
+    )
+    evaluation_steps: int = integer(
+        "Steps between evaluations, beside one for each epoch.", default=0, least=0
+    )
+    evaluation_throttle_secs: float = option(
+        0, "Also evaluate by the clock, this far apart.", "SECONDS", type=float
+    )
+    evaluation_start_delay_secs: float = option(
+        0, "The wait before the first evaluation by the clock.", "SECONDS", type=float
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(_Checked):
+    """The choice of parameter servers, and how they turn gradients into updates."""
+
+    strategy: str = option("allreduce", "How workers share the model.", choices=("allreduce", "ps"))
+    ps: int | None = integer("Parameter servers.  [default: 1]", aliases=("--num-ps-pods",))
+    grads_to_wait: int | None = integer("Gradients in one update.  [default: the workers]")
+    sync_version_tolerance: int = integer("Updates that a gradient may lag.", default=0, least=0)
+    use_async: bool = switch("Apply each gradient at once.")
+    lr_staleness_modulation: bool = switch("Divide the rate by a gradient's staleness.")
+    get_model_steps: int = integer("Steps between a worker's reads of the model.", default=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strategy != "ps":
+            self._refuse("needs --strategy ps", *declarations(ServerOptions))
+        elif self.use_async:
+            self._refuse("can't go with --use-async", "grads_to_wait", "sync_version_tolerance")
+        else:
+            self._refuse("needs --use-async", "lr_staleness_modulation", "get_model_steps")
+
+    def _refuse(self, reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(ServerOptions, name):
+                raise UsageError(f"{flag(name)} {reason}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(WorkerOptions, _Batched):
+    """What `train`, `evaluate` and `predict` all take."""
+
+    model: Location
+    model_zoo: Location | None = option(
+        None, "The folder that the file imports as `model_zoo`.", "DIR"
+    )
+    model_params: Mapping[str, Any] | str | None = option(
+        None, "Arguments for `custom_model`.", "'A=1;B=x'"
+    )
+    custom_model: str | None = _rename("custom_model")
+    dataset_fn: str | None = _rename("dataset_fn")
+    label: str | None = option(
+        None, "The column to learn, for a file with no `dataset_fn`.", "COLUMN"
+    )
+    fill_nulls: bool = switch("Read a null feature as 0 or '' instead of failing.")
+    cache_dir: Location | None = option(
+        None, "Keep remote data here, for later epochs and runs.", "DIR"
+    )
+    cache_size: int | str | None = option(
+        None, "The most that --cache-dir may hold, such as 50GB.", "SIZE"
+    )
+    reader_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._set("model", os.path.abspath(os.path.expanduser(self.model)))
         if not os.path.isfile(self.model):
             raise UsageError(f"{self.model}: no such Python file. Check --model.")
@@ -95,97 +190,93 @@ class Options:
         assert not isinstance(self.model_params, str)
         return dict(self.model_params or {})
 
-    def _set(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
 
-    def _check_choice(self, name: str, *choices: str) -> None:
-        if (value := getattr(self, name)) not in choices:
-            raise UsageError(f"{flag(name)} must be {' or '.join(choices)}; got {value!r}.")
-
-    def _check_positive(self, name: str) -> None:
-        if not (value := getattr(self, name)) > 0:
-            raise UsageError(f"{flag(name)} must be above 0; got {value!r}.")
-
-    def _normalize(self, name: str) -> None:
-        if (value := getattr(self, name)) is not None:
-            self._set(name, storage.normalize(value))
+@dataclass(frozen=True, kw_only=True)
+class _Scored(_Checked):
+    loss: str | None = _rename("loss")
+    eval_metrics_fn: str | None = _rename("eval_metrics_fn")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
-    """The options that fix the order of an epoch's records."""
+class TrainOptions(ServerOptions, ScheduleOptions, EpochOptions, _Scored, ModelOptions):
+    """The options of `trainer.train` and `dataprep train`."""
 
-    batch_size: int = 32
-    seed: int = 0
-    shuffle: bool = True
-    window_mb: float = 128
-    records_per_task: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainOptions(Options, Order):
-    output: Location
-    optimizer: str | None = None
-    callbacks: str | None = None
-    epochs: int = 1
-    checkpoint_steps: int = 0
-    keep_checkpoint_max: int = 3
-    init_from: Location | None = None
-    evaluation_steps: int = 0
-    evaluation_start_delay_secs: float = 0
-    evaluation_throttle_secs: float = 0
-    tensorboard_log_dir: Location | None = None
-    saved_model: bool = True
-    class_weights: Mapping[int | str, float] | str | None = None
-    jit_compile: bool | None = None
-    require: Sequence[str] | str = ()
-    strategy: str = "allreduce"
-    ps: int | None = None
-    grads_to_wait: int | None = None
-    sync_version_tolerance: int = 0
-    use_async: bool = False
-    lr_staleness_modulation: bool = False
-    get_model_steps: int = 1
+    output: Location = option(MISSING, "The folder for the model and its checkpoints.", "DIR")
+    epochs: int = integer("Passes over the data.", default=1, aliases=("--num-epochs",))
+    optimizer: str | None = _rename("optimizer")
+    callbacks: str | None = _rename("callbacks")
+    keep_checkpoint_max: int = integer("Checkpoints to keep; 0 keeps all.", default=3, least=0)
+    init_from: Location | None = option(
+        None, "Start from these weights.", "PATH", aliases=("--checkpoint-dir-for-init",)
+    )
+    class_weights: Mapping[int | str, float] | str | None = option(
+        None, "Weigh each example's loss by its class.", "balanced|'CLASS=WEIGHT,...'"
+    )
+    jit_compile: bool | None = switch(
+        "Compile the step with XLA.  [default: if it can be]", default=None
+    )
+    require: Sequence[str] | str = option(
+        (),
+        "Fail, and export nothing, unless the final metric meets this. Repeatable.",
+        "'val_auc>=0.7'",
+        is_repeatable=True,
+    )
+    tensorboard_log_dir: Location | None = option(
+        None, "Write the metrics for TensorBoard here.", "DIR"
+    )
+    saved_model: bool = switch("Also export a SavedModel.  [default: on]", default=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("strategy", "allreduce", "ps")
-        self._check_positive("window_mb")
         for name in ("output", "init_from", "tensorboard_log_dir"):
-            self._normalize(name)
+            if (place := getattr(self, name)) is not None:
+                self._set(name, storage.normalize(place))
         if self.class_weights is not None:
             parse_class_weights(self.class_weights)
         parse_requirements(self.require)
-        if self.seed >= 2**32:
-            raise UsageError(f"--seed must be below 2**32; got {self.seed}.")
-        for name in ("evaluation_start_delay_secs", "evaluation_throttle_secs"):
-            if getattr(self, name):
-                self._check_positive(name)
-        if self.strategy != "ps":
-            for one in fields(self):
-                if one.name in _ONLY_WITH_SERVERS and getattr(self, one.name) != one.default:
-                    raise UsageError(f"{flag(one.name)} needs --strategy ps.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(Options):
-    checkpoint: Location
-    hook: Location | Callable[..., Any] | None = None
-    hook_params: Mapping[str, Any] | str | None = None
+class InferenceOptions(ModelOptions):
+    """What `evaluate` and `predict` both take."""
+
+    checkpoint: Location = option(
+        MISSING,
+        "The output of `train`, one of its checkpoints, or a Keras file.",
+        "DIR",
+        aliases=("--checkpoint-dir-for-init",),
+    )
+    hook: Location | Callable[..., Any] | None = option(
+        None, "Put the data through this hook first, as `convert` would.", "FILE"
+    )
+    hook_params: Mapping[str, Any] | str | None = option(
+        None, "Arguments for the hook.", "'A=1;B=x'"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.hook_params and self.hook is None:
             raise UsageError("--hook-params are a hook's arguments. Add --hook.")
-        self._normalize("checkpoint")
+        self._set("checkpoint", storage.normalize(self.checkpoint))
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(EvaluateOptions):
-    output: Location | None = None
-    key_columns: Sequence[str] | str = ()
-    class_names: Sequence[str] | str | bool = False
-    overwrite: bool = False
+class EvaluateOptions(_Scored, InferenceOptions):
+    """The options of `trainer.evaluate` and `dataprep evaluate`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(InferenceOptions):
+    """The options of `trainer.predict` and `dataprep predict`."""
+
+    output: Location | None = option(
+        None, "A .parquet, .csv or .tsv file, or odps://project/table.", "DEST"
+    )
+    key_columns: Sequence[str] | str = option(
+        (), "Columns of the data to write beside the predictions.", "A,B", aliases=("--keys",)
+    )
+    class_names: Sequence[str] | str | bool = False  # True takes the training data's.
+    overwrite: bool = switch("Replace what the output holds.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -197,7 +288,7 @@ class PredictOptions(EvaluateOptions):
 
 
 def parse_class_weights(given: Mapping[Any, float] | str) -> dict[str, float] | str:
-    """`BALANCED`, or the weights by the number or the name of each class, as text."""
+    """Return `BALANCED`, or the weights by each class's number or name, as text."""
     if given == BALANCED:
         return BALANCED
     wrong = UsageError(

@@ -12,6 +12,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import MISSING
 from typing import Any, NamedTuple
 
 import click
@@ -19,6 +20,7 @@ import click
 from dataprep.runtime.output import set_debug
 from jobs.display import printable
 from readers.errors import DataprepError
+from readers.options import Declaration, declarations
 
 
 class Result(NamedTuple):
@@ -134,6 +136,32 @@ def key_values(ctx: click.Context, option: click.Parameter, pairs: Iterable[str]
             raise click.BadParameter("write it as KEY=VALUE")  # It may be a password.
         values[key.strip()] = value
     return values
+
+
+def with_declared_options(options: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Add a flag for each option that a dataclass declares. One that isn't given is None."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for name, declared in reversed(declarations(options).items()):
+            command = _declared_option(name, declared)(command)
+        return command
+
+    return decorate
+
+
+def _declared_option(name: str, declared: Declaration) -> Callable[..., Callable[..., Any]]:
+    flag, text, default = name.replace("_", "-"), declared.help, declared.default
+    settings: dict[str, Any] = {"required": True} if default is MISSING else {}
+    if declared.type is bool:
+        settings = {"is_flag": True, "default": None}
+        flag += "" if default is False else f"/--no-{flag}"
+    else:
+        choice = declared.choices and click.Choice(declared.choices, case_sensitive=False)
+        settings |= {"type": choice or declared.type, "multiple": declared.is_repeatable}
+        if isinstance(default, str | int | float) and "[default" not in text:
+            text += f"  [default: {default}]"
+    spellings = (f"--{flag}", *declared.aliases)
+    return click.option(*spellings, name, metavar=declared.metavar, help=text, **settings)
 
 
 def with_reader_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import dataprep
-from dataprep.options import DECLARATIONS, ConvertOptions
-from jobs.cli.command import Result, reported, with_reader_options
+from dataprep.options import ConvertOptions
+from jobs.cli.command import Result, reported, with_declared_options, with_reader_options
 from jobs.display import show_progress
 from readers.wording import byte_size, counted
 
@@ -17,25 +16,10 @@ if TYPE_CHECKING:
     from dataprep.summary import ConvertResult
 
 
-def _with_convert_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add a flag for each option that `ConvertOptions` declares, which also holds the defaults."""
-    for name, declared in reversed(DECLARATIONS.items()):
-        flag = name.replace("_", "-")
-        if declared.type is not bool:
-            choice = declared.choices and click.Choice(declared.choices, case_sensitive=False)
-            settings: dict[str, Any] = {"type": choice or declared.type}
-        else:
-            settings = {"is_flag": True, "default": getattr(ConvertOptions, name)}
-            flag += f"/--no-{flag}" if settings["default"] else ""
-        option = click.option(f"--{flag}", metavar=declared.metavar, help=declared.help, **settings)
-        command = option(command)
-    return command
-
-
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="SOURCE... OUT")
 @click.option("--hook", metavar="FILE", help="A Python file with prepare_data, _batch or _stream.")
-@_with_convert_options
+@with_declared_options(ConvertOptions)
 @click.option("--group-by-key", is_flag=True, help="Take x.jpg and x.cls as one sample.")
 @click.option("--nested", is_flag=True, help="Read archives inside archives as folders.")
 @click.option("--annotations", metavar="FILE", help="A table or COCO file to join to the files.")

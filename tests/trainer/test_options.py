@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from readers.options import parse_params
 from tests.trainer.runs import EXAMPLES, MODELS, REGRESSION
 from trainer import api
 from trainer.distribute.cluster import Cluster
-from trainer.options import TrainOptions
+from trainer.options import EvaluateOptions, PredictOptions, TrainOptions
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,29 @@ def test_model_params_are_literals_or_text(separator):
     text = separator.join(["a=1", "b=(2, 3)", "c=relu", "d='007'", "e=false", "f=open('x')"])
     expected = {"a": 1, "b": (2, 3), "c": "relu", "d": "007", "e": False, "f": "open('x')"}
     assert parse_params("--model-params", text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("train", TrainOptions), ("evaluate", EvaluateOptions), ("predict", PredictOptions)],
+)
+def test_a_command_and_its_function_take_the_same_options(name, options):
+    flags = {one.name for one in main.get_command(None, name).params}
+    translated = {"model_def", "minibatch_size", "data_reader_params", "reader", "columns"}
+    keywords = {*inspect.signature(getattr(api, name)).parameters, *options.__dataclass_fields__}
+    python_only = {"options", "progress", "storage_options"}
+    assert flags - translated - {"as_json", "debug"} == keywords - python_only
+
+
+def test_kubernetes_spells_the_options_that_it_takes_over_as_train_does():
+    train = {one.name: one for one in main.get_command(None, "train").params}
+    submit = {one.name: one for one in main.get_command(None, "k8s").commands["submit"].params}
+    for name in ("workers", "ps", "strategy"):
+        assert {flag.replace("_", "-") for flag in submit[name].opts} == set(train[name].opts)
+    assert tuple(submit["strategy"].type.choices) == tuple(train["strategy"].type.choices)
+    assert submit["strategy"].default == TrainOptions.strategy
+    # Any other flag that both had would never reach the pods.
+    assert submit.keys() & train.keys() == {"workers", "ps", "strategy", "as_json", "debug"}
 
 
 def test_elasticdls_flags_mean_ours(monkeypatch):

@@ -13,7 +13,8 @@ from readers.base import Task
 from readers.errors import DataprepError
 from readers.loading.records import record_bytes, task_length
 from readers.tensorflow import Batch
-from trainer.data.pipeline import Batches, Pipeline, count_examples, read_tasks
+from trainer.data.batches import count_examples
+from trainer.data.pipeline import Batches, Pipeline, read_tasks
 from trainer.data.windows import (
     MAX_WINDOW_RECORDS,
     Cursor,
@@ -24,7 +25,7 @@ from trainer.data.windows import (
     share_of_batch,
 )
 from trainer.group import Group
-from trainer.options import Order
+from trainer.options import EpochOptions
 
 _CHUNK_BYTES = 1 << 20
 
@@ -73,7 +74,7 @@ class PlainFeed(Feed):
 class WindowFeed(Feed):
     """A reader's records in the epoch's order, passed through a pipeline stripe by stripe."""
 
-    def __init__(self, pipeline: Pipeline, group: Group, options: Order) -> None:
+    def __init__(self, pipeline: Pipeline, group: Group, options: EpochOptions) -> None:
         if options.batch_size < group.size:
             raise DataprepError(
                 f"--batch-size is the global batch, and {options.batch_size} examples can't be "

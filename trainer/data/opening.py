@@ -22,14 +22,14 @@ from readers.redaction import are_same, describe_values
 from readers.registry import Source, open_reader
 from trainer.compat import custom
 from trainer.data.sources import Opener
-from trainer.options import EvaluateOptions, Location, Options
+from trainer.options import InferenceOptions, Location, ModelOptions
 from trainer.store.card import Card
 
 log = logging.getLogger("dataprep")
 
 
 @contextlib.contextmanager
-def reaching(options: Options, data: Source, *places: Location | None) -> Iterator[Access]:
+def reaching(options: ModelOptions, data: Source, *places: Location | None) -> Iterator[Access]:
     """Inside, `storage_options` apply to the job's own folders and files too."""
     if hasattr(data, "read_records") and (options.cache_dir or options.cache_size):
         raise UsageError("The data is an open reader. Give cache_dir to open_reader instead.")
@@ -37,20 +37,20 @@ def reaching(options: Options, data: Source, *places: Location | None) -> Iterat
     yield access
 
 
-def job_opener(options: Options, code: Bundle) -> Opener:
+def job_opener(options: ModelOptions, code: Bundle) -> Opener:
     if code.mentions(custom.ROLE) and hasattr(code.load(), custom.ROLE):
         return functools.partial(custom.open_custom, code, options=_reader_options(options))
     return functools.partial(open_reader, **_reader_options(options))
 
 
-def _reader_options(options: Options) -> dict[str, Any]:
+def _reader_options(options: ModelOptions) -> dict[str, Any]:
     own = {name: getattr(options, name) for name in ("storage_options", "cache_dir", "cache_size")}
     return {name: value for name, value in own.items() if value} | dict(options.reader_options)
 
 
 @contextlib.contextmanager
 def scored_source(
-    data: Source, options: EvaluateOptions, trained: Card, progress: OnProgress | None
+    data: Source, options: InferenceOptions, trained: Card, progress: OnProgress | None
 ) -> Iterator[Source]:
     """The data to evaluate or predict: `data` itself, or the records that `--hook` makes of it."""
     if options.hook is None:
@@ -79,11 +79,12 @@ def scored_source(
         yield reader
 
 
-def _shared_folder(options: EvaluateOptions) -> str:
+def _shared_folder(options: InferenceOptions) -> str:
     """A folder that every executor must be able to reach in any case."""
-    output = os.fspath(getattr(options, "output", None) or "odps://")
-    is_file = not output.startswith("odps://")
-    return storage.parent(storage.normalize(output if is_file else options.checkpoint))
+    output = getattr(options, "output", None)
+    if output is not None and not os.fspath(output).startswith("odps://"):
+        return storage.parent(storage.normalize(output))
+    return storage.parent(str(options.checkpoint))
 
 
 def _hooks(origin: list[dict[str, Any]]) -> list[tuple[str, str, Any]]:

@@ -19,17 +19,18 @@ from dataprep.runtime.userfile import UserCodeError
 from readers.base import Reader, Task, check_count
 from readers.errors import DataprepError
 from readers.io.allocator import keep_freed_memory
-from readers.tensorflow import from_batches
+from readers.tensorflow import Batch, from_batches
 from trainer.compat.rows import string_rows
+from trainer.data.batches import Spec, Tensors
 from trainer.data.matching import MATRIX, inputs_of
 from trainer.mode import Mode
 from trainer.private import tensorflow as private_tf
 from trainer.usercode import blame, required_parameters
 
-Chunks = Callable[[], Iterator[Any]]  # Gives Arrow batches, as `Reader.read_batches` does.
+Chunks = Callable[[], Iterator[Batch]]  # Gives Arrow batches, as `Reader.read_batches` does.
 
 
-def read_tasks(reader: Reader, tasks: Iterable[Task]) -> Iterator[Any]:
+def read_tasks(reader: Reader, tasks: Iterable[Task]) -> Iterator[Batch]:
     for task in tasks:
         count = 0
         for batch in reader.read_batches(task):
@@ -50,7 +51,7 @@ class Batches:
         # TensorFlow would turn a reader's error into text, and `ignore_errors` would drop it.
         failures: list[Exception] = []
 
-        def guarded() -> Iterator[Any]:
+        def guarded() -> Iterator[Batch]:
             keep_freed_memory()
             try:
                 yield from chunks()
@@ -63,7 +64,7 @@ class Batches:
         self._iterator, self._failures = iter(dataset), failures
         self._explain = lambda problem: explain(problem, chunks)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tensors]:
         try:
             yield from self._iterator
         except tf.errors.OpError as error:
@@ -78,7 +79,7 @@ class Pipeline(ABC):
 
     `map_batches`, if it is set, changes each batch as the last stage."""
 
-    map_batches: Callable[..., Any] | None = None
+    map_batches: Callable[..., Tensors] | None = None
 
     def __init__(self, source: Reader, reader: Reader, mode: Mode) -> None:
         self.source, self.reader, self.mode = source, reader, mode
@@ -98,11 +99,11 @@ class Pipeline(ABC):
     def in_order(self, tasks: list[Task], size: int) -> Batches:
         return self.batches(lambda: read_tasks(self.reader, tasks), size)
 
-    def parsable(self, batch: Any) -> Any:
+    def parsable(self, batch: Batch) -> Batch:
         """A batch of `source` as one of `reader`."""
         return batch
 
-    def sample(self, size: int) -> tuple[Any, Any]:
+    def sample(self, size: int) -> tuple[Spec, Tensors]:
         """The description of all batches, and the first one."""
         shards = self.reader.create_shards().items()
         batches = self.in_order([Task(name, at, at + n) for name, (at, n) in shards if n], size)
@@ -113,7 +114,7 @@ class Pipeline(ABC):
             "every label is null."
         )
 
-    def _prepared(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _prepared(self, batches: Iterator[Batch]) -> Iterator[Any]:
         """The work in Python that comes before `tf.data`, whose errors reach the user as raised."""
         return batches
 
@@ -132,7 +133,7 @@ class UserPipeline(Pipeline):
         self,
         reader: Reader,
         mode: Mode,
-        dataset_fn: Callable[..., Any],
+        dataset_fn: Callable[..., tf.data.Dataset],
         model: keras.Model,
         inputs: int | None = None,
         fill_nulls: bool = False,
@@ -195,7 +196,7 @@ class UserPipeline(Pipeline):
             return batches.map(lambda x, *rest: (x[key], *rest) if rest else x[key])
         return batches
 
-    def _unknown_key(self, features: Any) -> str | None:
+    def _unknown_key(self, features: Spec) -> str | None:
         """Keras 2 gave a dict's only value to a model's only input, whatever their names."""
         target = self._targets
         target = target[0] if isinstance(target, list) and len(target) == 1 else target
@@ -240,9 +241,3 @@ def _gist(message: str) -> str:
         r"\{\{function_node [^}]*\}\}|\[\[[^\n]*?\]\]|\[Op:\w+\]( name:)?|Error in user-[^\n]*?: "
     )
     return " ".join(re.sub(noise, "", message).split())
-
-
-def count_examples(batch: Any) -> int:
-    while isinstance(batch, tuple | list | dict):
-        batch = next(iter(batch.values() if isinstance(batch, dict) else batch))
-    return batch.shape[0]

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress
 from readers.errors import DataprepError
+from trainer.data.batches import count_examples
 from trainer.data.feeds import Feed
-from trainer.data.pipeline import count_examples
 from trainer.distribute import xla
 from trainer.distribute.replicas import has_shared_state, shared_state, spread_seeds
 from trainer.group import Group
@@ -20,15 +20,16 @@ from trainer.layers.rows import RowGradient, RowTrainer
 from trainer.model import variables
 from trainer.model.modelfile import overrides
 from trainer.model.predictor import compiled
+from trainer.options import TrainOptions
 from trainer.private.keras import compiled_loss, compute_loss
 from trainer.results import TrainResult
-from trainer.training.job import Assignment
+from trainer.training.job import ModelJob
 from trainer.training.runs import run_training
 from trainer.training.scoring import Evaluator, Tally, plain, update_metrics
 from trainer.usercode import blame
 
 
-def train(job: Assignment, group: Group, progress: OnProgress | None) -> TrainResult:
+def train(job: ModelJob[TrainOptions], group: Group, progress: OnProgress | None) -> TrainResult:
     """Run one worker's part of a training job."""
     return run_training(job, AllReduce(group, job.options.jit_compile), progress)
 
@@ -107,8 +108,6 @@ class AllReduceLearner:
 
     def results(self) -> dict[str, Any]:
         return plain(self._logs) if self._own_step else self._tally.results()
-
-    batch_logs = results
 
     def position(self) -> dict[str, Any]:
         return {"data": self._feed.position(), "metrics": self._tally.to_json()}

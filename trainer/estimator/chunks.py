@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,6 @@ import numpy as np
 from readers.errors import DataprepError
 
 Chunk = Any
-
-# A worker shuffles its chunks, and then the rows of as many as fit in a window.
-CHUNK_BYTES = 1 << 20
-WINDOW_BYTES = 128 << 20
 
 
 def map_arrays(function: Callable[..., Any], *chunks: Chunk) -> Any:
@@ -45,6 +41,7 @@ def arrays_of(chunk: Chunk) -> list[np.ndarray]:
 
 
 def row_count(chunk: Chunk) -> int:
+    """Return the number of rows in a chunk, and refuse one that is malformed."""
     arrays = arrays_of(chunk)
     for array in arrays:
         if not isinstance(array, np.ndarray) or not array.ndim:
@@ -64,11 +61,9 @@ def take(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
     return map_arrays(lambda array: array[rows], chunk)
 
 
-def cut(chunk: Chunk, chunk_bytes: int) -> Iterator[Chunk]:
-    """The rows in order, in chunks of about this size. None is empty."""
-    rows = row_count(chunk)
-    step = max(chunk_bytes * rows // max(_size(chunk), 1), 1)
-    return (take(chunk, slice(at, at + step)) for at in range(0, rows, step))
+def cut(chunk: Chunk, rows: int) -> Iterator[Chunk]:
+    """Cut a chunk, in order, into chunks of at most `rows` rows. No chunk is empty."""
+    return (take(chunk, slice(at, at + rows)) for at in range(0, row_count(chunk), rows))
 
 
 def concatenate(chunks: list[Chunk]) -> Chunk:
@@ -76,7 +71,7 @@ def concatenate(chunks: list[Chunk]) -> Chunk:
 
 
 def conform(chunk: Chunk, sample: Chunk) -> Chunk:
-    """The chunk in the types of `sample`, for which the training step was traced."""
+    """Cast a chunk to the types of `sample`, for which the training step was traced."""
     return map_arrays(_conform, sample, chunk)
 
 
@@ -93,36 +88,10 @@ def _conform(sample: np.ndarray, array: np.ndarray) -> np.ndarray:
     return array.astype(sample.dtype, copy=False)
 
 
-def batches(
-    chunks: Iterable[Chunk], batch_size: int, rng: np.random.Generator | None = None
-) -> Iterator[Chunk]:
-    """Every row once, in batches that are full but for the last; shuffled if `rng` is given."""
-    held: list[Chunk] = []
-    size = rows = 0
-    for chunk in chunks:
-        held.append(chunk)
-        size, rows = size + _size(chunk), rows + row_count(chunk)
-        if rows >= batch_size and (rng is None or size >= WINDOW_BYTES):
-            window, whole = _window(held, rng), rows - rows % batch_size
-            yield from _slices(window, whole, batch_size)
-            held = [take(window, np.arange(whole, rows))]
-            size, rows = _size(held[0]), rows - whole
-    if rows:
-        yield from _slices(_window(held, rng), rows, batch_size)
-
-
-def _window(chunks: list[Chunk], rng: np.random.Generator | None) -> Chunk:
-    window = concatenate(chunks)
-    chunks.clear()
-    return window if rng is None else take(window, rng.permutation(row_count(window)))
-
-
-def _slices(window: Chunk, rows: int, batch_size: int) -> Iterator[Chunk]:
-    return (take(window, slice(at, at + batch_size)) for at in range(0, rows, batch_size))
-
-
-def _size(chunk: Chunk) -> int:
-    return sum(
+def rows_within(chunk: Chunk, size: int) -> int:
+    """Return how many rows like those of `chunk` fit in `size` bytes, and at least 1."""
+    total = sum(
         array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
         for array in arrays_of(chunk)
     )
+    return max(size * row_count(chunk) // max(total, 1), 1)

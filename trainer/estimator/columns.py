@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +18,11 @@ _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 
 
 @dataclass(frozen=True)
-class Columns:
-    """A chunk is `(x, y)`, `(x, y, weights)` or, when predicting, `(x,)`.
+class ColumnChoice:
+    """The `feature_cols` and `label_cols` of a call.
 
-    From named columns, `x` and `y` are each one array, or with several names a tuple of arrays.
+    They make chunks of the form `(x, y)`, `(x, y, weights)` or, when predicting, `(x,)`. From named
+    columns, `x` and `y` are each one array, or with several names a tuple of arrays.
     """
 
     features: tuple[str, ...]
@@ -30,7 +30,7 @@ class Columns:
     predicting: bool = False
 
     @classmethod
-    def of(cls, features: Names, labels: Names, *, predicting: bool = False) -> Columns:
+    def of(cls, features: Names, labels: Names, *, predicting: bool = False) -> ColumnChoice:
         features, labels = (
             (names,) if isinstance(names, str) else tuple(() if names is None else names)
             for names in (features, labels)
@@ -54,7 +54,7 @@ class Columns:
     def of_batch(self, batch: pa.RecordBatch) -> Chunk:
         return self._arrange({name: _from_arrow(name, batch[name]) for name in self.names})
 
-    def of_shard(self, shard: Any) -> Chunk:
+    def of_shard(self, shard: object) -> Chunk:
         if not isinstance(shard, Mapping):
             raise DataprepError(
                 f"A shard must be a dict of numpy arrays, and this is a {type(shard).__name__}. "
@@ -71,7 +71,7 @@ class Columns:
         row_count(chunk)
         return map_arrays(_from_numpy, chunk)
 
-    def _arrange(self, columns: Mapping[str, Any]) -> Chunk:
+    def _arrange(self, columns: Mapping[str, Chunk]) -> Chunk:
         return tuple(
             columns[names[0]] if len(names) == 1 else tuple(columns[name] for name in names)
             for names in (self.features, self.labels)

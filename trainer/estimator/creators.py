@@ -10,15 +10,15 @@ import logging
 import random
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Tensors, count_rows, slice_rows
 from trainer.data.feeds import Feed, PlainFeed
-from trainer.estimator.plan import CreatorData, Plan
+from trainer.estimator.call import CreatorData, EstimatorCall
 from trainer.group import Group
 from trainer.mode import Mode
 from trainer.private import tensorflow as private_tf
@@ -33,9 +33,9 @@ log = logging.getLogger("dataprep")
 
 
 def creator_feed(
-    plan: Plan, data: CreatorData, mode: Mode, model: keras.Model, group: Group
+    call: EstimatorCall, data: CreatorData, mode: Mode, model: keras.Model, group: Group
 ) -> Feed:
-    seed = (plan.seed + plan.epochs_done) % 2**31
+    seed = (call.maker.seed + call.maker.epochs_done) % 2**31
 
     def create() -> tf.data.Dataset:
         # A shuffle with no seed of its own takes one from this.
@@ -44,10 +44,10 @@ def creator_feed(
             dataset = data.creator(dict(data.config))
         if not isinstance(dataset, tf.data.Dataset):
             raise DataprepError(f"A data_creator must give a Dataset; it gave {dataset!r:.80}.")
-        return dataset if _is_batched(dataset, model) else dataset.batch(plan.batch_size)
+        return dataset if _is_batched(dataset, model) else dataset.batch(call.batch_size)
 
     whole = create()
-    if plan.steps.get(mode) is None and whole.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if call.steps[mode] is None and whole.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise DataprepError(
             f"The {mode} dataset repeats without end. Remove repeat(), or give the number of steps."
         )
@@ -64,7 +64,7 @@ def creator_feed(
     if sample is None:
         raise DataprepError(f"The {mode} dataset is empty. Check the data_creator.")
 
-    def make_batches(epoch: int) -> Iterator[Any]:
+    def make_batches(epoch: int) -> Iterator[Tensors]:
         # For generators that shuffle in Python.
         random.seed(seed + epoch)
         np.random.seed(seed + epoch)
@@ -74,7 +74,7 @@ def creator_feed(
     return PlainFeed(spec, sample, make_batches)
 
 
-def _read(dataset: tf.data.Dataset) -> Iterator[Any]:
+def _read(dataset: tf.data.Dataset) -> Iterator[Tensors]:
     with blame("The data_creator's dataset failed"):
         yield from dataset
 
@@ -94,6 +94,7 @@ def _kinds(dataset: tf.data.Dataset) -> Iterator[str]:
 
 
 def _can_go_by_file(dataset: tf.data.Dataset) -> bool:
+    """Return True if the dataset reads files, and selects no record by its position."""
     if any(kind.endswith(_BY_POSITION) for kind in _kinds(dataset)):
         return False
     names = list(_kinds(dataset))
@@ -105,6 +106,7 @@ def _can_go_by_file(dataset: tf.data.Dataset) -> bool:
 
 
 def _own_files(whole: tf.data.Dataset, group: Group) -> tf.data.Dataset | None:
+    """Return this worker's files of the dataset, or None if any worker can't have its own."""
     try:
         mine = tf.data.experimental.from_variant(
             tf.raw_ops.AutoShardDataset(
@@ -134,18 +136,8 @@ def _own_rows(whole: tf.data.Dataset, group: Group) -> tf.data.Dataset:
     return whole.with_options(options).map(lambda *batch: _part(batch, group.rank, group.size))
 
 
-def _part(batch: tuple[Any, ...], number: Any, parts: int) -> Any:
-    def rows(values: Any) -> Any:
-        is_ragged = isinstance(values, tf.RaggedTensor)
-        count = tf.cast(values.nrows() if is_ragged else tf.shape(values)[0], tf.int64)
-        start, end = count * number // parts, count * (number + 1) // parts
-        if not isinstance(values, tf.SparseTensor):
-            return values[start:end]
-        others = values.dense_shape[1:]
-        sliced = tf.sparse.slice(
-            values, tf.concat([[start], others * 0], 0), tf.concat([[end - start], others], 0)
-        )
-        sliced.set_shape([None, *values.shape[1:]])
-        return sliced
-
-    return tf.nest.map_structure(rows, batch if len(batch) > 1 else batch[0])
+def _part(batch: tuple[Tensors, ...], number: int | tf.Tensor, parts: int) -> Tensors:
+    """Return one of `parts` equal parts of a batch, which comes as `Dataset.map` passes it."""
+    count = count_rows(batch)
+    start, stop = count * number // parts, count * (number + 1) // parts
+    return slice_rows(batch if len(batch) > 1 else batch[0], start, stop)

@@ -6,46 +6,89 @@ import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from dataprep.runtime.supervisor import WorkerLostError
 from readers.errors import DataprepError
 from readers.options import check_integer
 from trainer.data.sources import column_names, open_data, open_for_scoring, open_for_training
-from trainer.distribute.launch import launch
-from trainer.estimator import spark
-from trainer.estimator.columns import Columns, Names
-from trainer.estimator.plan import (
-    RESTARTS,
+from trainer.distribute.launch import EntryPoint, launch
+from trainer.estimator import spark, spool
+from trainer.estimator.call import (
+    CallOutcome,
     Config,
     CreatorData,
     Data,
-    Outcome,
-    Plan,
+    EstimatorCall,
+    ModelMaker,
     ReaderData,
     SparkData,
 )
-from trainer.estimator.running import work, work_here
-from trainer.estimator.state import State
-from trainer.faults import WorkerLostError
+from trainer.estimator.columns import ColumnChoice, Names
+from trainer.estimator.state import EstimatorState
+from trainer.estimator.xshards import XShards
 from trainer.mode import Mode
+from trainer.options import WorkerOptions
 from trainer.randomness import preserving_random_state
+from trainer.results import Metrics
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+
+# A path, a URL, a reader, a data_creator, a Spark DataFrame or XShards.
+UserData: TypeAlias = Any
+DatasetFn: TypeAlias = "Callable[..., tf.data.Dataset]"
 
 _PREDICTION_BATCH_SIZE = 256
 
 
 class Estimator:
-    """Trains the Keras model that `model_creator(config)` gives, on one worker or many.
+    """Trains, evaluates and applies a Keras model from Python, on one worker or on many.
 
-    The model is compiled already, or with the dict from `compile_args_creator(config)`. Weights,
-    optimizer state and the count of epochs carry over from one `fit` to the next.
+    The weights, the optimizer's state and the count of epochs carry over from one `fit` to the
+    next. A call that fails leaves the Estimator as it was.
 
-    Data is a path, URL or reader; a `data_creator(config)` that gives a `tf.data.Dataset`; a Spark
-    DataFrame; or `XShards`. docs/estimator.md describes each.
+    Args:
+        model_creator: A function that takes `config` and returns a Keras model. Each worker
+            calls it.
+        compile_args_creator: A function that takes `config` and returns the keyword arguments
+            for `model.compile`. Leave it out if `model_creator` compiles the model.
+        config: The values that the creators get. Its `"batch_size"` is the default batch size,
+            and its `"seed"` fixes the first weights and the order of the data.
+        workers_per_node: The number of local workers, or of workers for each Spark executor.
+        backend: `"tf"`, or Orca's name for it, `"tf2"`.
+        verbose: Whether to log a line for each epoch.
+
+    Raises:
+        DataprepError: An argument is invalid.
+
+    Example:
+        >>> import keras
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> from trainer import Estimator
+        >>> pq.write_table(pa.table({"x": [0.0, 1.0], "y": [1.0, 3.0]}), "line.parquet")
+        >>> def model_creator(config):
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile(keras.optimizers.SGD(0.5), "mse")
+        ...     return model
+        >>> estimator = Estimator(model_creator, config={"batch_size": 2})
+        >>> columns = {"feature_cols": "x", "label_cols": "y"}
+        >>> list(estimator.fit("line.parquet", epochs=30, **columns))
+        ['train_loss']
+        >>> estimator.evaluate("line.parquet", **columns)["validation_loss"] < 0.01
+        True
+        >>> estimator.predict("line.parquet", feature_cols="x").round().tolist()
+        [[1.0], [3.0]]
+        >>> other = Estimator(model_creator)
+        >>> other.load(estimator.save("line.estimator"))
+        >>> int(other.get_model().optimizer.iterations)
+        30
     """
 
     def __init__(
         self,
-        model_creator: Callable[[Config], Any],
+        model_creator: Callable[[Config], keras.Model],
         compile_args_creator: Callable[[Config], dict[str, Any]] | None = None,
         config: Mapping[str, Any] | None = None,
         workers_per_node: int = 1,
@@ -66,38 +109,57 @@ class Estimator:
                 f"since each worker makes its own; got a {type(model_creator).__name__}."
             )
         self._workers_per_node = check_integer("workers_per_node", workers_per_node, least=1)
+        self._verbose = verbose
         config = dict(config or {})
         seed = config.get("seed")
-        self._plan = Plan(
-            model_creator=model_creator,
-            compile_args_creator=compile_args_creator,
-            config=config,
-            state=None,
-            seed=random.getrandbits(31) if seed is None else check_integer("seed", seed) % 2**31,
-            verbose=verbose,
-        )
+        seed = random.getrandbits(31) if seed is None else check_integer("seed", seed) % 2**31
+        self._maker = ModelMaker(model_creator, compile_args_creator, config, seed)
 
     def fit(
         self,
-        data: Any,
+        data: UserData,
         epochs: int = 1,
         batch_size: int | None = None,
         *,
-        validation_data: Any = None,
+        validation_data: UserData = None,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
-        callbacks: Sequence[Any] | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
         shuffle: bool = True,
         data_config: Mapping[str, Any] | None = None,
         feature_cols: Names = None,
         label_cols: Names = None,
-        dataset_fn: Callable[..., Any] | None = None,
+        dataset_fn: DatasetFn | None = None,
         verbose: bool | None = None,
-    ) -> dict[str, Any]:
-        """Train for `epochs` more epochs. `batch_size` is that of all workers together.
+    ) -> Metrics:
+        """Train the model for `epochs` more epochs.
 
-        Gives the last epoch's `train_loss` and other metrics, and with `validation_data` its
-        `validation_loss` and the like. A call that fails leaves the Estimator as it was.
+        Args:
+            data: A path, URL or reader; a function `data_creator(config)` that returns a
+                `tf.data.Dataset`; a Spark DataFrame; or `XShards`.
+            epochs: The number of epochs to add.
+            batch_size: The examples in a step, over all workers. The default is the
+                `"batch_size"` of `data_config`, or else of the Estimator's config.
+            validation_data: Data to evaluate on after each epoch. For a split dataset, the
+                default is its validation split.
+            steps_per_epoch: The most batches in an epoch. The next epoch goes on from there.
+            validation_steps: The most batches in an evaluation.
+            callbacks: Keras callbacks. Workers in other processes run copies of them.
+            shuffle: Whether to shuffle the rows. A `data_creator` does its own shuffling.
+            data_config: Values that a `data_creator` gets on top of the Estimator's config.
+            feature_cols: The columns that the model takes.
+            label_cols: The columns that the model learns to give.
+            dataset_fn: For a path or a reader, a function `(dataset, mode)` as in a model file,
+                in place of `feature_cols` and `label_cols`.
+            verbose: Whether to log a line for each epoch. The default is the Estimator's.
+
+        Returns:
+            The last epoch's `train_loss` and other metrics. With validation data, there are also
+            `validation_loss` and the like.
+
+        Raises:
+            DataprepError: An argument or the data is invalid, the user's code failed, the
+                training diverged, or workers were lost more than three times.
         """
         if _is_stored(data):
             data, own_split = open_for_training(data)
@@ -105,19 +167,19 @@ class Estimator:
         sources = {Mode.TRAINING: data}
         if validation_data is not None:
             sources[Mode.EVALUATION] = validation_data
-        columns = Columns.of(feature_cols, label_cols)
-        plan = replace(
-            self._plan_for(sources, batch_size, data_config, columns, dataset_fn, verbose),
+        steps = {
+            Mode.TRAINING: _limit("steps_per_epoch", steps_per_epoch),
+            Mode.EVALUATION: _limit("validation_steps", validation_steps),
+        }
+        columns = ColumnChoice.of(feature_cols, label_cols)
+        call = replace(
+            self._call(sources, steps, batch_size, data_config, columns, dataset_fn, verbose),
             epochs=check_integer("epochs", epochs, least=1),
             shuffle=shuffle,
             callbacks=callbacks or (),
-            steps={
-                Mode.TRAINING: _limit("steps_per_epoch", steps_per_epoch),
-                Mode.EVALUATION: _limit("validation_steps", validation_steps),
-            },
         )
-        outcome = self._run(plan, sources)
-        self._plan = replace(self._plan, state=outcome.state)
+        outcome = self._launch(call, sources, columns)
+        self._maker = replace(self._maker, state=outcome.state)
         return {
             f"validation_{name[4:]}" if name.startswith("val_") else f"train_{name}": value
             for name, value in outcome.metrics.items()
@@ -125,85 +187,132 @@ class Estimator:
 
     def evaluate(
         self,
-        data: Any,
+        data: UserData,
         batch_size: int | None = None,
         *,
         steps: int | None = None,
-        callbacks: Sequence[Any] | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
         data_config: Mapping[str, Any] | None = None,
         feature_cols: Names = None,
         label_cols: Names = None,
-        dataset_fn: Callable[..., Any] | None = None,
+        dataset_fn: DatasetFn | None = None,
         verbose: bool | None = None,
-    ) -> dict[str, Any]:
-        """`validation_loss` and the other metrics, over all the data or `steps` batches."""
-        sources = {Mode.EVALUATION: data}
-        columns = Columns.of(feature_cols, label_cols)
-        plan = replace(
-            self._plan_for(sources, batch_size, data_config, columns, dataset_fn, verbose),
-            callbacks=callbacks or (),
-            steps={Mode.EVALUATION: _limit("steps", steps)},
-        )
-        metrics = self._run(plan, sources).metrics
-        return {f"validation_{name}": value for name, value in metrics.items()}
+    ) -> Metrics:
+        """Compute the model's loss and metrics on `data`.
+
+        Args:
+            data: Any kind of data that `fit` takes.
+            batch_size: As in `fit`.
+            steps: The most batches to evaluate. The default is all of them.
+            callbacks: Keras callbacks, whose `on_test_*` methods are called.
+            data_config: As in `fit`.
+            feature_cols: As in `fit`.
+            label_cols: As in `fit`.
+            dataset_fn: As in `fit`.
+            verbose: As in `fit`.
+
+        Returns:
+            `validation_loss`, and each metric under its name with the same prefix.
+
+        Raises:
+            DataprepError: An argument or the data is invalid, or the user's code failed.
+        """
+        sources, limits = {Mode.EVALUATION: data}, {Mode.EVALUATION: _limit("steps", steps)}
+        columns = ColumnChoice.of(feature_cols, label_cols)
+        call = self._call(sources, limits, batch_size, data_config, columns, dataset_fn, verbose)
+        outcome = self._launch(replace(call, callbacks=callbacks or ()), sources, columns)
+        return {f"validation_{name}": value for name, value in outcome.metrics.items()}
 
     def predict(
         self,
-        data: Any,
+        data: UserData,
         batch_size: int | None = None,
         *,
         steps: int | None = None,
         data_config: Mapping[str, Any] | None = None,
         feature_cols: Names = None,
-        dataset_fn: Callable[..., Any] | None = None,
+        dataset_fn: DatasetFn | None = None,
     ) -> Any:
-        """A DataFrame with a column `prediction`, or XShards with that key, computed on Spark.
+        """Compute the model's outputs for `data`.
 
-        Other data is predicted in this process, and gives the model's outputs as numpy arrays.
+        Args:
+            data: Any kind of data that `fit` takes.
+            batch_size: As in `fit`, or 256 if no config has one.
+            steps: The most batches to predict, for data that is not on Spark.
+            data_config: As in `fit`.
+            feature_cols: As in `fit`.
+            dataset_fn: As in `fit`.
+
+        Returns:
+            For a DataFrame, the same rows with a column `prediction`, and for `XShards`, the same
+            shards with that key. Spark computes both lazily. For other data, NumPy arrays in the
+            order of the data, arranged as the model arranges its outputs.
+
+        Raises:
+            DataprepError: An argument or the data is invalid, or the user's code failed.
         """
-        columns = Columns.of(feature_cols, None, predicting=True)
-        sources = {Mode.PREDICTION: data}
-        plan = replace(
-            self._plan_for(sources, batch_size, data_config, columns, dataset_fn, None),
-            steps={Mode.PREDICTION: _limit("steps", steps)},
-        )
+        sources, limits = {Mode.PREDICTION: data}, {Mode.PREDICTION: _limit("steps", steps)}
+        columns = ColumnChoice.of(feature_cols, None, predicting=True)
+        call = self._call(sources, limits, batch_size, data_config, columns, dataset_fn, None)
         if spark.holds(data):
             if steps is not None:
                 raise DataprepError("Every row on Spark gets a prediction. Leave `steps` out.")
-            return spark.predict(plan, data, columns)
+            return spark.predict(call, data, columns)
         with preserving_random_state():
-            from trainer.estimator.predictor import predict_all
+            from trainer.estimator.worker import predict
 
-            return predict_all(plan)
+            return predict(call)
 
-    def get_model(self) -> Any:
-        """A new Keras model in this process, with the weights and optimizer state so far."""
+    def get_model(self) -> keras.Model:
+        """Return a new Keras model in this process, with the weights and optimizer state so far.
+
+        Raises:
+            DataprepError: The loaded state belongs to another model or optimizer.
+        """
         with preserving_random_state():
             from trainer.estimator.models import restored_model
 
-            return restored_model(self._plan, with_optimizer=True)
+            return restored_model(self._maker, with_optimizer=True)
 
     def save(self, path: str | os.PathLike[str]) -> str:
-        """Write the weights, the optimizer's state and the count of epochs to a file or URL."""
-        if self._plan.state is None:
+        """Write the weights, the optimizer's state and the count of epochs to one file.
+
+        Args:
+            path: The file's path or URL.
+
+        Returns:
+            `path`, as text.
+
+        Raises:
+            DataprepError: Nothing has been trained or loaded yet, or `path` is a folder.
+        """
+        if self._maker.state is None:
             raise DataprepError("There is nothing to save yet. Call fit or load first.")
-        self._plan.state.save(path)
+        self._maker.state.save(path)
         return os.fspath(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from what `save` wrote for the same model and optimizer."""
-        self._plan = replace(self._plan, state=State.load(path))
+        """Take the state that `save` wrote for the same model and optimizer.
 
-    def _plan_for(
+        Args:
+            path: The file's path or URL.
+
+        Raises:
+            DataprepError: The file is missing, damaged, or from a newer release.
+        """
+        self._maker = replace(self._maker, state=EstimatorState.load(path))
+
+    def _call(
         self,
-        sources: Mapping[Mode, Any],
+        sources: Mapping[Mode, UserData],
+        steps: Mapping[Mode, int | None],
         batch_size: int | None,
         data_config: Mapping[str, Any] | None,
-        columns: Columns,
-        dataset_fn: Callable[..., Any] | None,
+        columns: ColumnChoice,
+        dataset_fn: DatasetFn | None,
         verbose: bool | None,
-    ) -> Plan:
-        config = {**self._plan.config, **(data_config or {})}
+    ) -> EstimatorCall:
+        config = {**self._maker.config, **(data_config or {})}
         size = config.get("batch_size") if batch_size is None else batch_size
         if size is None and not columns.predicting:
             raise DataprepError(
@@ -211,8 +320,8 @@ class Estimator:
                 "in the Estimator's config."
             )
         config["batch_size"] = _limit("batch_size", size) or _PREDICTION_BATCH_SIZE
-        data: dict[str, Data] = {
-            mode: _data(one, mode, config, columns, dataset_fn) for mode, one in sources.items()
+        data = {
+            mode: _open(one, mode, config, columns, dataset_fn) for mode, one in sources.items()
         }
         kinds = set(map(type, data.values()))
         if dataset_fn and ReaderData not in kinds:
@@ -222,39 +331,50 @@ class Estimator:
                 "A data_creator or dataset_fn chooses the features and labels itself. "
                 "Leave feature_cols and label_cols out."
             )
-        return replace(
-            self._plan,
+        return EstimatorCall(
+            maker=self._maker,
             batch_size=config["batch_size"],
             data=data,
-            verbose=self._plan.verbose if verbose is None else verbose,
+            steps=steps,
+            verbose=self._verbose if verbose is None else verbose,
         )
 
-    def _run(self, plan: Plan, sources: Mapping[Mode, Any]) -> Outcome:
+    def _launch(
+        self, call: EstimatorCall, sources: Mapping[Mode, UserData], columns: ColumnChoice
+    ) -> CallOutcome:
         on_spark = {mode: one for mode, one in sources.items() if spark.holds(one)}
-        context = spark.context_for(list(on_spark.values()))
-        workers = self._workers_per_node * (spark.count_nodes(context) if context else 1)
-        if plan.batch_size < workers:
+        engine, workers = "local", self._workers_per_node
+        if context := spark.find_context(has_spark_data=bool(on_spark)):
+            from dataprep.spark.context import wait_for_executors
+
+            engine, workers = "spark", workers * wait_for_executors(context)
+        if call.batch_size < workers:
             raise DataprepError(
                 f"batch_size is that of all workers together, and {workers} workers can't share "
-                f"{plan.batch_size} examples. Raise it."
+                f"{call.batch_size} examples. Raise it."
             )
         try:
-            if context:
-                return spark.run(context, plan, on_spark, workers)
-            if workers > 1:
-                return launch(work, (plan.pack(), {}), workers=workers, restarts=RESTARTS)[0]
+            return launch(
+                EntryPoint("trainer.estimator.worker:carry_out"),
+                call,
+                WorkerOptions(engine=engine, workers=workers),
+                run_together=spool.deal(on_spark, columns, workers) if on_spark else None,
+            )[0]
         except WorkerLostError as error:
             error.add_note("The Estimator is as it was before this call.")
             raise
-        with preserving_random_state():
-            return work_here(plan)
 
 
-def _data(
-    source: Any, mode: Mode, config: Config, columns: Columns, dataset_fn: Callable[..., Any] | None
+def _open(
+    source: UserData,
+    mode: Mode,
+    config: Config,
+    columns: ColumnChoice,
+    dataset_fn: DatasetFn | None,
 ) -> Data:
     if spark.holds(source):
-        spark.check_columns(source, columns)
+        if not isinstance(source, XShards):
+            columns.check(source.columns)
         return SparkData(columns)
     if callable(source):
         return CreatorData(source, config)
@@ -269,10 +389,10 @@ def _data(
     return ReaderData(reader, columns, dataset_fn)
 
 
-def _is_stored(source: Any) -> bool:
+def _is_stored(source: UserData) -> bool:
     paths = source if isinstance(source, list | tuple) else [source]
     return hasattr(source, "read_records") or all(isinstance(p, str | os.PathLike) for p in paths)
 
 
-def _limit(name: str, value: Any) -> int | None:
+def _limit(name: str, value: int | None) -> int | None:
     return None if value is None else check_integer(name, value, least=1)

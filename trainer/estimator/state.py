@@ -1,4 +1,4 @@
-"""What an Estimator has learnt, and its file: a zip of a header and of checkpoint files."""
+"""What an Estimator has learnt, and its file: a zip of a header and a checkpoint's files."""
 
 from __future__ import annotations
 
@@ -23,10 +23,13 @@ _HEADER = "estimator.json"
 
 
 @dataclass(frozen=True)
-class State:
-    """epochs: how many have been trained.
-    features: the types and shapes that build a model which doesn't declare its input.
-    files: by name, what the learner saved.
+class EstimatorState:
+    """The files of a checkpoint, held in memory so that workers need no shared disk.
+
+    Attributes:
+        epochs: The number of epochs trained so far.
+        features: The types and shapes with which to build a model that doesn't declare its input.
+        files: The content of each file that `Learner.save` wrote, by name.
     """
 
     epochs: int
@@ -54,7 +57,7 @@ class State:
         storage.write_atomically(target, buffer.getvalue())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> State:
+    def load(cls, path: str | os.PathLike[str]) -> EstimatorState:
         source = storage.normalize(path)
         if not storage.is_file(source):
             raise DataprepError(f"{source}: no such file. Give the path that `save` was given.")

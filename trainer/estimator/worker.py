@@ -1,93 +1,122 @@
-"""A worker's part in `fit` and `evaluate`."""
+"""A worker's part in `fit`, `evaluate` and `predict`, on the trainer's loop and predictor."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator
 
 import keras
 
+from dataprep.progress import OnProgress
 from readers.errors import DataprepError
+from trainer.data.batches import Tensors, features_of
 from trainer.data.feeds import Feed
 from trainer.distribute.allreduce import AllReduceLearner
-from trainer.estimator.feeds import in_epochs_of, one_pass, open_feed
+from trainer.estimator.call import CallOutcome, EstimatorCall, ReaderData
+from trainer.estimator.chunks import Chunk, concatenate
+from trainer.estimator.feeds import in_epochs_of, one_pass, open_feed, reader_pipeline
 from trainer.estimator.models import build, new_model, restored_model, state_of
-from trainer.estimator.plan import Outcome, Plan
 from trainer.group import Group
 from trainer.mode import Mode
-from trainer.training import loop
+from trainer.model.predictor import Predictor
 from trainer.training.listeners import Listeners
+from trainer.training.loop import TrainingLoop
 from trainer.training.scoring import Evaluator, Scores
-from trainer.usercode import blame
 
 
-def carry_out(plan: Plan, group: Group) -> Outcome:
-    return _fit(plan, group) if Mode.TRAINING in plan.data else _evaluate(plan, group)
+def carry_out(call: EstimatorCall, group: Group, progress: OnProgress | None) -> CallOutcome:
+    """Run this worker's part of a call of `fit` or `evaluate`."""
+    with _logging(call.verbose):
+        return _fit(call, group) if Mode.TRAINING in call.data else _evaluate(call, group)
 
 
-def _fit(plan: Plan, group: Group) -> Outcome:
-    model = new_model(plan)
-    feed = _open(plan, Mode.TRAINING, model, group)
-    if steps := plan.steps[Mode.TRAINING]:
+def predict(call: EstimatorCall) -> Chunk:
+    """Return the model's outputs for a reader or a `data_creator`, in the order of the data."""
+    mode, model = Mode.PREDICTION, restored_model(call.maker)
+    data, steps = call.data[mode], call.steps[mode]
+    batches: Iterator[Tensors]
+    if isinstance(data, ReaderData):
+        pipeline = reader_pipeline(data, mode, model)
+        spec, sample = pipeline.sample(call.batch_size)
+        batches = itertools.islice(pipeline.in_order(data.reader.tasks(), call.batch_size), steps)
+    else:
+        # As in Keras, a tuple from a data_creator is (features, labels) even when predicting.
+        feed = open_feed(call, mode, model, Group())
+        spec, sample = features_of(feed.spec), features_of(feed.sample)
+        batches = map(features_of, one_pass(feed, steps))
+    build(model, sample, call.maker)
+    return concatenate(list(Predictor(model).run(spec, batches)))
+
+
+def _fit(call: EstimatorCall, group: Group) -> CallOutcome:
+    model, maker = new_model(call.maker), call.maker
+    feed = _open(call, Mode.TRAINING, model, group)
+    if steps := call.steps[Mode.TRAINING]:
         feed = in_epochs_of(steps, feed, group)
     learner = AllReduceLearner(model, group, feed)
-    if plan.state:
-        with plan.state.folder() as folder:
+    if maker.state:
+        with maker.state.folder() as folder:
             learner.restore(folder)
-    if Mode.EVALUATION in plan.data:
-        held_out = _open(plan, Mode.EVALUATION, model, group)
+    if Mode.EVALUATION in call.data:
+        held_out = _open(call, Mode.EVALUATION, model, group)
         evaluator = Evaluator(model, group, held_out.spec, held_out.sample)
 
     def validate() -> Scores:
-        return evaluator.run(one_pass(held_out, plan.steps[Mode.EVALUATION]))
+        return evaluator.run(one_pass(held_out, call.steps[Mode.EVALUATION]))
 
-    progress = loop.fit(
-        learner,
-        group,
-        initial_epoch=plan.epochs_done,
-        epochs=plan.epochs_done + plan.epochs,
-        callbacks=plan.callbacks,
-        evaluate=validate if Mode.EVALUATION in plan.data else None,
+    trained = TrainingLoop(
+        learner=learner,
+        group=group,
+        epochs=maker.epochs_done + call.epochs,
+        callbacks=call.callbacks,
+        evaluate=validate if Mode.EVALUATION in call.data else None,
         epoch_steps=steps,
-    )
-    state = state_of(learner, progress.epoch, _features(feed)) if group.is_chief else None
-    return Outcome(progress.history[-1]["metrics"], state)
+    ).run(initial_epoch=maker.epochs_done)
+    state = state_of(learner, trained.epoch, features_of(feed.sample)) if group.is_chief else None
+    return CallOutcome(trained.history[-1]["metrics"], state)
 
 
-def _evaluate(plan: Plan, group: Group) -> Outcome:
-    model = restored_model(plan)
-    feed = _open(plan, Mode.EVALUATION, model, group)
+def _evaluate(call: EstimatorCall, group: Group) -> CallOutcome:
+    model, steps = restored_model(call.maker), call.steps[Mode.EVALUATION]
+    feed = _open(call, Mode.EVALUATION, model, group)
     evaluator = Evaluator(model, group, feed.spec, feed.sample)
-    steps = plan.steps[Mode.EVALUATION]
-    callbacks = Listeners(plan.callbacks, model, group, epochs=1, steps=steps).each
+    listeners = Listeners(call.callbacks, model, group, epochs=1, steps=steps)
 
-    def announced(batches: Iterable[Any]) -> Iterator[Any]:
-        for number, batch in enumerate(batches):
-            _call(callbacks, "on_test_batch_begin", number)
+    def batches() -> Iterator[Tensors]:
+        for number, batch in enumerate(one_pass(feed, steps)):
+            listeners.call("on_test_batch_begin", number)
             yield batch
-            _call(callbacks, "on_test_batch_end", number)
+            listeners.call("on_test_batch_end", number)
 
-    _call(callbacks, "on_test_begin")
-    metrics = evaluator.run(announced(one_pass(feed, steps))).metrics
-    _call(callbacks, "on_test_end", dict(metrics))
-    return Outcome(metrics)
-
-
-def _call(callbacks: keras.callbacks.CallbackList, hook: str, *arguments: Any) -> None:
-    with blame(f"A callback failed in {hook}"):
-        getattr(callbacks, hook)(*arguments)
+    listeners.call("on_test_begin")
+    metrics = evaluator.run(batches()).metrics
+    listeners.call("on_test_end", dict(metrics))
+    return CallOutcome(metrics)
 
 
-def _open(plan: Plan, mode: Mode, model: keras.Model, group: Group) -> Feed:
+def _open(call: EstimatorCall, mode: Mode, model: keras.Model, group: Group) -> Feed:
     if not model.compiled:
         raise DataprepError(
             "The model has no loss or optimizer. Compile it in model_creator, or give the "
             "Estimator a compile_args_creator."
         )
-    feed = open_feed(plan, mode, model, group)
-    build(model, _features(feed), plan)
+    feed = open_feed(call, mode, model, group)
+    build(model, features_of(feed.sample), call.maker)
     return feed
 
 
-def _features(feed: Feed) -> Any:
-    return keras.utils.unpack_x_y_sample_weight(feed.sample)[0]
+@contextlib.contextmanager
+def _logging(verbose: bool) -> Iterator[None]:
+    """Show the line of each epoch if `verbose`, whatever logging the caller has set up."""
+    log = logging.getLogger("dataprep")
+    level, handler = log.level, logging.StreamHandler()
+    log.setLevel(logging.INFO if verbose else logging.WARNING)
+    if not log.hasHandlers():
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        log.removeHandler(handler)

@@ -8,26 +8,48 @@ from typing import TYPE_CHECKING, Any
 
 from readers.errors import DataprepError, require
 from readers.options import check_integer
-from trainer.estimator.chunks import row_count, take
+from trainer.estimator.chunks import Chunk, row_count, take
 
 if TYPE_CHECKING:
     from pyspark import RDD
 
 
 class XShards:
-    """An RDD whose every element is a shard: for an `Estimator`, a dict of numpy arrays.
+    """A Spark RDD whose every element is a shard: for an `Estimator`, a dict of NumPy arrays.
 
     Shards may differ in size, and may be empty.
+
+    Args:
+        rdd: The RDD of shards. It stays available as the attribute `rdd`.
+
+    Example:
+        >>> import numpy as np
+        >>> from pyspark.sql import SparkSession
+        >>> from trainer import XShards
+        >>> spark = SparkSession.builder.getOrCreate()
+        >>> shards = XShards.partition({"x": np.arange(4)}, num_shards=2)
+        >>> scaled = shards.transform_shard(lambda shard, factor: shard["x"] * factor, 10)
+        >>> scaled.num_partitions(), scaled.cache().collect()
+        (2, [array([ 0, 10]), array([20, 30])])
+        >>> spark.stop()
     """
 
     def __init__(self, rdd: RDD[Any]) -> None:
         self.rdd = rdd
 
     @classmethod
-    def partition(cls, data: Any, num_shards: int | None = None) -> XShards:
-        """Cut numpy arrays, alone or in dicts, tuples and lists, by rows and in order.
+    def partition(cls, data: Chunk, num_shards: int | None = None) -> XShards:
+        """Cut arrays into shards by rows, in order.
 
-        By default there is a shard for each of the running Spark session's cores.
+        Args:
+            data: NumPy arrays with the same number of rows, alone or in dicts, tuples and lists.
+            num_shards: The number of shards. The default is one for each of Spark's cores.
+
+        Returns:
+            Shards with the structure of `data`, one in each partition.
+
+        Raises:
+            DataprepError: No Spark session is running, or the arrays differ in length.
         """
         context = require("pyspark", "spark").SparkContext._active_spark_context
         if context is None:
@@ -43,17 +65,26 @@ class XShards:
         return cls(context.parallelize([take(data, slice(*pair)) for pair in bounds], count))
 
     def transform_shard(self, function: Callable[..., Any], *args: Any) -> XShards:
-        """The shards `function(shard, *args)`, computed each time they are used."""
+        """Map each shard, lazily.
+
+        Args:
+            function: Called as `function(shard, *args)` each time a shard is used.
+            *args: Further arguments for `function`.
+
+        Returns:
+            New `XShards` of the function's results.
+        """
         return XShards(self.rdd.map(lambda shard: function(shard, *args)))
 
     def collect(self) -> list[Any]:
-        """All the shards, in order, in this process."""
+        """Return all the shards, in order, as a list in this process."""
         return self.rdd.collect()
 
     def num_partitions(self) -> int:
+        """Return the number of the RDD's partitions."""
         return self.rdd.getNumPartitions()
 
     def cache(self) -> XShards:
-        """Have Spark keep the shards once they are computed."""
+        """Have Spark keep the shards once they are computed, and return these `XShards`."""
         self.rdd.cache()
         return self

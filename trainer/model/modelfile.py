@@ -18,7 +18,7 @@ from readers.errors import DataprepError
 from readers.redaction import is_public
 from readers.schema import Schema
 from trainer.model.objective import compile_model
-from trainer.options import Options, flag
+from trainer.options import ModelOptions, flag
 from trainer.private.keras import layers_of
 from trainer.usercode import blame, required_parameters
 
@@ -26,7 +26,9 @@ _ACTIVATIONS = ("relu", "relu6", "elu", "selu", "sigmoid", "tanh", "softplus", "
 
 
 class ModelFile:
-    def __init__(self, module: ModuleType, options: Options, stats: FittedStats | None) -> None:
+    def __init__(
+        self, module: ModuleType, options: ModelOptions, stats: FittedStats | None
+    ) -> None:
         self._module, self._options, self._stats = module, options, stats
         self._path = options.model
         self.dataset_fn = self._find("dataset_fn", "feed")
@@ -125,7 +127,7 @@ class ModelFile:
 
     def _find(self, role: str, *other_names: str) -> Any:
         chosen = getattr(self._options, role, None)
-        if chosen and chosen != role:
+        if chosen:
             if not hasattr(self._module, chosen):
                 raise DataprepError(f"{self._path} has no {chosen!r}. Check {flag(role)}.")
             return getattr(self._module, chosen)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Tensors
+from trainer.migrations import upgrade_optimizer_state
 from trainer.model.modelfile import overrides
 from trainer.private.keras import compute_loss
 from trainer.usercode import blame
@@ -20,7 +21,7 @@ MODEL_FILE = "model.npz"
 OPTIMIZER_FILE = "optimizer.npz"
 
 
-def build(model: keras.Model, sample: Any) -> None:
+def build(model: keras.Model, sample: Tensors) -> None:
     """Makes every variable of a compiled model, those of its metrics and optimizer too."""
     features, labels, weights = keras.utils.unpack_x_y_sample_weight(sample)
     if overrides(model, "train_step"):
@@ -33,15 +34,27 @@ def build(model: keras.Model, sample: Any) -> None:
             compute_loss(model, features, labels, predictions, weights, training=False)
             model.compute_metrics(features, labels, predictions, weights)
         model.reset_metrics()
+    build_optimizer(model)
+
+
+def build_optimizer(model: keras.Model) -> bool:
+    """Make the variables of the model's optimizer. Return False if the model has none."""
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not optimizer.built:
         optimizer.build(model.trainable_variables)
+    return optimizer is not None
 
 
-def build_weights(model: keras.Model, features: Any) -> Any:
+def build_weights(model: keras.Model, features: Tensors) -> Tensors:
     shapes = tf.nest.map_structure(lambda one: f"{one.dtype.name}{list(one.shape)}", features)
     with blame(f"The model failed on a batch of {shapes}"):
         return model(features, training=False)
+
+
+def build_if_lazy(model: keras.Model, features: Tensors) -> None:
+    """Call the model on a batch, unless it is sure to have all its weights already."""
+    if not model.built or overrides(model, "call"):
+        build_weights(model, features)
 
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:
@@ -71,7 +84,12 @@ def save_state(model: keras.Model, folder: Path) -> None:
 
 def restore_state(model: keras.Model, folder: Path) -> None:
     assign(model.variables, load_arrays(folder / MODEL_FILE))
-    assign(optimizer_variables(model), load_arrays(folder / OPTIMIZER_FILE))
+    restore_optimizer(model, folder)
+
+
+def restore_optimizer(model: keras.Model, folder: Path) -> None:
+    arrays = upgrade_optimizer_state(load_arrays(folder / OPTIMIZER_FILE), model.optimizer)
+    assign(optimizer_variables(model), arrays)
 
 
 def read(variables: Sequence[keras.Variable]) -> list[np.ndarray]:

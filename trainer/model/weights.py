@@ -50,6 +50,12 @@ def load_fitting_weights(model: keras.Model, path: str) -> None:
     )
 
 
+def restore_weights(model: keras.Model, folder: Path) -> None:
+    """Load the variables and Embedding rows of a local checkpoint, without the optimizer's."""
+    variables.assign(model.variables, variables.load_arrays(folder / variables.MODEL_FILE))
+    RowTrainer(model).restore(folder, with_optimizer=False)
+
+
 @contextlib.contextmanager
 def _visible(path: str) -> Iterator[Path]:
     if not (storage.is_file(path) or storage.is_folder(path)):
@@ -63,8 +69,7 @@ def _visible(path: str) -> Iterator[Path]:
 
 def _load_all(model: keras.Model, local: Path, path: str) -> None:
     if local.is_dir():
-        variables.assign(model.variables, variables.load_arrays(local / variables.MODEL_FILE))
-        RowTrainer(model).restore(local, with_optimizer=False)
+        restore_weights(model, local)
         return
     try:
         with without_training_state(model):

@@ -21,16 +21,17 @@ from trainer.data.columns import LabelPipeline, feature_columns
 from trainer.data.pipeline import Pipeline, UserPipeline
 from trainer.mode import Mode
 from trainer.model import preprocessing, variables
-from trainer.model.modelfile import ModelFile, overrides
+from trainer.model.modelfile import ModelFile
 from trainer.model.weights import load_weights
+from trainer.options import ModelOptions
 from trainer.store.card import Card
-from trainer.training.job import Assignment
+from trainer.training.job import ModelJob
 
 
 class Assembly:
     """A model and its input pipelines, from the user's file, which lies at `path`."""
 
-    def __init__(self, job: Assignment) -> None:
+    def __init__(self, job: ModelJob[ModelOptions]) -> None:
         if keras.backend.backend() != "tensorflow":
             raise DataprepError("Keras must run on TensorFlow. Set KERAS_BACKEND=tensorflow.")
         self._options = options = job.options
@@ -69,8 +70,7 @@ class Assembly:
         return UserPipeline(reader, mode, dataset_fn, self.model, self._card.inputs, fill_nulls)
 
     def load(self, weights: str, features: Any) -> None:
-        if not self.model.built or overrides(self.model, "call"):
-            variables.build_weights(self.model, features)
+        variables.build_if_lazy(self.model, features)
         load_weights(self.model, weights)
 
     def card(self, data: Reader, features_spec: Any) -> Card:

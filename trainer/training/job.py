@@ -6,23 +6,30 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, TypeVar
 
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
 from readers.io import access, storage
+from trainer.options import ModelOptions
 from trainer.store.card import Card
+
+OptionsT = TypeVar("OptionsT", bound=ModelOptions, covariant=True)
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """card: what is known of the model before it is built, as from an earlier training.
-    bundle: the model file with its siblings, for workers on other machines.
-    token: a file that the launcher made in the output folder, which the chief must see too.
-    stores: the settings of the stores that are in use, which apply where this is unpickled."""
+class ModelJob(Generic[OptionsT]):
+    """One job of `train`, `evaluate` or `predict`, as each of its workers gets it.
 
-    options: Any
+    Attributes:
+        card: What is known of the model before it is built, as from an earlier training.
+        bundle: The model file and its siblings, for workers on other machines.
+        token: A file that the launcher made in the output folder, which the chief must see too.
+        stores: The settings of the stores in use, which apply wherever the job is unpickled.
+    """
+
+    options: OptionsT
     data: Reader
     eval_data: Reader | None = None
     card: Card = field(default_factory=Card)
@@ -31,7 +38,7 @@ class Assignment:
     stores: list[access.Access] = field(default_factory=access.live)
 
     def model_file(self) -> str:
-        return self.options.model if self.bundle is None else str(self.bundle.locate())
+        return str(self.options.model if self.bundle is None else self.bundle.locate())
 
     def check_output_is_shared(self) -> None:
         if self.token is not None and not storage.is_file(self.token):
@@ -40,9 +47,6 @@ class Assignment:
                 "checkpoints would be lost. Choose an --output in a store such as s3://, or on a "
                 "file system that every machine mounts."
             )
-
-
-Job = Assignment
 
 
 @contextlib.contextmanager

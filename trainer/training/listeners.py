@@ -13,6 +13,7 @@ from readers.errors import DataprepError
 from trainer.group import Group
 from trainer.model import variables
 from trainer.private.keras import ema_swap_state
+from trainer.usercode import blame
 
 _WRITERS = (
     keras.callbacks.ModelCheckpoint,
@@ -35,7 +36,9 @@ class Listeners:
         callbacks: Sequence[keras.callbacks.Callback],
         model: keras.Model,
         group: Group,
-        **params: Any,
+        *,
+        epochs: int,
+        steps: int | None,
     ) -> None:
         if any(isinstance(one, keras.callbacks.BackupAndRestore) for one in callbacks):
             raise DataprepError(
@@ -48,9 +51,15 @@ class Listeners:
             for place, one in enumerate(callbacks)
             if group.is_chief or not getattr(one, "chief_only", isinstance(one, _WRITERS))
         }
-        self.each = keras.callbacks.CallbackList(
-            list(self._mine.values()), model=model, verbose=0, **params
-        )
+        with blame("A callback failed"):
+            self._all = keras.callbacks.CallbackList(
+                list(self._mine.values()), model=model, verbose=0, epochs=epochs, steps=steps
+            )
+
+    def call(self, hook: str, *arguments: object) -> None:
+        """Call the method named `hook`, such as "on_epoch_end", on each callback."""
+        with blame(f"A callback failed in {hook}"):
+            getattr(self._all, hook)(*arguments)
 
     def to_json(self) -> dict[str, dict[str, Any]]:
         return {key: _memory(one) for key, one in self._mine.items()}

@@ -6,31 +6,33 @@ import collections
 import functools
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import keras
 import pyarrow as pa
 
 from dataprep.progress import OnProgress
 from readers.errors import DataprepError
+from readers.tensorflow import Batch
 from readers.wording import counted
-from trainer.data.pipeline import count_examples, read_tasks
+from trainer.data.batches import count_examples
+from trainer.data.pipeline import read_tasks
 from trainer.data.sources import Selection
 from trainer.data.windows import share_in_order
 from trainer.group import Group
 from trainer.mode import Mode
 from trainer.model.predictor import Predictor
+from trainer.options import PredictOptions
 from trainer.outputs import Destination, Predicted
 from trainer.outputs.columns import class_names_of
 from trainer.training.assembly import Assembly
-from trainer.training.job import Assignment
+from trainer.training.job import ModelJob
 from trainer.training.scoring import with_progress, worker_batch_size
 
 log = logging.getLogger("dataprep")
 
 
 def run_prediction(
-    order: tuple[Assignment, Selection | None, Destination],
+    order: tuple[ModelJob[PredictOptions], Selection | None, Destination],
     group: Group,
     progress: OnProgress | None,
 ) -> int:
@@ -40,24 +42,24 @@ def run_prediction(
     pipeline = assembly.pipeline(job.data, Mode.PREDICTION)
     size = worker_batch_size(job.options.batch_size, group)
     spec, sample = pipeline.sample(size)
-    assembly.load(job.options.checkpoint, sample)
-    predictor = Predictor(assembly.model, spec)
+    assembly.load(str(job.options.checkpoint), sample)
     tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
     waiting = _KeyQueue()
     names = job.options.class_names
     namer = names and functools.partial(class_names_of, names, _ends_in_sigmoid(assembly.model))
 
-    def chunks() -> Iterator[Any]:
+    def chunks() -> Iterator[Batch]:
         for batch in filter(len, read_tasks(job.data, tasks)):
             if keys:
                 waiting.append(keys.of(batch))
             yield pipeline.parsable(batch)
 
     def predicted() -> Iterator[Predicted]:
-        batches = pipeline.batches(chunks, size)
-        for batch in with_progress(batches, "Predicting", tasks, group, progress):
-            outputs = predictor(batch)
-            found = waiting.take(count_examples(batch)) if keys else None
+        batches = with_progress(
+            pipeline.batches(chunks, size), "Predicting", tasks, group, progress
+        )
+        for outputs in Predictor(assembly.model).run(spec, batches):
+            found = waiting.take(count_examples(outputs)) if keys else None
             yield Predicted(outputs, found, namer(outputs) if namer else None)
         if waiting:
             raise _unaligned()

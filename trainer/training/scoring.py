@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress, Progress
 from readers.base import Task
-from trainer.data.pipeline import count_examples
+from trainer.data.batches import count_examples
 from trainer.data.windows import share_of_batch
 from trainer.group import Group
 from trainer.model import variables

@@ -33,9 +33,9 @@ from trainer.data.windows import EpochPlan, choose_layout
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
 from trainer.distribute.launch.confine import listening_sockets
-from trainer.options import TrainOptions
+from trainer.options import TrainOptions, WorkerOptions
 from trainer.store.checkpoints import CheckpointStore
-from trainer.training.job import Assignment
+from trainer.training.job import ModelJob
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -138,7 +138,7 @@ def results(folder):
     def job(name, model, data="data", **options):
         options = TrainOptions(model=model, output=folder / name, **options)
         reader = open_reader(folder / data)
-        return name, Assignment(options, reader, None if name in CASES else reader)
+        return name, ModelJob(options, reader, None if name in CASES else reader)
 
     callbacks = variant(folder, f"    FOLDER = {str(folder)!r}\n{CALLBACKS}", "noting.py")
     jobs = [
@@ -152,7 +152,7 @@ def results(folder):
         *(job(case, LIKE_FIT, **like_fit(case)) for case in CASES),
         job("own step", variant(folder, OWN_STEP, "stepper.py")),
     ]
-    chief, other = launch(run_all, dict(jobs), workers=2)
+    chief, other = launch(run_all, dict(jobs), WorkerOptions(workers=2, max_restarts=0))
     assert chief["uneven"] == other["uneven"]
     assert str(chief["diverges"]) == str(other["diverges"])
     return chief

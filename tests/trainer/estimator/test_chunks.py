@@ -1,40 +1,57 @@
 import decimal
+import itertools
+import os
+import tempfile
 from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from readers.errors import DataprepError
-from trainer.estimator import chunks
-from trainer.estimator.columns import Columns
+from trainer.estimator import chunks, spool
+from trainer.estimator.columns import ColumnChoice
 
 
-@given(st.lists(st.integers(0, 40)), st.integers(1, 30), st.integers(1, 500), st.booleans())
-def test_batches_hold_each_row_once_with_its_label(sizes, batch_size, window, shuffle):
-    total = sum(sizes)
-    parts = np.split(np.arange(total), np.cumsum(sizes, dtype=int))
-    rng = np.random.default_rng(0) if shuffle else None
-    with mock.patch.object(chunks, "WINDOW_BYTES", window):
-        batches = list(chunks.batches([({"a": ids}, -ids) for ids in parts], batch_size, rng))
-    lengths = [min(batch_size, total - at) for at in range(0, total, batch_size)]
-    assert [len(labels) for _, labels in batches] == lengths
-    assert all((features["a"] == -labels).all() for features, labels in batches)
-    seen = [one for features, _ in batches for one in features["a"]]
-    assert (sorted(seen) if shuffle else seen) == list(range(total))
+@settings(max_examples=25, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(0, 40), max_size=3), min_size=1, max_size=4), st.integers(1, 3)
+)
+def test_spools_hold_each_row_once_with_its_label(partitions, workers):
+    ids, pieces = itertools.count(), []
 
+    def shard(size):
+        numbers = np.fromiter(ids, "int64", size)
+        grids = np.broadcast_to(numbers[:, None, None], (size, 2, 3)).astype("float16")
+        return {"text": numbers.astype(str).astype(object), "grid": grids}, -numbers
 
-def test_shuffling_mixes_the_chunks_of_a_window():
-    parts = [np.full(50, label) for label in range(4)]
-    first = next(chunks.batches(parts, 40, np.random.default_rng(0)))
-    assert set(first) == {0, 1, 2, 3}
+    with mock.patch.object(spool, "PIECE_BYTES", 100):
+        for number, sizes in enumerate(partitions):
+            pieces += spool.cut_into_pieces(map(shard, sizes), "training", number, workers)
+    seen, sizes = [], []
+    for _, share in itertools.groupby(sorted(pieces), lambda piece: piece[0].worker):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, DATAPREP_SPOOL=folder),
+        ):
+            spool.write_spools(share, folder)
+            reader, sample = spool.open_spool("training")
+            before = len(seen)
+            for batch in (one for task in reader.tasks() for one in reader.read_batches(task)):
+                features, labels = spool.to_chunk(sample, batch)
+                assert features["text"].tolist() == [b"%d" % -one for one in labels]
+                assert features["grid"].tolist() == [[[-one] * 3] * 2 for one in labels]
+                seen += (-labels).tolist()
+            sizes.append(len(seen) - before)
+    assert sorted(seen) == list(range(next(ids)))
+    assert max(sizes, default=0) - min(sizes, default=0) <= len(partitions)
 
 
 @given(st.integers(0, 100), st.integers(1, 1000))
 def test_cut_keeps_the_rows_in_order(rows, chunk_bytes):
-    parts = list(chunks.cut(np.arange(rows), chunk_bytes))
+    parts = list(chunks.cut(ids := np.arange(rows), chunks.rows_within(ids, chunk_bytes)))
     assert [one for part in parts for one in part] == list(range(rows))
     assert all(0 < part.nbytes <= max(chunk_bytes, 8) for part in parts)
 
@@ -56,7 +73,9 @@ def test_arrow_columns_keep_their_values_and_shapes():
         "price": pa.array([decimal.Decimal("1.25")] * 3),
         "id": pa.array([0, 2**62 + 1, 2]),
     }
-    features, labels = Columns.of(list(columns)[:-1], "id").of_batch(pa.record_batch(columns)[1:])
+    features, labels = ColumnChoice.of(list(columns)[:-1], "id").of_batch(
+        pa.record_batch(columns)[1:]
+    )
     expected = [images[1:].tolist(), images[1:].tolist(), ["é", "a"], [1.25, 1.25]]
     assert [one.tolist() for one in features] == expected
     assert labels.tolist() == [2**62 + 1, 2]
@@ -73,7 +92,7 @@ def test_arrow_columns_keep_their_values_and_shapes():
 )
 def test_a_column_that_has_no_array_is_named(values, message):
     with pytest.raises(DataprepError, match=message):
-        Columns.of("a", "a").of_batch(pa.record_batch({"a": values}))
+        ColumnChoice.of("a", "a").of_batch(pa.record_batch({"a": values}))
 
 
 @pytest.mark.parametrize(
@@ -88,4 +107,4 @@ def test_a_column_that_has_no_array_is_named(values, message):
 )
 def test_a_malformed_shard_is_explained(shard, message):
     with pytest.raises(DataprepError, match=message):
-        Columns.of(None, None).of_shard(shard)
+        ColumnChoice.of(None, None).of_shard(shard)

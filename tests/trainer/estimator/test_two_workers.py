@@ -85,8 +85,8 @@ def test_two_workers_equal_one_on_data_that_cannot_be_shared_by_file(tmp_path):
 def test_a_dataset_that_skips_is_split_by_rows_ragged_and_sparse_ones_too(tmp_path):
     import tensorflow as tf
 
+    from trainer.estimator.call import CreatorData, EstimatorCall, ModelMaker
     from trainer.estimator.feeds import one_pass, open_feed
-    from trainer.estimator.plan import CreatorData, Plan
 
     for number, text in enumerate(["1\n2 2\n3\n", "4\n5 5 5\n6\n"]):
         (tmp_path / f"{number}.txt").write_text(text)
@@ -96,18 +96,15 @@ def test_a_dataset_that_skips_is_split_by_rows_ragged_and_sparse_ones_too(tmp_pa
         words = lines.skip(1).batch(3).map(tf.strings.split)
         return words.map(lambda ragged: (ragged, ragged.to_sparse()))
 
-    plan = Plan(
-        model_creator=None,
-        compile_args_creator=None,
-        config={},
-        state=None,
-        seed=0,
-        verbose=False,
+    call = EstimatorCall(
+        maker=ModelMaker(None, None, {}, 0),
+        batch_size=3,
         data={"training": CreatorData(creator, {})},
+        steps={"training": None},
     )
 
     def rows_of(rank):
-        feed = open_feed(plan, "training", None, SimpleNamespace(rank=rank, size=2))
+        feed = open_feed(call, "training", None, SimpleNamespace(rank=rank, size=2))
         for ragged, sparse in one_pass(feed, None):
             assert feed.spec[1].is_compatible_with(sparse)
             assert tf.RaggedTensor.from_sparse(sparse).to_list() == ragged.to_list()

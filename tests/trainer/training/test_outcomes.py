@@ -100,7 +100,7 @@ def test_averaged_weights_resume_exactly(tmp_path, data):
 
 
 @slow
-def test_a_run_that_began_without_loss_scaling_goes_on(tmp_path, data, caplog):
+def test_a_checkpoint_without_a_loss_scale_resumes_with_one(tmp_path, data):
     source = """
         plain = optimizer
         def optimizer():
@@ -108,7 +108,10 @@ def test_a_run_that_began_without_loss_scaling_goes_on(tmp_path, data, caplog):
     """
     trainer.train(REGRESSION, data, tmp_path / "out", **QUICK)
     result = trainer.train(variant(tmp_path, source), data, tmp_path / "out", epochs=2, **QUICK)
-    assert result.resumed_from_step == 4 and "without loss scaling" in caplog.text
+    assert result.resumed_from_step == 4
+    # The scale is a power of two, so the momentum and the weights go on exactly.
+    trainer.train(REGRESSION, data, tmp_path / "plain", epochs=2, **QUICK)
+    np.testing.assert_equal(stored(tmp_path / "out"), stored(tmp_path / "plain"))
 
 
 @slow

@@ -7,8 +7,12 @@ TensorFlow in the launching process.
 
 from __future__ import annotations
 
+import importlib.util
 import pickle
+import pkgutil
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,34 +21,85 @@ from dataprep.runtime.engines import Host, start_engine
 from dataprep.runtime.processes import Crash
 from dataprep.runtime.supervisor import WorkerLostError, with_restarts
 from dataprep.runtime.worker import dumps, report
-from readers.errors import require
+from readers.errors import DataprepError, require
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import news_of, running, take_places
+from trainer.faults import is_lost_peer
+from trainer.group import Group
+from trainer.options import WorkerOptions
+from trainer.randomness import preserving_random_state
 
-DEFAULT_TIMEOUT = 600
+WorkerFunction = Callable[[Any, Group, OnProgress | None], Any]
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """A worker's function by name, "module:function", so that a launcher needn't import it."""
+
+    name: str
+
+    def __call__(self, payload: object, group: Group, progress: OnProgress | None) -> Any:
+        function = pkgutil.resolve_name(self.name)
+        with warnings.catch_warnings():
+            # Keras warns at each trace of a dict of one feature, which it then takes rightly.
+            warnings.filterwarnings("ignore", r"The structure of `inputs`.*\nExpected: \w+\n")
+            return function(payload, group, progress)
 
 
 def launch(
-    function: Callable[[Any, Any, OnProgress], Any],
-    payload: Any,
-    *,
-    workers: int | None,
-    engine: str = "local",
-    master: str | None = None,
-    restarts: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
+    function: WorkerFunction,
+    payload: object,
+    options: WorkerOptions,
     progress: OnProgress | None = None,
+    *,
+    run_together: Callable[[Callable[[Host], Any]], list[Any]] | None = None,
 ) -> list[Any]:
-    """Calls `function(payload, group, progress)` in fresh processes. Gives the results by rank.
+    """Call `function(payload, group, progress)` in each worker, and return the results by rank.
 
-    An exception in one worker ends the job. A worker that dies, or is silent for `timeout`
-    seconds, has the whole group started again, `restarts` times at most.
+    A single local worker runs in this process, and any others in fresh ones. An exception in one
+    worker ends the job. A worker that dies or falls silent has the whole group started again.
+
+    `run_together` replaces the engine's method of that name, to bring each host data of its own.
     """
-    with start_engine(engine, workers, master) as started:
-        count = workers or started.default_ranks()
-        on_host = partial(run_ranks, dumps((function, payload)), count, timeout)
-        hosts = with_restarts(lambda: started.run_together(on_host, count, progress), restarts)
+    if options.engine == "local" and (options.workers or 1) == 1:
+        with preserving_random_state():
+            require("tensorflow", "train")
+            return [function(payload, Group(), progress)]
+    if options.engine == "local" and importlib.util.find_spec("tensorflow") is None:
+        require("tensorflow", "train")
+    with start_engine(options.engine, options.workers, options.master) as engine:
+        count = options.workers or engine.default_ranks()
+        on_host = partial(run_ranks, dumps((function, payload)), count, options.worker_timeout)
+        together = run_together or partial(engine.run_together, ranks=count, progress=progress)
+        hosts = with_restarts(lambda: together(on_host), options.max_restarts)
     return [result for results in hosts for result in results]
+
+
+def follow_cluster(
+    cluster: Cluster,
+    function: WorkerFunction,
+    payload: object,
+    options: WorkerOptions,
+    progress: OnProgress | None,
+) -> Any:
+    """Be the worker that `TF_CONFIG` makes this process, and return the result of `function`."""
+    if options.engine != "local" or options.workers not in (None, len(cluster.members)):
+        raise DataprepError(
+            f"TF_CONFIG makes this process one of {len(cluster.members)} workers, so it can't "
+            "start others. Unset TF_CONFIG, or leave out --workers and --engine."
+        )
+    require("tensorflow", "train")
+    from trainer.distribute.group import CollectiveGroup
+
+    try:
+        return function(payload, CollectiveGroup.join(options.worker_timeout), progress)
+    except Exception as error:
+        if not is_lost_peer(error):
+            raise
+        raise WorkerLostError(
+            f"Another worker failed or stopped answering ({type(error).__name__}); its log has "
+            "the cause. Start all the workers again, and training resumes."
+        ) from error
 
 
 def run_ranks(job: bytes, count: int, timeout: float, host: Host) -> list[Any]:

@@ -20,7 +20,7 @@ from trainer.distribute.ps.placement import Placement
 from trainer.group import Group
 from trainer.options import TrainOptions
 from trainer.results import TrainResult
-from trainer.training.job import Assignment
+from trainer.training.job import ModelJob
 from trainer.training.runs import run_training
 from trainer.training.scoring import Scorer
 
@@ -48,7 +48,7 @@ class ParameterServers:
         return make_evaluator(self._coordinator, self._options, model, self.group, spec, sample)
 
 
-def lead(job: Assignment, cluster: Cluster, progress: OnProgress | None) -> TrainResult:
+def lead(job: ModelJob[TrainOptions], cluster: Cluster, progress: OnProgress | None) -> TrainResult:
     options = job.options
     tf.config.set_visible_devices([], "GPU")
     tf.get_logger().addFilter(_in_brief)

@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.data.pipeline import count_examples
+from trainer.data.batches import count_examples, count_rows, slice_rows
 
 _ATTEMPTS = 3
 _CLOCK_BITS = 20
@@ -156,23 +156,11 @@ def _bounds(examples: Any, microbatches: int) -> list[tuple[Any, Any]]:
 
 
 def _pack(batch: Any, microbatches: int) -> tf.Tensor:
-    values = tf.nest.flatten(batch)
-    first = values[0]
-    ragged = isinstance(first, tf.RaggedTensor)
-    examples = first.nrows(tf.int64) if ragged else tf.shape(first, tf.int64)[0]
     rows = []
-    for start, stop in _bounds(examples, microbatches):
-        tensors = tf.nest.flatten([_rows(one, start, stop) for one in values], True)
+    for start, stop in _bounds(count_rows(batch), microbatches):
+        tensors = tf.nest.flatten(slice_rows(batch, start, stop), expand_composites=True)
         rows.append(tf.stack([tf.io.serialize_tensor(tensor) for tensor in tensors]))
     return tf.stack(rows)
-
-
-def _rows(value: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
-    if not isinstance(value, tf.SparseTensor):
-        return value[start:stop]
-    rest = value.dense_shape[1:]
-    corner, size = tf.concat([[start], rest * 0], 0), tf.concat([[stop - start], rest], 0)
-    return tf.sparse.slice(value, corner, size)
 
 
 def _unpack(message: tf.Tensor, spec: Any) -> Order:

@@ -21,9 +21,9 @@ from dataprep.runtime.worker import dumps, report
 from readers.errors import DataprepError, require
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import news_of, running, take_places
-from trainer.options import TrainOptions, flag
+from trainer.options import TrainOptions
 from trainer.private.tensorflow import skip_keras_import
-from trainer.training.job import Assignment
+from trainer.training.job import ModelJob
 
 # A call holds one of a server's threads while it waits for calls that need others. With one
 # thread for each core, TensorFlow's default, a small machine would deadlock.
@@ -33,7 +33,6 @@ log = logging.getLogger("dataprep")
 
 def serve_if_asked(options: TrainOptions) -> bool:
     """If TF_CONFIG makes this process a server or a worker, is one until the job has finished."""
-    _check_mode(options)
     cluster = _given_cluster(options)
     if cluster is None or cluster.role == "chief":
         return False
@@ -41,7 +40,7 @@ def serve_if_asked(options: TrainOptions) -> bool:
     return True
 
 
-def train(job: Assignment, progress: OnProgress | None) -> Any:
+def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> Any:
     options = job.options
     if (cluster := _given_cluster(options)) is not None:
         return _follow(cluster, options, job, progress)
@@ -58,7 +57,10 @@ def train(job: Assignment, progress: OnProgress | None) -> Any:
 
 
 def _follow(
-    cluster: Cluster, options: TrainOptions, job: Assignment | None, progress: OnProgress | None
+    cluster: Cluster,
+    options: TrainOptions,
+    job: ModelJob[TrainOptions] | None,
+    progress: OnProgress | None,
 ) -> Any:
     host = Host([cluster.number], usable_cores(), progress=progress)
     limits = (dumps(job), options.worker_timeout, options.max_restarts)
@@ -134,13 +136,3 @@ def _given_cluster(options: TrainOptions) -> Cluster | None:
             "Unset it, or leave out --workers, --ps and --engine."
         )
     return cluster
-
-
-def _check_mode(options: TrainOptions) -> None:
-    if options.use_async:
-        misplaced, remedy = ("grads_to_wait", "sync_version_tolerance"), "can't go with"
-    else:
-        misplaced, remedy = ("lr_staleness_modulation", "get_model_steps"), "needs"
-    for name in misplaced:
-        if getattr(options, name) != getattr(TrainOptions, name):
-            raise DataprepError(f"{flag(name)} {remedy} --use-async.")

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import count_examples
 from trainer.data.feeds import Feed
-from trainer.data.pipeline import count_examples
 from trainer.distribute import xla
 from trainer.distribute.allreduce import check_distributable
 from trainer.distribute.ps.dispatch import Dispatcher
@@ -97,8 +97,6 @@ class ServerLearner:
     def results(self) -> dict[str, Any]:
         _set_counts(self._tally, self._counts)
         return self._tally.results()
-
-    batch_logs = results
 
     def position(self) -> dict[str, Any]:
         if not self._pacer.idle:
