@@ -5,11 +5,18 @@ built-in readers and the framework adapters. It imports pyodps, TensorFlow or Py
 module that adapts to each. The public names are those below; other modules are internal.
 """
 
+from typing import TYPE_CHECKING
+
 from readers.base import Metadata, Reader, Task
 from readers.errors import CorruptDataError, DataprepError
 from readers.lazy import lazy_exports
 from readers.registry import open_reader, register_reader
 from readers.schema import Feature
+
+if TYPE_CHECKING:
+    from readers.loading.access import RandomAccess
+    from readers.loading.arrow import to_arrow
+    from readers.loading.task_queue import Assignment, TaskQueue
 
 __all__ = [
     "Assignment",

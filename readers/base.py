@@ -6,8 +6,9 @@ import hashlib
 import inspect
 import itertools
 import json
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +18,9 @@ from readers.schema import Schema
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+# What a reader of files takes as its source: a path, glob or URL, or several of them.
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _RECORDS_PER_BATCH = 1024
 
@@ -97,11 +101,11 @@ class Reader(ABC):
         """Tasks that cover each record once, in order. By default, the cuts that read best."""
         if records_per_task is not None:
             check_integer("records_per_task", records_per_task, least=1)
-        tasks = []
-        for name, (first, count) in self.create_shards().items():
-            step, end = records_per_task or count or 1, first + count
-            tasks += [Task(name, at, min(at + step, end)) for at in range(first, end, step)]
-        return tasks
+        return [
+            task
+            for name, (first, count) in self.create_shards().items()
+            for task in cut_shard(name, first, count, records_per_task)
+        ]
 
     def fingerprint(self) -> str:
         """Text that changes when the records do. A job resumes only on the same fingerprint."""
@@ -119,6 +123,10 @@ class Reader(ABC):
     def expect_only(self, shard_names: Collection[str]) -> None:  # noqa: B027
         """A hint, before any planning, that only these shards will be read."""
 
+    def _read_as(self) -> str:
+        """Say what the source was taken for, in the words of a job's summary."""
+        return f"{type(self).__module__}:{type(self).__name__}"
+
     def _to_arrow(self, records: list[Any]) -> pa.Array | pa.RecordBatch:
         import pyarrow as pa
 
@@ -135,6 +143,12 @@ class Reader(ABC):
         if metadata.arrow_schema is not None:
             return pa.RecordBatch.from_pylist(records, metadata.arrow_schema)
         return pa.RecordBatch.from_struct_array(pa.array(records))
+
+
+def cut_shard(name: str, first: int, count: int, records_per_task: int | None) -> list[Task]:
+    """Cut a shard into tasks of at most `records_per_task` records, or with None into one task."""
+    step, end = records_per_task or count or 1, first + count
+    return [Task(name, at, min(at + step, end)) for at in range(first, end, step)]
 
 
 def check_count(task: Task, count: int) -> None:

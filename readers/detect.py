@@ -66,13 +66,9 @@ def _sample(items: Sequence[str]) -> Sequence[str]:
 
 def _without_side_files(paths: list[str]) -> list[str]:
     """A shell's `*` brings a README, or TFDS's JSON files, along with the shards."""
-    data = [path for path in paths if not _is_document(path)]
+    data = [path for path in paths if not kinds.is_document(path)]
     has_shards = data and kinds.kind_of_name(data[0]) in ("dataset", *kinds.ARCHIVES)
     return data if has_shards else paths
-
-
-def _is_document(path: str) -> bool:
-    return kinds.is_note(path) or kinds.split_suffix(path)[1] in kinds.DOCUMENTS
 
 
 def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
@@ -103,7 +99,7 @@ def _kind_of_folder(path: str, wanted: Wanted) -> str:
     root = dataset_root(path)
     if root == path:
         return "dataset"
-    files = [f for f in storage.walk(path) if not storage.is_hidden(f.path[len(path) + 1 :])]
+    files = _visible_files(path)
     if not files and root is None:
         raise DataprepError(f"{path} holds no files but hidden ones. Check the path.")
     if not any(file.size for file in files):
@@ -118,6 +114,10 @@ def _kind_of_folder(path: str, wanted: Wanted) -> str:
         return _for(wanted, file.path, kind_of_file(file))
 
     return _vote(stored, kind_of, wanted)
+
+
+def _visible_files(folder: str) -> list[storage.FileInfo]:
+    return [f for f in storage.walk(folder) if not storage.is_hidden(f.path[len(folder) + 1 :])]
 
 
 def _vote(
@@ -135,7 +135,7 @@ def _vote(
     if wanted is Wanted.WHOLE_FILES:
         return winner(list(files))
     paths = [path for path in files if kinds.is_plain(path) or not kinds.is_note(path)]
-    data = [path for path in paths if kinds.is_plain(path) or not _is_document(path)]
+    data = [path for path in paths if kinds.is_plain(path) or not kinds.is_document(path)]
     documents = len(paths) - len(data)
     if not data or documents > max(_FILES_SAMPLED, len(data)):
         return winner(paths or list(files))
@@ -152,12 +152,10 @@ def _archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
         if storage.is_file(path):
             yield storage.info(path)
             continue
-        files = (f for f in storage.walk(path) if not storage.is_hidden(f.path[len(path) + 1 :]))
-        yield from map(storage.info, _sample([f.path for f in files if not _is_beside(f.path)]))
-
-
-def _is_beside(path: str) -> bool:
-    return _is_document(path) or kinds.kind_of_name(path) in kinds.TABLES
+        files = _visible_files(path)
+        yield from map(
+            storage.info, _sample([f.path for f in files if not kinds.is_beside_archives(f.path)])
+        )
 
 
 def _table_in(
@@ -212,7 +210,7 @@ def _table_of(archive: Archive, listing: Listing) -> str | None:
         )
     if kind not in kinds.TABLES:
         return None
-    data = [member.name for path, member in files.items() if not _is_document(path)]
+    data = [member.name for path, member in files.items() if not kinds.is_document(path)]
     tables = [name for name in data if kinds.kind_of_name(name) in (kind, None)]
     tables = [name for name in tables if not kinds.is_plain(name)]
     if data and 2 * len(tables) <= len(data):

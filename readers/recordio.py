@@ -1,4 +1,4 @@
-"""RecordIO files one at a time, with the `Writer`, `Index` and `Scanner` of pyrecordio."""
+"""RecordIO files one at a time, with the `RecordIOWriter`, `Index` and `Scanner` of pyrecordio."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Iterator
 from typing import Self
 
-from readers.formats.recordio import Writer
+from readers.formats.recordio import RecordIOWriter as Writer
 from readers.formats.shard import ShardFile
 from readers.io import storage
 

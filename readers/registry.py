@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import os
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from readers.base import Metadata, Reader, Task, check_reader_options
+from readers.base import Metadata, Paths, Reader, Task, check_reader_options
 from readers.errors import DataprepError
 from readers.io import storage
 from readers.io.access import Access
@@ -19,7 +19,7 @@ from readers.tables import TABLE_READERS
 
 ENTRY_POINT_GROUP = "dataprep.readers"
 
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Reader
+Source = Paths | Reader
 
 _factories: dict[str, str | Callable[..., Any]] = {
     "dataset": "readers.datasets.dataset:DatasetReader",
@@ -29,7 +29,6 @@ _factories: dict[str, str | Callable[..., Any]] = {
     **TABLE_READERS,
     "odps": "readers.odps:OdpsReader",
 }
-_DESCRIPTIONS = {"datasets": "records of a dataset", "odps": "rows from ODPS"}
 
 
 def register_reader(name: str, factory: Callable[..., Any]) -> None:
@@ -63,12 +62,8 @@ def open_for_file_hook(uri: Source, **options: Any) -> Reader:
 
 
 def read_as(reader: Reader) -> str:
-    """What a source was taken for, such as "files in 3 tars" or "CSV in 1 zip"."""
-    if describe := getattr(reader, "_describe", None):
-        return describe()
-    kind = type(reader._inner if isinstance(reader, _ForeignReader) else reader)
-    path = f"{kind.__module__}:{kind.__name__}"
-    return _DESCRIPTIONS.get(path.split(".")[1] if path.startswith("readers.") else "", path)
+    """Say what a source was taken for, such as "files in 3 tars" or "CSV in 1 zip"."""
+    return reader._read_as()
 
 
 def _open(
@@ -98,7 +93,7 @@ def _open(
     access = Access(uris if is_stored else (), storage_options, cache)
     name = reader or scheme_reader or _detect(uris, for_file_hook, options)
     factory = _factory(name)
-    # An earlier plugin may have options of these names.
+    # A plugin that declares options of these names gets them too.
     own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     taken = inspect.signature(factory).parameters
     options |= {key: value for key, value in own.items() if key in taken and value is not None}
@@ -191,6 +186,9 @@ class _ForeignReader(Reader):
         if isinstance(theirs, Metadata):
             return theirs
         return Metadata(*(getattr(theirs, key, None) for key in ("column_names", "column_dtypes")))
+
+    def _read_as(self) -> str:
+        return f"{type(self._inner).__module__}:{type(self._inner).__name__}"
 
 
 def _adapt(reader: Any) -> Reader:

@@ -1,5 +1,5 @@
 """Writes TFRecord files one at a time, without TensorFlow."""
 
-from readers.formats.tfrecord import Writer
+from readers.formats.tfrecord import TFRecordWriter as Writer
 
 __all__ = ["Writer"]

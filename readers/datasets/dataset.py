@@ -8,9 +8,9 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from readers.base import Metadata, Reader, Task, Unit, check_range, digest
+from readers.base import Metadata, Paths, Reader, Task, Unit, check_range, digest
 from readers.datasets.bare import BareFolder, is_side_file
 from readers.datasets.manifest import (
     Manifest,
@@ -55,7 +55,7 @@ class DatasetReader(Reader):
     class_names: list[str] | None = None
 
     def __init__(
-        self, uri: Any, *, split: str | None = None, columns: str | Sequence[str] | None = None
+        self, uri: Paths, *, split: str | None = None, columns: str | Sequence[str] | None = None
     ) -> None:
         self.columns = None if columns is None else parse_list(columns)
         self._manifests: dict[str, Manifest] = {}
@@ -184,6 +184,9 @@ class DatasetReader(Reader):
                 format = self._manifests[root].format
                 shards.append(ShardInfo(path, s.records, s.size, format, s.split))
         return shards
+
+    def _read_as(self) -> str:
+        return "records of a dataset"
 
     def _bare_files(self) -> list[storage.FileInfo]:
         return [entry for entry in self._entries.values() if isinstance(entry, storage.FileInfo)]
@@ -348,10 +351,10 @@ def _with_columns(schema: Schema, columns: list[str]) -> Schema:
     return {name: f for name, f in schema.items() if not names_of(name).isdisjoint(columns)}
 
 
-def format_reader(format: str) -> Callable[[Any], DatasetReader]:
+def format_reader(format: str) -> Callable[[Paths], DatasetReader]:
     """A factory of readers that take every bare file for `format`."""
 
-    def open_as(uri: Any) -> DatasetReader:
+    def open_as(uri: Paths) -> DatasetReader:
         reader = DatasetReader(uri)
         reader._format = format
         return reader

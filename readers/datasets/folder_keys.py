@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from readers.base import Reader, Task
 from readers.datasets.dataset import DatasetReader
@@ -74,7 +74,7 @@ class _KeyedReader(DatasetReader):
         return (self._keys(task.shard_name, batch) for batch in super().read_batches(task))
 
 
-def _first_features(reader: Reader) -> Mapping[str, Any]:
+def _first_features(reader: Reader) -> Mapping[str, object]:
     for shard, (first, count) in reader.create_shards().items():
         for record in reader.read_records(Task(shard, first, first + min(count, 1))):
             return decode_record(record)

@@ -171,7 +171,7 @@ class Manifest:
             raise ValueError(f"its shards hold {self.records} records instead of {records}")
 
 
-def _is_list_of(kind: type, value: Any) -> bool:
+def _is_list_of(kind: type, value: object) -> bool:
     return type(value) is list and all(type(item) is kind for item in value)
 
 

@@ -52,8 +52,7 @@ class ArchiveReader(FileReader):
     def _is_archive(self, path: str) -> bool:
         """False, and counted, for a file that describes the archives beside it."""
         name = storage.basename(path)
-        describes = kinds.is_note(name) or kinds.split_suffix(name)[1] in kinds.DOCUMENTS
-        if describes or kinds.kind_of_name(name) in kinds.TABLES or name == "_SUCCESS":
+        if kinds.is_beside_archives(name) or name == "_SUCCESS":
             self._left_out["files beside the archives"] += 1
             return False
         return True

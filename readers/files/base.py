@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from readers.base import Metadata, Reader, Task, check_range, digest
+from readers.base import Metadata, Paths, Reader, Task, check_range, digest
 from readers.errors import DataprepError
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.catalog import Catalog, label_of
@@ -75,7 +75,7 @@ class FileReader(Reader):
 
     def __init__(
         self,
-        uri: Any,
+        uri: Paths,
         *,
         group_by_key: bool | str = False,
         dot_files: bool | str = False,
@@ -159,7 +159,7 @@ class FileReader(Reader):
             keep_splits=keep_splits,
         )
 
-    def _describe(self) -> str:
+    def _read_as(self) -> str:
         inputs = "samples" if self.group_by_key else "files"
         return f"{inputs} in {counted(len(self.sources), self.kind)}"
 

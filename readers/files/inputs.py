@@ -13,6 +13,7 @@ from readers.errors import DataprepError
 from readers.files.split_folders import in_no_split
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, Member, path_of
+from readers.inventory.sniffing import JSON_DOCUMENT
 from readers.wording import counted
 
 _NOTE, _DOCUMENT, _SAMPLE = "note", "document", "sample"
@@ -83,8 +84,8 @@ class Census:
         total = self._plain.total() + self._count(self._groups) - self._count(self._with([_NOTE]))
         if total == 1:
             for group in self._groups:
-                kind = "JSON document" if group.suffix == "json" else group.role
-                if kind == "JSON document" or kind in kinds.UNREAD_ALONE:
+                kind = JSON_DOCUMENT if group.suffix == "json" else group.role
+                if kind == JSON_DOCUMENT or kind in kinds.UNREAD_ALONE:
                     raise DataprepError(
                         f"{kinds.unread_problem(self._path(group), kind)}, {whole}."
                     )

@@ -85,9 +85,16 @@ class BlockWriter(ABC):
     """Frames records, gathers them into blocks, and keeps the file's index and CRC-32."""
 
     _frame_bytes: ClassVar[int]  # What `_frame` adds to a record.
-    _compression: str
+    _title: ClassVar[str]
+    _compressions: ClassVar[tuple[str, ...]]
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], compression: str) -> None:
+        if compression not in self._compressions:
+            raise DataprepError(
+                f"{self._title}'s compression is one of {', '.join(self._compressions)}; "
+                f"got {compression!r}."
+            )
+        self._compression = compression
         self.records = 0
         self.blocks: list[Block] = []
         self.crc32 = 0

@@ -11,7 +11,7 @@ import cramjam
 from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import fixed_width, offsets_of
-from readers.errors import DataprepError, corrupt
+from readers.errors import corrupt
 from readers.formats.blocks import Block, BlockWriter, Buffer, Frames
 from readers.io.limits import MAX_INFLATED_CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORDS_PER_CHUNK
 
@@ -34,18 +34,15 @@ def recognizes(head: bytes) -> bool:
     return head.startswith(MAGIC)
 
 
-class Writer(BlockWriter):
+class RecordIOWriter(BlockWriter):
     """Writes a RecordIO file. `compression` is "auto" (Snappy where it gains), "none", "snappy"
     or "gzip", which pyrecordio can't read."""
 
+    _title, _compressions = "RecordIO", COMPRESSIONS
     _frame_bytes = LENGTH.size
 
     def __init__(self, path: str | os.PathLike[str], *, compression: str = "auto") -> None:
-        if compression not in COMPRESSIONS:
-            known = ", ".join(COMPRESSIONS)
-            raise DataprepError(f"RecordIO's compression is one of {known}; got {compression!r}.")
-        super().__init__(path)
-        self._compression = compression
+        super().__init__(path, compression)
 
     def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
         return LENGTH.pack(len(record)), record

@@ -43,7 +43,7 @@ FORMATS = {
         ShardFormat(
             name="recordio",
             compressions=recordio.COMPRESSIONS,
-            writer=recordio.Writer,
+            writer=recordio.RecordIOWriter,
             recognizes=recordio.recognizes,
             scan=recordio.scan,
             locate=recordio.locate,
@@ -52,7 +52,7 @@ FORMATS = {
             name="tfrecord",
             compressions=tfrecord.COMPRESSIONS,
             stream_suffixes={"gzip": ".gz", "zlib": ".zlib"},
-            writer=tfrecord.Writer,
+            writer=tfrecord.TFRecordWriter,
             recognizes=tfrecord.recognizes,
             scan=tfrecord.scan,
             locate=tfrecord.locate,

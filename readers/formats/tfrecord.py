@@ -18,7 +18,7 @@ from fastcrc.crc32 import iscsi as crc32c
 from zlib_ng import zlib_ng
 
 from readers.arrow.buffers import data_of, fixed_width, offsets_of
-from readers.errors import DataprepError, corrupt
+from readers.errors import corrupt
 from readers.formats.blocks import BLOCK_BYTES, Block, BlockWriter, Buffer, Frames
 from readers.io import storage
 from readers.io.compressed import DeflatedFile, inflate_head
@@ -57,17 +57,14 @@ def _starts_with_record(data: bytes) -> bool:
     return len(data) >= HEADER_BYTES and data.startswith(_header(_LENGTH.unpack_from(data)[0]))
 
 
-class Writer(BlockWriter):
+class TFRecordWriter(BlockWriter):
     """Writes a TFRecord file. `compression` is "none", "gzip" or "zlib"."""
 
+    _title, _compressions = "TFRecord", COMPRESSIONS
     _frame_bytes = _FRAME_BYTES
 
     def __init__(self, path: str | os.PathLike[str], *, compression: str = "none") -> None:
-        if compression not in COMPRESSIONS:
-            known = ", ".join(COMPRESSIONS)
-            raise DataprepError(f"TFRecord's compression is one of {known}; got {compression!r}.")
-        super().__init__(path)
-        self._compression = compression
+        super().__init__(path, compression)
         self._checksum = zlib_ng.adler32 if compression == "zlib" else zlib_ng.crc32
         self._inflated_sum = self._checksum(b"")
         self._inflated_bytes = 0

@@ -151,6 +151,16 @@ def is_note(name: str) -> bool:
     return is_text and _NOTE.fullmatch(name.rpartition("/")[2]) is not None
 
 
+def is_document(name: str) -> bool:
+    """Return True for a README or the like, and for any file with a suffix in `DOCUMENTS`."""
+    return is_note(name) or split_suffix(name)[1] in DOCUMENTS
+
+
+def is_beside_archives(name: str) -> bool:
+    """Return True for a document or table, which among archives is taken to describe them."""
+    return is_document(name) or kind_of_name(name) in TABLES
+
+
 def is_junk(name: bytes) -> bool:
     """Whether an operating system left this file, as Windows does Thumbs.db."""
     may_be = name[-4:].lower().endswith(_JUNK_HINTS) or _JUNK_FOLDER_HINTS.search(name)

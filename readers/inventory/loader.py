@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import shutil
 from typing import Any, BinaryIO
 
 from readers.errors import UnreadableFileError, corrupt
@@ -86,3 +87,10 @@ def _read_loose(member: Member) -> bytes:
         if not storage.is_folder(member.path):
             raise
         raise UnreadableFileError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def copy_member(member: Member, path: str) -> Member:
+    """Copy a member's bytes to a new file at `path`, and return the member as it lies there."""
+    with open_member(member) as file, storage.open_write(path) as copy:
+        shutil.copyfileobj(file, copy, 1 << 20)
+    return Member(member.name, path, 0, member.size)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import fnmatch
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +22,7 @@ from readers.inventory.listing import (
     encode_name,
     is_dot_file,
 )
-from readers.inventory.loader import Loader, open_member
+from readers.inventory.loader import Loader, copy_member, open_member
 from readers.io import storage
 from readers.io.compressed import check_inflation
 from readers.io.limits import MAX_ARCHIVE_DEPTH
@@ -149,7 +148,7 @@ class SourceScanner:
             self._list(source, None, kind, listing, _admit_all)
         else:
             if archive.packing == Packing.ZIPPED or kind == "zip":
-                archive = self._copied(archive)
+                archive = copy_member(archive, self._spool())
             self._list(source, archive, kind, listing, _admit_all)
         self._listing.skipped.update(listing.skipped)
         is_in_place = archive is not None and listing.places == [Place(source)]
@@ -161,11 +160,6 @@ class SourceScanner:
             self._unpacked += member.size + 512
             check_inflation(self._outermost.path, self._outermost.size, self._unpacked)
             yield member
-
-    def _copied(self, member: Member) -> Member:
-        with open_member(member) as file, storage.open_write(path := self._spool()) as copy:
-            shutil.copyfileobj(file, copy, 1 << 20)
-        return Member(member.name, path, 0, member.size)
 
     def _list(
         self,

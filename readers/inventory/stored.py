@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 from typing import BinaryIO, NamedTuple
 
 from readers.errors import DataprepError
 from readers.inventory.listing import Listing, Member, Packing
-from readers.inventory.loader import open_member
+from readers.inventory.loader import copy_member, open_member
 from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.io import storage
 from readers.io.compressed import inflate
@@ -54,7 +53,7 @@ class StoredFile(NamedTuple):
             # The inflated copy is on another machine, or went with the process that made it.
             member = next(m for m in list_archive(archive).members() if m.name == member.name)
         if seeks and self.is_stream:
-            return storage.open_read(_copy(member, self.stamp))
+            return storage.open_read(_seekable_copy(member, self.stamp))
         return open_member(member, buffered=buffered)
 
     def open_inflated(self) -> BinaryIO:
@@ -79,7 +78,6 @@ def list_archive(archive: Archive) -> Listing:
 
 
 @functools.cache
-def _copy(member: Member, stamp: str) -> str:
-    with open_member(member) as file, storage.open_write(path := _scratch()) as copy:
-        shutil.copyfileobj(file, copy, 1 << 20)
-    return path
+def _seekable_copy(member: Member, stamp: str) -> str:
+    """Return the path of this process's copy of a member. A new `stamp` makes a new copy."""
+    return copy_member(member, _scratch()).path

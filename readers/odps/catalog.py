@@ -10,7 +10,10 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
+
+from odps.models import Partition as PyodpsPartition
+from odps.models import Table
 
 from readers.errors import DataprepError
 from readers.io.storage import natural_key
@@ -27,11 +30,11 @@ class ListedPartition(NamedTuple):
     """A snapshot whose rows aren't counted yet, and pyodps's partition, if it is one."""
 
     snapshot: Snapshot
-    described: Any = None
+    described: PyodpsPartition | None = None
 
 
 def list_partitions(
-    service: Service, table: Any, wanted: Sequence[Partition]
+    service: Service, table: Table, wanted: Sequence[Partition]
 ) -> list[ListedPartition]:
     """The wanted partitions, or all, in natural order. A table without any is one."""
     address = service.address

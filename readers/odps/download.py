@@ -6,9 +6,12 @@ import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
+from odps.models import Partition as PyodpsPartition
+from odps.models import Table, TableSchema
+from odps.tunnel import InstanceDownloadSession, TableDownloadSession
 
 from readers.errors import DataprepError
 from readers.odps.address import Partition, spec_of
@@ -20,6 +23,7 @@ _SESSION_TIMEOUT_SECONDS = 600
 _EXPIRED_CODES = ("StatusConflict", "NoSuchDownload")
 
 SqlColumns = tuple[tuple[str, str], ...]
+DownloadSession: TypeAlias = TableDownloadSession | InstanceDownloadSession
 Stamp = tuple[float | None, ...]
 
 
@@ -42,7 +46,7 @@ class Snapshot:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
-    def of(cls, partition: Partition, described: Any) -> Snapshot:
+    def of(cls, partition: Partition, described: Table | PyodpsPartition) -> Snapshot:
         """`described` is pyodps's table or partition."""
         return cls(partition, _stamp(described), described.size or 0)
 
@@ -104,7 +108,7 @@ class Download:
         self._service, self._snapshot, self._names = service, snapshot, list(names)
         self._place = service.address.with_partition(snapshot.partition)
         self._own = _own_sessions.setdefault(snapshot.token, _OwnSession())
-        self._session: Any = None
+        self._session: DownloadSession | None = None
 
     def batches(self, start: int, end: int, compress: bool) -> Iterator[pa.RecordBatch]:
         """Rows `start` to `end`. After a failure, a new request starts at the next row."""
@@ -154,7 +158,7 @@ class Download:
     def _session_id(self) -> str | None:
         return self._own.id or self._snapshot.session_id
 
-    def _attach(self, session_id: str | None) -> Any:
+    def _attach(self, session_id: str | None) -> DownloadSession:
         session = self._session
         if session is None or session.id != session_id:
             session = _open_session(self._service, self._snapshot, session_id)
@@ -170,7 +174,7 @@ class Download:
                 self._own.id = start_session(self._service, self._snapshot).session_id
 
 
-def _open_session(service: Service, snapshot: Snapshot, session_id: str | None) -> Any:
+def _open_session(service: Service, snapshot: Snapshot, session_id: str | None) -> DownloadSession:
     options = {"download_id": session_id, "timeout": _SESSION_TIMEOUT_SECONDS}
     if instance := snapshot.instance:
         # With `limit`, the service would silently serve only the first 10,000 rows.
@@ -180,11 +184,11 @@ def _open_session(service: Service, snapshot: Snapshot, session_id: str | None) 
     return service.tunnel.create_download_session(service.table(), partition_spec=spec, **options)
 
 
-def _stamp(described: Any) -> Stamp:
+def _stamp(described: Table | PyodpsPartition) -> Stamp:
     times = (described.creation_time, described.last_data_modified_time)
     return tuple(time and time.timestamp() for time in times)
 
 
-def columns_of(schema: Any) -> SqlColumns:
+def columns_of(schema: TableSchema) -> SqlColumns:
     """The name and the SQL type of each column but the partition keys."""
     return tuple((column.name, str(column.type)) for column in schema.simple_columns)

@@ -68,7 +68,7 @@ class Login:
         send = self._send and (self._received or spark_is_running())
         return vars(self) | {"_keys": self._keys if send else None, "_received": send}
 
-    def account(self) -> Any:
+    def account(self) -> accounts.BaseAccount:
         if os.path.isfile(os.environ.get(_STS_FILE, "")):
             return _account_in_file()
         keys = self._keys = self._keys or _keys_in_environment()
@@ -101,7 +101,7 @@ def _endpoint(*names: str) -> str | None:
     return value
 
 
-def _account_in_file() -> Any:
+def _account_in_file() -> accounts.StsAccount:
     """An account that reads its file again when the token expires."""
     try:
         with hiding_secrets():

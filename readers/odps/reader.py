@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from readers.base import Task, Unit, check_range, digest
+from readers.base import Task, Unit, check_range, cut_shard, digest
 from readers.errors import DataprepError, UsageError
 from readers.odps import sql
 from readers.odps.address import Address, check_keys, parse_source
@@ -132,11 +132,13 @@ class OdpsReader(TableReader):
             tasks = super().tasks(records_per_task)
             self._asked_task_rows = records_per_task
             return tasks
-        tasks = []
-        for name, (_, count) in self.create_shards().items():
-            step = self._task_rows if name in self._cut else max(count, 1)
-            tasks += [Task(name, at, min(at + step, count)) for at in range(0, count, step)]
-        return tasks
+        return [
+            task
+            for name, (first, count) in self.create_shards().items()
+            for task in cut_shard(
+                name, first, count, self._task_rows if name in self._cut else None
+            )
+        ]
 
     def fingerprint(self) -> str:
         snapshots = self._snapshots().items()
@@ -162,6 +164,9 @@ class OdpsReader(TableReader):
         for batch in _in_sizes(download.batches(task.start, task.end, self._compress), size):
             columns = dict(zip(stored, batch.columns, strict=True))
             yield self._typed(columns, batch.num_rows, snapshot, schema)
+
+    def _read_as(self) -> str:
+        return "rows from ODPS"
 
     def _log_in(self) -> Login:
         return Login()

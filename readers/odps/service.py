@@ -14,7 +14,11 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import urllib3
 from odps import ODPS, errors
-from odps.tunnel import InstanceTunnel, TableTunnel
+from odps.models import Table
+from odps.tunnel import (
+    InstanceTunnel,
+    TableTunnel,
+)
 
 from readers.errors import ChangedError, DataprepError
 from readers.odps.address import Address
@@ -91,7 +95,7 @@ class Service:
         return {name: vars(self)[name] for name in ("address", "_login", "_retries")}
 
     @functools.cached_property
-    def client(self) -> Any:
+    def client(self) -> ODPS:
         login = self._login
         return ODPS(
             account=login.account(),
@@ -103,10 +107,10 @@ class Service:
         )
 
     @functools.cached_property
-    def tunnel(self) -> Any:
+    def tunnel(self) -> TableTunnel:
         return without_retries(TableTunnel)(self.client, endpoint=self._login.tunnel_endpoint)
 
-    def instance_tunnel(self, project: str) -> Any:
+    def instance_tunnel(self, project: str) -> InstanceTunnel:
         endpoint = self._login.tunnel_endpoint
         return without_retries(InstanceTunnel)(self.client, project=project, endpoint=endpoint)
 
@@ -114,15 +118,15 @@ class Service:
         """The service for another table in the same project and schema."""
         return Service(dataclasses.replace(self.address, table=table), self._login, self._retries)
 
-    def table(self) -> Any:
+    def table(self) -> Table:
         """pyodps's handle on the table, which may hold remembered metadata."""
         address = self.address
         return self.client.get_table(address.table, address.project, address.schema)
 
-    def describe(self) -> Any:
+    def describe(self) -> Table:
         """The table with its metadata as it is now."""
 
-        def load() -> Any:
+        def load() -> Table:
             table = self.table()
             table.reload()
             return table

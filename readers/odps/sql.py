@@ -9,7 +9,9 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from odps.models import Table
 
 from readers.errors import DataprepError, UsageError
 from readers.odps import service as services
@@ -121,14 +123,14 @@ def in_partitions(partitions: Sequence[Partition], types: Mapping[str, str]) -> 
     )
 
 
-def is_delta(service: Service, table: Any) -> bool:
+def is_delta(service: Service, table: Table) -> bool:
     """Whether it is transactional and has a primary key. The table tunnel doesn't serve those."""
     return service.call(
         lambda: bool(table.is_transactional and table.primary_key), str(service.address)
     )
 
 
-def needs_select(service: Service, table: Any) -> bool:
+def needs_select(service: Service, table: Table) -> bool:
     """Whether only a SELECT gives the table's rows."""
     is_outside = table.type in (table.Type.EXTERNAL_TABLE, table.Type.OBJECT_TABLE)
     return bool(table.is_virtual_view) or is_outside or is_delta(service, table)

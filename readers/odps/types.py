@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import pyarrow as pa
 from odps import types
@@ -25,7 +24,7 @@ def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
     except TypeError:
         return None
 
-    def meant(kind: Any) -> pa.DataType:
+    def meant(kind: types.DataType) -> pa.DataType:
         if isinstance(kind, types.Array):
             return pa.list_(meant(kind.value_type))
         if isinstance(kind, types.Map):

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
+from odps.models import Table
+from odps.tunnel import TableUploadSession
 
 from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
@@ -26,7 +28,7 @@ _MISSING_CODES = ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
 _SCRATCH_DAYS = 2
 
 
-def find_table(service: Service) -> Any | None:
+def find_table(service: Service) -> Table | None:
     try:
         return service.describe()
     except ServiceError as error:
@@ -73,7 +75,7 @@ class TableUpload:
     mode: "error" refuses a table or partition that has rows; or "overwrite", or "append".
     """
 
-    def __init__(self, service: Service, table: Any, partition: Partition, mode: str) -> None:
+    def __init__(self, service: Service, table: Table, partition: Partition, mode: str) -> None:
         self._service = service
         address = service.address
         keys = {column.name: str(column.type) for column in table.table_schema.partitions or ()}
@@ -183,7 +185,7 @@ class TableUpload:
         )
         self._service, self._partition = scratch, {}
 
-    def _session(self, **options: Any) -> Any:
+    def _session(self, **options: Any) -> TableUploadSession:
         return self._service.tunnel.create_upload_session(
             self._service.table(), partition_spec=spec_of(self._partition) or None, **options
         )

@@ -6,7 +6,6 @@ import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
@@ -30,7 +29,7 @@ class _ArrowFile(TableFile):
     places: Sequence[int] = ()
 
 
-class ArrowReader(BinaryTableReader):
+class ArrowReader(BinaryTableReader[_ArrowFile]):
     """Rows of Arrow IPC files and streams. See docs/tables.md."""
 
     title = "Arrow"
@@ -62,10 +61,17 @@ class ArrowReader(BinaryTableReader):
                 break
         return surveyed
 
-    def _read(
-        self, file: _ArrowFile, names: list[str], start: int, end: int
-    ) -> Iterator[pa.RecordBatch]:
-        return self._read_parts(file, names, start, end, _decode)
+    def _decode(self, file: _ArrowFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        left = file.first_rows[part + 1] - file.first_rows[part]
+        with open_for_arrow(file.info, "Arrow") as source:
+            for _, batch in _batches(source, file.places[part])[1]:
+                batch = batch.select(names)
+                batch.validate(
+                    full=True
+                )  # The format has no checksum, and Arrow trusts its offsets.
+                yield from in_batches(batch)
+                if (left := left - batch.num_rows) <= 0:
+                    return
 
 
 def _class_names(schema: pa.Schema) -> tuple[str, ...]:
@@ -76,13 +82,15 @@ def _class_names(schema: pa.Schema) -> tuple[str, ...]:
     return tuple(label.get("names", ())) if is_named else ()
 
 
-def _is_file(source: Any) -> bool:
+def _is_file(source: pa.NativeFile) -> bool:
     head = source.read(len(_FILE_MAGIC))
     source.seek(0)
     return head == _FILE_MAGIC
 
 
-def _batches(source: Any, place: int) -> tuple[pa.Schema, Iterator[tuple[int, pa.RecordBatch]]]:
+def _batches(
+    source: pa.NativeFile, place: int
+) -> tuple[pa.Schema, Iterator[tuple[int, pa.RecordBatch]]]:
     """The schema, and the batches from a place on, each with its own place. 0 is the start."""
     options = pa.ipc.IpcReadOptions(use_threads=False)
     if _is_file(source):
@@ -121,14 +129,3 @@ def _survey_file(limit: int | None, info: StoredFile) -> _ArrowFile:
             if limit is not None and first_rows[-1] >= limit:
                 break
     return _ArrowFile(info, schema, first_rows, sizes, is_stream=is_stream, places=places)
-
-
-def _decode(file: _ArrowFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-    left = file.first_rows[part + 1] - file.first_rows[part]
-    with open_for_arrow(file.info, "Arrow") as source:
-        for _, batch in _batches(source, file.places[part])[1]:
-            batch = batch.select(names)
-            batch.validate(full=True)  # The format has no checksum, and Arrow trusts its offsets.
-            yield from in_batches(batch)
-            if (left := left - batch.num_rows) <= 0:
-                return

@@ -3,45 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import BinaryIO
 
 import pyarrow as pa
 
 from readers.errors import CorruptDataError
 from readers.inventory.stored import StoredFile
 from readers.io import storage
-from readers.tables.files import FileTableReader
+from readers.tables.files import F, FileTableReader
 
 BATCH_BYTES = 4 << 20
 BATCH_ROWS = 65536
 
 
-class BinaryTableReader(FileTableReader):
+class BinaryTableReader(FileTableReader[F]):
     """A format that stores its own types, and so needs no options for them."""
 
-    def __init__(
-        self,
-        uri: Any,
-        *,
-        columns: str | Sequence[str] | None = None,
-        as_vector: bool | str = False,
-        union_columns: bool | str = False,
-        members: str | Sequence[str] = (),
-        name_encoding: str = "utf-8",
-    ) -> None:
-        super().__init__(
-            uri,
-            columns=columns,
-            as_vector=as_vector,
-            union_columns=union_columns,
-            members=members,
-            name_encoding=name_encoding,
-        )
+    @abstractmethod
+    def _decode(self, file: F, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        """Yield the columns `names` of one part of a file, from the part's first row."""
+
+    def _read(self, file: F, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
+        def batches(part: int) -> Iterator[pa.RecordBatch]:
+            file.info.check_unchanged()
+            yield from self._decode(file, part, names)
+
+        for part in file.parts(start, end):
+            first, after = file.first_rows[part : part + 2]
+            yield from self._replay.read(
+                (file.info, part, *names),
+                functools.partial(batches, part),
+                max(start, first) - first,
+                min(end, after) - first,
+            )
 
 
 @contextlib.contextmanager
-def open_for_arrow(file: StoredFile, title: str) -> Iterator[Any]:
+def open_for_arrow(file: StoredFile, title: str) -> Iterator[pa.NativeFile | BinaryIO]:
     """The open file. Damage that Arrow finds in it is reported by name, as not being `title`."""
     path = file.path
     is_local = file.member is None and not storage.is_remote(path)

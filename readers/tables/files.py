@@ -5,18 +5,17 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
-import functools
 import itertools
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
-from readers.base import Task, check_count, check_range, digest
+from readers.base import Paths, Task, check_count, check_range, digest
 from readers.errors import DataprepError
 from readers.inventory.scanning import FileSelection
 from readers.inventory.stored import StoredFile
@@ -58,16 +57,19 @@ class TableFile:
         return range(first, bisect.bisect_left(self.first_rows, end) if start < end else first)
 
 
+F = TypeVar("F", bound=TableFile)
+
+
 @dataclass
-class _TablePlan:
-    files: dict[str, TableFile]
+class _TablePlan(Generic[F]):
+    files: dict[str, F]
     shards: dict[str, tuple[int, int]]
     partitions: dict[str, dict[str, pa.Scalar]]
     schema: pa.Schema
     skipped: dict[str, int]
 
 
-class FileTableReader(TableReader):
+class FileTableReader(TableReader, Generic[F]):
     """Subclasses write `_survey` and `_read`.
 
     union_columns: accept files that lack some of the columns, which are then null in their rows.
@@ -76,63 +78,39 @@ class FileTableReader(TableReader):
 
     title: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
+    _options: object = None  # The options that only this format has.
 
     def __init__(
         self,
-        uri: Any,
+        uri: Paths,
         *,
-        columns: str | Sequence[str] | None,
-        as_vector: bool | str,
-        union_columns: bool | str,
-        members: str | Sequence[str],
-        name_encoding: str,
-        options: Any = None,
+        columns: str | Sequence[str] | None = None,
+        as_vector: bool | str = False,
+        union_columns: bool | str = False,
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
     ) -> None:
         super().__init__(columns=columns, as_vector=as_vector)
         self._sources = [storage.normalize(source) for source in source_list(uri)]
         self._union_columns = parse_flag("union_columns", union_columns)
-        self._options = options
         self._selection = FileSelection.parse(members=members, name_encoding=name_encoding)
         self._replay = Replay()
         self._listed: tuple[list[StoredFile], collections.Counter[str]] | None = None
-        self._made_plan: _TablePlan | None = None
+        self._made_plan: _TablePlan[F] | None = None
         self._limit: int | None = None
 
     @abstractmethod
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
-    ) -> Sequence[TableFile]:
+    ) -> Sequence[F]:
         """Find each file's columns and parts. It may stop once it has `limit` rows.
 
         What takes a pass over the data goes to `run`, if there is one.
         """
 
     @abstractmethod
-    def _read(self, file: Any, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
+    def _read(self, file: F, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
         """Rows `start` up to `end` of a file from `_survey`, with at least the columns `names`."""
-
-    def _read_parts(
-        self,
-        file: Any,
-        names: list[str],
-        start: int,
-        end: int,
-        decode: Callable[[Any, int, list[str]], Iterator[pa.RecordBatch]],
-    ) -> Iterator[pa.RecordBatch]:
-        """`_read` for a format in which `decode(file, part, names)` gives a part from its start."""
-
-        def batches(part: int) -> Iterator[pa.RecordBatch]:
-            file.info.check_unchanged()
-            yield from decode(file, part, names)
-
-        for part in file.parts(start, end):
-            first, after = file.first_rows[part : part + 2]
-            yield from self._replay.read(
-                (file.info, part, *names),
-                functools.partial(batches, part),
-                max(start, first) - first,
-                min(end, after) - first,
-            )
 
     def input_files(self) -> list[StoredFile]:
         """The table's files, found without reading any."""
@@ -160,20 +138,20 @@ class FileTableReader(TableReader):
         """The shards that are best read from start to end by one process."""
         return {path for path, file in self._plan.files.items() if file.is_stream}
 
-    def _describe(self) -> str:
+    def _read_as(self) -> str:
         files = self.input_files()
         if archives := {file.archive for file in files if file.archive}:
             return f"{self.title} in {counted(len(archives), archives.pop().kind)}"
         return f"{self.title} in {counted(len(files), 'file')}"
 
     @property
-    def _plan(self) -> _TablePlan:
+    def _plan(self) -> _TablePlan[F]:
         if self._made_plan is None:
             self.prepare()
         assert self._made_plan
         return self._made_plan
 
-    def _make_plan(self, run: ParallelMap | None, limit: int | None) -> _TablePlan:
+    def _make_plan(self, run: ParallelMap | None, limit: int | None) -> _TablePlan[F]:
         infos = self.input_files()
         assert self._listed
         skipped = self._listed[1].copy()

@@ -8,7 +8,6 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -142,7 +141,9 @@ def _of_kind(
     return kept
 
 
-def partition_values(sources: Sequence[str], paths: Sequence[str]) -> dict[str, dict[str, Any]]:
+def partition_values(
+    sources: Sequence[str], paths: Sequence[str]
+) -> dict[str, dict[str, pa.Scalar]]:
     """For each file, an Arrow scalar per `key=value` folder below the sources' common folder."""
     fixed = [
         list(itertools.takewhile(lambda name: not glob.has_magic(name), source.split("/")))

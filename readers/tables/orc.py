@@ -21,7 +21,7 @@ _OVERFLOW = "out of range for nanosecond"
 _WITH_SPARK = "load the table with Spark and pass the DataFrame to dataprep.convert"
 
 
-class OrcReader(BinaryTableReader):
+class OrcReader(BinaryTableReader[TableFile]):
     """Rows of ORC files, with the values that pyarrow reads. See docs/tables.md."""
 
     title = "ORC"
@@ -32,10 +32,21 @@ class OrcReader(BinaryTableReader):
     ) -> list[TableFile]:
         return [file for _, file in run_here(_survey_file, self.columns, files)]
 
-    def _read(
-        self, file: TableFile, names: list[str], start: int, end: int
-    ) -> Iterator[pa.RecordBatch]:
-        return self._read_parts(file, names, start, end, _decode)
+    def _decode(self, file: TableFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        with open_for_arrow(file.info, "ORC") as source:
+            # ORC takes a dot for a step into a struct, and counts no rows without a column.
+            chosen = None if not names or any("." in name for name in names) else names
+            try:
+                rows = pyarrow.orc.ORCFile(source).read_stripe(part, chosen)
+            except pa.ArrowInvalid as error:
+                if _OVERFLOW not in str(error):
+                    raise
+                raise DataprepError(
+                    f"{file.info.path} has a timestamp before 1677 or after 2262, which pyarrow "
+                    "can't read from ORC. Leave its column out with `columns`, or "
+                    f"{_WITH_SPARK}."
+                ) from None
+        return in_batches(rows.select(names))
 
 
 def _survey_file(columns: list[str] | None, info: StoredFile) -> TableFile:
@@ -83,19 +94,3 @@ def _notices_overflow() -> bool:
     except pa.ArrowInvalid:
         return True
     return False
-
-
-def _decode(file: TableFile, stripe: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-    with open_for_arrow(file.info, "ORC") as source:
-        # ORC takes a dot for a step into a struct, and counts no rows without a column.
-        chosen = None if not names or any("." in name for name in names) else names
-        try:
-            rows = pyarrow.orc.ORCFile(source).read_stripe(stripe, chosen)
-        except pa.ArrowInvalid as error:
-            if _OVERFLOW not in str(error):
-                raise
-            raise DataprepError(
-                f"{file.info.path} has a timestamp before 1677 or after 2262, which pyarrow can't "
-                f"read from ORC. Leave its column out with `columns`, or {_WITH_SPARK}."
-            ) from None
-    return in_batches(rows.select(names))

@@ -43,7 +43,7 @@ class _ParquetFile(TableFile):
     int96_unit: str = "ns"
 
 
-class ParquetReader(BinaryTableReader):
+class ParquetReader(BinaryTableReader[_ParquetFile]):
     """Rows of Parquet files, with the values that pyarrow reads. See docs/tables.md."""
 
     title = "Parquet"
@@ -68,10 +68,12 @@ class ParquetReader(BinaryTableReader):
                     file.schema = parquet.schema_arrow
         return surveyed
 
-    def _read(
-        self, file: _ParquetFile, names: list[str], start: int, end: int
-    ) -> Iterator[pa.RecordBatch]:
-        return self._read_parts(file, names, start, end, _decode)
+    def _decode(self, file: _ParquetFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        wanted = rows_per_batch(file.first_rows[part + 1] - file.first_rows[part], file.sizes[part])
+        safe = min(wanted, *(_safe_rows(file, group, names) for group in _groups(file, part)))
+        with _open(file) as parquet:
+            batches = parquet.iter_batches(safe, _groups(file, part), names, use_threads=False)
+            yield from batches if safe == wanted else _joined(batches, wanted)
 
 
 @functools.lru_cache(maxsize=4)
@@ -138,7 +140,9 @@ def _groups(file: _ParquetFile, part: int) -> range:
     return range(*file.first_groups[part : part + 2])
 
 
-def _int96_parts(files: list[_ParquetFile], limit: int | None) -> Iterator[tuple[Any, int]]:
+def _int96_parts(
+    files: list[_ParquetFile], limit: int | None
+) -> Iterator[tuple[_ParquetFile, int]]:
     """INT96 spans all years, to the nanosecond. Only its values tell which int64 can hold them."""
     before = 0
     for file in files:
@@ -175,14 +179,6 @@ def _finer_than_microseconds(_: None, item: tuple[_ParquetFile, int]) -> str | N
             if not fine.equals(pc.multiply(coarse, 1000)):  # Both overflow alike.
                 return f"column {path!r} of {item[0].info.path}"
     return None
-
-
-def _decode(file: _ParquetFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-    wanted = rows_per_batch(file.first_rows[part + 1] - file.first_rows[part], file.sizes[part])
-    safe = min(wanted, *(_safe_rows(file, group, names) for group in _groups(file, part)))
-    with _open(file) as parquet:
-        batches = parquet.iter_batches(safe, _groups(file, part), names, use_threads=False)
-        yield from batches if safe == wanted else _joined(batches, wanted)
 
 
 def _safe_rows(file: _ParquetFile, number: int, names: list[str]) -> int:

@@ -10,7 +10,7 @@ import stat
 import struct
 import zipfile
 import zlib
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from readers.errors import DataprepError, UnreadableFileError, corrupt
 from readers.inventory.listing import Admit, Listing, Member, Packing, Place, encode_name
@@ -86,7 +86,7 @@ class _Zipped(io.RawIOBase):
     def __init__(self, member: Member, archive: zipfile.ZipFile) -> None:
         self._member, self._archive = member, archive
         self._entry = archive.infolist()[member.offset]
-        self._stream: Any = None
+        self._stream: IO[bytes] | _Bounded | None = None
         self._position = 0
 
     def readable(self) -> bool:

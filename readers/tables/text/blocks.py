@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -63,7 +63,7 @@ class TextFile(TableFile):
     entries: list[Entry] = field(default_factory=lambda: [START])
 
     @classmethod
-    def begin(cls, info: StoredFile, encoding: str) -> Any:
+    def begin(cls, info: StoredFile, encoding: str) -> Self:
         """A file with no blocks yet."""
         with info.open(buffered=False, seeks=False) as file:
             seekable = encoding == "utf-8" and not (info.is_stream or compression_of(file.read(10)))
@@ -71,7 +71,7 @@ class TextFile(TableFile):
         return cls(info, pa.schema([]), rows, sizes, encoding=encoding, seekable=seekable)
 
     @contextlib.contextmanager
-    def first_pass(self) -> Iterator[Any]:
+    def first_pass(self) -> Iterator[BinaryIO]:
         """The text from its start. The entries that a reader of it passes are noted."""
         can_enter = self.encoding == "utf-8" and not self.info.is_stream
         with self._open(START, self.entries if can_enter else None) as stream:
@@ -140,7 +140,7 @@ class TextFile(TableFile):
                 yield stream.read(end - start)
 
     @contextlib.contextmanager
-    def _open(self, start: Entry, entries: list[Entry] | None) -> Iterator[Any]:
+    def _open(self, start: Entry, entries: list[Entry] | None) -> Iterator[BinaryIO]:
         """The inflated text as UTF-8."""
         with inflate(self.info.open(seeks=False), self.info.path, start, entries) as file:
             if self.encoding == "utf-8":
@@ -182,7 +182,7 @@ def end_line(data: bytes) -> bytes:
 
 
 def cut_blocks(
-    path: str, stream: Any, start: TextBlock, record_end: Callable[[bytes, int], int | None]
+    path: str, stream: BinaryIO, start: TextBlock, record_end: Callable[[bytes, int], int | None]
 ) -> Iterator[TextBlock]:
     """Cut `start` and the rest of `stream` into blocks.
 

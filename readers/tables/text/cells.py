@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -207,7 +206,7 @@ def spelled_null(texts: pa.Array, spellings: Sequence[str]) -> pa.Array:
     return pc.is_in(texts, binary_array(b"".join(encoded), offsets).cast(pa.string()))
 
 
-def parse_types(types: str | Mapping[str, Any] | None) -> dict[str, pa.DataType]:
+def parse_types(types: str | Mapping[str, object] | None) -> dict[str, pa.DataType]:
     """The `types` option: a mapping, or text such as `id:string,price:decimal(9,2)`."""
     if isinstance(types, str):
         items = [item.rpartition(":") for item in re.split(r",(?![^(:]*\)\s*(?:,|$))", types)]
@@ -217,7 +216,7 @@ def parse_types(types: str | Mapping[str, Any] | None) -> dict[str, pa.DataType]
     return {name: _parse_type(name, type) for name, type in (types or {}).items()}
 
 
-def _parse_type(column: str, type: Any) -> pa.DataType:
+def _parse_type(column: str, type: object) -> pa.DataType:
     if isinstance(type, pa.DataType):
         return type
     name = str(getattr(type, "__name__", type)).strip().lower()

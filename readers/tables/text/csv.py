@@ -7,10 +7,11 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import BinaryIO
 
 import pyarrow as pa
 
+from readers.base import Paths
 from readers.errors import DataprepError
 from readers.inventory.scanning import parse_encoding
 from readers.inventory.stored import StoredFile
@@ -68,20 +69,21 @@ class _CsvFile(TextFile):
     total_label: str = ""
 
 
-class CsvReader(FileTableReader):
+class CsvReader(FileTableReader[_CsvFile]):
     """Rows of CSV or TSV files, plain or compressed. docs/tables.md describes the options."""
 
     title = "CSV"
     suffixes = (".csv", ".tsv", ".tab", ".psv")
+    _options: _CsvOptions
 
     def __init__(
         self,
-        uri: Any,
+        uri: Paths,
         *,
         columns: str | Sequence[str] | None = None,
         as_vector: bool | str = False,
         union_columns: bool | str = False,
-        types: str | Mapping[str, Any] | None = None,
+        types: str | Mapping[str, object] | None = None,
         null_values: str | Sequence[str] | None = None,
         decimal: str | None = None,
         date_format: str | None = None,
@@ -109,7 +111,7 @@ class CsvReader(FileTableReader):
                 "names must all differ, and come with header=false if the first row is data, or "
                 "header=true if it holds names to replace."
             )
-        options = _CsvOptions(
+        self._options = _CsvOptions(
             layout,
             encoding=parse_encoding("encoding", encoding),
             types=parse_types(types),
@@ -123,7 +125,6 @@ class CsvReader(FileTableReader):
             columns=columns,
             as_vector=as_vector,
             union_columns=union_columns,
-            options=options,
             members=members,
             name_encoding=name_encoding,
         )
@@ -131,7 +132,7 @@ class CsvReader(FileTableReader):
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_CsvFile]:
-        options: _CsvOptions = self._options
+        options = self._options
         surveyed, findings = survey_files(
             files, functools.partial(_CsvFindings, options), run, limit
         )
@@ -212,7 +213,7 @@ def _survey_file(
     info: StoredFile, options: _CsvOptions, columns: dict[str, ColumnSurvey], limit: int | None
 ) -> _CsvFile:
     """Index a file, and show its values to `columns`, which gains those that are new."""
-    file: _CsvFile = _CsvFile.begin(info, options.encoding)
+    file = _CsvFile.begin(info, options.encoding)
     with file.first_pass() as stream:
         header, sample = _find_header(info.path, stream, options.layout)
         if header is None:
@@ -249,7 +250,9 @@ def _survey_file(
     return file
 
 
-def _find_header(path: str, stream: Any, layout: HeaderOptions) -> tuple[Header | None, TextBlock]:
+def _find_header(
+    path: str, stream: BinaryIO, layout: HeaderOptions
+) -> tuple[Header | None, TextBlock]:
     data, wanted = b"", _SAMPLE_BYTES
     while True:
         data += stream.read(wanted - len(data))

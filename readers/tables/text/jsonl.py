@@ -11,12 +11,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from readers.base import Paths
 from readers.errors import DataprepError
 from readers.inventory.scanning import parse_encoding
 from readers.inventory.stored import StoredFile
@@ -86,19 +87,20 @@ class _SurveyedLines(NamedTuple):
     wide: dict[tuple[str, ...], int]
 
 
-class JsonLinesReader(FileTableReader):
+class JsonLinesReader(FileTableReader[_JsonFile]):
     """Rows of files with one JSON object on each line. docs/tables.md describes the options."""
 
     title = "JSON Lines"
     suffixes = (".jsonl", ".ndjson", ".json")
+    _options: _JsonOptions
 
     def __init__(
         self,
-        uri: Any,
+        uri: Paths,
         *,
         columns: str | Sequence[str] | None = None,
         as_vector: bool | str = False,
-        types: str | Mapping[str, Any] | None = None,
+        types: str | Mapping[str, object] | None = None,
         encoding: str = "utf-8",
         members: str | Sequence[str] = (),
         name_encoding: str = "utf-8",
@@ -174,7 +176,7 @@ class _JsonFindings:
         }
 
     def survey(self, info: StoredFile, limit: int | None) -> _JsonFile:
-        file: _JsonFile = _JsonFile.begin(info, self._options.encoding)
+        file = _JsonFile.begin(info, self._options.encoding)
         with file.first_pass() as stream:
             head = stream.read(len(codecs.BOM_UTF8))
             if head == codecs.BOM_UTF8:

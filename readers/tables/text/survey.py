@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from readers.inventory.stored import StoredFile
 from readers.tables.files import ParallelMap
+from readers.tables.text.blocks import TextFile
 
 # Small files are surveyed together, since a column's first values cost the most.
 _GROUP_BYTES = 8 << 20
@@ -15,7 +16,7 @@ _GROUP_BYTES = 8 << 20
 class Findings(Protocol):
     """What the files so far have shown of the columns. It travels between processes."""
 
-    def survey(self, info: StoredFile, limit: int | None) -> Any:
+    def survey(self, info: StoredFile, limit: int | None) -> TextFile:
         """Take in one more file, at least up to row `limit`, and give its `TextFile`."""
 
     def merge(self, later: Self) -> bool:

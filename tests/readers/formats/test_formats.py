@@ -17,9 +17,9 @@ from tests.stored import file_records, read_all
 
 WRITERS = [
     *((recordio.Writer, c, "x.recordio") for c in ("auto", "none", "snappy", "gzip")),
-    (tfrecord.Writer, "none", "x.tfrecord"),
-    (tfrecord.Writer, "gzip", "x.tfrecord.gz"),
-    (tfrecord.Writer, "zlib", "x.tfrecord.zlib"),
+    (tfrecord.TFRecordWriter, "none", "x.tfrecord"),
+    (tfrecord.TFRecordWriter, "gzip", "x.tfrecord.gz"),
+    (tfrecord.TFRecordWriter, "zlib", "x.tfrecord.zlib"),
 ]
 every_writer = pytest.mark.parametrize("kind", WRITERS, ids=lambda k: f"{k[2]}-{k[1]}")
 
