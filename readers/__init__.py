@@ -1,8 +1,19 @@
 """Serves stored data as tasks, to any framework.
 
-This package owns `Task`, the reader interface and registry, the byte formats, the manifest, the
-built-in readers and the framework adapters. It imports pyodps, TensorFlow or PyTorch only in the
-module that adapts to each. The public names are those below; other modules are internal.
+Start with `open_reader`, which returns a `Reader` for a path or URL. The public names are those in
+`__all__` and the modules `odps`, `recordio`, `tfrecord`, `tensorflow`, `torch` and `testing`.
+pyodps, TensorFlow and PyTorch are imported only by the module that adapts to each.
+
+The rest is internal. It forms layers, each of which imports only those below it:
+
+    loading                 epoch order and decoding, shared by the framework adapters
+    registry, detect        which reader a source needs
+    datasets, files, odps   the readers of shards, of whole files and of ODPS tables
+    tables                  the readers of table files, and the base of all table readers
+    inventory               which files a source holds, and how to open them
+    formats, examples       the bytes of shards, and of the Examples in them
+    base, migrations        the reader interface; formats that earlier releases stored
+    io, arrow, schema       stores; operations on Arrow arrays; descriptions of features
 """
 
 from typing import TYPE_CHECKING

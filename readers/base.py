@@ -1,4 +1,4 @@
-"""The reader interface: all that holds data is a reader, and a reader cuts its data into tasks."""
+"""The reader interface. Every source of data is a reader, which cuts its records into tasks."""
 
 from __future__ import annotations
 
@@ -27,7 +27,19 @@ _RECORDS_PER_BATCH = 1024
 
 @dataclass(frozen=True)
 class Task:
-    """Records `start` up to, not including, `end` of one shard."""
+    """A range of records in one shard: the unit of work that a reader hands out.
+
+    Attributes:
+        shard_name: The shard's name, as `Reader.create_shards` gives it.
+        start: The number of the first record.
+        end: The number after the last record.
+
+    Example:
+        >>> from readers import Task
+        >>> task = Task("part-0", 100, 250)
+        >>> task.end - task.start
+        150
+    """
 
     shard_name: str
     start: int
@@ -36,12 +48,19 @@ class Task:
 
 @dataclass(frozen=True)
 class Metadata:
-    """What a reader knows about its records. A field is None where it isn't known.
+    """What a reader knows about its records. A field that isn't known is None.
 
-    column_names, column_dtypes: the columns of a table, and each one's type as text.
-    arrow_schema: the schema of a table's batches.
-    schema: the features of a dataset's Examples.
-    class_names: the names that the integer `label` stands for.
+    Attributes:
+        column_names: The columns of a table, or the features of a dataset.
+        column_dtypes: The type of each column, as text.
+        arrow_schema: The schema of a table's batches.
+        schema: The features of a dataset's Examples, by name.
+        class_names: The names that the integers in `label` stand for.
+
+    Example:
+        >>> from readers import Metadata
+        >>> Metadata(column_names=["id", "text"]).column_names
+        ['id', 'text']
     """
 
     column_names: list[str] | None = None
@@ -52,6 +71,21 @@ class Metadata:
 
     @classmethod
     def of_table(cls, schema: pa.Schema, class_names: list[str] | None = None) -> Metadata:
+        """Describe a table from its Arrow schema.
+
+        Args:
+            schema: The schema of the table's batches.
+            class_names: The names that the integers in the column `label` stand for.
+
+        Returns:
+            Metadata with the columns' names and types filled in.
+
+        Example:
+            >>> import pyarrow as pa
+            >>> from readers import Metadata
+            >>> Metadata.of_table(pa.schema({"id": pa.int64()})).column_dtypes
+            {'id': 'int64'}
+        """
         dtypes = {field.name: str(field.type) for field in schema}
         return cls(schema.names, dtypes, schema, class_names=class_names)
 
@@ -66,21 +100,64 @@ class Unit(NamedTuple):
 class Reader(ABC):
     """A source of records. Subclasses write `create_shards` and `read_records`.
 
-    A record is `bytes`, or a row: a dict of column values. A reader must pickle, since copies of
-    it read tasks in other processes, so it opens files and connections on first use. A task gives
-    the same records in the same order each time, and reading may run on several threads.
+    A record is `bytes`, or a row: a dict of column values. A reader must pickle, since copies of it
+    read tasks in other processes, so it opens files and connections on first use. A task gives the
+    same records in the same order each time, and reading may run on several threads.
+    `readers.testing.check_reader` tests these rules.
+
+    Example:
+        >>> from readers import Reader
+        >>> class Squares(Reader):
+        ...     def create_shards(self):
+        ...         return {"all": (0, 5)}
+        ...
+        ...     def read_records(self, task):
+        ...         return ({"square": n * n} for n in range(task.start, task.end))
+        >>> reader = Squares()
+        >>> first, second = reader.tasks(records_per_task=3)
+        >>> list(reader.read_records(second))
+        [{'square': 9}, {'square': 16}]
+        >>> [batch.num_rows for batch in reader.read_batches(first)]
+        [3]
     """
 
     @abstractmethod
     def create_shards(self) -> dict[str, tuple[int, int]]:
-        """Each shard's name -> (its first record's number, its record count), in reading order."""
+        """List the shards, which are the named parts of the source, in reading order.
+
+        Returns:
+            For each shard's name, the number of its first record and its count of records.
+        """
 
     @abstractmethod
     def read_records(self, task: Task) -> Iterable[Any]:
-        """Records `task.start` up to `task.end` of the shard `task.shard_name`."""
+        """Read the records of one task.
+
+        Args:
+            task: A `Task`, or any object with `shard_name`, `start` and `end`.
+
+        Returns:
+            Exactly the records from `task.start` up to `task.end`, in order.
+
+        Raises:
+            DataprepError: If the source is damaged, or has changed since it was opened.
+        """
 
     def read_batches(self, task: Task) -> Iterator[pa.Array | pa.RecordBatch]:
-        """The same records in batches: `large_binary` arrays of bytes, or batches of rows."""
+        """Read the records of one task as Arrow batches.
+
+        By default the batches are made from `read_records`. Override this method where the source
+        can give them faster.
+
+        Args:
+            task: The range of records to read.
+
+        Yields:
+            `large_binary` arrays if the records are bytes, and record batches if they are rows.
+
+        Raises:
+            DataprepError: If the source gives more or fewer records than the task has.
+        """
         records = iter(self.read_records(task))
         count = 0
         while batch := list(itertools.islice(records, _RECORDS_PER_BATCH)):
@@ -90,15 +167,27 @@ class Reader(ABC):
 
     @property
     def metadata(self) -> Metadata:
+        """The columns, types and class names of the records, as far as they are known."""
         return Metadata()
 
     @property
     def skipped(self) -> Mapping[str, int]:
-        """How many things in the source are not served as records, by reason."""
+        """Counts of the files and rows that are not served as records, by reason."""
         return {}
 
     def tasks(self, records_per_task: int | None = None) -> list[Task]:
-        """Tasks that cover each record once, in order. By default, the cuts that read best."""
+        """Cut the source into tasks that cover each record once, in order.
+
+        Args:
+            records_per_task: The most records in a task. With None, the reader chooses the cuts
+                that it reads fastest, which by default is one task for each shard.
+
+        Returns:
+            The tasks. None of them is empty or spans two shards.
+
+        Raises:
+            DataprepError: If `records_per_task` is not a whole number of 1 or more.
+        """
         if records_per_task is not None:
             check_integer("records_per_task", records_per_task, least=1)
         return [
@@ -118,16 +207,25 @@ class Reader(ABC):
         return [Unit(name, stamp) for name in self.create_shards()]
 
     def expect_at_most(self, records: int) -> None:  # noqa: B027
-        """A hint, before any planning, that only the first `records` will be read."""
+        """Tell the reader, before it lists its shards, that only its first records will be read.
+
+        Args:
+            records: How many will be read. The reader may leave out the shards beyond them.
+        """
 
     def expect_only(self, shard_names: Collection[str]) -> None:  # noqa: B027
-        """A hint, before any planning, that only these shards will be read."""
+        """Tell the reader, before it lists its shards, that only some of them will be read.
+
+        Args:
+            shard_names: The shards that will be read. The reader may leave out the others.
+        """
 
     def _read_as(self) -> str:
         """Say what the source was taken for, in the words of a job's summary."""
         return f"{type(self).__module__}:{type(self).__name__}"
 
     def _to_arrow(self, records: list[Any]) -> pa.Array | pa.RecordBatch:
+        """Turn records into one batch. Rows that are sequences take the metadata's column names."""
         import pyarrow as pa
 
         if isinstance(records[0], bytes | bytearray | memoryview | str):
@@ -152,7 +250,7 @@ def cut_shard(name: str, first: int, count: int, records_per_task: int | None) -
 
 
 def check_count(task: Task, count: int) -> None:
-    """Refuse a read that came out short or long."""
+    """Raise `DataprepError` unless `count` is the number of records that `task` asks for."""
     if count != task.end - task.start:
         raise DataprepError(
             f"{task.shard_name}: records {task.start} to {task.end} were asked for, and {count} "
@@ -161,7 +259,7 @@ def check_count(task: Task, count: int) -> None:
 
 
 def check_range(task: Task, shards: Mapping[str, tuple[int, int]]) -> None:
-    """Refuse a task that lies outside the reader's shards."""
+    """Raise `DataprepError` unless `task` lies within one of `shards`."""
     if task.shard_name not in shards:
         raise DataprepError(
             f"There is no shard named {task.shard_name!r}. Take names from create_shards()."
@@ -182,6 +280,7 @@ def digest(value: Any) -> str:
 def check_reader_options(
     name: str, factory: Callable[..., object], options: Mapping[str, object]
 ) -> None:
+    """Raise `DataprepError`, listing the valid options, if `factory` can't take `options`."""
     signature = inspect.signature(factory)
     try:
         signature.bind("", **options)

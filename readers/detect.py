@@ -1,4 +1,8 @@
-"""Tells which built-in reader a source needs, from its names and first bytes."""
+"""Chooses the built-in reader for a source, from its files' names and first bytes.
+
+`inventory.sniffing` tells the kind of one file. This module decides for a whole source, which may
+be many files, a folder, or archives that hold a table. It looks at a sample of the files.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,8 @@ _FEW_DOCUMENTS = 4
 
 
 class Wanted(enum.Enum):
+    """What the caller will do with the source, which limits the readers that may be chosen."""
+
     ANYTHING = "whatever the source is"
     FILES = "files, because an option for files was given"
     WHOLE_FILES = "files for a hook, which can open any format"
@@ -38,7 +44,11 @@ class Wanted(enum.Enum):
 def detect_reader(
     paths: list[str], wanted: Wanted = Wanted.ANYTHING, selection: FileSelection | None = None
 ) -> str:
-    """The name of the reader for these files and folders."""
+    """Return the name of the reader for these files and folders.
+
+    Raises:
+        DataprepError: If the paths are of different kinds, or in a format that no reader reads.
+    """
     given = [path for path in paths if not storage.is_hidden(storage.basename(path))] or paths
     given = _without_side_files(given)
     found = {_kind_of_source(path, wanted, len(given) == 1): path for path in _sample(given)}
@@ -56,27 +66,32 @@ def detect_reader(
         )
     kind = next(iter(found))
     if kind in kinds.ARCHIVES and wanted is Wanted.ANYTHING:
-        return _table_in(_archives(given, kind), kind, selection or FileSelection()) or kind
+        return (
+            _table_kind_in(_sample_archives(given, kind), kind, selection or FileSelection())
+            or kind
+        )
     return kind
 
 
 def _sample(items: Sequence[str]) -> Sequence[str]:
+    """Return up to `_FILES_SAMPLED` of the items, evenly spaced."""
     return items[:: -(-len(items) // _FILES_SAMPLED) or 1]
 
 
 def _without_side_files(paths: list[str]) -> list[str]:
-    """A shell's `*` brings a README, or TFDS's JSON files, along with the shards."""
+    """Drop the READMEs and other documents that a shell's `*` listed beside shards or archives."""
     data = [path for path in paths if not kinds.is_document(path)]
     has_shards = data and kinds.kind_of_name(data[0]) in ("dataset", *kinds.ARCHIVES)
     return data if has_shards else paths
 
 
 def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
+    """Return the kind of one path that the user named. `is_alone` says that it is the only one."""
     if storage.is_folder(path):
         return _kind_of_folder(path, wanted)
     file, suffix = StoredFile(path, 0, ""), kinds.split_suffix(path)[1]
     kind = {"txt": "csv", "json": "jsonl"}.get(suffix) or kind_of_file(file)
-    kind = _for(wanted, path, kind)
+    kind = _classify_file(wanted, path, kind)
     if kind == "jsonl" and suffix == "json" and is_alone and is_one_nested_line(file):
         raise DataprepError(
             f"{kinds.unread_problem(path, JSON_DOCUMENT)}, or pass --reader jsonl to read it as "
@@ -85,8 +100,8 @@ def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
     return kind
 
 
-def _for(wanted: Wanted, path: str, kind: str) -> str:
-    """The kind that a file counts as. With no reader that is wanted, it is just a file."""
+def _classify_file(wanted: Wanted, path: str, kind: str) -> str:
+    """Return `kind` if its reader suits `wanted`, or else "folder", which serves the file whole."""
     if kind in kinds.ARCHIVES:
         is_known = wanted is not Wanted.WHOLE_FILES or kind == "tar" or kinds.kind_of_name(path)
         return kind if is_known else "folder"
@@ -96,6 +111,7 @@ def _for(wanted: Wanted, path: str, kind: str) -> str:
 
 
 def _kind_of_folder(path: str, wanted: Wanted) -> str:
+    """Return "dataset" for a folder with a manifest, or else the kind of most of its files."""
     root = dataset_root(path)
     if root == path:
         return "dataset"
@@ -111,19 +127,19 @@ def _kind_of_folder(path: str, wanted: Wanted) -> str:
     def kind_of(file: StoredFile) -> str:
         if wanted is Wanted.WHOLE_FILES and kinds.split_suffix(file.path)[1] == "json":
             return "folder"
-        return _for(wanted, file.path, kind_of_file(file))
+        return _classify_file(wanted, file.path, kind_of_file(file))
 
-    return _vote(stored, kind_of, wanted)
+    return _majority_kind(stored, kind_of, wanted)
 
 
 def _visible_files(folder: str) -> list[storage.FileInfo]:
     return [f for f in storage.walk(folder) if not storage.is_hidden(f.path[len(folder) + 1 :])]
 
 
-def _vote(
+def _majority_kind(
     files: dict[str, StoredFile], kind_of: Callable[[StoredFile], str], wanted: Wanted
 ) -> str:
-    """The kind of most files. Documents that only describe the others have no vote."""
+    """Return the kind of most of the files, leaving out documents that only describe the rest."""
 
     def winner(paths: Sequence[str]) -> str:
         votes = Counter(kind_of(files[path]) for path in _sample(paths))
@@ -147,7 +163,8 @@ def _vote(
     return kind if kind != "folder" and documents <= _FEW_DOCUMENTS and are_minor else winner(paths)
 
 
-def _archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
+def _sample_archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
+    """Yield a sample of the archives that `paths` name, or that lie in the folders they name."""
     for path in _sample(paths):
         if storage.is_file(path):
             yield storage.info(path)
@@ -158,29 +175,29 @@ def _archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
         )
 
 
-def _table_in(
+def _table_kind_in(
     archives: Iterable[storage.FileInfo], kind: str, selection: FileSelection
 ) -> str | None:
-    """The kind of the table that these archives hold, if that is all that they do."""
+    """Return the table format if all the archives hold tables of that one format, or else None."""
     found = set()
     for file in archives:
         archive = Archive(file, archive_kind(file.path) or kind, selection)
         listing, scratch = Listing(file.path, _PEEK_FILES), Scratch()
         try:
-            is_whole = _peek(archive, listing, scratch)
+            is_whole = _list_first_files(archive, listing, scratch)
         except DataprepError:  # The reader says what is wrong with it.
             return None
-        table = _table_of(archive, listing)
+        table = _table_kind_of_listing(archive, listing)
         if table and not is_whole:
-            table = _table_of(archive, list_archive(archive))
+            table = _table_kind_of_listing(archive, list_archive(archive))
         if table is None:
             return None
         found.add(table)
     return found.pop() if len(found) == 1 else None
 
 
-def _peek(archive: Archive, listing: Listing, scratch: Scratch) -> bool:
-    """List an archive's first files, and say whether those are all."""
+def _list_first_files(archive: Archive, listing: Listing, scratch: Scratch) -> bool:
+    """Add an archive's first files to `listing`. Return True if the archive has no more."""
 
     def admit(into: Listing, name: bytes) -> bool:
         is_sample = kinds.is_plain(text := decode_name(name))
@@ -198,11 +215,12 @@ def _peek(archive: Archive, listing: Listing, scratch: Scratch) -> bool:
     return True
 
 
-def _table_of(archive: Archive, listing: Listing) -> str | None:
+def _table_kind_of_listing(archive: Archive, listing: Listing) -> str | None:
+    """Return the table format of an archive's listed files, or None if they aren't one table."""
     members = (m for m in listing.members() if m.size and not m.name.endswith("_SUCCESS"))
     files = {path_of(archive.file.path, member): member for member in members}
     stored = {path: StoredFile.of(path, member, archive) for path, member in files.items()}
-    kind = _vote(stored, kind_of_file, Wanted.ANYTHING) if stored else None
+    kind = _majority_kind(stored, kind_of_file, Wanted.ANYTHING) if stored else None
     if kind == JSON_DOCUMENT and len(stored) <= _FEW_DOCUMENTS:
         raise DataprepError(
             f"{kinds.unread_problem(next(iter(stored)), kind)}, or pass --reader {archive.kind} "

@@ -9,7 +9,16 @@ from types import ModuleType
 class DataprepError(Exception):
     """A failure that the user can act on. The CLI prints its message without a traceback.
 
-    `kind` is a name for programs, which stays the same in later releases.
+    Attributes:
+        kind: A short name of the cause, for programs. It stays the same in later releases.
+
+    Example:
+        >>> import readers
+        >>> try:
+        ...     readers.open_reader("data", reader="no-such-reader")
+        ... except readers.DataprepError as error:
+        ...     print(error.kind, error)
+        refused There is no reader named 'no-such-reader'. The readers are: ...
     """
 
     kind = "refused"
@@ -22,19 +31,29 @@ class UsageError(DataprepError):
 
 
 class OutputExistsError(DataprepError):
-    """The output holds something that this command may not replace."""
+    """The output already holds data that this command may not replace."""
 
     kind = "exists"
 
 
 class ChangedError(DataprepError):
-    """Something that work so far depends on is no longer what it was."""
+    """A source, hook or dataset has changed since earlier work was done on it."""
 
     kind = "changed"
 
 
 class CorruptDataError(DataprepError):
-    """Stored bytes break their format, or differ from what the manifest recorded."""
+    """Stored bytes break their format, or differ from what the manifest recorded.
+
+    Example:
+        >>> import pathlib, readers
+        >>> _ = pathlib.Path("cut.tfrecord").write_bytes(b"too short")
+        >>> try:
+        ...     readers.open_reader("cut.tfrecord").tasks()
+        ... except readers.CorruptDataError as error:
+        ...     print(error)
+        /.../cut.tfrecord: at offset 0: the file is cut inside a record's header. ...
+    """
 
     kind = "corrupt"
 
@@ -50,20 +69,20 @@ class UnreadableFileError(DataprepError):
 
 
 class UnexpectedError(DataprepError):
-    """A worker failed in a way that we can't explain, so another try may succeed."""
+    """A worker failed for an unknown reason, so another try may succeed."""
 
     kind = "unexpected"
 
 
 def corrupt(path: str, offset: int, problem: str) -> CorruptDataError:
-    """The error for damage at a known place in a file."""
+    """Build the error for damage at a known offset of a file."""
     return CorruptDataError(
         f"{path}: at offset {offset}: {problem}. Restore the file from a copy, or make it again."
     )
 
 
 def check_version(what: object, version: int, newest: int) -> None:
-    """Refuse something that a later release stored. `what` names it, usually by its path."""
+    """Raise `DataprepError` if `version` is past `newest`. `what` names the stored thing."""
     if version > newest:
         raise DataprepError(
             f"{what} has format version {version}, from a newer dataprep; this one reads up to "
@@ -72,7 +91,7 @@ def check_version(what: object, version: int, newest: int) -> None:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra installs it."""
+    """Import an optional dependency, or raise an error that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class LazyModule:
-    """Stands for a module, and imports it when an attribute is first asked for."""
+    """A stand-in for a module, which imports it when one of its attributes is first used."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -20,7 +20,11 @@ class LazyModule:
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module `__getattr__`. `homes` maps a name to its submodule, or a submodule to itself."""
+    """Build a package's `__getattr__`, which imports each exported name on first use.
+
+    `homes` maps each name to the submodule that defines it. To export a submodule, map its name to
+    itself.
+    """
 
     def find(name: str) -> Any:
         if name not in homes:

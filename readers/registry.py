@@ -1,4 +1,4 @@
-"""Finds the reader for a source: by name, by URL scheme, or by what the files are."""
+"""Opens a source with the reader that its name, its URL scheme or its files call for."""
 
 from __future__ import annotations
 
@@ -32,7 +32,31 @@ _factories: dict[str, str | Callable[..., Any]] = {
 
 
 def register_reader(name: str, factory: Callable[..., Any]) -> None:
-    """Make `factory(uri, **options)` the reader called `name`, and that of `name://` URLs."""
+    """Add a reader to this process, or replace the one of the same name.
+
+    To make a reader available to the command line, declare it as an entry point in the group
+    `dataprep.readers` instead.
+
+    Args:
+        name: The value of `open_reader`'s `reader`, and the scheme of URLs that choose this reader.
+        factory: A class or function that is called as `factory(uri, **options)`. It returns a
+            `Reader`, or any object with `create_shards` and `read_records`.
+
+    Example:
+        >>> import readers
+        >>> class Letters(readers.Reader):
+        ...     def __init__(self, uri):
+        ...         self.text = uri.removeprefix("letters://")
+        ...
+        ...     def create_shards(self):
+        ...         return {"text": (0, len(self.text))}
+        ...
+        ...     def read_records(self, task):
+        ...         return [letter.encode() for letter in self.text[task.start : task.end]]
+        >>> readers.register_reader("letters", Letters)
+        >>> readers.open_reader("letters://abc").tasks()
+        [Task(shard_name='text', start=0, end=3)]
+    """
     _factories[name] = factory
 
 
@@ -45,19 +69,40 @@ def open_reader(
     cache_size: int | str | None = None,
     **options: Any,
 ) -> Reader:
-    """Open a path, glob or URL, or a list of them that are of one kind.
+    """Open a source of data: a dataset, archives, a folder of files, a table, or a plugin's URL.
 
-    `reader` names the reader where it can't be told from the source; `options` go to it.
-    An object that already has `create_shards` and `read_records` is taken as it is.
+    The storage and cache settings stay with the reader, and with its pickled copies.
 
-    `storage_options` go to the client of the source's store. `cache_dir` keeps up to `cache_size`
-    of remote data on this machine. All three stay with the reader, and with its pickled copies.
+    Args:
+        uri: A path, glob or URL, or a list of them that are all of one kind. It may also be an open
+            reader, or any object with `create_shards` and `read_records`.
+        reader: The name of the reader to use, such as "csv" or "folder". By default it is chosen
+            from the URL's scheme, or from the files' names and first bytes.
+        storage_options: Options for the client of the store that holds the source.
+        cache_dir: A folder on this machine in which to keep the remote data that is read.
+        cache_size: The most that the cache holds, in bytes or as text such as "20GB".
+        **options: The reader's own options, such as `columns` or `split`. docs/sources.md and
+            docs/tables.md list them.
+
+    Returns:
+        A `Reader` of the source.
+
+    Raises:
+        DataprepError: If the source is missing, mixes several kinds of data or is in a format that
+            no reader reads, or if the reader or one of its options is unknown.
+
+    Example:
+        >>> import pathlib, readers
+        >>> _ = pathlib.Path("pets.csv").write_text("name,age\\nTom,3\\nRex,5\\n")
+        >>> reader = readers.open_reader("pets.csv", columns=["age"])
+        >>> [row for task in reader.tasks() for row in reader.read_records(task)]
+        [{'age': 3}, {'age': 5}]
     """
     return _open(uri, False, reader, storage_options, cache_dir, cache_size, **options)
 
 
 def open_for_file_hook(uri: Source, **options: Any) -> Reader:
-    """`open_reader` for a hook that takes `(file_object, filename)`, and so can open any format."""
+    """Open a source for a hook that takes `(file_object, filename)`, and so reads any format."""
     return _open(uri, True, **options)
 
 
@@ -79,7 +124,7 @@ def _open(
     if hasattr(uri, "read_records"):
         if reader or options or storage_options or cache_dir or cache_size:
             raise DataprepError("Reader options apply to a path or URL, not to an open reader.")
-        return _adapt(uri)
+        return _as_reader(uri)
     uris = source_list(uri)
     scheme_reader = _reader_of_scheme(uris[0])
     cache = None
@@ -88,17 +133,17 @@ def _open(
 
         cache = open_cache(cache_dir, cache_size)
     # A plugin's URL is no file's, and may hold what the stores refuse, such as a password.
-    is_plugin = scheme_reader or (reader and reader not in _built_in())
+    is_plugin = scheme_reader or (reader and reader not in _built_in_names())
     is_stored = not is_plugin or storage_options or cache
     access = Access(uris if is_stored else (), storage_options, cache)
     name = reader or scheme_reader or _detect(uris, for_file_hook, options)
-    factory = _factory(name)
+    factory = _load_factory(name)
     # A plugin that declares options of these names gets them too.
     own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     taken = inspect.signature(factory).parameters
     options |= {key: value for key, value in own.items() if key in taken and value is not None}
     check_reader_options(name, factory, options)
-    opened = _adapt(factory(uris[0] if len(uris) == 1 else uris, **options))
+    opened = _as_reader(factory(uris[0] if len(uris) == 1 else uris, **options))
     if not (reader or scheme_reader or for_file_hook) and hasattr(opened, "is_strict"):
         opened.is_strict = True
     if not (reader or scheme_reader) and hasattr(opened, "input_files"):
@@ -108,24 +153,27 @@ def _open(
     return opened
 
 
-def _built_in() -> list[str]:
+def _built_in_names() -> list[str]:
     from readers.formats.table import FORMATS
 
     return [*FORMATS, *(name for name, made in _factories.items() if isinstance(made, str))]
 
 
 def _plugins() -> dict[str, Any]:
+    """Return the entry points of the installed reader plugins by name, without importing them."""
     from importlib.metadata import entry_points
 
     return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def _reader_of_scheme(uri: str) -> str | None:
+    """Return the scheme of a URL if a reader has that name, or else None."""
     scheme, is_url, _ = uri.partition("://")
     return scheme if is_url and (scheme in _factories or scheme in _plugins()) else None
 
 
 def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) -> str:
+    """Return the name of the reader for these paths, and check that no numbered file is missing."""
     from readers.detect import Wanted, detect_reader
     from readers.inventory.scanning import FileSelection
 
@@ -148,7 +196,8 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
     return name
 
 
-def _factory(name: str) -> Callable[..., Any]:
+def _load_factory(name: str) -> Callable[..., Any]:
+    """Import and return the class or function that opens the reader called `name`."""
     from readers.formats.table import FORMATS
 
     if name in _factories:
@@ -169,7 +218,7 @@ def _factory(name: str) -> Callable[..., Any]:
 
 
 class _ForeignReader(Reader):
-    """Gives the whole interface to an object with just the two methods, such as ElasticDL's."""
+    """A `Reader` around an object with only `create_shards` and `read_records`, as ElasticDL's."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -191,5 +240,5 @@ class _ForeignReader(Reader):
         return f"{type(self._inner).__module__}:{type(self._inner).__name__}"
 
 
-def _adapt(reader: Any) -> Reader:
+def _as_reader(reader: Any) -> Reader:
     return reader if isinstance(reader, Reader) else _ForeignReader(reader)

@@ -1,4 +1,4 @@
-"""What the features of a dataset's Examples are, and how two such descriptions combine."""
+"""Describes the features of a dataset's Examples, and merges the descriptions of two datasets."""
 
 from __future__ import annotations
 
@@ -35,16 +35,25 @@ _MAX_DIMENSIONS = 32
 
 @dataclass(frozen=True)
 class Feature:
-    """One feature of an Example.
+    """The description of one feature of a dataset's Examples, as `Metadata.schema` lists them.
 
-    kind: the list that stores it, one of `KINDS`; None while only untyped empty lists were seen.
-    dtype: the type of a value before it was stored, as pyarrow prints it ("bool", "int32",
-        "double", "string", "timestamp[us, tz=UTC]"); None when unknown or mixed.
-    shape: () for one value, (None,) for a list of any length, (28, 28) for an array.
-    nullable: whether some record lacks the feature.
-    path: for a part of a nested column, the column's name and the steps that lead to the part.
-    raw: whether a record holds all its numbers as one bytes value: little-endian, in row-major
-        order. Then `kind` is "bytes", `dtype` is in `RAW_DTYPES`, and `shape` is the array's.
+    Attributes:
+        kind: The list that stores the values: "int64", "float" or "bytes". It is None if only nulls
+            and empty lists of no type were seen.
+        dtype: The type of a value before it was stored, as pyarrow prints it: "bool", "int32",
+            "double", "timestamp[us, tz=UTC]". It is None if unknown or mixed.
+        shape: () for one value, (None,) for a list of any length, (28, 28) for an array.
+        nullable: Whether some record lacks the feature.
+        path: For a part of a nested column, the column's name and the steps that lead to the part.
+        raw: Whether a record holds all its numbers as one bytes value, little-endian and in
+            row-major order. Then `kind` is "bytes", and `dtype` and `shape` are the array's.
+
+    Example:
+        >>> from readers import Feature
+        >>> Feature("float", "float", shape=(28, 28)).fixed
+        True
+        >>> Feature("int64", "int32", shape=(None, 4)).ragged_shape
+        (-1, 4)
     """
 
     kind: str | None
@@ -56,18 +65,18 @@ class Feature:
 
     @property
     def fixed(self) -> bool:
-        """Whether each record that has the feature has the same number of values, at least one."""
+        """Whether every record that has the feature has the same, nonzero number of values."""
         return all(self.shape)
 
     @property
     def block(self) -> tuple[int, ...]:
-        """The shape of the array that a record holds, or of each array in its list."""
+        """The shape of a record's array, or of each array in its list. It is () if that varies."""
         sizes = self.shape if self.fixed else self.shape[1:]
         return tuple(size for size in sizes if size) if all(sizes) else ()
 
     @property
     def ragged_shape(self) -> tuple[int, ...]:
-        """For `numpy.reshape`, the shape of arrays that vary along just one of several axes."""
+        """The argument to `numpy.reshape` for arrays in which just one axis varies, or else ()."""
         if len(self.shape) < 2 or self.shape.count(None) != 1 or 0 in self.shape:
             return ()
         return tuple(size or -1 for size in self.shape)
@@ -79,12 +88,17 @@ class Feature:
         return (self.dtype or self.kind or "null") + (f"[{sizes}]" if sizes else "")
 
     def to_json(self) -> dict[str, Any]:
+        """Return the feature as the manifest stores it."""
         stored = {**vars(self), "shape": list(self.shape), "path": list(self.path)}
         return {key: value for key, value in stored.items() if value or key not in ("path", "raw")}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Feature:
-        """Raises ValueError, TypeError or KeyError for what `to_json` can't have written."""
+        """Build a feature from the form that `to_json` returns.
+
+        Raises:
+            ValueError, TypeError, KeyError: If `stored` is not a valid description.
+        """
         shape, path = tuple(stored["shape"]), tuple(stored.get("path", ()))
         feature = cls(**{**stored, "shape": shape, "path": path})
         if not (
@@ -114,7 +128,11 @@ def schema_from_json(stored: Mapping[str, Any] | None) -> Schema | None:
 
 
 def merge_schemas(earlier: Schema, later: Schema) -> Schema:
-    """The schema of both sets of records together. Neither set may be empty."""
+    """Return the schema of two non-empty sets of records taken together.
+
+    Raises:
+        DataprepError: If a feature has types in the two that can't share one description.
+    """
     merged = {}
     for name, feature in (earlier | later).items():
         if name in earlier and name in later:
@@ -163,6 +181,7 @@ def _merge_shapes(a: Feature, b: Feature) -> tuple[int | None, ...]:
 
 
 def _merge_dtypes(name: str, a: Feature, b: Feature) -> str | None:
+    """Return a dtype that describes the stored values of both features, or None if mixed."""
     if a.dtype == b.dtype:
         return a.dtype
     if a.dtype is None or b.dtype is None:
@@ -175,7 +194,7 @@ def _merge_dtypes(name: str, a: Feature, b: Feature) -> str | None:
             if digits <= 76
             else "string"
         )
-    if (meaning := _meaning(a.kind, a.dtype)) != _meaning(b.kind, b.dtype):
+    if (meaning := _stored_meaning(a.kind, a.dtype)) != _stored_meaning(b.kind, b.dtype):
         raise DataprepError(
             f"Feature {name!r} is {a.dtype} in earlier records and {b.dtype} here, so equal "
             "stored values would mean different things. Convert it to one type in the hook."
@@ -183,8 +202,8 @@ def _merge_dtypes(name: str, a: Feature, b: Feature) -> str | None:
     return f"{meaning}UTC]" if meaning.endswith("tz=") else None
 
 
-def _meaning(kind: str | None, dtype: str) -> str:
-    """What one must know to read a stored value: its unit, or the number type of its bytes."""
+def _stored_meaning(kind: str | None, dtype: str) -> str:
+    """Return what decoding a stored value depends on: its time unit or its binary number type."""
     if ticks := _TICKS.match(dtype):
         return ticks[0]
     return dtype if kind == "bytes" and dtype in ("double", "uint64") else ""

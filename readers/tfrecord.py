@@ -1,4 +1,4 @@
-"""Writes TFRecord files one at a time, without TensorFlow."""
+"""Writes single TFRecord files without TensorFlow. `readers.open_reader` reads them."""
 
 from readers.formats.tfrecord import TFRecordWriter as Writer
 

@@ -1,4 +1,4 @@
-"""Counts and sizes as messages spell them."""
+"""Formats counts and sizes for messages."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    """Such as "1 record" or "1,200 records"."""
+    """Format a count with its noun, as in "1 record" or "1,200 records"."""
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
 def byte_size(count: float) -> str:
+    """Format a number of bytes, as in "512 bytes" or "1.5 GB"."""
     if count < 1000:
         return counted(round(count), "byte")
     for unit in ("kB", "MB", "GB"):

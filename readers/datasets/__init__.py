@@ -1,1 +1,1 @@
-"""A dataset on disk: its manifest, and the reader of its shards."""
+"""Reads shards: datasets with our manifest, and bare RecordIO or TFRecord files of other tools."""

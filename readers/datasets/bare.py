@@ -1,4 +1,4 @@
-"""A folder of shards that another tool wrote: which files are shards, and what the others say."""
+"""Lists a folder of shards that has no manifest, and reads what TFDS's side files say of them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ _SIDE_FILE = re.compile(
 
 @dataclass
 class BareFolder:
-    """Each shard's split, record count and class names are here where a side file gives them."""
+    """The shards in a folder that another tool wrote.
+
+    `splits`, `records` and `class_names` are keyed by a shard's path. They are filled only where a
+    side file, such as TFDS's `dataset_info.json`, gives them.
+    """
 
     shards: list[storage.FileInfo] = field(default_factory=list)
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -34,6 +38,7 @@ class BareFolder:
 
     @classmethod
     def read(cls, folder: str) -> BareFolder:
+        """List a folder. Refuse it if a shard is missing or it holds several TFDS datasets."""
         found, described = cls(), []
         for file in storage.walk(folder):
             if storage.is_hidden(file.path[len(folder) + 1 :]):
@@ -54,14 +59,17 @@ class BareFolder:
         return found
 
     def add(self, other: BareFolder) -> None:
-        """Take on what another folder's side files say."""
+        """Merge in another folder's splits, record counts, class names and skipped files."""
         self.skipped += other.skipped
         self.splits |= other.splits
         self.records |= other.records
         self.class_names |= other.class_names
 
     def check_records(self, path: str, count: int) -> None:
-        """Refuse a shard that was cut between two records, which its own checksums can't show."""
+        """Refuse a shard whose record count differs from the side file's.
+
+        This catches a file that was cut between two records, which its own checksums can't show.
+        """
         if count != self.records.get(path, count):
             raise CorruptDataError(
                 f"{path} holds {counted(count, 'record')}, and {_TFDS_INFO} lists "
@@ -69,6 +77,7 @@ class BareFolder:
             )
 
     def _read_tfds(self, path: str) -> None:
+        """Read each shard's split, record count and class names from TFDS's `dataset_info.json`."""
         try:
             info = json.loads(storage.read_bytes(path))
             if not isinstance(info, dict) or not isinstance(info.get("splits"), list):
@@ -106,12 +115,13 @@ class BareFolder:
             self.class_names = dict.fromkeys(self.splits, names)
 
     def _split_by_names(self) -> None:
-        """Where the side file lists no splits, TFDS's file names still tell them."""
+        """Take each shard's split from its file name, if all the names follow TFDS's pattern."""
         names = {file.path: _TFDS_NAME.fullmatch(file.path) for file in self.shards}
         if all(names.values()):
             self.splits = {path: name[1] for path, name in names.items() if name}
 
     def _check_listed(self, info: str) -> None:
+        """Refuse the folder unless its shards are exactly those that the file `info` lists."""
         present = {file.path for file in self.shards}
         for paths, problem in (
             (self.splits.keys() - present, f"is missing, and {info} lists it. Restore it"),
@@ -122,6 +132,6 @@ class BareFolder:
 
 
 def is_side_file(file: storage.FileInfo) -> bool:
-    """Whether a file describes the shards beside it. A shard with such a name is still a shard."""
+    """Return True if a file is named like a README or an index, and holds no records."""
     is_named = _SIDE_FILE.fullmatch(storage.basename(file.path))
     return bool(is_named) and not (file.size and record_format(file.path))

@@ -1,4 +1,4 @@
-"""Reads datasets: ours, through their manifest, and bare files that other tools wrote."""
+"""The reader of shards, for our datasets and for bare files that other tools wrote."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ _INDEXES_KEPT = 1024
 
 
 class ShardInfo(NamedTuple):
+    """One shard that a `DatasetReader` serves. `size` is in bytes."""
+
     path: str
     records: int
     size: int
@@ -44,10 +46,13 @@ class ShardInfo(NamedTuple):
 
 
 class DatasetReader(Reader):
-    """Records as bytes, from datasets, their splits, shard files, globs, or bare folders.
+    """Serves the records of RecordIO and TFRecord shards as bytes.
 
-    split: serve only this split.
-    columns: the features that a conversion keeps, and that `metadata` describes.
+    Args:
+        uri: Datasets, their split folders, shard files, globs, or folders of bare shards.
+        split: The one split to serve. By default all are served.
+        columns: The features that `metadata` describes and a conversion keeps. The records
+            themselves are always served whole.
     """
 
     _format: str | None = None
@@ -88,6 +93,7 @@ class DatasetReader(Reader):
             self._keep_split(split)
 
     def _keep_split(self, split: str) -> None:
+        """Drop the shards outside `split`. Refuse a source that has no such split."""
         described = list(dict.fromkeys(self._bare.splits.values()))
         for path, _, _ in self._bare_files():
             if path not in self._bare.splits:
@@ -116,6 +122,7 @@ class DatasetReader(Reader):
         return self._manifests[root]
 
     def _add_folder(self, folder: str, root: str | None) -> None:
+        """Add a folder's shards. `root` is the dataset that it is or lies in, if there is one."""
         if root is not None:
             manifest = self._manifest(root)
             name = None if root == folder else storage.basename(folder)
@@ -133,32 +140,33 @@ class DatasetReader(Reader):
 
     @property
     def manifest(self) -> Manifest | None:
-        """The manifest, when all the shards come from one dataset."""
+        """The manifest if all the shards come from one dataset, or else None."""
         only_one = len(self._manifests) == 1 and not self._bare_files()
         return next(iter(self._manifests.values())) if only_one else None
 
     @property
     def manifests(self) -> Mapping[str, Manifest]:
-        """Each dataset's manifest, by its folder."""
+        """The manifest of each dataset that is served, by the dataset's folder."""
         return self._manifests
 
     def _listed(self) -> Iterator[tuple[str, Manifest, Shard]]:
+        """Yield the path, the manifest and the entry of each shard that a manifest lists."""
         for path, entry in self._entries.items():
             if not isinstance(entry, storage.FileInfo):
                 yield path, self._manifests[entry[0]], entry[1]
 
     def shard_splits(self) -> dict[str, str]:
-        """The split of each shard that is in one."""
+        """Return each shard's split by its path, leaving out the shards that are in none."""
         splits = self._bare.splits | {path: shard.split for path, _, shard in self._listed()}
         return {path: split for path in self._entries if (split := splits.get(path))}
 
     def shard_classes(self) -> dict[str, list[str] | None]:
-        """The class names behind each shard's labels."""
+        """Return the class names that each shard's labels stand for, by the shard's path."""
         listed = {path: manifest.class_names for path, manifest, _ in self._listed()}
         return {path: listed.get(path, self._bare.class_names.get(path)) for path in self._entries}
 
     def folder_values(self) -> dict[str, dict[str, int | str | None]]:
-        """For each shard with no manifest, the keys and values of its `key=value` folders."""
+        """Return the keys and values of the `key=value` folders above each bare shard."""
         paths = [file.path for file in self._bare_files()]
         if not any("=" in path for path in paths):
             return {}
@@ -171,6 +179,7 @@ class DatasetReader(Reader):
 
     @functools.cached_property
     def shards(self) -> list[ShardInfo]:
+        """The shards in reading order. Bare files are scanned on first use, to count records."""
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(self.shard_file, [file.path for file in self._bare_files()]))
         shards = []
@@ -192,7 +201,7 @@ class DatasetReader(Reader):
         return [entry for entry in self._entries.values() if isinstance(entry, storage.FileInfo)]
 
     def shard_file(self, path: str) -> ShardFile:
-        """A shard with its index, which is loaded or built on first use."""
+        """Return a shard with its block index, which is loaded or built on first use."""
         entry = self._entries[path]
         if isinstance(entry, storage.FileInfo):
             if path not in self._scanned:
@@ -212,7 +221,7 @@ class DatasetReader(Reader):
 
     @contextlib.contextmanager
     def noticing_changes(self, path: str) -> Iterator[None]:
-        """Where a shard seems damaged only because its dataset was replaced, say that instead."""
+        """Turn a read error into `DatasetChangedError` if the shard was replaced since opening."""
         try:
             yield
         except (CorruptDataError, FileNotFoundError):
@@ -264,7 +273,7 @@ class DatasetReader(Reader):
             return Metadata(class_names=class_names)
         schema = functools.reduce(merge_schemas, schemas)
         if self.columns is not None:
-            schema = _with_columns(schema, self.columns)
+            schema = _select_features(schema, self.columns)
         dtypes = {name: f.dtype or f.kind or "null" for name, f in schema.items()}
         return Metadata(list(schema), dtypes, schema=schema, class_names=class_names)
 
@@ -273,14 +282,14 @@ class DatasetReader(Reader):
         return dict(self._bare.skipped)
 
     def checksums(self) -> dict[str, int | None]:
-        """Each shard's path and, if a manifest lists it, its CRC-32. This reads no shard."""
+        """Return each shard's CRC-32 as its manifest lists it, or None for a bare file."""
         entries = self._entries.items()
         return {
             path: None if isinstance(e, storage.FileInfo) else e[1].crc32 for path, e in entries
         }
 
     def strays(self) -> list[str]:
-        """Files in the datasets' shard folders that their manifests don't list."""
+        """Return the files in the datasets' shard folders that their manifests don't list."""
         found = []
         for root, manifest in self._manifests.items():
             listed = set() if is_being_written(root) else set(manifest.files())
@@ -296,7 +305,7 @@ class DatasetReader(Reader):
         return found
 
     def rejected(self) -> Iterator[dict[str, str]]:
-        """The `name` and `error` of each input that was rejected on the way in."""
+        """Yield the `name` and `error` of each input that the datasets' conversions rejected."""
         for root, manifest in self._manifests.items():
             if manifest.rejected:
                 path = storage.join(root, manifest.rejected)
@@ -326,7 +335,7 @@ class DatasetReader(Reader):
 
 
 def warn_if_all_splits(reader: Reader, what: str) -> None:
-    """Warn that `what`, which feeds training, was given a split dataset's root."""
+    """Warn if a reader serves several splits together. `what` names its user in the message."""
     if isinstance(reader, DatasetReader) and len(splits := list(dict.fromkeys(reader.splits))) > 1:
         logging.getLogger("dataprep").warning(
             "%s serves all of this dataset's splits (%s) together. Give split=%r for just one.",
@@ -335,13 +344,15 @@ def warn_if_all_splits(reader: Reader, what: str) -> None:
 
 
 def _still_lists(root: str, shard: Shard) -> bool:
+    """Return False if the dataset's current manifest can be read and no longer has `shard`."""
     try:
         return shard in read_manifest(root).shards
     except (DataprepError, OSError):
         return True
 
 
-def _with_columns(schema: Schema, columns: list[str]) -> Schema:
+def _select_features(schema: Schema, columns: list[str]) -> Schema:
+    """Return the features that `columns` name, each with the parts of its nested column."""
     from readers.tables.base import check_columns
 
     def names_of(name: str) -> set[str]:
@@ -352,7 +363,7 @@ def _with_columns(schema: Schema, columns: list[str]) -> Schema:
 
 
 def format_reader(format: str) -> Callable[[Paths], DatasetReader]:
-    """A factory of readers that take every bare file for `format`."""
+    """Return a factory of readers that read every bare file as `format`, whatever it holds."""
 
     def open_as(uri: Paths) -> DatasetReader:
         reader = DatasetReader(uri)

@@ -1,7 +1,7 @@
-"""The keys of `key=value` folders, as features of the Examples below them.
+"""Adds the keys of `key=value` folders as features to the Examples stored below them.
 
 Spark's `partitionBy` takes those columns out of the records. A reader serves the records as they
-are stored, and whatever decodes or converts them puts the columns back through this module.
+are stored, and the code that decodes or converts them puts the columns back through this module.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class FolderKeys:
-    """Called with a shard's name and a batch of its records, it gives them with the keys."""
+    """A function of a shard's name and a batch of its records, which adds the folders' keys.
+
+    A key is left out if the source's first record already has a feature of that name.
+    """
 
     def __init__(
         self, reader: Reader, values: Mapping[str, Mapping[str, int | str | None]]
@@ -29,7 +32,7 @@ class FolderKeys:
         own = _first_features(reader)
         self._entries = {
             shard: b"".join(
-                _entry(key, value)
+                _encode_feature(key, value)
                 for key, value in keys.items()
                 if value is not None and key not in own
             )
@@ -41,11 +44,13 @@ class FolderKeys:
 
         if not (entries := self._entries.get(shard)):
             return records
-        return pa.array([_with(entries, one) for one in records.to_pylist()], pa.large_binary())
+        return pa.array(
+            [_prepend_features(entries, one) for one in records.to_pylist()], pa.large_binary()
+        )
 
 
 def folder_keys(reader: Reader) -> FolderKeys | None:
-    """None unless the reader has Examples below `key=value` folders."""
+    """Return the `FolderKeys` of a reader of Examples below `key=value` folders, or else None."""
     values: dict[str, dict[str, int | str | None]] = getattr(reader, "folder_values", dict)()
     if not any(values.values()):
         return None
@@ -60,12 +65,14 @@ def folder_keys(reader: Reader) -> FolderKeys | None:
 
 
 def with_folder_keys(reader: Reader) -> Reader:
-    """The reader to decode: this one, or one that adds the keys of its folders."""
+    """Return a reader whose records include their folders' keys: `reader` itself if it has none."""
     keys = None if isinstance(reader, _KeyedReader) else folder_keys(reader)
     return reader if keys is None else _KeyedReader(reader, keys)
 
 
 class _KeyedReader(DatasetReader):
+    """A copy of a `DatasetReader` that adds the folders' keys to every batch."""
+
     def __init__(self, reader: Reader, keys: FolderKeys) -> None:
         vars(self).update(vars(reader))
         self._keys = keys
@@ -75,21 +82,23 @@ class _KeyedReader(DatasetReader):
 
 
 def _first_features(reader: Reader) -> Mapping[str, object]:
+    """Decode the reader's first record. Raise `DataprepError` if it is not an Example."""
     for shard, (first, count) in reader.create_shards().items():
         for record in reader.read_records(Task(shard, first, first + min(count, 1))):
             return decode_record(record)
     return {}
 
 
-def _with(entries: bytes, record: bytes) -> bytes:
-    """An Example or SequenceExample with more features. Its own win, since they come later."""
+def _prepend_features(entries: bytes, record: bytes) -> bytes:
+    """Put encoded features in front of an Example's own, which win if a name comes twice."""
     if record.startswith(b"\x0a"):
         _, start, end = next(walk(record, 0, len(record)))
         return field(FIRST, entries + record[start:end]) + record[end:]
     return field(FIRST, entries) + record
 
 
-def _entry(key: str, value: int | str) -> bytes:
+def _encode_feature(key: str, value: int | str) -> bytes:
+    """Encode one entry of an Example's map of features."""
     if isinstance(value, int):
         feature = field(THIRD, field(FIRST, varint(value % 2**64)))
     else:

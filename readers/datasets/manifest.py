@@ -1,4 +1,4 @@
-"""`manifest.json`: the commit of a dataset, and the list of all that belongs to it."""
+"""Reads and writes `manifest.json`, which lists a dataset's files. Writing it commits them."""
 
 from __future__ import annotations
 
@@ -34,9 +34,12 @@ _INSIDE = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*")
 
 
 class Shard(NamedTuple):
-    """A shard's entry. Its block index is `index` in base64, or, if long, the file `index_path`.
+    """A shard's entry in the manifest. Its paths are relative to the dataset's folder.
 
-    random_access: whether that file also indexes each record.
+    Attributes:
+        index: The block index in base64, if it is short enough to lie in the manifest.
+        index_path: The file that holds the block index otherwise.
+        random_access: Whether the file at `index_path` also indexes each record.
     """
 
     path: str
@@ -49,21 +52,23 @@ class Shard(NamedTuple):
     random_access: bool | None = None
 
     def open(self, root: str, format: str, compression: str) -> ShardFile:
+        """Load the shard's block index and return its `ShardFile`. `root` is the dataset."""
         home = storage.join(root, self.index_path or NAME)
         lookups = RecordIndex(home, self.records, self.crc32) if self.random_access else None
         return ShardFile(
-            *(storage.join(root, self.path), self.size, format, self._blocks(home, lookups)),
+            *(storage.join(root, self.path), self.size, format, self._load_blocks(home, lookups)),
             compression=compression,
             checksum=self.crc32,
             record_index=lookups,
         )
 
     def under(self, folder: str) -> Shard:
-        """The same entry, with `folder` in front of its paths."""
+        """Return the same entry with `folder` in front of its paths."""
         index_path = self.index_path and f"{folder}/{self.index_path}"
         return self._replace(path=f"{folder}/{self.path}", index_path=index_path)
 
-    def _blocks(self, home: str, lookups: RecordIndex | None) -> list[Block]:
+    def _load_blocks(self, home: str, lookups: RecordIndex | None) -> list[Block]:
+        """Read the block index from the file `home`, and check it against this entry."""
         try:
             if self.index:
                 packed = base64.b64decode(self.index)
@@ -88,8 +93,12 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """`conversions` has the counts, the origin and the ledger's path of each job that wrote here.
-    `rejected` names the file that lists their rejected inputs."""
+    """The contents of `manifest.json`. docs/format.md describes each field.
+
+    Attributes:
+        rejected: The relative path of the file that lists the rejected inputs.
+        conversions: The counts, origin and ledger of each job that wrote to the dataset.
+    """
 
     format: str
     compression: str
@@ -105,7 +114,7 @@ class Manifest:
         return sum(shard.records for shard in self.shards)
 
     def files(self) -> list[str]:
-        """The relative path of every file that belongs to the dataset, but for the manifest."""
+        """Return the relative path of every file of the dataset except the manifest itself."""
         paths = [path for shard in self.shards for path in (shard.path, shard.index_path)]
         ledgers = [entry.get("ledger") for entry in self.conversions]
         return [path for path in (*paths, self.rejected, *ledgers) if path is not None]
@@ -114,11 +123,12 @@ class Manifest:
         return digest([(shard.records, shard.size, shard.crc32) for shard in self.shards])
 
     def shards_by_conversion(self) -> list[list[Shard]]:
-        """Each conversion's shards follow those of the one before."""
+        """Return the shards that each conversion wrote, in the order of `conversions`."""
         shards = iter(self.shards)
         return [list(itertools.islice(shards, one.get("shards", 0))) for one in self.conversions]
 
     def to_bytes(self) -> bytes:
+        """Serialize the manifest as JSON, with one line for each shard."""
         head = {_MARKER: "dataset", "version": MANIFEST_VERSION, "records": self.records}
         head |= vars(self)
         head["schema"] = schema_to_json(self.schema)
@@ -130,6 +140,7 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
+        """Parse and check a manifest of any released version. `path` names it in errors."""
         try:
             stored = upgrade_manifest(json.loads(data), path)
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
@@ -145,6 +156,7 @@ class Manifest:
         return manifest
 
     def _check(self, records: int) -> None:
+        """Raise `ValueError` if a field is invalid, or the shards don't add up to `records`."""
         if self.format not in FORMATS or self.compression not in FORMATS[self.format].compressions:
             raise ValueError(f"{self.format!r} with compression {self.compression!r} is unknown")
         if not _is_list_of(dict, self.conversions) or not all(
@@ -176,12 +188,12 @@ def _is_list_of(kind: type, value: object) -> bool:
 
 
 def is_inside(path: str) -> bool:
-    """Whether a relative path is one that can't leave the dataset's folder."""
+    """Return True if a relative path can't lead out of the dataset's folder."""
     return _INSIDE.fullmatch(path) is not None
 
 
 def has_manifest(folder: str) -> bool:
-    """Whether the folder has a manifest of ours: other tools use the name too."""
+    """Return True if the folder has a `manifest.json` of ours. Other tools use the name too."""
     path = storage.join(folder, NAME)
     if not storage.is_file(path):
         return False
@@ -200,7 +212,11 @@ def read_manifest(folder: str) -> Manifest:
 
 
 def dataset_root(path: str) -> str | None:
-    """The dataset that `path` is, or is a shard or a shard folder of. An unfinished one raises."""
+    """Return the dataset that `path` is, or whose shard or shard folder it is, or else None.
+
+    Raises:
+        DataprepError: If the path belongs to a conversion that has not finished.
+    """
     folder = path if storage.is_folder(path) else storage.parent(path)
     for root in (folder, storage.parent(folder)):
         try:
@@ -219,15 +235,17 @@ def dataset_root(path: str) -> str | None:
 
 
 def is_being_written(root: str) -> bool:
+    """Return True if a conversion into the folder has started and not finished."""
     return storage.is_file(storage.join(root, JOB_FILE))
 
 
 def flat_shards(folder: str) -> list[str]:
-    """The names in a folder that are those we give to shards."""
+    """Return the names in a folder that look like our shards, as `--flat` writes them."""
     return sorted(filter(SHARD_NAME.fullmatch, storage.names_in(folder)))
 
 
 def unfinished(root: str) -> DataprepError:
+    """Build the error for reading a dataset whose conversion has not finished."""
     return DataprepError(
         f"{root} is an unfinished conversion. Run the same convert command to finish it."
     )

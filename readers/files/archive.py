@@ -1,4 +1,4 @@
-"""The files in tars and in zips."""
+"""The readers of the files in tars and in zips."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from readers.wording import counted
 
 
 class ArchiveReader(FileReader):
-    """The archives that are named, and those in the folders that are.
+    """Serves the files in archives, which are named one by one or by the folder that holds them.
 
-    With `nested`, each of several archives is a folder too, for the files that lie at its top.
+    With `nested` and several archives, the files at the top of each are put in a folder named after
+    that archive.
     """
 
     def _find_sources(self, paths: list[str]) -> list[str]:
@@ -26,11 +27,12 @@ class ArchiveReader(FileReader):
                     self._folder_names[file] = file[len(path) + 1 :]
             elif len(paths) == 1:
                 self._folder_names[path] = ""
-            elif self._is_archive(path):
+            elif self._admit_archive(path):
                 self._folder_names[path] = storage.basename(path)
         return list(self._folder_names)
 
     def _archives_in(self, folder: str) -> list[str]:
+        """Return the archives below a folder, and count the other files as left out."""
         found, hidden = [], []
         for file in storage.walk(folder):
             name = file.path[len(folder) + 1 :]
@@ -38,7 +40,7 @@ class ArchiveReader(FileReader):
             if storage.is_hidden(name) and not (is_archive and self.selection.dot_files):
                 self._left_out["hidden files"] += 1
                 hidden += [file.path] if is_archive and "/." not in f"/{name}" else []
-            elif self._is_archive(file.path):
+            elif self._admit_archive(file.path):
                 found.append(file.path)
         if hidden:
             logging.getLogger("dataprep").warning(
@@ -49,8 +51,8 @@ class ArchiveReader(FileReader):
         check_numbering(found)
         return found
 
-    def _is_archive(self, path: str) -> bool:
-        """False, and counted, for a file that describes the archives beside it."""
+    def _admit_archive(self, path: str) -> bool:
+        """Return False for a file that describes the archives, and count it as left out."""
         name = storage.basename(path)
         if kinds.is_beside_archives(name) or name == "_SUCCESS":
             self._left_out["files beside the archives"] += 1
@@ -68,12 +70,12 @@ class ArchiveReader(FileReader):
 
 
 class TarReader(ArchiveReader):
-    """The files in tars: plain, gzip, bzip2, xz or zstd."""
+    """Serves the files in tars that are plain, or compressed with gzip, bzip2, xz or zstd."""
 
     kind = "tar"
 
 
 class ZipReader(ArchiveReader):
-    """The files in zips."""
+    """Serves the files in zips."""
 
     kind = "zip"

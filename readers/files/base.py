@@ -1,4 +1,4 @@
-"""What the tar, zip and folder readers share: all but finding and listing their sources."""
+"""The base of the tar, zip and folder readers, which add only how their sources are listed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _LISTING_LOCK = threading.RLock()
 
 
 def file_row(item: Item, data: Any, labels: Mapping[str, int]) -> dict[str, Any]:
-    """The row of a loaded file or sample. `labels` has the number of each class."""
+    """Build the row of a file or sample from its loaded `data`. `labels` numbers the classes."""
     if isinstance(item, Sample):
         row = data
     else:
@@ -54,6 +54,12 @@ def file_row(item: Item, data: Any, labels: Mapping[str, int]) -> dict[str, Any]
 
 
 class _ListedSources(NamedTuple):
+    """The listings of all of a reader's sources, and what was derived from them.
+
+    `extensions` are those of the samples' files. `copies` are the temporary files that the listings
+    point into.
+    """
+
     listings: dict[str, Listing]
     catalog: Catalog
     samples: dict[str, list[Sample]]
@@ -62,10 +68,11 @@ class _ListedSources(NamedTuple):
 
 
 class FileReader(Reader):
-    """Rows of `data`, `filename` and `label`, the number of the file's folder in `class_names`.
+    """Serves each file as a row of `data`, `filename` and `label`. Each source is one shard.
 
-    With `group_by_key`, a row is a sample: `__key__`, and each file's bytes by its extension.
-    docs/sources.md describes the options.
+    The label is the position of the file's folder in `metadata.class_names`. With `group_by_key`, a
+    row is a sample instead: `__key__`, and each file's bytes under its extension. docs/sources.md
+    describes the options.
     """
 
     kind: ClassVar[str]
@@ -101,18 +108,19 @@ class FileReader(Reader):
 
     @abstractmethod
     def _find_sources(self, paths: list[str]) -> list[str]:
-        """The archives or folders that are listed one by one."""
+        """Return the archives or folders that `paths` stand for. Each gets its own listing."""
 
     @abstractmethod
-    def _scan(self, source: str, scanner: SourceScanner) -> None: ...
+    def _scan(self, source: str, scanner: SourceScanner) -> None:
+        """Pass the files of one source to `scanner`."""
 
     def _source_files(self) -> Iterable[storage.FileInfo]:
         return map(storage.info, self.sources)
 
     def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
-        """Fill the empty `listing` of a source.
+        """Fill the empty `listing` with the files of one source.
 
-        What can't be read by offset is copied, inflated, to a new file named by `spool()`.
+        An archive that can't be read by offset is inflated to the new file that `spool()` names.
         """
         if self._annotations and listing.limit:  # They may be the last file of all.
             listing.limit = None
@@ -139,7 +147,7 @@ class FileReader(Reader):
 
     @property
     def needs_catalog(self) -> bool:
-        """Whether no input can be served before all are listed."""
+        """Whether all the files must be listed before the first can be served."""
         return self.is_strict or self.has_annotations
 
     def catalog(
@@ -149,7 +157,7 @@ class FileReader(Reader):
         split_folders: bool = False,
         keep_splits: bool = False,
     ) -> Catalog:
-        """Make sense of finished listings, and remove from them what is no input."""
+        """Build the catalog of finished listings, and remove their files that aren't inputs."""
         return Catalog(
             listings,
             reader=self.kind if self.is_strict else None,
@@ -164,11 +172,11 @@ class FileReader(Reader):
         return f"{inputs} in {counted(len(self.sources), self.kind)}"
 
     def annotation_files(self) -> list[storage.FileInfo]:
-        """The annotations' files, unless they are found among the source's."""
+        """Return the annotation files that were named by path, and not by a name in the source."""
         return self._annotations.stored if self._annotations else []
 
     def temporary_file(self) -> str:
-        """A path on local disk that is cleared away with this reader, or with its process."""
+        """Return the path of a new local file, which is deleted with this reader or its process."""
         return self._scratch()
 
     @property

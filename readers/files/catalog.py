@@ -1,4 +1,4 @@
-"""What a source's files are to one another: classes, splits, annotations, and what is no input."""
+"""Gives a source's files their classes, splits and annotations, once all have been listed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from readers.files import split_folders as splitting
 from readers.files.annotations.files import AnnotationFiles
-from readers.files.annotations.join import Join, Named
+from readers.files.annotations.join import Join, NamedInput
 from readers.files.inputs import Census
 from readers.inventory.listing import Listing
 from readers.inventory.samples import Item, split_name
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def label_of(name: str, labels: Mapping[str, int]) -> int | None:
-    """The number of a file's folder, or of the one above if that is a split, as in cat/train/."""
+    """Return the label of a file's folder, or of the folder above a split, as in `cat/train/`."""
     above, _, folder = name.rpartition("/")[0].rpartition("/")
     label = labels.get(folder)
     if label is None and above and splitting.split_of_folder(folder):
@@ -28,11 +28,17 @@ def label_of(name: str, labels: Mapping[str, int]) -> int | None:
 
 
 class Catalog:
-    """Made from each source's finished listing, from which it removes what is no input.
+    """The classes, splits and annotations of the files in finished listings.
 
-    reader: the reader's name, if READMEs are to be removed and files of many records refused.
-    split_folders: whether each file gets the split of its folder.
-    keep_splits: whether the caller splits somehow, and needs no warning that splits are merged.
+    Building a catalog removes the files that aren't inputs from the listings.
+
+    Args:
+        reader: The reader's name if it was detected. READMEs are then removed, and files that hold
+            many records are refused. With None, such files are inputs like any other.
+        are_samples: Whether the files are grouped by key, and so take no class from their folders.
+        annotations: The annotations to join to the files.
+        split_folders: Whether each file gets the split of its folder.
+        keep_splits: Whether to leave out the warning that the source's splits are read together.
     """
 
     def __init__(
@@ -62,12 +68,14 @@ class Catalog:
         if not (split_folders or keep_splits):
             splitting.warn_of_merged_splits(splits)
         self.splits = splits if split_folders else []
-        self.class_names = [] if are_samples else self._classes(f for _, f in census.folders())
+        self.class_names = (
+            [] if are_samples else self._class_names_of(f for _, f in census.folders())
+        )
         self.unmatched: dict[str, int] = {}
         self.feature_types: dict[str, pa.DataType] = {}
         self._join = None
         if annotations:
-            join = Join(annotations, stored, list(self._named(listings, are_samples)))
+            join = Join(annotations, stored, list(self._named_inputs(listings, are_samples)))
             self._join, self.unmatched, self.feature_types = join, join.unmatched, join.types
             if "label" in join.types:
                 self.class_names = join.class_names
@@ -75,7 +83,7 @@ class Catalog:
                 self.class_names = []
 
     def join(self, item: Item, source: str) -> Item:
-        """A file or sample of that source, with its split and its annotations."""
+        """Return a file or sample of `source` with its split and its annotations filled in."""
         if self._gives_splits:
             item = item._replace(split=self._split_of(source, item.name.rpartition("/")[0]))
         if self._join:
@@ -84,12 +92,13 @@ class Catalog:
         return item
 
     def _split_of(self, source: str, folder: str) -> str | None:
-        """The innermost split that a folder is in, or else that of its archive."""
+        """Return the innermost split that a folder lies in, or else the split of its source."""
         while folder and folder not in self._split_folders:
             folder = folder.rpartition("/")[0]
         return self._split_folders[folder] if folder else self._source_splits[source]
 
-    def _classes(self, folders: Iterable[str]) -> list[str]:
+    def _class_names_of(self, folders: Iterable[str]) -> list[str]:
+        """Return the sorted class names that these folders stand for."""
         names: dict[bool, set[str]] = collections.defaultdict(set)
         for folder in set(folders):
             is_split = folder in self._split_folders
@@ -99,8 +108,11 @@ class Catalog:
         found = names[False] | (names[True] if len(names[True]) > 1 else set())
         return sorted(found - {"", "."}, key=storage.natural_key)
 
-    def _named(self, listings: Mapping[str, Listing], are_samples: bool) -> Iterator[Named]:
+    def _named_inputs(
+        self, listings: Mapping[str, Listing], are_samples: bool
+    ) -> Iterator[NamedInput]:
+        """Yield the source, name and split of each file, or of each sample."""
         for source, listing in listings.items():
             names = (split_name(name)[0] if are_samples else name for name in listing.names())
             for name in dict.fromkeys(names):
-                yield Named(source, name, self._split_of(source, name.rpartition("/")[0]))
+                yield NamedInput(source, name, self._split_of(source, name.rpartition("/")[0]))

@@ -1,4 +1,4 @@
-"""Files as they lie in folders."""
+"""The reader of the files in folders."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from readers.io.stamps import stamp_of
 
 
 class FolderReader(FileReader):
-    """Every file below folders, and loose files.
+    """Serves every file below the given folders, and files that are named one by one.
 
-    One folder's files are named from inside it. Otherwise a name starts with its folder's own,
-    so that `cats/ dogs/` and `*/*.jpg` keep their classes.
+    With a single folder, a file's name is its path inside that folder. Otherwise the name starts
+    with its folder's own name, so that `cats/ dogs/` and `*/*.jpg` keep their classes.
     """
 
     kind = "folder"
@@ -31,11 +31,11 @@ class FolderReader(FileReader):
         return list(self._files)
 
     def root_of(self, source: str) -> str:
-        """The folder that the names of a source's files start from."""
+        """Return the folder to which the names of a source's files are relative."""
         return source if self._paths == [source] else storage.parent(source)
 
     def stamped_files(self, source: str) -> Iterator[tuple[storage.FileInfo, int]]:
-        """Each file of a source with its stamp, which is 0 if it has gone since it was found."""
+        """Yield each file of a source with its stamp, which is 0 if the file has since vanished."""
         for file in self._files[source]:
             try:
                 yield file, stamp_of(file)

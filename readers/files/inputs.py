@@ -1,4 +1,4 @@
-"""Which of a source's files are inputs, and which describe them or hold many records themselves."""
+"""Tells a source's inputs from the documents beside them, and from files of many records."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _LABELS = re.compile(r"annot|instances|label|caption|metadata", re.IGNORECASE)
 
 
 class _FileGroup(NamedTuple):
-    """Files of one folder that are alike. `role` is one of the three above, or else their kind."""
+    """The files of one folder that have the same role and suffix.
+
+    `role` is `_NOTE`, `_DOCUMENT`, `_SAMPLE`, or a kind such as "csv" or "tar".
+    """
 
     source: str
     folder: str
@@ -32,7 +35,10 @@ class _FileGroup(NamedTuple):
 
 
 class Census:
-    """The files of some listings, by folder and role. Removals take effect at `apply`."""
+    """The files of finished listings, grouped by folder and role, for removing the non-inputs.
+
+    The listings themselves change only when `apply` is called.
+    """
 
     def __init__(self, listings: Mapping[str, Listing]) -> None:
         self.listings = listings
@@ -47,14 +53,15 @@ class Census:
                 if kinds.is_plain(name):
                     plain[folder] += 1
                 else:
-                    self._groups[_FileGroup(source, folder, *_role(name))].append(number)
+                    self._groups[_FileGroup(source, folder, *_role_and_suffix(name))].append(number)
             self._plain.update({(source, folder): count for folder, count in plain.items()})
 
     def folders(self) -> set[tuple[str, str]]:
-        """Each folder that still holds a file, with its source."""
+        """Return the source and name of each folder that still holds a file."""
         return {*self._plain, *(group[:2] for group in self._groups)}
 
     def apply(self) -> None:
+        """Remove from the listings all the files that were marked for removal."""
         for source, reasons in self._reasons.items():
             self.listings[source].remove(reasons)
 
@@ -73,40 +80,46 @@ class Census:
         return taken
 
     def remove_containers(self, reader: str, *, is_annotated: bool) -> None:
-        """Refuse files that hold many records, but for a few tables among the samples."""
+        """Refuse archives, tables and shards among the files, but only remove a few tables."""
         whole = f"or pass --reader {reader} to store each file whole, as one record"
-        for group in self._with(kinds.ARCHIVES):
+        for group in self._groups_with(kinds.ARCHIVES):
             raise DataprepError(
-                f"{self._path(group)} is an archive among the source's files. Pass --nested to "
-                f"read the files in it, leave it out with the reader option members=PATTERN, "
-                f"{whole}."
+                f"{self._first_path(group)} is an archive among the source's files. Pass "
+                "--nested to read the files in it, leave it out with the reader option "
+                f"members=PATTERN, {whole}."
             )
-        total = self._plain.total() + self._count(self._groups) - self._count(self._with([_NOTE]))
+        total = (
+            self._plain.total()
+            + self._count(self._groups)
+            - self._count(self._groups_with([_NOTE]))
+        )
         if total == 1:
             for group in self._groups:
                 kind = JSON_DOCUMENT if group.suffix == "json" else group.role
                 if kind == JSON_DOCUMENT or kind in kinds.UNREAD_ALONE:
                     raise DataprepError(
-                        f"{kinds.unread_problem(self._path(group), kind)}, {whole}."
+                        f"{kinds.unread_problem(self._first_path(group), kind)}, {whole}."
                     )
-        groups = self._with([*kinds.TABLES, *kinds.UNREAD, "dataset"])
+        groups = self._groups_with([*kinds.TABLES, *kinds.UNREAD, "dataset"])
         count = self._count(groups)
-        samples = total - count - min(self._count(self._with([_DOCUMENT])), 1 if count else 0)
+        samples = (
+            total - count - min(self._count(self._groups_with([_DOCUMENT])), 1 if count else 0)
+        )
         if groups and count >= max(samples, 2 if samples else 1):
             self._refuse(max(groups, key=lambda group: len(self._groups[group])), whole)
         unread = [group for group in groups if group.role not in kinds.TABLES]
         if unread and 2 * self._size(unread) > self._total_size() and count > 1:
             self._refuse(unread[0], whole)
-        labels = [g for g in self._with([_DOCUMENT]) if g.suffix == "json"]
+        labels = [g for g in self._groups_with([_DOCUMENT]) if g.suffix == "json"]
         if self._count(labels) <= min(_MOST_DOCUMENTS, self._plain.total() - 1):
-            groups += [group for group in labels if _LABELS.search(self._first(group).name)]
+            groups += [group for group in labels if _LABELS.search(self._first_member(group).name)]
         if groups and not is_annotated:
             self._warn_of_tables(groups)
         self._remove(groups, "tables among the files")
 
     def remove_documents(self) -> None:
         """Remove READMEs, and the other documents that lie above the folders of the data."""
-        notes = self._with([_NOTE])
+        notes = self._groups_with([_NOTE])
         data = [group for group in self._groups if group.role != _NOTE]
         above = set()
         for source, folder in {*self._plain, *(group[:2] for group in data)}:
@@ -115,7 +128,7 @@ class Census:
         suffixes = {group.suffix for group in data if group[:2] not in above}
         documents = [
             group
-            for group in self._with([_DOCUMENT])
+            for group in self._groups_with([_DOCUMENT])
             if group[:2] in above and group[:2] not in self._plain and group.suffix not in suffixes
         ]
         notes = [group for group in notes if group[:2] in above or group.suffix not in suffixes]
@@ -126,7 +139,7 @@ class Census:
             self._remove(documents, "READMEs and other documents")
 
     def remove_unsplit(self, has_split: Callable[[str, str], bool]) -> None:
-        """Remove the documents and tables that are in no split, and refuse other such files."""
+        """Remove the documents and tables that are in no split. Refuse any other file in none."""
         outside = [group for group in self._groups if not has_split(*group[:2])]
         side_files = [group for group in outside if group.role in (_NOTE, _DOCUMENT, *kinds.TABLES)]
         if self._count(side_files) <= _MOST_DOCUMENTS and len(side_files) < len(self._groups) + len(
@@ -141,7 +154,8 @@ class Census:
                 raise in_no_split(path_of(source, member))
 
     def _refuse(self, group: _FileGroup, whole: str) -> None:
-        path = self._path(group)
+        """Raise the error for files of many records. `whole` says how to store them whole."""
+        path = self._first_path(group)
         if group.role in kinds.UNREAD:
             raise DataprepError(f"{kinds.unread_problem(path, group.role)}, {whole}.")
         if group.role == "dataset":
@@ -156,10 +170,10 @@ class Census:
             "Left out: %s among the files, such as %s. If a table describes them, join it with "
             "--annotations %s.",
             counted(self._count(groups), "table"),
-            *(self._path(groups[0]), self._first(groups[0]).name),
+            *(self._first_path(groups[0]), self._first_member(groups[0]).name),
         )
 
-    def _with(self, roles: Iterable[str]) -> list[_FileGroup]:
+    def _groups_with(self, roles: Iterable[str]) -> list[_FileGroup]:
         wanted = set(roles)
         return [group for group in self._groups if group.role in wanted]
 
@@ -175,18 +189,18 @@ class Census:
     def _total_size(self) -> int:
         return sum(m.size for listing in self.listings.values() for m in listing.members())
 
-    def _first(self, group: _FileGroup) -> Member:
+    def _first_member(self, group: _FileGroup) -> Member:
         return next(self._members(group))
 
-    def _path(self, group: _FileGroup) -> str:
-        return path_of(group.source, self._first(group))
+    def _first_path(self, group: _FileGroup) -> str:
+        return path_of(group.source, self._first_member(group))
 
     def _remove(self, groups: Iterable[_FileGroup], reason: str) -> None:
         for group in groups:
             self._reasons[group.source] |= dict.fromkeys(self._groups.pop(group), reason)
 
 
-def _role(name: str) -> tuple[str, str]:
+def _role_and_suffix(name: str) -> tuple[str, str]:
     suffix = kinds.split_suffix(name)[1]
     if kinds.is_note(name):
         return _NOTE, suffix

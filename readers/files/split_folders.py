@@ -1,4 +1,4 @@
-"""Splits as sources come with them: in folders or files named train, val and test."""
+"""Recognises the splits that a source comes with, in folders or files named train, val or test."""
 
 from __future__ import annotations
 
@@ -25,23 +25,23 @@ _IN_FILE_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
 
 
 def split_of_folder(name: str) -> str | None:
-    """The split that a folder's name says, as `Training`, `val2017` and `test_images` do."""
+    """Return the split that a folder's name states, as `Training` and `val2017` do, or None."""
     match = _FOLDER.fullmatch(name)
     return match.lastgroup if match else None
 
 
 def split_of_file(path: str) -> str | None:
-    """The split that a file's own name says, as `train-00000.parquet` and `trainLabels.csv` do."""
+    """Return the split that a file's name states, as `trainLabels.csv` does, or None."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", split_suffix(path.rpartition("/")[2])[0]).lower()
     found = {match.lastgroup for match in _IN_FILE_NAME.finditer(words)}
     return found.pop() if len(found) == 1 else None
 
 
 def split_folders(folders: Collection[str]) -> dict[str, str]:
-    """Which of the `folders` that hold files, and of those above them, are splits, and which.
+    """Return the split of each split folder among the `folders` of files and their parents.
 
-    `train` is a vehicle too. It is a class if it holds files and stands among folders that do,
-    none of which is named like another split.
+    A folder named `train` may also be a class of vehicles. It counts as a class if it holds files,
+    other folders beside it do too, and none of those is named like another split.
     """
     children: dict[str, set[str]] = collections.defaultdict(set)
     for folder in folders:
@@ -62,9 +62,9 @@ def split_folders(folders: Collection[str]) -> dict[str, str]:
 
 
 def splits_of_files(paths: Collection[str]) -> dict[str, str | None]:
-    """The split of each table file or archive, by its folder or else by its own name.
+    """Return the split of each table file or archive, from its folders or else its own name.
 
-    Only the folders in which the files differ count, and the last one that they share.
+    Of the folders that all the paths share, only the innermost counts.
     """
     parts = [path.split("/")[:-1] for path in paths]
     shared = next(
@@ -82,7 +82,7 @@ def splits_of_files(paths: Collection[str]) -> dict[str, str | None]:
 
 
 def shard_splits(paths: Collection[str]) -> dict[str, str]:
-    """The split of each file of a table, by its folder or else by its own name."""
+    """Return the split of each of a table's files. Refuse a file that is in no split."""
     splits = splits_of_files(paths)
     for path, split in splits.items():
         if split is None:
@@ -91,6 +91,7 @@ def shard_splits(paths: Collection[str]) -> dict[str, str]:
 
 
 def in_no_split(name: str) -> DataprepError:
+    """Build the error for a file that `--split folders` can't place."""
     return DataprepError(
         f"{name} is in no folder named train, val or test, so --split folders can't place it. "
         "Move it, or choose the files with a glob or the reader option members=PATTERN."
@@ -98,7 +99,7 @@ def in_no_split(name: str) -> DataprepError:
 
 
 def warn_of_split_folders(paths: Collection[str]) -> None:
-    """Say so if the files of a table, which are about to be read as one, come split."""
+    """Warn if the files of a table, which are about to be read as one, lie in several splits."""
     warn_of_merged_splits(filter(None, splits_of_files(paths).values()))
 
 
@@ -112,4 +113,5 @@ def warn_of_merged_splits(splits: Iterable[str]) -> None:
 
 
 def in_order(splits: Iterable[str]) -> list[str]:
+    """Return the distinct splits in the order train, val, dev, test."""
     return sorted(set(splits), key=ORDER.index)

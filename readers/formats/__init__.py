@@ -1,1 +1,1 @@
-"""The byte formats of shards. `table` lists them, and nothing else compares their names."""
+"""The byte formats of shards. `table` lists them, and no other module compares their names."""

@@ -1,4 +1,4 @@
-"""Blocks: runs of whole records that are written, checked and found as one."""
+"""Blocks, which are runs of whole records that are written, checked and indexed as one."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ _INDEX_ENTRY = struct.Struct("<QIII")
 
 
 class Block(NamedTuple):
-    """Where a block lies in its file. `crc` covers its stored bytes; a foreign file has none."""
+    """An entry of a shard's block index: a block's place, size and count of records.
+
+    `crc` is the CRC-32 of the block's stored bytes. It is None in a file that has no manifest.
+    """
 
     offset: int
     size: int
@@ -40,20 +43,23 @@ class Block(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Records where they lie: record `i` is `data[starts[i]:ends[i]]`."""
+    """Records inside a buffer, without copies. Record `i` is `data[starts[i]:ends[i]]`."""
 
     data: Any
     starts: np.ndarray
     ends: np.ndarray
 
     def part(self, rows: slice) -> Spans:
+        """Return the spans of a slice of the records."""
         return Spans(self.data, self.starts[rows], self.ends[rows])
 
 
 class Frames(NamedTuple):
-    """Records end to end in `data`, each with `before` and `after` bytes of framing around it.
+    """Framed records that lie end to end in a buffer.
 
-    bounds: where each frame starts, and then where the last ends.
+    Attributes:
+        bounds: The offset in `data` of each frame, and then the end of the last.
+        before, after: The bytes of framing before and after each record.
     """
 
     data: Any
@@ -62,10 +68,12 @@ class Frames(NamedTuple):
     after: int
 
     def record(self, number: int) -> bytes:
+        """Return a copy of one record, without its framing."""
         bounds = self.bounds
         return bytes(self.data[bounds[number] + self.before : bounds[number + 1] - self.after])
 
     def spans(self) -> Spans:
+        """Return the positions of all the records, without their framing."""
         import numpy as np
 
         bounds = np.asarray(self.bounds, np.int64)
@@ -82,7 +90,13 @@ def unpack_index(data: bytes) -> list[Block]:
 
 
 class BlockWriter(ABC):
-    """Frames records, gathers them into blocks, and keeps the file's index and CRC-32."""
+    """The base of the shard writers. It gathers records into blocks and indexes the blocks.
+
+    Attributes:
+        records: The number of records written so far.
+        blocks: The index of the blocks written so far.
+        crc32: The CRC-32 of the bytes written so far.
+    """
 
     _frame_bytes: ClassVar[int]  # What `_frame` adds to a record.
     _title: ClassVar[str]
@@ -107,28 +121,28 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _frame(self, record: Buffer) -> tuple[Buffer, ...]:
-        """The buffers that, end to end, store one record."""
+        """Return the buffers that store one record when written end to end."""
 
     @abstractmethod
     def _frame_batch(self, records: pa.Array) -> tuple[pa.Array, ...]:
-        """The same for a batch, as one array for each of those buffers."""
+        """Frame a batch of records, as one array for each buffer that `_frame` returns."""
 
     @abstractmethod
     def _write_block(self, framed: Buffer, records: int) -> None:
-        """Store framed records through `append_block`."""
+        """Compress framed records as the format does, and pass them to `append_block`."""
 
     @abstractmethod
     def _locate(self, stored: Buffer, block: Block) -> Frames:
-        """The records in a block that was just made."""
+        """Find the records in a block that this writer has just made."""
 
     def index_records(self) -> None:
-        """Index each record, and not only each block. Call it before the first write."""
+        """Make `index` list every record as well as every block. Call this before any write."""
         if self._compression != "none":
             raise DataprepError("Records can be indexed only in a file with compression 'none'.")
         self._record_entries = bytearray()
 
     def index(self) -> bytes:
-        """The closed file's index, as it is stored."""
+        """Return the index of the closed file, in its stored form."""
         blocks = pack_index(self.blocks)
         if self._record_entries is None:
             return blocks
@@ -136,10 +150,19 @@ class BlockWriter(ABC):
 
     @property
     def size(self) -> int:
-        """The bytes so far, counting those still waiting as if they won't compress."""
+        """The file's size so far, counting the records not yet written as uncompressed."""
         return self._written + self._pending_bytes
 
     def write(self, record: bytes) -> None:
+        """Write one record.
+
+        Args:
+            record: The record's bytes.
+
+        Raises:
+            TypeError: If the record is not `bytes` or a `bytearray`.
+            DataprepError: If the record is over the size limit in docs/format.md.
+        """
         if type(record) is not bytes:
             if not isinstance(record, bytes | bytearray):
                 raise TypeError(f"A record is bytes, got {type(record).__name__}.")
@@ -149,7 +172,14 @@ class BlockWriter(ABC):
         self._count_pending(size + self._frame_bytes, 1)
 
     def write_batch(self, records: pa.Array) -> None:
-        """Write an Arrow binary array. The file comes out as if `write` had taken each value."""
+        """Write many records at once. The file comes out as if `write` had taken each.
+
+        Args:
+            records: An Arrow array of binary values.
+
+        Raises:
+            DataprepError: If a record is null, or over the size limit in docs/format.md.
+        """
         import numpy as np
         import pyarrow as pa
         import pyarrow.compute as pc
@@ -172,7 +202,7 @@ class BlockWriter(ABC):
             first = last
 
     def append_block(self, pieces: Sequence[Buffer], records: int, crc: int) -> None:
-        """Add a block as it is stored. `crc` is that of its buffers end to end."""
+        """Write and index a finished block. `crc` is the CRC-32 of its `pieces` end to end."""
         size = sum(map(len, pieces))
         self.blocks.append(Block(self._written, size, records, crc))
         if self._record_entries is not None:
@@ -181,13 +211,14 @@ class BlockWriter(ABC):
         self._append(pieces, crc)
 
     def copy_block(self, stored: Buffer, block: Block) -> None:
-        """Add a checked block of a file that was written like this one, without decoding it."""
+        """Append a checked block of a file with the same format and compression, undecoded."""
         assert block.crc is not None
         self._flush()
         self.records += block.records
         self.append_block([stored], block.records, block.crc)
 
     def close(self) -> None:
+        """Write the last block and close the file. Closing it again does nothing."""
         if not self._file.closed:
             with self._file:
                 self._flush()
@@ -200,7 +231,7 @@ class BlockWriter(ABC):
         self.close()
 
     def _finish(self) -> None:  # noqa: B027
-        """Write what follows the last block."""
+        """Write the format's trailer, if it has one, after the last block."""
 
     def _append(self, stored: Sequence[Buffer], crc: int) -> None:
         size = sum(self._file.write(data) for data in stored)

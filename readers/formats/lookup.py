@@ -1,4 +1,4 @@
-"""Reads single records and blocks of a shard, with the least work that still checks them."""
+"""Reads and checks single records and blocks of a shard, for random access."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _ENTRY_BYTES, _entry_at = ENTRY.size, ENTRY.unpack_from
 
 
 class Held:
-    """What lookups keep in memory of one dataset, up to so many bytes of blocks and of indexes.
+    """The memory that lookups in one dataset share, with budgets for blocks and for indexes.
 
-    The last block is always kept. Lookups come at random, so once there is no room for pages of
-    the record indexes, those that came first are as good as any.
+    When the blocks pass their budget, all but the newest are dropped. When the indexes do, no more
+    pages are kept: lookups come at random, so the pages already held are as useful as any.
     """
 
     def __init__(self, block_bytes: int, index_bytes: int) -> None:
@@ -32,6 +32,7 @@ class Held:
         self._most, self._bytes = block_bytes, 0
 
     def add(self, key: tuple[str, int], frames: Frames) -> Frames:
+        """Keep a block's records under `key`, which is its shard's path and its number."""
         size = len(frames.data) + 8 * len(frames.bounds)
         if self._bytes + size > self._most:
             self.blocks, self._bytes = {}, 0
@@ -44,7 +45,7 @@ class Held:
 
 
 class OpenShard:
-    """A shard that stays open until nothing refers to it. Threads and forks may share it."""
+    """A shard that stays open until it is garbage collected. Threads and forks may share it."""
 
     _data = _index = -1  # The descriptors of local files.
 
@@ -68,10 +69,10 @@ class OpenShard:
         self._held.index_room += sum(8 * len(frames.bounds) for frames in self._places.values())
 
     def record(self, number: int) -> bytes:
-        """The bytes of one record, checked."""
+        """Return one record, after checking it or its block against the checksum."""
         index = self._record_index
         if index is None:
-            return self._from_block(number)
+            return self._record_from_block(number)
         if page := self._pages.get(number // _ENTRIES_IN_PAGE):
             offset, size, checksum = _entry_at(page, number % _ENTRIES_IN_PAGE * _ENTRY_BYTES)
         else:
@@ -83,10 +84,10 @@ class OpenShard:
                 record = self.file.read_range(offset, size)
             if crc32(record) ^ checksum == (index.shard_crc + number) & 0xFFFFFFFF:
                 return record
-        raise self._damaged(number)
+        raise self._damage_error(number)
 
     def block(self, block: Block, room: memoryview | None = None) -> Buffer:
-        """A block's checked bytes. Those of a local file are read into `room`, if it is given."""
+        """Return a block's checked bytes. A local file is read into `room`, if that is given."""
         if self._data < 0:
             return self.file.fetch([block])[0]
         if room is None:
@@ -95,7 +96,7 @@ class OpenShard:
         return self.file.check(room if size == len(room) else room[:size], block)
 
     def _read_entry(self, number: int) -> tuple[int, ...]:
-        """A record's entry in the index. Its page is kept, if there is room."""
+        """Read a record's offset, size and checksum. Keep that page of the index if it fits."""
         assert self._record_index
         keeps = self._held.index_room > 0
         first = number - number % _ENTRIES_IN_PAGE if keeps else number
@@ -106,21 +107,23 @@ class OpenShard:
         else:
             entries = storage.read_range(self._record_index.path, at, size)
         if len(entries) != size:
-            raise self._damaged(number)
+            raise self._damage_error(number)
         if keeps:
             self._pages[number // _ENTRIES_IN_PAGE] = entries
             self._held.index_room -= size
         return _entry_at(entries, _ENTRY_BYTES * (number - first))
 
-    def _damaged(self, number: int) -> CorruptDataError:
+    def _damage_error(self, number: int) -> CorruptDataError:
+        """Build the error for a bad index entry, or raise the shard's error if that is at fault."""
         assert self._record_index
-        self._from_block(number)  # Names the place, if it is the shard that is damaged.
+        self._record_from_block(number)  # Names the place, if it is the shard that is damaged.
         return CorruptDataError(
             f"{self._record_index.path}: the entry of record {number} is damaged. Restore the "
             "file from a copy, or convert the dataset again."
         )
 
-    def _from_block(self, number: int) -> bytes:
+    def _record_from_block(self, number: int) -> bytes:
+        """Return a record by reading its whole block, which is kept for the next lookups."""
         file = self.file
         place = bisect.bisect_right(file.firsts, number) - 1
         if (frames := self._held.blocks.get(key := (file.path, place))) is None:
@@ -128,7 +131,10 @@ class OpenShard:
         return frames.record(number - file.firsts[place])
 
     def _locate(self, place: int) -> Frames:
-        """A block's records. Finding them costs as much as reading it, so their places are kept."""
+        """Read block number `place` and find its records.
+
+        Finding them costs as much as reading the block, so their positions are remembered.
+        """
         stored = self.block(block := self.file.blocks[place])
         if known := self._places.get(place):
             return known._replace(data=stored)

@@ -28,7 +28,7 @@ _MAGIC = b"record index"
 
 
 def entries(offset: int, block: bytes, starts: np.ndarray, ends: np.ndarray) -> bytes:
-    """The entries of the records in a block at `offset`, with their plain CRC-32s."""
+    """Pack an entry with a plain CRC-32 for each record of the block that lies at `offset`."""
     view = memoryview(block)
     return b"".join(
         ENTRY.pack(offset + start, end - start, zlib_ng.crc32(view[start:end]))
@@ -37,7 +37,7 @@ def entries(offset: int, block: bytes, starts: np.ndarray, ends: np.ndarray) -> 
 
 
 def pack(plain_entries: bytes | bytearray, shard_crc: int, block_index: bytes) -> bytes:
-    """The whole index file of a shard."""
+    """Build a shard's index file from its records' `entries` and its packed block index."""
     import numpy as np
 
     words = np.frombuffer(plain_entries, "<u4").reshape(-1, 4).copy()
@@ -46,14 +46,14 @@ def pack(plain_entries: bytes | bytearray, shard_crc: int, block_index: bytes) -
 
 
 class RecordIndex(NamedTuple):
-    """The index file at `path`, of a shard that has `records` and the CRC-32 `shard_crc`."""
+    """The path of a shard's record index, with the shard's record count and CRC-32."""
 
     path: str
     records: int
     shard_crc: int
 
     def block_index(self) -> bytes:
-        """The packed block index. Raises ValueError if this is no record index."""
+        """Read the packed block index. Raise `ValueError` if the file is not a record index."""
         with storage.open_read(self.path, buffered=False) as file:
             magic, version = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
             if magic != _MAGIC:

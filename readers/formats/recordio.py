@@ -31,12 +31,28 @@ _MAX_STORED_BYTES = MAX_RECORD_BYTES + MAX_INFLATED_CHUNK_BYTES
 
 
 def recognizes(head: bytes) -> bool:
+    """Return True if a file that begins with `head` is RecordIO."""
     return head.startswith(MAGIC)
 
 
 class RecordIOWriter(BlockWriter):
-    """Writes a RecordIO file. `compression` is "auto" (Snappy where it gains), "none", "snappy"
-    or "gzip", which pyrecordio can't read."""
+    """Writes one RecordIO file. Use it as a context manager, or call `close`.
+
+    Args:
+        path: The path or URL of the file to create.
+        compression: "auto" uses Snappy for the chunks that gain from it. The others are "none",
+            "snappy" and "gzip". pyrecordio can't read "gzip".
+
+    Raises:
+        DataprepError: If `compression` is none of these.
+
+    Example:
+        >>> from readers import recordio
+        >>> with recordio.Writer("words.recordio") as writer:
+        ...     writer.write(b"hello")
+        >>> list(recordio.Scanner("words.recordio"))
+        [b'hello']
+    """
 
     _title, _compressions = "RecordIO", COMPRESSIONS
     _frame_bytes = LENGTH.size
@@ -60,7 +76,7 @@ class RecordIOWriter(BlockWriter):
 
 
 def encode(framed: Buffer, records: int, compression: str) -> tuple[tuple[Buffer, Buffer], int]:
-    """A chunk's header and payload, and the CRC-32 of the two together."""
+    """Return the header and payload of a chunk of framed records, and the CRC-32 of both."""
     compressor, payload = _compress(framed, compression)
     crc = zlib_ng.crc32(payload)
     header = _HEADER.pack(MAGIC, crc, compressor, len(payload), records)
@@ -68,6 +84,7 @@ def encode(framed: Buffer, records: int, compression: str) -> tuple[tuple[Buffer
 
 
 def _compress(framed: Buffer, compression: str) -> tuple[int, Buffer]:
+    """Return the number of the compressor that a chunk gets, and the chunk's payload."""
     if compression == "none" or len(framed) > MAX_INFLATED_CHUNK_BYTES:
         return _NONE, framed
     if compression == "gzip":
@@ -86,7 +103,7 @@ def scan(file: BinaryIO, size: int, path: str) -> tuple[list[Block], None]:
     offset = 0
     while offset < size:
         file.seek(offset)
-        _, _, stored, records = _header(file.read(_HEADER.size), size - offset, path, offset)
+        _, _, stored, records = _parse_header(file.read(_HEADER.size), size - offset, path, offset)
         blocks.append(Block(offset, _HEADER.size + stored, records))
         if not records:  # No read would come to it, and the count has no checksum.
             file.seek(offset)
@@ -95,7 +112,10 @@ def scan(file: BinaryIO, size: int, path: str) -> tuple[list[Block], None]:
     return blocks, None
 
 
-def _header(data: Buffer, available: int, path: str, offset: int) -> tuple[int, int, int, int]:
+def _parse_header(
+    data: Buffer, available: int, path: str, offset: int
+) -> tuple[int, int, int, int]:
+    """Check a chunk's header, and return its CRC-32, compressor, size and record count."""
     if len(data) < _HEADER.size:
         raise corrupt(path, offset, "the file is cut inside a chunk's header")
     magic, crc, compressor, stored, records = _HEADER.unpack_from(data)
@@ -113,11 +133,11 @@ def _header(data: Buffer, available: int, path: str, offset: int) -> tuple[int, 
 
 
 def locate(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> Frames:
-    """The records of a chunk, within `chunk` itself unless it is compressed.
+    """Find the records of a chunk. They stay inside `chunk` unless it is compressed.
 
-    `checked` says that its bytes already passed a checksum.
+    `checked` skips the checksum, for bytes that have already passed one.
     """
-    crc, compressor, _, records = _header(chunk, len(chunk), path, block.offset)
+    crc, compressor, _, records = _parse_header(chunk, len(chunk), path, block.offset)
     payload = memoryview(chunk)[_HEADER.size :]
     if not checked and zlib_ng.crc32(payload) != crc:
         raise corrupt(path, block.offset, "the chunk's checksum doesn't match its bytes")
@@ -149,7 +169,7 @@ def _inflate(payload: memoryview, compressor: int) -> Buffer:
 
 
 def _record_bounds(data: Buffer, start: int, records: int) -> array[int] | None:
-    """Where each frame starts, and the last ends. None unless that is the end of `data`."""
+    """Return each frame's offset and the end of the last, or None if they don't fill `data`."""
     length_at, at = LENGTH.unpack_from, start
     try:
         ends = [at := at + 4 + length_at(data, at)[0] for _ in range(records)]

@@ -1,4 +1,4 @@
-"""One RecordIO or TFRecord file with its index: reading a range costs that range."""
+"""Reads ranges of records from one RecordIO or TFRecord file, through its block index."""
 
 from __future__ import annotations
 
@@ -30,12 +30,17 @@ _BYTES_PER_READ = 2 << 20
 
 
 class ShardFile:
-    """A file's blocks, and how to decode them.
+    """A shard's file with its block index.
 
-    compression: what we wrote the file with.
-    stream: for a file that another tool compressed whole, whose blocks lie in the inflated bytes.
-    checksum: the CRC-32 of the whole file, if a manifest lists it.
-    record_index: for a shard that was written with `--random-access`.
+    Attributes:
+        firsts: The number of each block's first record, and then the count of records.
+
+    Args:
+        compression: The compression that our writer used.
+        stream: The inflated stream of a file that another tool compressed whole. The blocks'
+            offsets then refer to that stream.
+        checksum: The CRC-32 of the whole file, if a manifest lists it.
+        record_index: The index of a shard that was written with `--random-access`.
     """
 
     def __init__(
@@ -62,14 +67,14 @@ class ShardFile:
 
     @classmethod
     def scan(cls, file_info: storage.FileInfo, format: str) -> ShardFile:
-        """Index a file that came without a manifest."""
+        """Build the block index of a file that has no manifest, by stepping through it."""
         path, size, _ = file_info
         with storage.open_read(path) as file:
             blocks, stream = FORMATS[format].scan(file, size, path)
         return cls(path, size, format, blocks, stream=stream)
 
     def read(self, start: int, end: int) -> Iterator[pa.Array]:
-        """Records `start` up to `end`, in batches of a few megabytes."""
+        """Yield the records from `start` up to `end`, in arrays of a few megabytes."""
         import pyarrow as pa
 
         if start >= end:
@@ -90,7 +95,7 @@ class ShardFile:
                 batch, size = [], 0
 
     def stored_blocks(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, Buffer]]:
-        """Adjacent blocks with their bytes, checked against the index where it has checksums."""
+        """Yield each block with its stored bytes, checked if the index has checksums."""
         if self.is_remote and self.checksum is not None:
             runs = list(runs_of(blocks, BYTES_PER_REQUEST))
             for run, stored in zip(runs, map_ahead(self.fetch, runs), strict=True):
@@ -100,18 +105,20 @@ class ShardFile:
         with self.open() as file:
             for run in runs_of(blocks, BYTES_PER_REQUEST if self.is_remote else _BYTES_PER_READ):
                 data = read_at(file, run[0].offset, sum(block.size for block in run))
-                yield from zip(run, self._cut(data, run), strict=True)
+                yield from zip(run, self._split_run(data, run), strict=True)
 
     def fetch(self, run: Sequence[Block]) -> Sequence[Buffer]:
-        """The checked bytes of adjacent blocks. From a store, that is at most one request."""
+        """Return the checked bytes of adjacent blocks, with at most one request to a store."""
         if not self.is_remote or self.checksum is None:
             return [stored for _, stored in self.stored_blocks(run)]
         if (cache := access.setting(self.path, "cache")) is None:
-            return self._cut(self.read_range(run[0].offset, sum(b.size for b in run)), run)
+            return self._split_run(self.read_range(run[0].offset, sum(b.size for b in run)), run)
 
         def checked(offset: int, size: int) -> bytes:
             data = self.read_range(offset, size)
-            self._cut(data, [block for block in run if offset <= block.offset < offset + size])
+            self._split_run(
+                data, [block for block in run if offset <= block.offset < offset + size]
+            )
             return data
 
         key = Key(self.path, f"{self.size} {self.checksum}", storage.parent(self.path))
@@ -119,7 +126,7 @@ class ShardFile:
         return [self.check(stored, block) for stored, block in zip(held, run, strict=True)]
 
     def read_range(self, offset: int, size: int) -> bytes:
-        """Bytes of a remote file. Its size is asked for only to explain a failure."""
+        """Read bytes of a remote file. Ask for the file's size only to explain a failed read."""
         try:
             data = storage.read_range(self.path, offset, size)
         except OSError:
@@ -130,7 +137,7 @@ class ShardFile:
         return data
 
     def check(self, stored: Buffer, block: Block) -> Buffer:
-        """`stored`, if it has the checksum that the index lists for the block."""
+        """Return `stored`, or raise `CorruptDataError` if it fails the block's checksum."""
         if block.crc is not None and zlib_ng.crc32(stored) != block.crc:
             self._locate(stored, block, self.path)  # Names the record, if it can.
             problem = "the bytes are not those that the manifest lists for this shard"
@@ -138,15 +145,16 @@ class ShardFile:
         return stored
 
     def locate(self, stored: Buffer, block: Block) -> Frames:
-        """The records of a block that has passed `check`."""
+        """Find the records of a block that has passed `check`."""
         return self._locate(stored, block, self.path, checked=block.crc is not None)
 
-    def _cut(self, data: bytes, run: Sequence[Block]) -> list[Buffer]:
+    def _split_run(self, data: bytes, run: Sequence[Block]) -> list[Buffer]:
+        """Cut the bytes of adjacent blocks into one checked buffer for each block."""
         view, base = memoryview(data), run[0].offset
         return [self.check(view[block.offset - base :][: block.size], block) for block in run]
 
     def crc32(self) -> int:
-        """The checksum of the whole file as it is now."""
+        """Read the whole file and return its CRC-32."""
         crc = 0
         with self.open() as file:
             file.seek(0)
@@ -155,14 +163,14 @@ class ShardFile:
         return crc
 
     def crc32_from_blocks(self) -> int:
-        """The same, taking the index's word for the blocks and reading only what is around them."""
+        """Compute the file's CRC-32 from the index, reading only the bytes outside the blocks."""
         start, end = self.blocks[0].offset, self.blocks[-1].offset + self.blocks[-1].size
         with self.open() as file:
             crc = _combined_crc(zlib_ng.crc32(storage.read_at(file, 0, start)), self.blocks)
             return zlib_ng.crc32(storage.read_at(file, end, self.size - end), crc)
 
     def open(self) -> BinaryIO:
-        """The file, once it is seen to have the right size."""
+        """Open the file. Raise `CorruptDataError` if it is missing or has another size."""
         try:
             file = storage.open_read(self.path, buffered=self._stream is not None)
         except storage.NO_SUCH_FILE:
@@ -178,7 +186,7 @@ class ShardFile:
 
 
 def runs_of(blocks: Iterable[Block], most: int) -> Iterator[list[Block]]:
-    """Ascending blocks in adjacent runs, each of about `most` bytes or fewer."""
+    """Group ascending blocks into runs of adjacent ones, each of up to about `most` bytes."""
     run: list[Block] = []
     for block in blocks:
         if run and (
@@ -192,7 +200,7 @@ def runs_of(blocks: Iterable[Block], most: int) -> Iterator[list[Block]]:
 
 
 def read_block_index(path: str, shard_crc: int, record_index: RecordIndex | None) -> bytes:
-    """The packed block index in an index file, through the cache if the file has one."""
+    """Read the packed block index from an index file, through the cache if there is one."""
     cache = access.setting(path, "cache") if storage.is_remote(path) else None
     key = Key(path, str(shard_crc), storage.parent(path))
     if cache and (packed := cache.get(key)):
@@ -205,6 +213,7 @@ def read_block_index(path: str, shard_crc: int, record_index: RecordIndex | None
 
 
 def _combined_crc(crc: int, blocks: Iterable[Block]) -> int:
+    """Extend the CRC-32 `crc` with the bytes of the blocks, from their checksums alone."""
     for block in blocks:
         crc = zlib_ng.crc32_combine(crc, block.crc or 0, block.size)
     return crc

@@ -15,13 +15,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardFormat:
-    """All that the rest of the code knows about a format.
+    """A format of shards, with the functions that write and read it.
 
-    compressions: those that it can be written with. The first is what "auto" stands for.
-    stream_suffixes: the compressions that wrap the whole file, each with its file name suffix.
-    recognizes: whether a file that begins with these bytes is of this format.
-    scan: the blocks of a file that has no index, and its inflated stream if it is wrapped in one.
-    locate: finds the records in a stored block. `locate_deflated` is for a block of a wrapped file.
+    Attributes:
+        compressions: The compressions that it can be written with. The first is the default.
+        stream_suffixes: The compressions that wrap the whole file, each with its file name suffix.
+        writer: Creates a writer from a path and the keyword `compression`.
+        recognizes: Tells whether a file that begins with the given bytes has this format.
+        scan: Finds the blocks of a file that has no index. For a file that is compressed whole, it
+            also returns the inflated stream.
+        locate: Finds the records in a stored block.
+        locate_deflated: Does the same for a file with one of the `stream_suffixes` compressions.
     """
 
     name: str
@@ -34,6 +38,7 @@ class ShardFormat:
     locate_deflated: Callable[..., Frames] | None = None
 
     def suffix(self, compression: str) -> str:
+        """Return the file name suffix of a shard with this compression, such as `.tfrecord.gz`."""
         return f".{self.name}{self.stream_suffixes.get(compression, '')}"
 
 
@@ -64,6 +69,6 @@ DEFAULT_FORMAT = next(iter(FORMATS))
 
 
 def format_of(head: bytes) -> str | None:
-    """The format of a file that begins with `head`, if it holds records."""
+    """Return the name of the format of a file that begins with `head`, or None if it has none."""
     # A TFRecord's first length may spell RecordIO's magic number, so the later rows go first.
     return next((name for name in reversed(FORMATS) if FORMATS[name].recognizes(head)), None)

@@ -39,7 +39,7 @@ _RAW_DEFLATE = -15
 
 
 def _mask(crc: Any) -> Any:
-    """Takes an int, or a uint32 array."""
+    """Mask a CRC-32C as TFRecord does. `crc` is an int or an array of uint32."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -50,6 +50,7 @@ def _header(length: int) -> bytes:
 
 
 def recognizes(head: bytes) -> bool:
+    """Return True if a file that begins with `head` is TFRecord, compressed or not."""
     return _starts_with_record(head) or _starts_with_record(inflate_head(head, 64))
 
 
@@ -58,7 +59,23 @@ def _starts_with_record(data: bytes) -> bool:
 
 
 class TFRecordWriter(BlockWriter):
-    """Writes a TFRecord file. `compression` is "none", "gzip" or "zlib"."""
+    """Writes one TFRecord file. Use it as a context manager, or call `close`.
+
+    Args:
+        path: The path or URL of the file to create.
+        compression: "none", "gzip" or "zlib". TensorFlow reads all three.
+
+    Raises:
+        DataprepError: If `compression` is none of these.
+
+    Example:
+        >>> from readers import open_reader, tfrecord
+        >>> with tfrecord.Writer("words.tfrecord.gz", compression="gzip") as writer:
+        ...     writer.write(b"hello")
+        >>> reader = open_reader("words.tfrecord.gz")
+        >>> list(reader.read_records(reader.tasks()[0]))
+        [b'hello']
+    """
 
     _title, _compressions = "TFRecord", COMPRESSIONS
     _frame_bytes = _FRAME_BYTES
@@ -105,7 +122,7 @@ class TFRecordWriter(BlockWriter):
 
 
 def scan(file: BinaryIO, size: int, path: str) -> tuple[list[Block], DeflatedFile | None]:
-    """The blocks of a file. If it is compressed, they lie in the inflated stream."""
+    """Find the blocks of a file. For a compressed file, also return the stream that they lie in."""
     head = file.read(HEADER_BYTES)
     is_zlib = head[:1] == b"x" and int.from_bytes(head[:2]) % 31 == 0
     if _starts_with_record(head) or not (is_zlib or head.startswith(b"\x1f\x8b")):
@@ -134,6 +151,7 @@ def _scan_stream(read_at: Callable[[int, int], bytes], path: str) -> list[Block]
 
 
 def _checked_length(data: Buffer, at: int, path: str, base: int) -> int:
+    """Return the length in the record header at `data[at:]`. `base` is the offset of `data`."""
     header = data[at : at + HEADER_BYTES]
     if len(header) < HEADER_BYTES:
         raise corrupt(path, base + at, "the file is cut inside a record's header")
@@ -147,22 +165,23 @@ def _checked_length(data: Buffer, at: int, path: str, base: int) -> int:
 
 
 def locate(framed: Buffer, block: Block, path: str, *, checked: bool = False) -> Frames:
-    """The records in a block. `checked` says that its bytes already passed a checksum."""
+    """Find the records in a block. `checked` skips their checksums, for bytes that passed one."""
     length_at, at = _LENGTH.unpack_from, 0
     try:
         ends = [at := at + 16 + length_at(framed, at)[0] for _ in range(block.records)]
     except (struct.error, OverflowError):
         at = -1
     if at != len(framed):
-        _find_damage(framed, block, path)
+        _raise_first_damage(framed, block, path)
         problem = f"the block doesn't hold the {block.records:,} records that it should"
         raise corrupt(path, block.offset, problem)
-    if not checked and not _intact(framed, ends):
-        _find_damage(framed, block, path)
+    if not checked and not _checksums_match(framed, ends):
+        _raise_first_damage(framed, block, path)
     return Frames(framed, array("q", [0, *ends]), HEADER_BYTES, _CRC.size)
 
 
-def _intact(framed: Buffer, ends: list[int]) -> bool:
+def _checksums_match(framed: Buffer, ends: list[int]) -> bool:
+    """Return True if the length and the data of every record match their checksums."""
     import numpy as np
 
     view, stored = memoryview(framed), np.frombuffer(framed, np.uint8)
@@ -176,8 +195,8 @@ def _intact(framed: Buffer, ends: list[int]) -> bool:
     )
 
 
-def _find_damage(framed: Buffer, block: Block, path: str) -> None:
-    """Go record by record, to name the one that is damaged."""
+def _raise_first_damage(framed: Buffer, block: Block, path: str) -> None:
+    """Check the records one by one, and raise an error with the offset of the first bad one."""
     view, at = memoryview(framed), 0
     while at < len(view):
         end = at + HEADER_BYTES + _checked_length(view, at, path, block.offset)
@@ -187,7 +206,7 @@ def _find_damage(framed: Buffer, block: Block, path: str) -> None:
 
 
 def locate_deflated(stored: Buffer, block: Block, path: str, *, checked: bool = False) -> Frames:
-    """`locate` for a block that our writer compressed."""
+    """Inflate a block that our writer compressed, and find its records."""
     try:
         most = MAX_RECORD_BYTES + 2 * BLOCK_BYTES
         framed = zlib_ng.decompressobj(_RAW_DEFLATE).decompress(stored, most)

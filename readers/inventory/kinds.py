@@ -1,6 +1,7 @@
-"""What a file is, by its name or by its first bytes. Nothing here opens a file.
+"""Tells what a file is from its name, or from first bytes that the caller has read.
 
-A kind is a reader's name, or a key of `UNREAD` for a format that we know of and don't read.
+A file's kind is the name of its reader, or a key of `UNREAD` or `UNREAD_ALONE` for a format that we
+recognise and don't read.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ ARCHIVES = ("tar", "zip")
 TABLES = ("parquet", "orc", "arrow", "csv", "jsonl")
 
 
-class Unread(NamedTuple):
-    """A format that holds many records, and how to turn it into one that we read."""
+class UnreadFormat(NamedTuple):
+    """A format of many records that we don't read: how to recognise it, and what to do instead."""
 
     suffixes: str
     magic: bytes | None
@@ -27,33 +28,39 @@ class Unread(NamedTuple):
 _UNPACK = "Unpack it first"
 _WITH_PANDAS = "Save its tables as Parquet or CSV first"
 UNREAD = {
-    "7z": Unread("7z", rb"7z\xbc\xaf\x27\x1c", f"{_UNPACK}, with 7z x"),
-    "rar": Unread("rar", rb"Rar!\x1a\x07", f"{_UNPACK}, with unrar x"),
-    "lz4": Unread("lz4", rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "Decompress it first, with lz4 -d"),
-    "Snappy": Unread("snappy sz", rb"\xff\x06\0\0sNaPpY", "Decompress it first"),
-    "Brotli": Unread("br", None, "Decompress it first, with brotli -d"),
-    "LZO": Unread("lzo", rb"\x89LZO\0", "Decompress it first, with lzop -d"),
-    "Unix compress": Unread("z", rb"\x1f\x9d\x90", "Decompress it first, with gzip -d"),
-    "Avro": Unread("avro", rb"Obj\x01", "Load it with Spark and convert the DataFrame"),
-    "Hadoop sequence": Unread("", rb"SEQ\x06", "Load it with Spark and convert the DataFrame"),
-    "spreadsheet": Unread("xlsx xlsm xlsb xls ods", None, "Save each sheet as CSV first"),
-    "HDF5": Unread("h5 hdf5 hdf", rb"\x89HDF\r\n\x1a\n", _WITH_PANDAS),
-    "MXNet RecordIO": Unread(
+    "7z": UnreadFormat("7z", rb"7z\xbc\xaf\x27\x1c", f"{_UNPACK}, with 7z x"),
+    "rar": UnreadFormat("rar", rb"Rar!\x1a\x07", f"{_UNPACK}, with unrar x"),
+    "lz4": UnreadFormat(
+        "lz4", rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", "Decompress it first, with lz4 -d"
+    ),
+    "Snappy": UnreadFormat("snappy sz", rb"\xff\x06\0\0sNaPpY", "Decompress it first"),
+    "Brotli": UnreadFormat("br", None, "Decompress it first, with brotli -d"),
+    "LZO": UnreadFormat("lzo", rb"\x89LZO\0", "Decompress it first, with lzop -d"),
+    "Unix compress": UnreadFormat("z", rb"\x1f\x9d\x90", "Decompress it first, with gzip -d"),
+    "Avro": UnreadFormat("avro", rb"Obj\x01", "Load it with Spark and convert the DataFrame"),
+    "Hadoop sequence": UnreadFormat(
+        "", rb"SEQ\x06", "Load it with Spark and convert the DataFrame"
+    ),
+    "spreadsheet": UnreadFormat("xlsx xlsm xlsb xls ods", None, "Save each sheet as CSV first"),
+    "HDF5": UnreadFormat("h5 hdf5 hdf", rb"\x89HDF\r\n\x1a\n", _WITH_PANDAS),
+    "MXNet RecordIO": UnreadFormat(
         "rec",
         rb"\x0a\x23\xd7\xce",
         "It isn't the RecordIO of ElasticDL: convert the files that it was packed from",
     ),
-    "SQLite": Unread("sqlite sqlite3", rb"SQLite format 3\0", "Read it with the SQLite plugin"),
-    "JSON document": Unread(
+    "SQLite": UnreadFormat(
+        "sqlite sqlite3", rb"SQLite format 3\0", "Read it with the SQLite plugin"
+    ),
+    "JSON document": UnreadFormat(
         "", None, "Rewrite it with one object on each line, as jq -c '.[]' does"
     ),
-    "Feather version 1": Unread("", rb"FEA1", "Save it again with pyarrow.feather first"),
+    "Feather version 1": UnreadFormat("", rb"FEA1", "Save it again with pyarrow.feather first"),
 }
 # One of these alone is a whole dataset, but a folder of them usually has a sample in each.
 UNREAD_ALONE = {
-    "NumPy": Unread("npy npz", rb"\x93NUMPY", _WITH_PANDAS),
-    "pickle": Unread("pkl pickle", None, _WITH_PANDAS),
-    "MATLAB": Unread("mat", rb"MATLAB \d", _WITH_PANDAS),
+    "NumPy": UnreadFormat("npy npz", rb"\x93NUMPY", _WITH_PANDAS),
+    "pickle": UnreadFormat("pkl pickle", None, _WITH_PANDAS),
+    "MATLAB": UnreadFormat("mat", rb"MATLAB \d", _WITH_PANDAS),
 }
 
 _ALL_UNREAD = UNREAD | UNREAD_ALONE
@@ -98,7 +105,7 @@ _JUNK_FOLDER_HINTS = re.compile(rb"\$|@|__M|m V")
 
 
 def split_suffix(name: str) -> tuple[str, str]:
-    """A name's stem, and the suffix that tells its format: `a/b` and `csv` of a/b.CSV.gz."""
+    """Split a name into its stem and its format's suffix: `a/b.CSV.gz` gives `a/b` and `csv`."""
     stem, dot, suffix = name.rpartition(".")
     if not dot or "/" in suffix:
         return name, ""
@@ -108,19 +115,20 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def is_plain_suffix(suffix: str) -> bool:
-    """Whether all files whose names end in this suffix are samples, as those in `jpg` are."""
+    """Return True for a suffix, such as `jpg`, that marks no document, table, archive or shard."""
     suffix = suffix.lower()
     is_known = suffix in _SUFFIXES or suffix in DOCUMENTS or suffix in (*_COMPRESSED, "zlib", "zz")
     return not is_known and "record" not in suffix
 
 
 def is_plain(name: str) -> bool:
-    """Whether a name rules out a document and a file of many records. This is the quick test."""
+    """Return True if a file's suffix alone shows that it is an ordinary sample. This is fast."""
     _, dot, suffix = name.rpartition(".")
     return bool(dot) and "/" not in suffix and is_plain_suffix(suffix)
 
 
 def kind_of_name(name: str) -> str | None:
+    """Return the kind that a file's suffix stands for, or None if the suffix tells nothing."""
     suffix = split_suffix(name)[1]
     if "record" in suffix or suffix in ("zlib", "zz"):
         return "dataset" if RECORD_NAME.search(name.lower()) else None
@@ -128,12 +136,12 @@ def kind_of_name(name: str) -> str | None:
 
 
 def kind_of_content(head: bytes) -> str | None:
-    """The kind of a binary table, or of an unread format, that begins with `head`."""
+    """Return the binary table format or unread format that begins with `head`, or else None."""
     return next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
 def json_lines_in(head: bytes) -> int:
-    """How many objects a text opens with, each on a line of its own: 0, 1, or 2 for more."""
+    """Count the one-line JSON objects that a text begins with: 0, 1, or 2 for two or more."""
     lines = head.removeprefix(b"\xef\xbb\xbf").lstrip().split(b"\n", 1)
     rest = lines[1].lstrip() if len(lines) > 1 else b""
     if not lines[0].startswith(b"{") or rest[:1] not in (b"", b"{"):
@@ -146,7 +154,7 @@ def json_lines_in(head: bytes) -> int:
 
 
 def is_note(name: str) -> bool:
-    """Whether a file is a README, a licence or the like."""
+    """Return True if a file is named like a README, a licence or a list of checksums."""
     is_text = (suffix := split_suffix(name)[1]) in DOCUMENTS or not suffix
     return is_text and _NOTE.fullmatch(name.rpartition("/")[2]) is not None
 
@@ -162,12 +170,12 @@ def is_beside_archives(name: str) -> bool:
 
 
 def is_junk(name: bytes) -> bool:
-    """Whether an operating system left this file, as Windows does Thumbs.db."""
+    """Return True for a file that an operating system left behind, such as `Thumbs.db`."""
     may_be = name[-4:].lower().endswith(_JUNK_HINTS) or _JUNK_FOLDER_HINTS.search(name)
     return bool(may_be and _JUNK.search(name.lower()))
 
 
 def unread_problem(name: str, kind: str) -> str:
-    """Why a file isn't read and what to do, as sentences without the last full stop."""
+    """Say why a file of an unread `kind` is refused and what to do, without the final full stop."""
     remedy = _ALL_UNREAD[kind].remedy
     return f"{name} is in a format that dataprep doesn't read: {kind}. {remedy}"

@@ -1,4 +1,4 @@
-"""The list of the files in one source, kept compact: an archive may hold many millions."""
+"""The list of the files in one source, stored compactly because an archive may hold millions."""
 
 from __future__ import annotations
 
@@ -26,11 +26,15 @@ class Packing(enum.IntEnum):
 
 
 class Member(NamedTuple):
-    """A file called `name`, of `size` bytes.
+    """One file of a source, and where its bytes lie.
 
-    archive_stamp: the stamp of the archive that holds it, if that lies among a folder's files.
-    split: its split, under `--split folders`.
-    rows, features: its rows of `--annotations`, and the features that they give it with no hook.
+    Attributes:
+        name: The file's name within the source.
+        path, offset: The place of its bytes, in the way that `packing` says.
+        archive_stamp: The stamp of the archive that holds it, if that archive lies in a folder.
+        split: Its split, under `--split folders`.
+        rows: Its rows of `--annotations`.
+        features: The features that those rows become when there is no hook.
     """
 
     name: str
@@ -49,7 +53,7 @@ _member = functools.partial(tuple.__new__, Member)
 
 
 class Members(list[Member]):
-    """A list that is pickled by columns, which is several times as fast."""
+    """A list of members that pickles column by column, which is several times as fast."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _members_of, tuple(zip(*self, strict=True))
@@ -60,7 +64,7 @@ def _members_of(*columns: Sequence[Any]) -> Members:
 
 
 class Place(NamedTuple):
-    """The fields that the members of one archive or folder share."""
+    """The fields of `Member` that all the files of one archive or folder share."""
 
     path: str
     packing: Packing = Packing.RANGE
@@ -68,11 +72,12 @@ class Place(NamedTuple):
 
 
 def is_dot_file(name: bytes) -> bool:
-    """Whether a file, or a folder above it, is hidden: macOS's `._x`, `.git/config`."""
+    """Return True if a file or a folder above it starts with a dot, as in `.git/config`."""
     return _DOT_FILE.search(b"/" + name) is not None
 
 
 def decode_name(name: bytes | bytearray) -> str:
+    """Decode a file name. Bytes that aren't UTF-8 survive, and `encode_name` restores them."""
     return name.decode("utf-8", "surrogateescape")
 
 
@@ -81,13 +86,13 @@ def encode_name(name: str) -> bytes:
 
 
 class ListingFullError(Exception):
-    """Ends a scan whose listing has as many members as were wanted."""
+    """Raised by `Listing.add` to end a scan once the listing has reached its limit."""
 
 
 class Listing:
-    """Members in their source's order, and how many other things were skipped, by reason.
+    """The members of one source in order, with counts of the skipped files by reason.
 
-    One thread may read it while another adds to it.
+    One thread may read a listing while another adds to it. `limit` is the most members to take.
     """
 
     def __init__(self, path: str, limit: int | None = None) -> None:
@@ -106,7 +111,7 @@ class Listing:
         return len(self._sizes) - len(self._removed)
 
     def enter(self, place: Place) -> None:
-        """Say where the members that are added from now on lie."""
+        """Set the place of the members that are added from now on."""
         if self._place_starts[-1] == len(self._sizes):
             self.places[-1] = place
         elif place != self.places[-1]:
@@ -122,13 +127,13 @@ class Listing:
         self._sizes.append(size)
 
     def remove(self, reasons: Mapping[int, str]) -> None:
-        """Count the members with these numbers as skipped. It is done once, to a whole listing."""
+        """Drop members by number, counting each under its reason. Call it once, after the scan."""
         assert not self._removed
         self._removed = [number - earlier for earlier, number in enumerate(sorted(reasons))]
         self.skipped.update(reasons.values())
 
     def names(self) -> Iterator[str]:
-        """The members' names, in a third of the time that `members` takes."""
+        """Yield the members' names, in a third of the time that `members` takes."""
         if self._removed:
             return (member.name for member in self.members())
         names, edges = self._names, itertools.pairwise(itertools.chain([0], self._name_ends))
@@ -138,6 +143,7 @@ class Listing:
         return next(self.members(number, number + 1))
 
     def members(self, start: int = 0, end: int | None = None) -> Iterator[Member]:
+        """Yield the members from number `start` up to `end`, not counting removed ones."""
         end = len(self) if end is None else end
         while start < end:
             removed = bisect.bisect(self._removed, start)
@@ -159,6 +165,6 @@ Admit = Callable[[Listing, bytes], bool]
 
 
 def path_of(source: str, member: Member) -> str:
-    """A file's place, for a message: its path, or its archive's with its own name added."""
+    """Return a member's path for messages. In an archive, that is the archive's plus its name."""
     holder = member.path if member.packing == Packing.LOOSE else source
     return storage.join(holder, member.name.removeprefix("./"))

@@ -1,4 +1,4 @@
-"""Gets a member's bytes, wherever they lie: in a tar, a zip or a file of their own."""
+"""Reads a member's bytes, whether they lie in a tar, in a zip or in a file of their own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _READ_AHEAD_BYTES = 128 << 10  # Small files share a system call.
 
 
 def open_member(member: Member, *, buffered: bool = True) -> BinaryIO:
-    """A member of any size as an open file."""
+    """Open a member of any size as a file."""
     if member.packing == Packing.ZIPPED:
         return open_zipped(member, storage.info(member.path))
     if member.packing == Packing.LOOSE:
@@ -28,7 +28,7 @@ def open_member(member: Member, *, buffered: bool = True) -> BinaryIO:
 
 
 class Loader:
-    """Loads members' bytes, keeping the file open between those that share it."""
+    """Loads members into memory, keeping an archive open from one of its members to the next."""
 
     def __init__(self) -> None:
         self._path = ""
@@ -38,10 +38,11 @@ class Loader:
 
     @staticmethod
     def stamp(member: Member) -> int:
-        """For a member of a folder, a number that changes when its file does. Otherwise 0."""
+        """Return a number that changes with a member's file in a folder, or else 0."""
         return member.offset if member.packing == Packing.LOOSE else member.archive_stamp
 
     def load(self, member: Member) -> bytes:
+        """Return a member's bytes. Refuse one that is too large, or changed since it was listed."""
         if member.size > MAX_RECORD_BYTES:
             raise UnreadableFileError(
                 f"{member.name} has {member.size:,} bytes, over the limit of "
@@ -59,6 +60,7 @@ class Loader:
         return data
 
     def load_sample(self, sample: Sample) -> dict[str, Any]:
+        """Return a sample as a row: `__key__`, and each file's bytes under its extension."""
         return {"__key__": sample.name} | {ext: self.load(m) for ext, m in sample.members.items()}
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from readers.wording import counted
 
 
 class Sample(NamedTuple):
-    """The files with the key `name`, by their extensions. The other fields are as in `Member`."""
+    """The files that share the key `name`, by extension. The other fields are as in `Member`."""
 
     name: str
     members: dict[str, Member]
@@ -30,20 +30,20 @@ Item = Member | Sample
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """The key, and the extension in lower case: all after the file name's first dot."""
+    """Split a name at the first dot of its last part, into the key and a lower-case extension."""
     folder, slash, file = name.rpartition("/")
     stem, _, extension = file.partition(".")
     return folder + slash + stem, extension.lower()
 
 
 class Grouper:
-    """Groups sources one after another, and refuses those that hold halves of samples."""
+    """Groups the files of each source in turn, and refuses samples that are split over sources."""
 
     def __init__(self) -> None:
         self.extensions: set[str] = set()
 
     def group(self, members: Iterable[Member], source: str) -> list[Sample]:
-        """One source's samples, in the order of their first files, which need not be adjacent."""
+        """Return a source's samples, ordered by first file. Their files may lie apart."""
         samples = _group(members, source)
         found = {extension for sample in samples for extension in sample.members}
         if found and self.extensions and found.isdisjoint(self.extensions):

@@ -1,4 +1,4 @@
-"""Lists the files of an archive: which are inputs, and with `nested`, those of archives in it."""
+"""Lists the files of a source that the reader's options select, also inside nested archives."""
 
 from __future__ import annotations
 
@@ -31,7 +31,14 @@ from readers.options import parse_flag, parse_list
 
 @dataclass(frozen=True)
 class FileSelection:
-    """The reader options that say which files are inputs. docs/sources.md describes them."""
+    """The reader options that choose which files are inputs.
+
+    Attributes:
+        nested: Whether archives inside the source are opened, and their files listed.
+        members: Globs, one of which a file's name must match. With none, all files are taken.
+        name_encoding: The encoding of the names that a zip doesn't mark as UTF-8.
+        dot_files: Whether dot files and system files are taken too.
+    """
 
     nested: bool = False
     members: tuple[str, ...] = ()
@@ -46,6 +53,7 @@ class FileSelection:
         name_encoding: str = "utf-8",
         dot_files: bool | str = False,
     ) -> FileSelection:
+        """Build a selection from options that may be text, as on the command line."""
         return cls(
             parse_flag("nested", nested),
             tuple(parse_list(members)),
@@ -58,6 +66,7 @@ class FileSelection:
         return {k: value for k, value in vars(self).items() if value != getattr(FileSelection, k)}
 
     def reason_to_skip(self, name: bytes) -> str | None:
+        """Return the reason under which a file is skipped, or None if it is selected."""
         if not self.dot_files:
             if is_dot_file(name):
                 return "dot files"
@@ -68,12 +77,14 @@ class FileSelection:
         return None
 
     def admit(self, listing: Listing, name: bytes) -> bool:
+        """Return True if a file is selected. Otherwise count it in `listing` as skipped."""
         if reason := self.reason_to_skip(name):
             listing.skipped[reason] += 1
         return reason is None
 
 
 def parse_encoding(option: str, name: str) -> str:
+    """Return the standard name of a text encoding, or raise an error that names `option`."""
     try:
         "".encode(name)
         return codecs.lookup(name).name.removesuffix("-sig")
@@ -84,15 +95,17 @@ def parse_encoding(option: str, name: str) -> str:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a name fits one of the globs, each of which may leave out the leading folders."""
+    """Return True if a name matches one of the globs. A glob may leave out leading folders."""
     return any(fnmatch.fnmatchcase(f"/{name}", f"*/{p.removeprefix('./')}") for p in patterns)
 
 
 class SourceScanner:
-    """Fills one source's listing.
+    """Fills the listing of one source.
 
-    spool: names a new file, for a copy of what can't be read by offset where it lies.
-    admit: as `Selection.admit`, which is the default.
+    Args:
+        spool: Returns the path of a new temporary file, for a copy of an archive that can't be read
+            by offset where it lies.
+        admit: Decides which files are listed, in place of `selection.admit`.
     """
 
     def __init__(
@@ -107,24 +120,25 @@ class SourceScanner:
         self._outermost, self._unpacked = storage.FileInfo("", 0, ""), 0
 
     def add_archive(self, path: str, kind: str, folder: str = "") -> None:
-        """List a whole source. With `nested`, the files at its top are put in `folder`."""
+        """List a tar or a zip. With `nested`, the files at its top get the prefix `folder`."""
         if not self._selection.nested:
-            self._list(path, None, kind, self._listing, self._admit)
+            self._list_archive(path, None, kind, self._listing, self._admit)
             return
         self._outermost = storage.info(path)
-        for member in self._members(path, None, kind):
+        for member in self._members_of_archive(path, None, kind):
             is_at_top = "/" not in member.name.removeprefix("./")
             prefix = folder if is_at_top and not _is_archive(member.name) else ""
             self._add(member, prefix, path, 1, 0)
 
     def add_loose(self, member: Member) -> None:
-        """List a file of a folder, or with `nested`, the files in it if it is an archive."""
+        """List one file of a folder. With `nested`, list an archive's files in its place."""
         if self._selection.nested:
             path = storage.join(member.path, member.name)
             self._outermost, self._unpacked = storage.FileInfo(path, member.size, ""), 0
         self._add(member, "", member.path, 0, Loader.stamp(member))
 
     def _add(self, member: Member, prefix: str, holder: str, depth: int, stamp: int) -> None:
+        """List a member, or the files inside it. `holder` names the archive or folder it is in."""
         name = prefix + member.name.removeprefix("./") if prefix else member.name
         kind = self._selection.nested and _is_archive(name) and kinds.kind_of_name(name)
         if not kind or is_dot_file(encode_name(name)):
@@ -138,18 +152,20 @@ class SourceScanner:
                 f"{source} is an archive inside {depth} others, and --nested reads "
                 f"{MAX_ARCHIVE_DEPTH} deep. Unpack the outer ones first."
             )
-        for inner in self._members(source, member, kind):
+        for inner in self._members_of_archive(source, member, kind):
             self._add(inner, f"{kinds.split_suffix(name)[0]}/", source, depth + 1, stamp)
 
-    def _members(self, source: str, archive: Member | None, kind: str) -> Iterable[Member]:
-        """All the files of an archive: a whole file, or a member of another."""
+    def _members_of_archive(
+        self, source: str, archive: Member | None, kind: str
+    ) -> Iterable[Member]:
+        """Yield all the files of `archive`, or with None, those of the file at `source`."""
         listing = Listing(source)
         if archive is None or archive.packing == Packing.LOOSE:
-            self._list(source, None, kind, listing, _admit_all)
+            self._list_archive(source, None, kind, listing, _admit_all)
         else:
             if archive.packing == Packing.ZIPPED or kind == "zip":
                 archive = copy_member(archive, self._spool())
-            self._list(source, archive, kind, listing, _admit_all)
+            self._list_archive(source, archive, kind, listing, _admit_all)
         self._listing.skipped.update(listing.skipped)
         is_in_place = archive is not None and listing.places == [Place(source)]
         for member in listing.members():
@@ -161,7 +177,7 @@ class SourceScanner:
             check_inflation(self._outermost.path, self._outermost.size, self._unpacked)
             yield member
 
-    def _list(
+    def _list_archive(
         self,
         source: str,
         member: Member | None,

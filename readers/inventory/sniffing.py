@@ -20,7 +20,10 @@ _JSON_HEAD_BYTES, _LONGEST_FIRST_LINE = 64 << 10, 256 << 20
 
 
 def record_format(path: str) -> str | None:
-    """The format of a record file. Its name decides if its first bytes don't, as when damaged."""
+    """Return a shard's format from its first bytes, or else from its name, or else None.
+
+    An empty file counts as a shard with no records.
+    """
     with storage.open_read(path, buffered=False) as file:
         head = file.read(HEAD_BYTES)
     if format := format_of(head):
@@ -35,12 +38,13 @@ def record_format(path: str) -> str | None:
 
 
 def archive_kind(path: str) -> str | None:
-    """Whether a file is a tar or a zip, by its name or else by its first bytes."""
+    """Return "tar" or "zip" for an archive, by its name or else its first bytes, or else None."""
     kind = kinds.kind_of_name(path) or _kind_of_content(StoredFile(path, 0, ""))
     return kind if kind in kinds.ARCHIVES else None
 
 
 def kind_of_file(file: StoredFile) -> str:
+    """Return the kind of a file. It is "folder" for one that can only be served whole."""
     kind = kinds.kind_of_name(file.path)
     if kind in (*kinds.ARCHIVES, *kinds.TABLES):
         return kind
@@ -55,6 +59,7 @@ def kind_of_file(file: StoredFile) -> str:
 
 
 def _kind_of_content(file: StoredFile) -> str | None:
+    """Return the kind that a file's first bytes show, or None if they show none."""
     has_suffix = kinds.split_suffix(file.path)[1]
     with file.open(buffered=False, seeks=False) as stream:
         head = stream.read(HEAD_BYTES)
@@ -76,6 +81,7 @@ def _kind_of_content(file: StoredFile) -> str | None:
 
 
 def _kind_of_json(file: StoredFile) -> str:
+    """Return "jsonl", `ONE_OBJECT` or `JSON_DOCUMENT` for JSON text, or else "folder"."""
     try:
         with file.open_inflated() as stream:
             head = stream.readline(_LONGEST_FIRST_LINE)
@@ -90,7 +96,7 @@ def _kind_of_json(file: StoredFile) -> str:
 
 
 def is_one_nested_line(file: StoredFile) -> bool:
-    """Whether a file is what `json.dump` makes of a whole dataset."""
+    """Return True if a file is one line of nested JSON, as `json.dump` writes a whole dataset."""
     with file.open_inflated() as stream:
         line = stream.readline(_LONGEST_FIRST_LINE)
         is_all = not stream.read(_JSON_HEAD_BYTES).strip()

@@ -1,4 +1,4 @@
-"""A table's file, which may lie inside a tar or a zip, and is opened the same way if it does."""
+"""Opens a table's file in the same way whether it lies in a folder, in a tar or in a zip."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _scratch = Scratch()
 
 
 class Archive(NamedTuple):
-    """An archive, with all that it takes to list it again."""
+    """An archive and the options it was listed with, so that any process can list it again."""
 
     file: storage.FileInfo
     kind: str
@@ -27,7 +27,10 @@ class Archive(NamedTuple):
 
 
 class StoredFile(NamedTuple):
-    """A `FileInfo` that can open itself. In an archive, its path is the archive's and its name."""
+    """A file that can be opened wherever it lies. Its first three fields are a `FileInfo`'s.
+
+    For a file inside an archive, `path` is the archive's path followed by the member's name.
+    """
 
     path: str
     size: int
@@ -37,15 +40,16 @@ class StoredFile(NamedTuple):
 
     @classmethod
     def of(cls, path: str, member: Member, archive: Archive | None = None) -> StoredFile:
+        """Describe a member of a listing as a stored file called `path`."""
         return cls(path, member.size, archive.file.stamp if archive else "", member, archive)
 
     @property
     def is_stream(self) -> bool:
-        """Whether seeking in it means reading it from the start."""
+        """Whether seeking in the file means inflating it from the start, as in a zip."""
         return self.member is not None and self.member.packing == Packing.ZIPPED
 
     def open(self, *, buffered: bool = True, seeks: bool = True) -> BinaryIO:
-        """Its stored bytes. Without `seeks`, a zip's member isn't copied to a file first."""
+        """Open the stored bytes. With `seeks`, a zip's member is first copied to a local file."""
         if (member := self.member) is None:
             return storage.open_read(self.path, buffered=buffered)
         archive = self.archive
@@ -57,9 +61,11 @@ class StoredFile(NamedTuple):
         return open_member(member, buffered=buffered)
 
     def open_inflated(self) -> BinaryIO:
+        """Open the file for reading from its start, decompressed if it is compressed."""
         return inflate(self.open(seeks=False), self.path)
 
     def check_unchanged(self) -> None:
+        """Raise `DataprepError` if the file or its archive has changed since it was listed."""
         if self.member and not self.archive:
             return
         file = self.archive.file if self.archive else storage.FileInfo(*self[:3])
@@ -72,6 +78,7 @@ class StoredFile(NamedTuple):
 
 @functools.cache
 def list_archive(archive: Archive) -> Listing:
+    """List an archive's selected files, once in each process."""
     listing = Listing(archive.file.path)
     SourceScanner(listing, archive.selection, _scratch).add_archive(archive.file.path, archive.kind)
     return listing

@@ -1,8 +1,8 @@
-"""ODPS (MaxCompute) tables, through pyodps and its Arrow tunnel.
+"""Reads and writes ODPS (MaxCompute) tables, through pyodps and its Arrow tunnel.
 
-`reader` and `upload` are the two directions. `catalog` plans a table's partitions, `sql` runs
-statements, and `download` gets the rows of either. `service` owns the client, its retries and its
-errors, and `types` corrects what pyodps makes of each column type.
+`reader` reads and `upload` writes. `catalog` lists and counts a table's partitions, `sql` runs
+statements, and `download` fetches the rows of either. `service` owns the client, its retries and
+its errors, and `types` maps column types to Arrow.
 """
 
 from readers.errors import require

@@ -1,4 +1,4 @@
-"""`odps://project/[schema/]table?partition=...`, and which partitions it selects."""
+"""Parses `odps://project/[schema/]table?partition=...` URLs, and matches partitions to them."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ Partition = dict[str, str]
 
 @dataclass(frozen=True)
 class Address:
-    """A table. An empty `project` stands for the one in the environment.
+    """The project, schema and name of a table.
 
-    The address of a query has only a project.
+    An empty `project` stands for the one in the environment. A query's address has only a project.
     """
 
     project: str
@@ -32,11 +32,12 @@ class Address:
         return "odps://" + "/".join(filter(None, (self.project, self.schema, self.table)))
 
     def with_partition(self, partition: Partition) -> str:
+        """Return the URL of one partition, or of the table if `partition` is empty."""
         return f"{self}?partition={spec_of(partition)}" if partition else str(self)
 
 
 def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
-    """The table, and the values of `partition` and of the other `options` in the query."""
+    """Return a URL's address, and the values of `partition` and of `options` after its `?`."""
     match = _URL.fullmatch(url)
     if not match or not (match[3] or "query" in options):
         if "@" in url:
@@ -61,7 +62,11 @@ def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
 
 @dataclass(frozen=True)
 class OdpsSource:
-    """What a reader is to read. `partitions` are patterns; none stands for all."""
+    """What a reader reads: a table's partitions, perhaps filtered by `where`, or a `query`.
+
+    `partitions` are patterns, and an empty list selects all. `instance` names an earlier run of the
+    SQL.
+    """
 
     address: Address
     partitions: list[Partition]
@@ -73,7 +78,7 @@ class OdpsSource:
 def parse_source(
     uri: str | Sequence[str], partition: str | Sequence[str], **options: str | None
 ) -> OdpsSource:
-    """A source from its URLs and the reader's options. Each option may be in a URL instead."""
+    """Combine URLs and reader options into one source. Each option may be given in either."""
     urls = [parse_url(url, *options) for url in source_list(uri)]
     address, first = urls[0]
     specs = [spec for _, query in urls for spec in query["partition"]]
@@ -104,7 +109,7 @@ def parse_source(
 
 
 def parse_partition(text: str) -> Partition:
-    """`ds=1,region=a`, with commas or slashes, and with or without quotes round the values."""
+    """Parse `ds=1,region=a`. Slashes may replace the commas, and values may be quoted."""
     partition = {}
     for item in re.split(r"[,/](?=[^,/=]*=)", text):
         key, _, value = item.partition("=")
@@ -119,10 +124,12 @@ def parse_partition(text: str) -> Partition:
 
 
 def spec_of(partition: Partition) -> str:
+    """Format a partition as `ds=1,region=a`."""
     return ",".join(f"{key}={value}" for key, value in partition.items())
 
 
 def check_keys(address: Address, partition: Partition, keys: Sequence[str]) -> None:
+    """Refuse a partition with a key that is not among the table's `keys`."""
     for key in partition:
         if key not in keys:
             known = f"Its partition keys are: {', '.join(keys)}." if keys else "It has none."
@@ -130,4 +137,5 @@ def check_keys(address: Address, partition: Partition, keys: Sequence[str]) -> N
 
 
 def selects(wanted: Partition, partition: Mapping[str, str]) -> bool:
+    """Return True if a partition's values match all the glob patterns in `wanted`."""
     return all(fnmatch.fnmatchcase(partition[key], pattern) for key, pattern in wanted.items())

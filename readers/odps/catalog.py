@@ -1,7 +1,7 @@
-"""Plans the reading of a table through the table tunnel: its partitions, their rows and sessions.
+"""Lists a table's partitions and counts their rows, for reading through the table tunnel.
 
-The service allows a table 200 new sessions in five minutes. So a partition's rows are counted from
-the table's statistics where it has them, and its session is left to the task that reads it.
+The service allows a table 200 new sessions in five minutes. So rows are counted from the table's
+statistics where it has them, and a partition's session is started by the task that reads it.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _REQUESTS_AT_ONCE = 8
 
 
 class ListedPartition(NamedTuple):
-    """A snapshot whose rows aren't counted yet, and pyodps's partition, if it is one."""
+    """A partition whose rows aren't counted yet. `described` has its statistics, if used."""
 
     snapshot: Snapshot
     described: PyodpsPartition | None = None
@@ -36,7 +36,7 @@ class ListedPartition(NamedTuple):
 def list_partitions(
     service: Service, table: Table, wanted: Sequence[Partition]
 ) -> list[ListedPartition]:
-    """The wanted partitions, or all, in natural order. A table without any is one."""
+    """List the wanted partitions, or all, in natural order. An unpartitioned table is one."""
     address = service.address
 
     def fetch() -> list[ListedPartition]:
@@ -65,10 +65,10 @@ def count_rows(
     columns: SqlColumns,
     stop: threading.Event | None = None,
 ) -> Snapshot:
-    """The snapshot with its row count: that of the statistics, or else a new session's.
+    """Return a partition's snapshot with its row count, from statistics or else a new session.
 
-    A task checks the count when it starts its session. No task would check a count of 0, so that
-    is believed only of a partition without bytes.
+    A task checks the count when it starts its session. No task would check a count of 0, so that is
+    believed only of a partition without bytes.
     """
     snapshot, described = listed
     if described is not None:
@@ -79,10 +79,13 @@ def count_rows(
     return counted_by_session(service, snapshot, stop)
 
 
-def several_at_once(
+def request_concurrently(
     request: Callable[[T, threading.Event], Snapshot], items: Iterable[T]
 ) -> list[Snapshot]:
-    """`request(item, stop)` for each item, in order. `stop` is set when any has failed."""
+    """Call `request(item, stop)` for each item on threads, and return the results in order.
+
+    The event `stop` is set as soon as one request fails.
+    """
     pool, stop = ThreadPoolExecutor(_REQUESTS_AT_ONCE), threading.Event()
     try:
         futures = [pool.submit(request, item, stop) for item in items]

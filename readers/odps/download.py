@@ -1,4 +1,4 @@
-"""The download session of a partition or of a query's result, and exact ranges of rows from it."""
+"""Starts download sessions, and reads exact ranges of rows from them through any failure."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from odps.tunnel import InstanceDownloadSession, TableDownloadSession
 from readers.errors import DataprepError
 from readers.odps.address import Partition, spec_of
 from readers.odps.private import keep_columns, keep_null_timestamps
-from readers.odps.service import BadStream, Service, ServiceError, changed
+from readers.odps.service import BadStream, Service, ServiceError, changed_error
 from readers.odps.sql import Instance
 
 _SESSION_TIMEOUT_SECONDS = 600
@@ -29,10 +29,16 @@ Stamp = tuple[float | None, ...]
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A partition, a table without any, or an `instance`'s result, as the job was planned on it.
+    """A partition, an unpartitioned table or a query's result, as it was when the job was planned.
 
-    stamp: when it was created and last written. size: its stored, compressed bytes.
-    session_id: the session that all processes share. Without one, each that reads starts its own.
+    Attributes:
+        stamp: The times of its creation and of its last write.
+        size: Its stored, compressed bytes.
+        count: Its number of rows.
+        counted_by_statistics: Whether `count` comes from the table's statistics, not a session.
+        session_id: The session that all processes share. With None, each starts its own.
+        instance: The run of SQL whose result this is, if it is one.
+        token: Identifies the snapshot across its pickled copies.
     """
 
     partition: Partition
@@ -47,12 +53,14 @@ class Snapshot:
 
     @classmethod
     def of(cls, partition: Partition, described: Table | PyodpsPartition) -> Snapshot:
-        """`described` is pyodps's table or partition."""
+        """Take the stamp and size of a table or partition from pyodps's description of it."""
         return cls(partition, _stamp(described), described.size or 0)
 
 
 @dataclass
 class _OwnSession:
+    """The session that this process started for a snapshot, and the lock for starting it."""
+
     id: str | None = None
     starting: threading.Lock = field(default_factory=threading.Lock)
 
@@ -65,7 +73,7 @@ _own_sessions: dict[str, _OwnSession] = {}
 def counted_by_session(
     service: Service, snapshot: Snapshot, stop: threading.Event | None = None
 ) -> Snapshot:
-    """The snapshot with a new session, and that session's row count and columns."""
+    """Start a session, and return the snapshot with that session's ID, row count and columns."""
     place = service.address.with_partition(snapshot.partition)
     session = service.call(
         lambda: _open_session(service, snapshot, None), place, stop=stop, waits_for_quota=True
@@ -78,7 +86,7 @@ def counted_by_session(
 def start_session(
     service: Service, snapshot: Snapshot, stop: threading.Event | None = None
 ) -> Snapshot:
-    """The snapshot with a new session, which is sound only if the rows are still those planned."""
+    """Return the snapshot with a new session. Refuse if its rows have changed since planning."""
     place = service.address.with_partition(snapshot.partition)
 
     def stamp_now() -> Stamp:
@@ -91,7 +99,7 @@ def start_session(
     now = counted_by_session(service, snapshot, stop)
     stamp = () if snapshot.instance else service.call(stamp_now, place, stop=stop)
     if (stamp, now.columns) != (snapshot.stamp, snapshot.columns):
-        raise changed(place)
+        raise changed_error(place)
     if now.count != snapshot.count:
         raise DataprepError(
             f"{place} has {now.count:,} rows, and the job was planned on {snapshot.count:,}. "
@@ -102,7 +110,10 @@ def start_session(
 
 
 class Download:
-    """Reads the named columns, which must be in the table's order: the tunnel sends no names."""
+    """Reads ranges of rows of one snapshot.
+
+    `names` are the columns to read. They must be in the table's order, since the tunnel sends none.
+    """
 
     def __init__(self, service: Service, snapshot: Snapshot, names: Sequence[str]) -> None:
         self._service, self._snapshot, self._names = service, snapshot, list(names)
@@ -111,7 +122,7 @@ class Download:
         self._session: DownloadSession | None = None
 
     def batches(self, start: int, end: int, compress: bool) -> Iterator[pa.RecordBatch]:
-        """Rows `start` to `end`. After a failure, a new request starts at the next row."""
+        """Yield the rows from `start` up to `end`. After a failure, resume at the next row."""
         if start < end and self._session_id() is None:
             self._replace_session(None)
         stream: Any = None
@@ -159,6 +170,7 @@ class Download:
         return self._own.id or self._snapshot.session_id
 
     def _attach(self, session_id: str | None) -> DownloadSession:
+        """Return pyodps's handle on an existing session, narrowed to the columns that are read."""
         session = self._session
         if session is None or session.id != session_id:
             session = _open_session(self._service, self._snapshot, session_id)
@@ -169,12 +181,14 @@ class Download:
         return session
 
     def _replace_session(self, old_id: str | None) -> None:
+        """Start a session in place of `old_id`, unless another thread has done so."""
         with self._own.starting:
             if self._session_id() == old_id:  # Otherwise another thread has done it.
                 self._own.id = start_session(self._service, self._snapshot).session_id
 
 
 def _open_session(service: Service, snapshot: Snapshot, session_id: str | None) -> DownloadSession:
+    """Attach to the session `session_id`, or with None start a new one."""
     options = {"download_id": session_id, "timeout": _SESSION_TIMEOUT_SECONDS}
     if instance := snapshot.instance:
         # With `limit`, the service would silently serve only the first 10,000 rows.
@@ -190,5 +204,5 @@ def _stamp(described: Table | PyodpsPartition) -> Stamp:
 
 
 def columns_of(schema: TableSchema) -> SqlColumns:
-    """The name and the SQL type of each column but the partition keys."""
+    """Return the name and SQL type of each column except the partition keys."""
     return tuple((column.name, str(column.type)) for column in schema.simple_columns)

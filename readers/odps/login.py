@@ -1,4 +1,4 @@
-"""Endpoints and credentials from the environment, and how they reach other processes."""
+"""Reads endpoints and credentials from the environment, and carries them to other processes."""
 
 from __future__ import annotations
 
@@ -69,6 +69,7 @@ class Login:
         return vars(self) | {"_keys": self._keys if send else None, "_received": send}
 
     def account(self) -> accounts.BaseAccount:
+        """Build the pyodps account that signs requests."""
         if os.path.isfile(os.environ.get(_STS_FILE, "")):
             return _account_in_file()
         keys = self._keys = self._keys or _keys_in_environment()
@@ -77,13 +78,14 @@ class Login:
         return accounts.CloudAccount(keys.access_id, keys.secret)
 
     def redact(self, text: str) -> str:
-        """The service quotes the access ID in some of its errors."""
+        """Replace the credentials in a text with `***`. Some service errors quote the access ID."""
         for secret in filter(None, vars(self._keys).values() if self._keys else ()):
             text = text.replace(secret, "***")
         return text
 
 
 def _setting(*names: str) -> str | None:
+    """Return the value of environment variables that mean the same. Refuse two that differ."""
     values = {value for name in names if (value := os.environ.get(name, "").strip())}
     if len(values) > 1:
         raise DataprepError(f"{' and '.join(names)} are both set, and differ. Unset one.")
@@ -102,7 +104,7 @@ def _endpoint(*names: str) -> str | None:
 
 
 def _account_in_file() -> accounts.StsAccount:
-    """An account that reads its file again when the token expires."""
+    """Build an account from the STS file, which it reads again when the token expires."""
     try:
         with hiding_secrets():
             account = accounts.StsAccount.from_environments()

@@ -1,7 +1,7 @@
-"""All that we use of pyodps beyond its documented API, and the one private name of pyspark's.
+"""Holds every use of pyodps's undocumented API, and the one use of pyspark's.
 
-A missing name is an error on import: an override that pyodps no longer calls would otherwise do
-nothing, unnoticed. `tests/readers/odps/test_private.py` holds what each is expected to do.
+A missing name is an error on import, because an override that pyodps no longer calls would
+otherwise do nothing, unnoticed. `tests/readers/odps/test_private.py` tests what each must do.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from readers.errors import DataprepError
 
 
 def internal(name: str) -> Any:
-    """The object at `module:attribute` in pyodps."""
+    """Return the pyodps object at `module:attribute`, or say that this version lacks it."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -57,7 +57,7 @@ def _our_options() -> Any:
 
 @contextlib.contextmanager
 def own_options() -> Iterator[None]:
-    """Our settings, for this thread and block only: the user's code may use pyodps too.
+    """Apply our pyodps settings to this thread for one block, since user code may use pyodps too.
 
     `option_context` does the same, but copies every option each time, and this runs for each batch.
     """
@@ -70,7 +70,7 @@ def own_options() -> Iterator[None]:
 
 
 class NotRetried(odps.errors.ODPSError):
-    """Carries an error past pyodps's own retries, which on a 429 never end."""
+    """Wraps an error to carry it past pyodps's own retries, which on a 429 never end."""
 
     def __init__(self, original: Exception) -> None:
         super().__init__("", status_code=400)
@@ -90,7 +90,7 @@ class _TunnelClient(_RestClient):  # type: ignore[misc, valid-type]
 
 @functools.cache
 def without_retries(tunnel_class: type) -> type:
-    """A tunnel class whose requests are made once, and fail with `NotRetried`."""
+    """Return a subclass of a tunnel that makes each request once, and fails with `NotRetried`."""
 
     def client(tunnel: Any) -> Any:
         theirs = _tunnel_rest.fget(tunnel)
@@ -103,14 +103,15 @@ def without_retries(tunnel_class: type) -> type:
 
 
 def keep_columns(session: Any, names: Sequence[str]) -> None:
-    """Hide a session's other columns: pyodps wants an Arrow type for each, read or not."""
+    """Narrow a session's schema to `names`, since pyodps fails on unread columns of other types."""
     session.schema = odps.types.OdpsSchema([session.schema[name] for name in names])
 
 
 def keep_null_timestamps(stream: Any) -> None:
-    """A query's TIMESTAMP arrives as seconds and nanoseconds, which pyodps joins wrongly.
+    """Replace pyodps's faulty conversion of a query's TIMESTAMP columns in this stream.
 
-    It makes a null 1970, and lets a time outside the years 1678 to 2261 wrap around.
+    They arrive as seconds and nanoseconds. pyodps turns a null into 1970, and lets a time outside
+    the years 1678 to 2261 wrap around.
     """
     stream._convert_struct_timestamps = _join_timestamps
 
@@ -132,6 +133,9 @@ def _join_timestamps(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch
 
 
 def spark_is_running() -> bool:
-    """pyspark has no public way to ask, and `dataprep.spark` lies above this package."""
+    """Return True if this process has an active Spark context.
+
+    pyspark has no public way to ask, and `dataprep.spark` lies above this package.
+    """
     pyspark = sys.modules.get("pyspark")
     return pyspark is not None and pyspark.SparkContext._active_spark_context is not None

@@ -14,10 +14,10 @@ from readers.base import Task, Unit, check_range, cut_shard, digest
 from readers.errors import DataprepError, UsageError
 from readers.odps import sql
 from readers.odps.address import Address, check_keys, parse_source
-from readers.odps.catalog import ListedPartition, count_rows, list_partitions, several_at_once
+from readers.odps.catalog import ListedPartition, count_rows, list_partitions, request_concurrently
 from readers.odps.download import Download, Snapshot, columns_of, counted_by_session, start_session
 from readers.odps.login import Login
-from readers.odps.service import DEFAULT_RETRIES, Service, changed
+from readers.odps.service import DEFAULT_RETRIES, Service, changed_error
 from readers.odps.types import arrow_type
 from readers.options import parse_count, parse_flag, parse_list
 from readers.tables.base import TableReader, check_columns
@@ -33,16 +33,40 @@ _planning = threading.RLock()
 
 
 class OdpsReader(TableReader):
-    """Reads `odps://project/[schema/]table[?partition=...]`, with the environment's credentials.
+    """Serves the rows of an ODPS table or query, with the credentials in the environment.
 
-    partition: one or more of `key=value[,key=value]`; values may be patterns. All by default.
-    where: a SQL condition that the rows must meet.
-    query: a SELECT statement to read instead of a table. The URL is then `odps://project`.
-    instance: the ID of an earlier run of the same SQL, whose result is read again.
-    binary_columns: STRING columns to serve as bytes, because they aren't UTF-8.
-    compress: have the service compress what it sends.
-    retries: how often a request that fails, with no row gained, is made again.
-    listed_counts: take the partitions' row counts from the table's statistics.
+    `readers.open_reader` returns one for an `odps://` URL. docs/odps.md lists the environment
+    variables.
+
+    Args:
+        uri: `odps://project/[schema/]table[?partition=...]`, or several partitions' URLs.
+        columns: The columns to serve, in this order. By default all are served.
+        partition: One or more of `key=value[,key=value]`, whose values may be glob patterns. By
+            default all partitions are read.
+        as_vector: Whether `read_records` gives each row as one float32 vector, as ElasticDL does.
+        binary_columns: STRING columns to serve as bytes, because they aren't UTF-8.
+        compress: Whether the service compresses what it sends.
+        retries: How often a request that fails without giving a row is made again.
+        where: A SQL condition that the rows must meet.
+        query: A SELECT statement to read instead of a table. The URL is then `odps://project`.
+        instance: The ID of an earlier run of the same SQL, whose result is read again.
+        listed_counts: Whether the partitions' row counts come from the table's statistics, which
+            saves a session for each.
+
+    Raises:
+        DataprepError: If the URL or an option is wrong, the endpoint or credentials are missing,
+            the service refuses, or a column has a type that the Arrow tunnel can't send.
+
+    Example:
+        Reading needs the service, so the first two statements are not run as a test. The URL and
+            options are checked before any connection is made.
+
+        >>> from readers.odps import OdpsReader
+        >>> reader = OdpsReader("odps://shop/sales", partition="ds=2024*")  # doctest: +SKIP
+        >>> rows = list(reader.read_records(reader.tasks()[0]))  # doctest: +SKIP
+        >>> OdpsReader("odps://shop")
+        Traceback (most recent call last):
+        readers.errors.UsageError: odps://shop names no table. ...
     """
 
     def __init__(
@@ -80,7 +104,7 @@ class OdpsReader(TableReader):
         if self._source.query is None:
             self._describe_table()
         else:  # Only its result tells a query's columns.
-            result = self._result_of(sql.users_query(self._source.query, self._address.project))
+            result = self._result_of(sql.parse_query(self._source.query, self._address.project))
             self._describe_columns(dict(result.columns))
             self._planned = {str(self._address): result}
 
@@ -88,12 +112,12 @@ class OdpsReader(TableReader):
         return f"OdpsReader({str(self._address)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Copies share the plan, and the sessions of the partitions that several tasks read."""
+        """Plan the job and start the shared sessions, so that every pickled copy uses the same."""
         with _planning:
             planned, service = self._snapshots(), self._service
-            shared = self._largest(self._asked_task_rows or self._task_rows)
+            shared = self._shards_sharing_sessions(self._asked_task_rows or self._task_rows)
             names = [name for name in planned if name in shared and not planned[name].session_id]
-            started = several_at_once(
+            started = request_concurrently(
                 lambda n, stop: start_session(service, planned[n], stop), names
             )
             planned.update(zip(names, started, strict=True))
@@ -107,7 +131,7 @@ class OdpsReader(TableReader):
         self._limit = records
 
     def expect_only(self, shard_names: Collection[str]) -> None:
-        """Plan only these partitions, if none is planned yet."""
+        """Plan only these partitions. This has no effect once the plan is made."""
         self._only = set(shard_names)
 
     def source_schema(self) -> pa.Schema:
@@ -121,7 +145,7 @@ class OdpsReader(TableReader):
         # The times are to the second, so the size may tell two writes apart where they don't.
         return [
             Unit(name, digest([one.stamp, one.size, types]) if all(one.stamp) else "")
-            for name, (one, _) in self._listed().items()
+            for name, (one, _) in self._listed_partitions().items()
         ]
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
@@ -136,14 +160,18 @@ class OdpsReader(TableReader):
             task
             for name, (first, count) in self.create_shards().items()
             for task in cut_shard(
-                name, first, count, self._task_rows if name in self._cut else None
+                name, first, count, self._task_rows if name in self._divided_shards else None
             )
         ]
 
     def fingerprint(self) -> str:
         snapshots = self._snapshots().items()
         shards = [(name, one.instance or one.stamp, one.count) for name, one in snapshots]
-        whole = [n for n, one in snapshots if one.count > self._task_rows and n not in self._cut]
+        whole = [
+            n
+            for n, one in snapshots
+            if one.count > self._task_rows and n not in self._divided_shards
+        ]
         return digest([shards, self.metadata.column_dtypes, self._task_rows, *whole])
 
     def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
@@ -156,14 +184,14 @@ class OdpsReader(TableReader):
         size = max(1, min(_MOST_ROWS_PER_BATCH, self._task_rows // 4))
         if not stored:
             for start in range(task.start, task.end, size):
-                yield self._typed({}, min(size, task.end - start), snapshot, schema)
+                yield self._build_batch({}, min(size, task.end - start), snapshot, schema)
             return
         download = self._downloads.setdefault(
             task.shard_name, Download(self._service, snapshot, stored)
         )
-        for batch in _in_sizes(download.batches(task.start, task.end, self._compress), size):
+        for batch in _rebatch(download.batches(task.start, task.end, self._compress), size):
             columns = dict(zip(stored, batch.columns, strict=True))
-            yield self._typed(columns, batch.num_rows, snapshot, schema)
+            yield self._build_batch(columns, batch.num_rows, snapshot, schema)
 
     def _read_as(self) -> str:
         return "rows from ODPS"
@@ -177,11 +205,12 @@ class OdpsReader(TableReader):
 
     @property
     def vector_columns(self) -> list[str]:
-        """The columns of a row as ElasticDL gives it: without partition keys, unless named."""
+        """The columns of a row as ElasticDL gives it, with partition keys only if named."""
         names = self.schema.names
         return self.columns or [name for name in names if name not in self._keys]
 
     def _describe_table(self) -> None:
+        """Fetch the table's columns and partition keys, and decide whether reading needs SQL."""
         source, table = self._source, self._service.describe()
         self._keys = {one.name: str(one.type) for one in table.table_schema.partitions or ()}
         for wanted in source.partitions:
@@ -196,6 +225,7 @@ class OdpsReader(TableReader):
             raise UsageError(f"{self._address} is read without SQL. Leave `instance` out.")
 
     def _describe_columns(self, types: dict[str, str]) -> None:
+        """Set the source's schema from SQL types. Refuse a selected column that can't be sent."""
         check_columns([*(self.columns or ()), *self._binary_columns], list(types))
         fields = {}
         for name, sql_type in types.items():
@@ -211,7 +241,8 @@ class OdpsReader(TableReader):
     def _arrow_type(self, name: str, sql_type: str) -> pa.DataType | None:
         return arrow_type(sql_type, text_as_bytes=name in self._binary_columns)
 
-    def _listed(self) -> dict[str, ListedPartition]:
+    def _listed_partitions(self) -> dict[str, ListedPartition]:
+        """Return the selected partitions by shard name, listing them on first use."""
         with _planning:
             if self._listing is None:
                 table = self._service.describe()
@@ -226,20 +257,26 @@ class OdpsReader(TableReader):
             return self._listing
 
     def _snapshots(self) -> dict[str, Snapshot]:
+        """Return the counted snapshot of each shard by name, planning them on first use."""
         if self._planned is None:
             with _planning:
                 if self._planned is None:
-                    found = [self._selected()] if self._needs_sql else self._counted()
+                    found = [self._run_select()] if self._needs_sql else self._count_partitions()
                     for snapshot in found:
                         self._check_types(snapshot)
                     self._planned = {self._address.with_partition(s.partition): s for s in found}
         return self._planned
 
-    def _counted(self) -> list[Snapshot]:
-        listed = [one for n, one in self._listed().items() if self._only is None or n in self._only]
+    def _count_partitions(self) -> list[Snapshot]:
+        """Count the rows of the partitions that will be read."""
+        listed = [
+            one
+            for n, one in self._listed_partitions().items()
+            if self._only is None or n in self._only
+        ]
         service, columns = self._service, self._columns
         if self._limit is None:
-            return several_at_once(
+            return request_concurrently(
                 lambda one, stop: count_rows(service, one, columns, stop), listed
             )
         found, rows = [], 0
@@ -250,17 +287,18 @@ class OdpsReader(TableReader):
             rows += found[-1].count
         return found
 
-    def _selected(self) -> Snapshot:
-        """The result of a SELECT for the table's chosen columns, partitions and rows."""
+    def _run_select(self) -> Snapshot:
+        """Run a SELECT of the chosen columns, partitions and rows, and return its result."""
         conditions = [self._source.where] if self._source.where else []
         if self._source.partitions:
-            partitions = [one.snapshot.partition for one in self._listed().values()]
+            partitions = [one.snapshot.partition for one in self._listed_partitions().values()]
             conditions.insert(0, sql.in_partitions(partitions, self._keys))
         return self._result_of(
             sql.select(self._service, self.schema.names, conditions, self._limit)
         )
 
     def _result_of(self, statement: sql.Statement) -> Snapshot:
+        """Run a statement, or find the earlier run that `instance` names, and return its result."""
         if self._source.instance:
             instance = sql.earlier_run(self._service, statement, self._source.instance)
         else:
@@ -272,21 +310,23 @@ class OdpsReader(TableReader):
         return counted_by_session(self._service, Snapshot({}, instance=instance))
 
     def _check_types(self, snapshot: Snapshot) -> None:
+        """Refuse a snapshot whose column types differ from those that the table had on opening."""
         sent = {name: self._arrow_type(name, sql_type) for name, sql_type in snapshot.columns}
         for field in self.schema:
             if field.name not in snapshot.partition and sent.get(field.name) != field.type:
-                raise changed(str(self._address))
+                raise changed_error(str(self._address))
 
     @functools.cached_property
-    def _cut(self) -> set[str]:
-        """The shards that are cut into several tasks. One task reads each of the others."""
-        return self._largest(self._task_rows)
+    def _divided_shards(self) -> set[str]:
+        """The shards that are cut into several tasks. Each of the others is a single task."""
+        return self._shards_sharing_sessions(self._task_rows)
 
-    def _largest(self, rows: int) -> set[str]:
-        """The shards of more than `rows` rows whose tasks can share a session.
+    def _shards_sharing_sessions(self, rows: int) -> set[str]:
+        """Return the shards of more than `rows` rows that get a session for their tasks to share.
 
-        Such a session starts before any task does, so the quota leaves it to the largest. With
-        more partitions than that, one task for each of the others keeps all workers busy.
+        Such sessions start before any task does, so the quota allows them only for the largest
+        shards. With more partitions than that, one task for each of the rest keeps all workers
+        busy.
         """
         large = {name: one for name, one in self._snapshots().items() if one.count > rows}
         waiting = [name for name, one in large.items() if one.counted_by_statistics]
@@ -295,7 +335,7 @@ class OdpsReader(TableReader):
 
     @functools.cached_property
     def _task_rows(self) -> int:
-        """A power of two, so that compacting the table's files seldom changes the tasks."""
+        """The rows in a task. As a power of two, it seldom changes when a table is compacted."""
         by_types = sum(_value_bytes(field.type) for field in self.schema)
         snapshots = self._snapshots().values()
         stored = sum(one.size for one in snapshots) / max(1, sum(one.count for one in snapshots))
@@ -303,9 +343,10 @@ class OdpsReader(TableReader):
         rows = _TASK_BYTES / max(by_types, stored * share * _GUESSED_COMPRESSION)
         return 1 << max(0, int(rows).bit_length() - 1)
 
-    def _typed(
+    def _build_batch(
         self, stored: dict[str, pa.Array], rows: int, snapshot: Snapshot, schema: pa.Schema
     ) -> pa.RecordBatch:
+        """Build a batch in `schema` from downloaded columns and the partition's values."""
         columns = []
         for field in schema:
             if field.name in snapshot.partition:
@@ -327,7 +368,7 @@ class OdpsReader(TableReader):
 
 
 class LoggedInReader(OdpsReader):
-    """For a process that was sent its login, and has none in its environment."""
+    """An `OdpsReader` for a process that was sent a `Login`, and has none in its environment."""
 
     def __init__(self, login: Login, uri: Sequence[str], **options: Any) -> None:
         self._login = login
@@ -341,8 +382,8 @@ def _value_bytes(kind: pa.DataType) -> int:
     return max(1, kind.bit_width // 8) if pa.types.is_primitive(kind) else _GUESSED_VALUE_BYTES
 
 
-def _in_sizes(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """Batches of `size` rows, however the service and its failures have cut them."""
+def _rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """Regroup batches into ones of `size` rows, however the service and its failures cut them."""
     held: list[pa.RecordBatch] = []
     rows = 0
     for batch in batches:

@@ -1,4 +1,4 @@
-"""The pyodps client for one table, with one bounded retry policy and errors that users can read."""
+"""Wraps the pyodps client for one table, with bounded retries and errors that users can read."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class BadStream(Exception):
 
 
 class ServiceError(DataprepError):
-    """The service refused, or went on failing. `code` is its name for the cause."""
+    """The service refused a request, or kept failing. `code` is its name for the cause."""
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -71,7 +71,8 @@ _FAILURES = (
 )
 
 
-def changed(place: str) -> DataprepError:
+def changed_error(place: str) -> DataprepError:
+    """Build the error for a table or partition that was written to during the job."""
     return ChangedError(
         f"{place} changed during the job, so its rows no longer have the same numbers. "
         "Run again when nothing writes to it, or read a partition that is finished."
@@ -115,16 +116,16 @@ class Service:
         return without_retries(InstanceTunnel)(self.client, project=project, endpoint=endpoint)
 
     def beside(self, table: str) -> Service:
-        """The service for another table in the same project and schema."""
+        """Return the service for another table in the same project and schema."""
         return Service(dataclasses.replace(self.address, table=table), self._login, self._retries)
 
     def table(self) -> Table:
-        """pyodps's handle on the table, which may hold remembered metadata."""
+        """Return pyodps's handle on the table, whose metadata may be out of date."""
         address = self.address
         return self.client.get_table(address.table, address.project, address.schema)
 
     def describe(self) -> Table:
-        """The table with its metadata as it is now."""
+        """Return pyodps's handle on the table, with its metadata freshly loaded."""
 
         def load() -> Table:
             table = self.table()
@@ -144,7 +145,18 @@ class Service:
         stop: threading.Event | None = None,
         waits_for_quota: bool = False,
     ) -> T:
-        """Run `request` under our pyodps options, and again after each failure that may pass."""
+        """Run `request` under our pyodps options, and retry it after each transient failure.
+
+        Args:
+            place: The URL of the table or partition, for messages.
+            retries: The most retries, in place of the service's own number.
+            stop: An event that ends the waiting, and makes the call fail.
+            waits_for_quota: Whether to wait far longer when the quota of new sessions is used up.
+
+        Raises:
+            ChangedError: If the service says that the table has changed.
+            ServiceError: If the service refuses the request, or the retries run out.
+        """
         retries = self._retries if retries is None else retries
         stop = stop or threading.Event()
         failures = refusals = 0
@@ -156,7 +168,7 @@ class Service:
                 error = raised.original if isinstance(raised, NotRetried) else raised
             code, status = getattr(error, "code", None), getattr(error, "status_code", None)
             if code in _CHANGED_CODES:
-                raise changed(place)
+                raise changed_error(place)
             cause = self._login.redact(" ".join(str(error).split()) or type(error).__name__)
             transient = not status or status >= 500 or status in _TRANSIENT_STATUSES
             if not transient and code not in _TRANSIENT_CODES:

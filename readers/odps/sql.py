@@ -1,4 +1,4 @@
-"""SQL statements: those that we write, the check of a user's query, and running one."""
+"""Builds our SQL statements, checks those of users, and runs either."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SETTING = re.compile(r"(?:\s|--[^\n]*\n)*set\s+([\w.]+)\s*=\s*([^;]*?)\s*;", re
 
 
 class Statement(NamedTuple):
-    """SQL with its settings, and the project that runs it."""
+    """The text of a SQL statement, its settings, and the project that runs it."""
 
     text: str
     hints: dict[str, str]
@@ -37,18 +37,18 @@ class Statement(NamedTuple):
 
 
 class Instance(NamedTuple):
-    """A statement that has run. The service keeps its result for about a day."""
+    """One run of a statement. The service keeps its result for about a day."""
 
     project: str
     id: str
 
 
-def users_query(text: str, project: str) -> Statement:
-    """One query, after any `SET name=value;`. A source must not change the warehouse."""
+def parse_query(text: str, project: str) -> Statement:
+    """Parse a user's query, with any `SET name=value;` before it. Refuse all but one SELECT."""
     hints = {}
     while setting := _SETTING.match(text):
         hints[setting[1]], text = setting[2], text[setting.end() :]
-    code = _code_of(text).strip().removesuffix(";")
+    code = _without_quotes_and_comments(text).strip().removesuffix(";")
     is_query = re.match(r"[\s(]*(select|with)\b", code, re.IGNORECASE)
     if not is_query or re.search(r";|\binsert\s+(into|overwrite)\b", code, re.IGNORECASE):
         raise UsageError(
@@ -57,13 +57,13 @@ def users_query(text: str, project: str) -> Statement:
     return Statement(text.strip(), hints, project)
 
 
-def _code_of(text: str) -> str:
+def _without_quotes_and_comments(text: str) -> str:
     return _INERT.sub(" ", text)
 
 
 def check_filter(where: str) -> None:
-    """Refuse a filter that would reach outside the parentheses that we put around it."""
-    code = _code_of(where)
+    """Refuse a `where` condition that could reach outside the parentheses we put around it."""
+    code = _without_quotes_and_comments(where)
     depths = list(itertools.accumulate({"(": 1, ")": -1}.get(one, 0) for one in code))
     if not code.strip() or min(depths) < 0 or depths[-1] or re.search(r"""[;'"`]|/\*""", code):
         raise UsageError(
@@ -75,6 +75,7 @@ def check_filter(where: str) -> None:
 def select(
     service: Service, names: Sequence[str], conditions: Sequence[str], limit: int | None = None
 ) -> Statement:
+    """Build a SELECT of the columns `names` from the rows that meet all the `conditions`."""
     text = f"SELECT {', '.join(map(quoted, names))} FROM {table_name(service.address)}"
     # The line break ends a comment in the user's filter.
     text += " WHERE " * bool(conditions) + " AND ".join(f"({one}\n)" for one in conditions)
@@ -83,7 +84,7 @@ def select(
 
 
 def statement(service: Service, text: str, hints: Mapping[str, str] | None = None) -> Statement:
-    """One of ours, about the service's table. It runs in the project that makes the requests."""
+    """Wrap our own SQL about the service's table with the settings and project that it needs."""
     schemas = _SCHEMAS if service.address.schema else {}
     return Statement(text, {**NEW_TYPES, **schemas, **(hints or {})}, service.client.project)
 
@@ -97,20 +98,21 @@ def quoted(name: str) -> str:
 
 
 def equalities(partition: Partition, types: Mapping[str, str]) -> list[str]:
+    """Return the SQL condition `key = value` for each key of a partition."""
     return [f"{quoted(key)} = {_literal(value, types[key])}" for key, value in partition.items()]
 
 
 def _literal(value: str, sql_type: str) -> str:
-    """Text that stands for an integer would stop partition pruning."""
+    """Format a partition value as SQL. Integers stay unquoted, or partition pruning would stop."""
     if sql_type.lower().endswith("int") and re.fullmatch(r"-?[0-9]+", value):
         return value
     return "'" + re.sub(r"(['\\])", r"\\\1", value) + "'"
 
 
 def in_partitions(partitions: Sequence[Partition], types: Mapping[str, str]) -> str:
-    """A condition that holds in just these partitions.
+    """Build a SQL condition that holds in exactly these partitions.
 
-    The key with the most values is tested with IN: parsers refuse a chain of a thousand ORs.
+    The key with the most values is tested with IN, because parsers refuse a thousand chained ORs.
     """
     key = max(types, key=lambda key: len({partition[key] for partition in partitions}))
     values: dict[tuple[str, ...], list[str]] = {}
@@ -124,20 +126,20 @@ def in_partitions(partitions: Sequence[Partition], types: Mapping[str, str]) -> 
 
 
 def is_delta(service: Service, table: Table) -> bool:
-    """Whether it is transactional and has a primary key. The table tunnel doesn't serve those."""
+    """Return True for a transactional table with a primary key, which the tunnel doesn't serve."""
     return service.call(
         lambda: bool(table.is_transactional and table.primary_key), str(service.address)
     )
 
 
 def needs_select(service: Service, table: Table) -> bool:
-    """Whether only a SELECT gives the table's rows."""
+    """Return True for a view, an external table or a Delta table, which only SQL can read."""
     is_outside = table.type in (table.Type.EXTERNAL_TABLE, table.Type.OBJECT_TABLE)
     return bool(table.is_virtual_view) or is_outside or is_delta(service, table)
 
 
 def earlier_run(service: Service, sql: Statement, instance_id: str) -> Instance:
-    """The instance with that ID, which must have run this statement."""
+    """Return the instance with this ID, after checking that it ran this statement."""
     place = str(service.address)
     text = service.call(
         lambda: service.client.get_instance(instance_id, sql.project).get_sql_query(), place
@@ -152,7 +154,7 @@ def earlier_run(service: Service, sql: Statement, instance_id: str) -> Instance:
 
 
 def run(service: Service, sql: Statement) -> Instance:
-    """Run a statement to its end. If we are interrupted, it is stopped."""
+    """Run a statement and wait for its end. Stop it if this process is interrupted."""
     place, unique = str(service.address), uuid.uuid4().hex  # A repeated request runs it once.
     instance = service.call(
         lambda: service.client.run_sql(

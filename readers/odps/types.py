@@ -1,4 +1,4 @@
-"""ODPS column types as Arrow types, where pyodps's own choice would change values."""
+"""Maps ODPS column types to and from Arrow's, correcting pyodps where it would change values."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ _WIDEST_DECIMAL = 38
 
 @functools.cache
 def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
-    """The Arrow type that we serve a column as, or None if the tunnel can't send it as Arrow.
+    """Return the Arrow type in which a SQL type is served, or None if the tunnel can't send it.
 
-    The layout is that of `wire_type`, so `Array.view` turns either into the other.
+    Its memory layout is that of `wire_type`, so `Array.view` turns either into the other.
     """
     try:
         wire_type(sql)
@@ -43,12 +43,12 @@ def arrow_type(sql: str, *, text_as_bytes: bool = False) -> pa.DataType | None:
 
 @functools.cache
 def wire_type(sql: str) -> pa.DataType:
-    """The type that pyodps gives and takes."""
+    """Return the Arrow type in which pyodps downloads and uploads a SQL type."""
     return arrow_type_of(types.validate_data_type(sql))
 
 
 def sql_type(name: str, kind: pa.DataType) -> str:
-    """The type for a new table's column."""
+    """Return the SQL type for a new table's column. Refuse an Arrow type that has none."""
     if pa.types.is_dictionary(kind):
         return sql_type(name, kind.value_type)
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):

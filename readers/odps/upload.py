@@ -29,6 +29,7 @@ _SCRATCH_DAYS = 2
 
 
 def find_table(service: Service) -> Table | None:
+    """Return the service's table, or None if the project exists and has no such table."""
     try:
         return service.describe()
     except ServiceError as error:
@@ -41,13 +42,14 @@ def find_table(service: Service) -> Table | None:
 
 
 def column_definitions(schema: pa.Schema) -> str:
-    """The columns of a new table, in SQL."""
+    """Return the SQL that declares the columns of a new table."""
     names = [_identifier(name) for name in schema.names]
     kinds = [sql_type(field.name, field.type) for field in schema]
     return ", ".join(f"{name} {kind}" for name, kind in zip(names, kinds, strict=True))
 
 
 def create_table(service: Service, schema: pa.Schema, partition: Partition) -> None:
+    """Create the service's table if it is missing, partitioned by the keys of `partition`."""
     keys = ", ".join(f"{_identifier(key)} string" for key in partition)
     _create(service, column_definitions(schema), keys)
 
@@ -70,9 +72,10 @@ def _create(service: Service, columns: str, keys: str, days: int | None = None) 
 
 
 class TableUpload:
-    """An upload session. It pickles, and nothing shows in the table before `commit`.
+    """An upload to one table or partition. It pickles, and no row is visible before `commit`.
 
-    mode: "error" refuses a table or partition that has rows; or "overwrite", or "append".
+    Args:
+        mode: What to do if there are rows already: "error", "overwrite" or "append".
     """
 
     def __init__(self, service: Service, table: Table, partition: Partition, mode: str) -> None:
@@ -113,7 +116,10 @@ class TableUpload:
         return list(self._types)
 
     def conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The batch in the table's types. pyodps would drop columns and cut 1.9 to 1."""
+        """Cast a batch to the table's columns and types, or refuse if that would change it.
+
+        pyodps alone would drop extra columns, and cut 1.9 to 1.
+        """
         given = [name.lower() for name in batch.schema.names]
         if sorted(given) != sorted(self._types):
             raise DataprepError(
@@ -134,7 +140,10 @@ class TableUpload:
         return pa.record_batch(columns)
 
     def write_block(self, number: int, batches: Callable[[], Iterable[pa.RecordBatch]]) -> None:
-        """Send conformed batches in place of any block of that number. A retry asks again."""
+        """Upload conformed batches as block `number`, replacing any earlier block of that number.
+
+        `batches` is called again for each retry.
+        """
         if not 0 <= number < MAX_BLOCKS:
             raise DataprepError(
                 f"{self._place}: an upload has at most {MAX_BLOCKS:,} parts, and this is number "
@@ -152,6 +161,8 @@ class TableUpload:
         self._service.call(send, self._place)
 
     def commit(self, numbers: Sequence[int]) -> None:
+        """Make the blocks visible, after checking that `numbers` are exactly those uploaded."""
+
         def close() -> None:
             session = self._session(upload_id=self._id)
             if session.status == session.Status.Closed:  # An earlier try lost only its answer.
@@ -172,6 +183,7 @@ class TableUpload:
                 sql.run(self._service, sql.statement(self._service, drop))
 
     def _use_scratch_table(self, keys: dict[str, str], overwrite: bool) -> None:
+        """Redirect the upload to a new scratch table, and prepare the INSERT that `commit` runs."""
         target, names = self._service, ", ".join(map(sql.quoted, self._types))
         scratch = target.beside(f"dataprep_scratch_{uuid.uuid4().hex}")
         columns = ", ".join(f"{sql.quoted(name)} {kind}" for name, kind in self._types.items())
@@ -205,6 +217,7 @@ class TableUpload:
 
 
 def _identifier(name: str) -> str:
+    """Quote the name of a new column, or refuse a name that ODPS doesn't allow."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise DataprepError(
             f"{name!r} can't name an ODPS column. Use letters, digits and underscores."

@@ -1,4 +1,4 @@
-"""Arrow IPC files and streams, which is also how Feather and Hugging Face's datasets are saved."""
+"""The reader of Arrow IPC files and streams, which include Feather and Hugging Face's datasets."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from readers.base import Metadata
 from readers.errors import DataprepError
 from readers.inventory.stored import StoredFile
 from readers.tables.binary import BinaryTableReader, in_batches, open_for_arrow
-from readers.tables.files import ParallelMap, TableFile, run_here
+from readers.tables.files import ParallelMap, TableFile, map_on_threads
 
 _FILE_MAGIC = b"ARROW1"
 _PART_BYTES = 4 << 20
@@ -21,16 +21,19 @@ _PART_BYTES = 4 << 20
 
 @dataclass
 class _ArrowFile(TableFile):
-    """A part is a run of batches. A stream with dictionaries is one part, as they may change in it.
+    """A surveyed Arrow file, in which a part is a run of batches.
 
-    places: where each part starts: its first batch's number, or in a stream its offset.
+    A stream with dictionaries is a single part, because its dictionaries may change along the way.
+
+    Attributes:
+        places: The start of each part: a batch number in a file, or a byte offset in a stream.
     """
 
     places: Sequence[int] = ()
 
 
 class ArrowReader(BinaryTableReader[_ArrowFile]):
-    """Rows of Arrow IPC files and streams. See docs/tables.md."""
+    """Serves the rows of Arrow IPC files and streams. docs/tables.md describes the options."""
 
     title = "Arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
@@ -52,7 +55,7 @@ class ArrowReader(BinaryTableReader[_ArrowFile]):
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_ArrowFile]:
         if limit is None:
-            found = dict((run or run_here)(_survey_file, None, files))
+            found = dict((run or map_on_threads)(_survey_file, None, files))
             return [found[number] for number in range(len(files))]
         surveyed = []
         for info in files:
@@ -64,7 +67,7 @@ class ArrowReader(BinaryTableReader[_ArrowFile]):
     def _decode(self, file: _ArrowFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
         left = file.first_rows[part + 1] - file.first_rows[part]
         with open_for_arrow(file.info, "Arrow") as source:
-            for _, batch in _batches(source, file.places[part])[1]:
+            for _, batch in _open_batches(source, file.places[part])[1]:
                 batch = batch.select(names)
                 batch.validate(
                     full=True
@@ -75,25 +78,26 @@ class ArrowReader(BinaryTableReader[_ArrowFile]):
 
 
 def _class_names(schema: pa.Schema) -> tuple[str, ...]:
-    """Those of Hugging Face's `ClassLabel`."""
+    """Return the names of a Hugging Face `ClassLabel` called `label`, or () if there is none."""
     stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     label = stored.get("info", {}).get("features", {}).get("label", {})
     is_named = isinstance(label, dict) and label.get("_type") == "ClassLabel"
     return tuple(label.get("names", ())) if is_named else ()
 
 
-def _is_file(source: pa.NativeFile) -> bool:
+def _is_ipc_file(source: pa.NativeFile) -> bool:
+    """Return True for Arrow's file format, and False for its stream format."""
     head = source.read(len(_FILE_MAGIC))
     source.seek(0)
     return head == _FILE_MAGIC
 
 
-def _batches(
+def _open_batches(
     source: pa.NativeFile, place: int
 ) -> tuple[pa.Schema, Iterator[tuple[int, pa.RecordBatch]]]:
-    """The schema, and the batches from a place on, each with its own place. 0 is the start."""
+    """Return the schema, and the batches from `place` on, each with its place. 0 is the start."""
     options = pa.ipc.IpcReadOptions(use_threads=False)
-    if _is_file(source):
+    if _is_ipc_file(source):
         file = pa.ipc.open_file(source, options=options)
         return file.schema, ((n, file.get_batch(n)) for n in range(place, file.num_record_batches))
     stream = pa.ipc.open_stream(source, options=options)
@@ -113,11 +117,12 @@ def _batches(
 
 
 def _survey_file(limit: int | None, info: StoredFile) -> _ArrowFile:
+    """Read a file's batches to find its parts, stopping after `limit` rows."""
     first_rows, places = [0], []
     sizes: list[int] = []
     with open_for_arrow(info, "Arrow") as source:
-        is_file = _is_file(source)
-        schema, batches = _batches(source, 0)
+        is_file = _is_ipc_file(source)
+        schema, batches = _open_batches(source, 0)
         is_stream = not is_file and "dictionary<" in str(schema.types)
         for place, batch in batches:
             if not sizes or (sizes[-1] >= _PART_BYTES and not is_stream):

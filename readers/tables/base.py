@@ -1,4 +1,4 @@
-"""What all table readers share: rows from batches, and column selection."""
+"""The base of all table readers, which selects columns and turns batches into rows."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from readers.options import parse_flag, parse_list
 class TableReader(Reader):
     """A reader of rows. Subclasses write `create_shards`, `source_schema` and `read_batches`.
 
-    columns: the columns to serve, in this order; all by default.
-    as_vector: serve each row as one float32 vector, as ElasticDL does, instead of as a dict.
-        Batches stay typed either way.
+    Args:
+        columns: The columns to serve, in this order. By default all are served.
+        as_vector: Whether `read_records` gives each row as one float32 vector, as ElasticDL does,
+            instead of as a dict. Batches keep their types either way.
     """
 
     def __init__(
@@ -34,15 +35,15 @@ class TableReader(Reader):
 
     @abstractmethod
     def source_schema(self) -> pa.Schema:
-        """The source's columns, selected or not. This is called often, so remember the answer."""
+        """Return the source's columns, selected or not. This is called often, so cache it."""
 
     @abstractmethod
     def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
-        """The task's rows, in batches that have `self.schema`."""
+        """Yield the rows of a task, in batches that have `self.schema`."""
 
     @property
     def schema(self) -> pa.Schema:
-        """The selected columns."""
+        """The Arrow schema of the selected columns."""
         source = self.source_schema()
         if self.columns is None:
             return source
@@ -64,7 +65,7 @@ class TableReader(Reader):
 
 
 def to_vectors(batch: pa.RecordBatch) -> np.ndarray:
-    """A batch as a float32 matrix with one row per record. A null becomes NaN."""
+    """Convert a batch to a float32 matrix with one row for each record. A null becomes NaN."""
     matrix = np.empty((batch.num_rows, batch.num_columns), np.float32)
     for index, (name, column) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
         try:
@@ -80,7 +81,7 @@ def to_vectors(batch: pa.RecordBatch) -> np.ndarray:
 
 
 def check_columns(wanted: Iterable[str], known: Sequence[str]) -> None:
-    """Refuse a name that isn't a column."""
+    """Raise `DataprepError`, suggesting a close match, if a wanted column isn't among `known`."""
     names = set(known)
     for name in wanted:
         if name not in names:
@@ -91,4 +92,5 @@ def check_columns(wanted: Iterable[str], known: Sequence[str]) -> None:
 
 
 def repeated(names: Iterable[str]) -> list[str]:
+    """Return the names that occur more than once."""
     return [name for name, count in collections.Counter(names).items() if count > 1]

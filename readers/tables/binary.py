@@ -1,4 +1,4 @@
-"""What the readers of Parquet, ORC and Arrow files share."""
+"""The base of the readers of Parquet, ORC and Arrow files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ BATCH_ROWS = 65536
 
 
 class BinaryTableReader(FileTableReader[F]):
-    """A format that stores its own types, and so needs no options for them."""
+    """A reader of a format that stores its own types. Subclasses write `_survey` and `_decode`."""
 
     @abstractmethod
     def _decode(self, file: F, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
@@ -43,7 +43,10 @@ class BinaryTableReader(FileTableReader[F]):
 
 @contextlib.contextmanager
 def open_for_arrow(file: StoredFile, title: str) -> Iterator[pa.NativeFile | BinaryIO]:
-    """The open file. Damage that Arrow finds in it is reported by name, as not being `title`."""
+    """Open a file for pyarrow, and turn the damage that it finds into `CorruptDataError`.
+
+    `title` is the format's name, for the message.
+    """
     path = file.path
     is_local = file.member is None and not storage.is_remote(path)
     with pa.OSFile(path) if is_local else file.open(buffered=False) as source:
@@ -60,10 +63,11 @@ def open_for_arrow(file: StoredFile, title: str) -> Iterator[pa.NativeFile | Bin
 
 
 def rows_per_batch(rows: int, size: int) -> int:
-    """For a part of that many rows and bytes."""
+    """Return how many rows fill a batch, in a part of `rows` rows and `size` bytes."""
     return min(max(rows * BATCH_BYTES // max(size, 1), 1), BATCH_ROWS)
 
 
 def in_batches(whole: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Slice a large batch into batches of a few megabytes."""
     step = rows_per_batch(whole.num_rows, whole.nbytes)
     return (whole.slice(start, step) for start in range(0, whole.num_rows, step))

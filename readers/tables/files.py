@@ -1,4 +1,8 @@
-"""A table stored as files: one shard per file, and one schema that all of them are read as."""
+"""The base of the readers of tables that are stored as files. Each file is one shard.
+
+A survey first finds every file's columns and parts. All files are then read with one schema, which
+is wide enough for each and includes the columns of their `key=value` folders.
+"""
 
 from __future__ import annotations
 
@@ -37,11 +41,13 @@ _planning = threading.RLock()
 
 @dataclass
 class TableFile:
-    """A file as parts that can each be read alone.
+    """A surveyed file of a table, divided into parts that can each be read alone.
 
-    first_rows: the number of each part's first row, then the file's row count.
-    sizes: about how many bytes each part has once read.
-    is_stream: whether a part is reached only by decoding all that comes before it.
+    Attributes:
+        first_rows: The number of each part's first row, and then the file's count of rows.
+        sizes: The approximate bytes of each part once it is decoded.
+        skipped: Counts of the rows that are left out, by reason.
+        is_stream: Whether a row is reached only by decoding the file from its start.
     """
 
     info: StoredFile
@@ -52,7 +58,7 @@ class TableFile:
     is_stream: bool = False
 
     def parts(self, start: int, end: int) -> range:
-        """The parts that hold rows `start` up to `end`."""
+        """Return the numbers of the parts that hold the rows from `start` up to `end`."""
         first = bisect.bisect_right(self.first_rows, start) - 1
         return range(first, bisect.bisect_left(self.first_rows, end) if start < end else first)
 
@@ -62,6 +68,8 @@ F = TypeVar("F", bound=TableFile)
 
 @dataclass
 class _TablePlan(Generic[F]):
+    """The result of surveying a table. `files`, `shards` and `partitions` are keyed by path."""
+
     files: dict[str, F]
     shards: dict[str, tuple[int, int]]
     partitions: dict[str, dict[str, pa.Scalar]]
@@ -70,10 +78,12 @@ class _TablePlan(Generic[F]):
 
 
 class FileTableReader(TableReader, Generic[F]):
-    """Subclasses write `_survey` and `_read`.
+    """A reader of a table that is stored as files. Subclasses write `_survey` and `_read`.
 
-    union_columns: accept files that lack some of the columns, which are then null in their rows.
-    members, name_encoding: which files of an archive to read, and how a zip's names are encoded.
+    Args:
+        union_columns: Whether to accept files that lack some columns, which are then null.
+        members: Globs that choose which files of an archive are read.
+        name_encoding: The encoding of the names in a zip.
     """
 
     title: ClassVar[str]
@@ -103,30 +113,30 @@ class FileTableReader(TableReader, Generic[F]):
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> Sequence[F]:
-        """Find each file's columns and parts. It may stop once it has `limit` rows.
+        """Find each file's columns and parts. The survey may stop once it has `limit` rows.
 
-        What takes a pass over the data goes to `run`, if there is one.
+        Work that takes a pass over the data goes through `run`, if that is given.
         """
 
     @abstractmethod
     def _read(self, file: F, names: list[str], start: int, end: int) -> Iterator[pa.RecordBatch]:
-        """Rows `start` up to `end` of a file from `_survey`, with at least the columns `names`."""
+        """Yield the rows from `start` up to `end` of a file, with at least the columns `names`."""
 
     def input_files(self) -> list[StoredFile]:
-        """The table's files, found without reading any."""
+        """Return the table's files, without surveying them."""
         with _planning:
             self._listed = self._listed or list_files(self._sources, self.suffixes, self._selection)
         return self._listed[0]
 
     def use_files(self, files: list[StoredFile]) -> None:
-        """Read these, and don't look for the source's."""
+        """Make `files` the table's files, in place of those that the source's path names."""
         self._listed = files, collections.Counter()
 
     def expect_at_most(self, records: int) -> None:
         self._limit = max(records, 1)
 
     def prepare(self, run: ParallelMap | None = None) -> None:
-        """Survey the files now, instead of on first use, and with other processes' help."""
+        """Survey the files now instead of on first use. `run` spreads the work over processes."""
         with _planning:
             if self._made_plan is None and self._limit is not None:
                 # What the first rows leave ambiguous or lack, later ones may settle.
@@ -135,7 +145,7 @@ class FileTableReader(TableReader, Generic[F]):
             self._made_plan = self._made_plan or self._make_plan(run, None)
 
     def streams(self) -> set[str]:
-        """The shards that are best read from start to end by one process."""
+        """Return the shards that can only be read from their start, and so suit one process."""
         return {path for path, file in self._plan.files.items() if file.is_stream}
 
     def _read_as(self) -> str:
@@ -192,7 +202,7 @@ class FileTableReader(TableReader, Generic[F]):
         return [
             Task(path, start, end)
             for path, file in self._plan.files.items()
-            for start, end in itertools.pairwise(_cuts(file))
+            for start, end in itertools.pairwise(_task_bounds(file))
         ]
 
     def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
@@ -211,16 +221,16 @@ class FileTableReader(TableReader, Generic[F]):
         check_count(task, count)
 
 
-def run_here(
+def map_on_threads(
     function: Callable[[Any, Any], Any], shared: Any, items: Iterable[Any], threads: int = 16
 ) -> list[tuple[int, Any]]:
-    """A `ParallelMap` on threads, which hide an object store's delay."""
+    """Act as a `ParallelMap` in this process, on threads that overlap a store's delays."""
     with ThreadPoolExecutor(threads) as pool:
         return list(enumerate(pool.map(function, itertools.repeat(shared), items)))
 
 
-def _cuts(file: TableFile) -> list[int]:
-    """Row numbers that gather small parts into tasks, and divide very large ones evenly."""
+def _task_bounds(file: TableFile) -> list[int]:
+    """Return the row numbers between a file's tasks, joining small parts and dividing huge ones."""
     cuts, gathered = [0], 0
     for (start, end), size in zip(itertools.pairwise(file.first_rows), file.sizes, strict=True):
         if gathered + size > 2 * TASK_BYTES:
@@ -237,6 +247,10 @@ def _cuts(file: TableFile) -> list[int]:
 def _common_schema(
     schemas: dict[str, pa.Schema], columns: list[str] | None, union: bool
 ) -> pa.Schema:
+    """Return one schema for the selected columns of all the files, or say why there is none.
+
+    With `union`, a column may be missing from some files.
+    """
     # Most tables have one schema in thousands of files, so each is looked at once.
     distinct = {schema.remove_metadata(): path for path, schema in reversed(schemas.items())}
     paths = set(distinct.values())
@@ -276,7 +290,7 @@ def _common_schema(
 
 
 def wider_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    """A type for the values of both, if there is one. Casts to it still check each value."""
+    """Return a type that holds the values of both types, or None. Casts check each value."""
     if a == b:
         return a
     a, b = (t.value_type if pa.types.is_dictionary(t) else t for t in (a, b))
@@ -293,6 +307,7 @@ def wider_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
 def _conform(
     batch: pa.RecordBatch, schema: pa.Schema, path: str, partition: dict[str, pa.Scalar]
 ) -> pa.RecordBatch:
+    """Cast a batch to the table's schema, with `partition` or nulls for missing columns."""
     if batch.schema.equals(schema):
         return batch.replace_schema_metadata()
     stored = dict(zip(batch.schema.names, batch.columns, strict=True))

@@ -1,4 +1,4 @@
-"""Which files make up a table, and the columns that their `key=value` folders add."""
+"""Finds the files that make up a table, and the columns that their `key=value` folders add."""
 
 from __future__ import annotations
 
@@ -33,9 +33,10 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 def list_files(
     sources: Sequence[str], suffixes: Sequence[str], selection: FileSelection
 ) -> tuple[list[StoredFile], collections.Counter[str]]:
-    """The data files that paths, globs and folders name, and counts of the files left out.
+    """Return the data files that paths, globs and folders name, and counts of those left out.
 
-    An archive stands for the files in it. In a folder, it does so only if no table lies loose.
+    An archive stands for the files in it. Archives in a folder are opened only if the folder holds
+    no file with one of the `suffixes`.
     """
     files: list[StoredFile] = []
     skipped: collections.Counter[str] = collections.Counter()
@@ -46,22 +47,22 @@ def list_files(
             if storage.is_hidden(storage.basename(path)) and not (path in sources and kept[0].size):
                 skipped["hidden files"] += 1
             elif not _has_suffix(path, suffixes) and (kind := archive_kind(path)):
-                files += _in_archive(
+                files += _files_in_archive(
                     Archive(storage.info(path), kind, selection), suffixes, skipped
                 )
             else:
                 files += kept
             continue
-        found = _visible(path, [StoredFile(*file) for file in storage.walk(path)], skipped)
+        found = _drop_hidden(path, [StoredFile(*file) for file in storage.walk(path)], skipped)
         archives = {f.path: k for f in found if (k := kinds.kind_of_name(f.path)) in kinds.ARCHIVES}
         if archives and not any(_has_suffix(file.path, suffixes) for file in found):
             skipped["files of another kind"] += len(found) - len(archives)
             check_numbering(archives)
             for one, kind in archives.items():
                 archive = Archive(storage.info(one), str(kind), selection)
-                files += _in_archive(archive, suffixes, skipped)
+                files += _files_in_archive(archive, suffixes, skipped)
             continue
-        kept = _of_kind(_as_saved(found, skipped), suffixes, skipped)
+        kept = _drop_other_kinds(_drop_hugging_face_caches(found, skipped), suffixes, skipped)
         # Some stores stamp a file one way in a listing and another way when asked about it.
         if kept and storage.info(kept[0].path) != kept[0][:3]:
             kept = [StoredFile(*storage.info(file.path)) for file in kept]
@@ -74,19 +75,23 @@ def list_files(
     return files, +skipped
 
 
-def _in_archive(
+def _files_in_archive(
     archive: Archive, suffixes: Sequence[str], skipped: collections.Counter[str]
 ) -> list[StoredFile]:
+    """Return the table's files inside an archive, and count the others in `skipped`."""
     listing, path = list_archive(archive), archive.file.path
     skipped.update(listing.skipped)
     found = [StoredFile.of(path_of(path, member), member, archive) for member in listing.members()]
     found.sort(key=lambda file: storage.natural_key(file.path))
-    return _of_kind(_as_saved(_visible(path, found, skipped), skipped), suffixes, skipped)
+    return _drop_other_kinds(
+        _drop_hugging_face_caches(_drop_hidden(path, found, skipped), skipped), suffixes, skipped
+    )
 
 
-def _visible(
+def _drop_hidden(
     folder: str, files: list[StoredFile], skipped: collections.Counter[str]
 ) -> list[StoredFile]:
+    """Drop hidden files, and refuse the folder of a Delta, Hudi or Iceberg table."""
     if any(_TABLE_LOGS.search(file.path[len(folder) :]) for file in files):
         raise DataprepError(
             f"{folder} is a Delta, Hudi or Iceberg table, whose folder also holds replaced "
@@ -97,8 +102,13 @@ def _visible(
     return visible
 
 
-def _as_saved(files: list[StoredFile], skipped: collections.Counter[str]) -> list[StoredFile]:
-    """In a dataset that Hugging Face saved, later `map` calls leave caches of the same rows."""
+def _drop_hugging_face_caches(
+    files: list[StoredFile], skipped: collections.Counter[str]
+) -> list[StoredFile]:
+    """Keep only the files that a Hugging Face dataset's `state.json` lists.
+
+    Calls of `map` leave cache files in that folder, which hold the same rows again.
+    """
     listed: dict[str, set[str]] = {}
     paths = {file.path for file in files}
     for file in files:
@@ -123,9 +133,13 @@ def _has_suffix(path: str, suffixes: Sequence[str]) -> bool:
     return f".{kinds.split_suffix(path)[1]}" in suffixes
 
 
-def _of_kind(
+def _drop_other_kinds(
     files: list[StoredFile], suffixes: Sequence[str], skipped: collections.Counter[str]
 ) -> list[StoredFile]:
+    """Keep the files with one of the `suffixes` or with no suffix.
+
+    If no file has one of the `suffixes`, keep all but READMEs and Hugging Face's side files.
+    """
     data = [file for file in files if storage.basename(file.path) not in _SIDE_FILES]
     any_named = any(_has_suffix(file.path, suffixes) for file in data)
 
@@ -144,7 +158,10 @@ def _of_kind(
 def partition_values(
     sources: Sequence[str], paths: Sequence[str]
 ) -> dict[str, dict[str, pa.Scalar]]:
-    """For each file, an Arrow scalar per `key=value` folder below the sources' common folder."""
+    """Return each file's values from the `key=value` folders below the sources' common folder.
+
+    A key's values are int64 scalars if all of them are integers, and strings otherwise.
+    """
     fixed = [
         list(itertools.takewhile(lambda name: not glob.has_magic(name), source.split("/")))
         if glob.has_magic(source) and not (storage.is_file(source) or storage.is_folder(source))

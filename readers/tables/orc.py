@@ -1,4 +1,4 @@
-"""ORC files, as Hive and Spark write them, cut into tasks by stripe."""
+"""The reader of ORC files, as Hive and Spark write them. Each stripe is one part."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import pyarrow.orc
 from readers.errors import DataprepError
 from readers.inventory.stored import StoredFile
 from readers.tables.binary import BinaryTableReader, in_batches, open_for_arrow
-from readers.tables.files import ParallelMap, TableFile, run_here
+from readers.tables.files import ParallelMap, TableFile, map_on_threads
 
 # About how much larger a stripe is in memory. ORC's footer doesn't say.
 _INFLATION = 4
@@ -22,7 +22,7 @@ _WITH_SPARK = "load the table with Spark and pass the DataFrame to dataprep.conv
 
 
 class OrcReader(BinaryTableReader[TableFile]):
-    """Rows of ORC files, with the values that pyarrow reads. See docs/tables.md."""
+    """Serves the rows of ORC files as pyarrow reads them. docs/tables.md describes the options."""
 
     title = "ORC"
     suffixes = (".orc",)
@@ -30,7 +30,7 @@ class OrcReader(BinaryTableReader[TableFile]):
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[TableFile]:
-        return [file for _, file in run_here(_survey_file, self.columns, files)]
+        return [file for _, file in map_on_threads(_survey_file, self.columns, files)]
 
     def _decode(self, file: TableFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
         with open_for_arrow(file.info, "ORC") as source:
@@ -50,6 +50,7 @@ class OrcReader(BinaryTableReader[TableFile]):
 
 
 def _survey_file(columns: list[str] | None, info: StoredFile) -> TableFile:
+    """Find a file's schema and the number of rows in each stripe."""
     if not info.size:  # Hive writes one for each empty bucket.
         return TableFile(info, pa.schema([]), [0], [])
     with open_for_arrow(info, "ORC") as source:
@@ -58,18 +59,20 @@ def _survey_file(columns: list[str] | None, info: StoredFile) -> TableFile:
         _check_schema(info.path, schema, columns)
         counts = [orc.nrows] * orc.nstripes
         if orc.nstripes > 1:  # pyarrow tells a stripe's length only by reading some of it.
-            narrowest = [min(schema, key=lambda field: _cost(field.type)).name]
+            narrowest = [min(schema, key=lambda field: _reading_cost(field.type)).name]
             counts = [orc.read_stripe(n, narrowest).num_rows for n in range(orc.nstripes)]
     sizes = [_INFLATION * info.size * count // max(sum(counts), 1) for count in counts]
     return TableFile(info, schema, [0, *itertools.accumulate(counts)], sizes)
 
 
-def _cost(type: pa.DataType) -> int:
+def _reading_cost(type: pa.DataType) -> int:
+    """Rank a column type by how much it costs to read, to choose a column for counting rows."""
     is_plain = pa.types.is_primitive(type) and not pa.types.is_timestamp(type)
     return type.bit_width if is_plain else 1000
 
 
 def _check_schema(path: str, schema: pa.Schema, columns: list[str] | None) -> None:
+    """Refuse a transactional Hive table, and timestamps that this pyarrow may read wrongly."""
     if schema.names[:4] == _TRANSACTION_COLUMNS:
         raise DataprepError(
             f"{path} belongs to a transactional Hive table, whose files also hold deleted rows. "
@@ -87,6 +90,7 @@ def _check_schema(path: str, schema: pa.Schema, columns: list[str] | None) -> No
 
 @functools.cache
 def _notices_overflow() -> bool:
+    """Return True if the installed pyarrow refuses ORC timestamps that overflow nanoseconds."""
     sink = pa.BufferOutputStream()
     pyarrow.orc.write_table(pa.table({"t": pa.array([2**37], pa.timestamp("s"))}), sink)
     try:

@@ -1,4 +1,4 @@
-"""Parquet files, globs and hive-partitioned folders, cut into tasks by row group."""
+"""The reader of Parquet files, globs and Hive-partitioned folders."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from readers.tables.binary import (
     open_for_arrow,
     rows_per_batch,
 )
-from readers.tables.files import ParallelMap, TableFile, run_here
+from readers.tables.files import ParallelMap, TableFile, map_on_threads
 
 _PART_BYTES = 1 << 20
 # What a batch may take if every row has the longest value of each dictionary.
@@ -33,9 +33,12 @@ _LAST_MICROSECOND_IN_NANOSECONDS = 2**63 // 1000
 
 @dataclass
 class _ParquetFile(TableFile):
-    """A part is one row group, or a run of tiny ones.
+    """A surveyed Parquet file, in which a part is one row group or a run of tiny ones.
 
-    int96: the paths of its selected INT96 timestamps, which are read in `int96_unit`.
+    Attributes:
+        first_groups: The number of each part's first row group, and then the count of groups.
+        int96: The paths of the selected columns that hold INT96 timestamps.
+        int96_unit: The time unit in which those columns are read.
     """
 
     first_groups: Sequence[int] = ()
@@ -44,7 +47,7 @@ class _ParquetFile(TableFile):
 
 
 class ParquetReader(BinaryTableReader[_ParquetFile]):
-    """Rows of Parquet files, with the values that pyarrow reads. See docs/tables.md."""
+    """Serves the rows of Parquet files as pyarrow reads them. docs/tables.md has the options."""
 
     title = "Parquet"
     suffixes = (".parquet", ".parq", ".pq")
@@ -52,11 +55,13 @@ class ParquetReader(BinaryTableReader[_ParquetFile]):
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_ParquetFile]:
-        surveyed = [file for _, file in run_here(_survey_file, self.columns, files)]
+        surveyed = [file for _, file in map_on_threads(_survey_file, self.columns, files)]
         parts = list(_int96_parts(surveyed, limit))
-        run = run or functools.partial(run_here, threads=2)
-        if far := parts and [where for _, where in run(_past_nanoseconds, None, parts) if where]:
-            if fine := [where for _, where in run(_finer_than_microseconds, None, parts) if where]:
+        run = run or functools.partial(map_on_threads, threads=2)
+        if far := parts and [
+            where for _, where in run(_find_time_out_of_range, None, parts) if where
+        ]:
+            if fine := [where for _, where in run(_find_nanoseconds, None, parts) if where]:
                 raise DataprepError(
                     f"{min(far)} has a time before 1677 or after 2262, and {min(fine)} has one "
                     "with nanoseconds. No unit holds both: leave a column out with `columns`, or "
@@ -70,10 +75,10 @@ class ParquetReader(BinaryTableReader[_ParquetFile]):
 
     def _decode(self, file: _ParquetFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
         wanted = rows_per_batch(file.first_rows[part + 1] - file.first_rows[part], file.sizes[part])
-        safe = min(wanted, *(_safe_rows(file, group, names) for group in _groups(file, part)))
+        safe = min(wanted, *(_safe_rows(file, group, names) for group in _row_groups(file, part)))
         with _open(file) as parquet:
-            batches = parquet.iter_batches(safe, _groups(file, part), names, use_threads=False)
-            yield from batches if safe == wanted else _joined(batches, wanted)
+            batches = parquet.iter_batches(safe, _row_groups(file, part), names, use_threads=False)
+            yield from batches if safe == wanted else _join_small_batches(batches, wanted)
 
 
 @functools.lru_cache(maxsize=4)
@@ -100,6 +105,7 @@ def _open(file: _ParquetFile, **options: Any) -> Iterator[pq.ParquetFile]:
 
 
 def _survey_file(columns: list[str] | None, info: StoredFile) -> _ParquetFile:
+    """Find a file's schema and parts from its footer."""
     footer = _footer(info)
     first_rows, first_groups = [0], [0]
     sizes: list[int] = []
@@ -114,15 +120,17 @@ def _survey_file(columns: list[str] | None, info: StoredFile) -> _ParquetFile:
         first_rows[-1] += group.num_rows
         first_groups[-1] += 1
         sizes[-1] += size
-    int96 = [path for _, path in _leaves(footer, columns, "INT96")]
+    int96 = [path for _, path in _leaf_columns(footer, columns, "INT96")]
     file = _ParquetFile(info, None, first_rows, sizes, first_groups=first_groups, int96=int96)
     with _open(file) as parquet:
         file.schema = parquet.schema_arrow
     return file
 
 
-def _leaves(footer: pq.FileMetaData, columns: list[str] | None, type: str) -> list[tuple[int, str]]:
-    """The number and the path of each stored column of a physical type within `columns`."""
+def _leaf_columns(
+    footer: pq.FileMetaData, columns: list[str] | None, type: str
+) -> list[tuple[int, str]]:
+    """Return the number and path of each leaf column in `columns` of a physical `type`."""
     schema, wanted = footer.schema, set(columns or ())
     leaves = ((number, schema.column(number)) for number in range(footer.num_columns))
     return [
@@ -133,17 +141,21 @@ def _leaves(footer: pq.FileMetaData, columns: list[str] | None, type: str) -> li
 
 
 def _prefixes(path: str) -> set[str]:
+    """Return a dotted path and each of its prefixes: `a.b.c`, `a.b` and `a`."""
     return {path, *(path[:at] for at, letter in enumerate(path) if letter == ".")}
 
 
-def _groups(file: _ParquetFile, part: int) -> range:
+def _row_groups(file: _ParquetFile, part: int) -> range:
     return range(*file.first_groups[part : part + 2])
 
 
 def _int96_parts(
     files: list[_ParquetFile], limit: int | None
 ) -> Iterator[tuple[_ParquetFile, int]]:
-    """INT96 spans all years, to the nanosecond. Only its values tell which int64 can hold them."""
+    """Yield the parts with INT96 timestamps, among the table's first `limit` rows.
+
+    INT96 covers all years to the nanosecond, so only the values tell which int64 unit holds them.
+    """
     before = 0
     for file in files:
         for part in range(len(file.sizes) if file.int96 else 0):
@@ -152,41 +164,48 @@ def _int96_parts(
         before += file.first_rows[-1]
 
 
-def _ticks(file: _ParquetFile, part: int, path: str, unit: str) -> Iterator[pa.Array]:
+def _read_ticks(file: _ParquetFile, part: int, path: str, unit: str) -> Iterator[pa.Array]:
+    """Yield the INT96 timestamps of one column of a part, as int64 counts of `unit`."""
     with _open(file, coerce_int96_timestamp_unit=unit) as parquet:
-        for batch in parquet.iter_batches(65536, _groups(file, part), [path], use_threads=False):
-            yield _innermost(batch[0]).cast(pa.int64())
+        for batch in parquet.iter_batches(
+            65536, _row_groups(file, part), [path], use_threads=False
+        ):
+            yield _leaf_values(batch[0]).cast(pa.int64())
 
 
-def _innermost(values: pa.Array) -> pa.Array:
-    """The values of a column of which just one leaf was read."""
+def _leaf_values(values: pa.Array) -> pa.Array:
+    """Unwrap the lists and structs of a column of which just one leaf was read."""
     while pa.types.is_nested(values.type):
         values = values.field(0) if pa.types.is_struct(values.type) else values.values
     return values
 
 
-def _past_nanoseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+def _find_time_out_of_range(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+    """Name a column of the part with a time too early or late for int64 nanoseconds, if any."""
     for path in item[0].int96:
-        for ticks in _ticks(*item, path, "us"):
+        for ticks in _read_ticks(*item, path, "us"):
             if (pc.max(pc.abs(ticks)).as_py() or 0) >= _LAST_MICROSECOND_IN_NANOSECONDS:
                 return f"column {path!r} of {item[0].info.path}"
     return None
 
 
-def _finer_than_microseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+def _find_nanoseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+    """Name a column of the part with a time that microseconds would round, if any."""
     for path in item[0].int96:
-        for fine, coarse in zip(_ticks(*item, path, "ns"), _ticks(*item, path, "us"), strict=True):
+        for fine, coarse in zip(
+            _read_ticks(*item, path, "ns"), _read_ticks(*item, path, "us"), strict=True
+        ):
             if not fine.equals(pc.multiply(coarse, 1000)):  # Both overflow alike.
                 return f"column {path!r} of {item[0].info.path}"
     return None
 
 
 def _safe_rows(file: _ParquetFile, number: int, names: list[str]) -> int:
-    """How many of a row group's rows fit in memory, however often they repeat a long value."""
+    """Return how many rows of a row group fit in a batch if all repeat its longest value."""
     footer = _footer(file.info)
     group = footer.row_group(number)
     rows = max(group.num_rows, 1)
-    chunks = [group.column(at) for at, _ in _leaves(footer, names, "BYTE_ARRAY")]
+    chunks = [group.column(at) for at, _ in _leaf_columns(footer, names, "BYTE_ARRAY")]
     chunks = [c for c in chunks if c.has_dictionary_page or "DELTA_BYTE_ARRAY" in c.encodings]
     worst = sum(c.total_uncompressed_size * c.num_values for c in chunks)
     if worst <= _WORST_BATCH_BYTES:
@@ -201,20 +220,23 @@ def _safe_rows(file: _ParquetFile, number: int, names: list[str]) -> int:
         for chunk in chunks:
             # Arrow gives the whole dictionary with the first row.
             first = parquet.iter_batches(1, [number], [chunk.path_in_schema], use_threads=False)
-            worst += _longest(next(first)[0]) * chunk.num_values
+            worst += _longest_value(next(first)[0]) * chunk.num_values
     return max(rows * _WORST_BATCH_BYTES // max(worst, 1), 1)
 
 
-def _longest(values: pa.Array) -> int:
-    values = _innermost(getattr(values, "storage", values))
+def _longest_value(values: pa.Array) -> int:
+    """Return the length in bytes of the longest value in an array, or in its dictionary."""
+    values = _leaf_values(getattr(values, "storage", values))
     values = getattr(values, "dictionary", values)
     if pa.types.is_decimal(values.type):
         return 0
     return pc.max(pc.binary_length(values.cast(pa.large_binary()))).as_py() or 0
 
 
-def _joined(batches: Iterator[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:
-    """Small batches together again, as far as their real sizes allow."""
+def _join_small_batches(
+    batches: Iterator[pa.RecordBatch], most_rows: int
+) -> Iterator[pa.RecordBatch]:
+    """Concatenate small batches, up to `most_rows` rows or `BATCH_BYTES` bytes each."""
     waiting, rows, size = [], 0, 0
     for batch in batches:
         waiting.append(batch)

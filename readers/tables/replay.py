@@ -36,6 +36,8 @@ Pieces = Callable[[], Iterator[Any]]
 
 @dataclass(eq=False)
 class _Cursor:
+    """A paused read of a stream: the current `piece`, which begins at `start`, and the `rest`."""
+
     key: Hashable
     rest: Iterator[Any]
     piece: Any = b""
@@ -43,6 +45,8 @@ class _Cursor:
 
 
 class _Spilled(NamedTuple):
+    """A piece in the temporary file: its position in the stream, and where its lz4 bytes lie."""
+
     start: int
     offset: int
     stored_size: int
@@ -51,7 +55,7 @@ class _Spilled(NamedTuple):
 
 
 class Replay:
-    """Serves ranges of named streams. Threads may share one; a pickled copy starts empty."""
+    """Serves ranges of streams by key. Threads may share one, and a pickled copy starts empty."""
 
     def __init__(self, token: str | None = None) -> None:
         self._token = token or uuid.uuid4().hex
@@ -72,11 +76,11 @@ class Replay:
         return _replay_of_process, (self._token,)
 
     def read(self, key: Hashable, pieces: Pieces, start: int, end: int) -> Iterator[Any]:
-        """Positions `start` up to `end` of the stream that `pieces()` gives, in slices."""
+        """Yield the positions from `start` up to `end` of the stream that `pieces()` decodes."""
         if self._process != os.getpid():  # A forked child would share file positions.
             self._reset()
         with self._lock:
-            cursor = None if key in self._spilled else self._cursor(key, pieces, start)
+            cursor = None if key in self._spilled else self._take_cursor(key, pieces, start)
         if cursor is None:
             yield from self._read_spilled(self._spilled[key], start, end)
             return
@@ -94,8 +98,8 @@ class Replay:
                 if cursor.piece is None:
                     return
 
-    def _cursor(self, key: Hashable, pieces: Pieces, start: int) -> _Cursor | None:
-        """A cursor at or before `start`, or None once the stream has been spilled instead."""
+    def _take_cursor(self, key: Hashable, pieces: Pieces, start: int) -> _Cursor | None:
+        """Return a cursor at or before `start`, or None if the stream has now been spilled."""
         behind = [cursor for cursor in self._idle if cursor.key == key and cursor.start <= start]
         if behind:
             nearest = max(behind, key=lambda cursor: cursor.start)
@@ -108,6 +112,7 @@ class Replay:
         return _Cursor(key, pieces())
 
     def _spill(self, key: Hashable, pieces: Pieces) -> bool:
+        """Decode a whole stream into the temporary file. Return False if the disk lacks room."""
         if not self._has_room:
             return False
         if self._file is None:
@@ -115,7 +120,7 @@ class Replay:
             weakref.finalize(self, self._file.close)
         file = self._file
         began, start, index = file.tell(), 0, []
-        for piece in _smaller(pieces()):
+        for piece in _split_pieces(pieces()):
             # Relative to what is free now, so that many processes together can't fill the disk.
             if file.tell() > shutil.disk_usage(tempfile.gettempdir()).free // 4:
                 log.warning(
@@ -127,7 +132,7 @@ class Replay:
                 self._has_room = False
                 return False
             is_rows = isinstance(piece, pa.RecordBatch)
-            data = _to_stream(piece) if is_rows else piece
+            data = _serialize_batch(piece) if is_rows else piece
             stored = pa.compress(data, "lz4")
             index.append(_Spilled(start, file.tell(), len(stored), len(data), is_rows))
             file.write(stored)
@@ -150,21 +155,30 @@ class Replay:
 
 @functools.lru_cache(maxsize=4)
 def _replay_of_process(token: str) -> Replay:
-    """Spark unpickles a reader for every task; the copies in one process share their progress."""
+    """Return the `Replay` that all unpickled copies of a reader share in this process.
+
+    Spark unpickles the reader for every task, and each copy would otherwise start its streams
+    again.
+    """
     return Replay(token)
 
 
-def _smaller(pieces: Iterator[Any]) -> Iterator[Any]:
+def _split_pieces(pieces: Iterator[Any]) -> Iterator[Any]:
+    """Slice pieces to about `_SPILLED_PIECE_BYTES` each, so that a short range reads little."""
     for piece in pieces:
         is_rows = isinstance(piece, pa.RecordBatch)
-        size = sum(_pruned(column).nbytes for column in piece.columns) if is_rows else len(piece)
+        size = (
+            sum(_prune_dictionary(column).nbytes for column in piece.columns)
+            if is_rows
+            else len(piece)
+        )
         step = max(1, len(piece) * _SPILLED_PIECE_BYTES // max(size, 1))
         for start in range(0, len(piece), step):
             yield piece[start : start + step]
 
 
-def _pruned(column: pa.Array) -> pa.Array:
-    """A dictionary column with only the entries it uses, since every piece stores them again."""
+def _prune_dictionary(column: pa.Array) -> pa.Array:
+    """Drop a dictionary column's unused entries, which every spilled piece would store again."""
     if not pa.types.is_dictionary(column.type):
         return column
     used = column.indices.unique().drop_null().sort()
@@ -174,10 +188,10 @@ def _pruned(column: pa.Array) -> pa.Array:
     )
 
 
-def _to_stream(batch: pa.RecordBatch) -> pa.Buffer:
+def _serialize_batch(batch: pa.RecordBatch) -> pa.Buffer:
     for index, field in enumerate(batch.schema):
         if pa.types.is_dictionary(field.type):
-            batch = batch.set_column(index, field, _pruned(batch.column(index)))
+            batch = batch.set_column(index, field, _prune_dictionary(batch.column(index)))
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)

@@ -1,1 +1,1 @@
-"""`--annotations`: finds the files that describe a source, reads them, and joins them by name."""
+"""Implements `--annotations`: finds the annotation files, reads them and joins them by name."""

@@ -1,4 +1,4 @@
-"""Where the annotations are: in files of their own, or among the source's."""
+"""Finds the annotation files, which lie at a path of their own or among the source's files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from readers.options import parse_params
 
 
 class FoundAnnotations(NamedTuple):
-    """A file of annotations. If it lies in the source, `source` and `folder` say where."""
+    """One annotation file. If it lies inside the source, `source` and `folder` say where."""
 
     file: StoredFile
     source: str | None = None
@@ -27,7 +27,15 @@ class FoundAnnotations(NamedTuple):
 
 @dataclass(frozen=True)
 class AnnotationFiles:
-    """The reader options about annotations, and the files on a disk or store that they name."""
+    """The reader options about annotations.
+
+    Attributes:
+        pattern: The path or glob that `--annotations` gave.
+        stored: The files that it matches on a disk or store. With none, it names source files.
+        key: The column that holds the files' names. With None, the column is found by its values.
+        label: The column that becomes the label.
+        options: The options of the table reader that reads the annotations.
+    """
 
     pattern: str
     stored: list[storage.FileInfo]
@@ -43,6 +51,7 @@ class AnnotationFiles:
         label: str | None,
         options: str | Mapping[str, Any] | None,
     ) -> AnnotationFiles | None:
+        """Check the options and look for the files. Return None if there is no `pattern`."""
         if pattern is None:
             if key or label or options:
                 raise UsageError("The annotation_ reader options need --annotations.")
@@ -60,11 +69,11 @@ class AnnotationFiles:
         )
 
     def names(self, name: str) -> bool:
-        """Whether a file of the source with this name holds the annotations."""
+        """Return True if the source's file of this name is an annotation file."""
         return not self.stored and matches(name, [self.pattern, glob.escape(self.pattern)])
 
     def take_from(self, census: Census) -> list[FoundAnnotations]:
-        """The files of annotations. Those that lie in the source stop being its inputs."""
+        """Return all the annotation files, and remove those in the source from its inputs."""
         outside = {file.path: FoundAnnotations(StoredFile(*file)) for file in self.stored}
 
         def is_wanted(member: Member) -> bool:

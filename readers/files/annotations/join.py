@@ -1,4 +1,4 @@
-"""Matches annotations with files, whichever has the folders or the suffix in its name."""
+"""Matches annotation rows to files by name, with or without the names' folders and suffixes."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("dataprep")
 
 
-class Named(NamedTuple):
-    """A file or a sample of a source."""
+class NamedInput(NamedTuple):
+    """The source, name and split of one file or sample."""
 
     source: str
     name: str
@@ -30,23 +30,29 @@ class Named(NamedTuple):
 
 
 class Join:
-    """The rows of each file.
+    """The annotation rows of each file of a source.
 
-    unmatched: how many files have no row, and how many rows have no file.
-    types: the features that the rows give a file. Each is a list if any file has several rows.
+    Attributes:
+        unmatched: The counts of files with no row, and of rows with no file.
+        types: The type of each feature that the rows give. All are lists if some file has several
+            rows.
+        class_names: The values of a text label, in the order of their numbers.
     """
 
     def __init__(
-        self, wanted: AnnotationFiles, found: Sequence[FoundAnnotations], files: Sequence[Named]
+        self,
+        wanted: AnnotationFiles,
+        found: Sequence[FoundAnnotations],
+        files: Sequence[NamedInput],
     ) -> None:
         from readers.files.annotations.sheets import read_sheet
 
-        names = {storage.basename(form) for file in files for form in _forms(file.name)}
+        names = {storage.basename(form) for file in files for form in _name_forms(file.name)}
         sheets = [read_sheet(one.file, wanted, names) for one in found]
         self._matches: dict[tuple[str, str], tuple[Sheet, str]] = {}
         without_file: list[str] = []
         for place, sheet in zip(found, sheets, strict=True):
-            claims = _claims(place, sheet, files)
+            claims = _match_files(place, sheet, files)
             without_file += [k for k, rows in sheet.rows.items() if k not in claims for _ in rows]
             for key, claimants in claims.items():
                 for source, name, _ in claimants:
@@ -85,37 +91,42 @@ class Join:
             self.class_names.sort(key=storage.natural_key)
 
     def of(self, source: str, name: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """A file's rows, and its features."""
+        """Return the annotation rows of a file, and the features that they give it."""
         if (match := self._matches.get((source, name))) is None:
             return [], self._blank
         sheet, key = match
         return sheet.rows[key], self._blank | sheet.features(key, self._as_lists)
 
 
-def _forms(name: str) -> list[str]:
-    """A name, and the same without its suffix."""
+def _name_forms(name: str) -> list[str]:
+    """Return a file's name, and also that name without its suffix if it has one."""
     name = name.removeprefix("./")
     stem, dot, suffix = name.rpartition(".")
     return [name, stem] if dot and stem and "/" not in suffix else [name]
 
 
-def _endings(name: str) -> Iterator[str]:
-    """a/b/c, b/c and c."""
+def _path_endings(name: str) -> Iterator[str]:
+    """Yield a name with ever fewer leading folders: `a/b/c`, `b/c` and `c`."""
     while name:
         yield name
         name = name.partition("/")[2]
 
 
-def _claims(
-    place: FoundAnnotations, sheet: Sheet, files: Sequence[Named]
-) -> dict[str, list[Named]]:
-    """For each name in the sheet, the file that it stands for, or that with each suffix."""
+def _match_files(
+    place: FoundAnnotations, sheet: Sheet, files: Sequence[NamedInput]
+) -> dict[str, list[NamedInput]]:
+    """Return the files that each name in the sheet stands for. Several differ only in suffix."""
     own_split = next(filter(None, map(split_of_folder, place.folder.split("/")[::-1])), None)
     files = [file for file in files if not own_split or file.split in (own_split, None)]
-    claims: dict[str, list[Named]] = collections.defaultdict(list)
+    claims: dict[str, list[NamedInput]] = collections.defaultdict(list)
     left = []
     for file in files:
-        keys = (key for form in _forms(file.name) for key in _endings(form) if key in sheet.rows)
+        keys = (
+            key
+            for form in _name_forms(file.name)
+            for key in _path_endings(form)
+            if key in sheet.rows
+        )
         if key := next(keys, None):
             claims[key].append(file)
         else:
@@ -123,10 +134,10 @@ def _claims(
     # The annotations may have more folders in their names than the source has.
     longer = collections.defaultdict(list)
     for key in sheet.rows.keys() - claims.keys() if left else ():
-        for ending in _endings(key):
+        for ending in _path_endings(key):
             longer[ending].append(key)
     for file in left:
-        fitting = sorted(key for form in _forms(file.name) for key in longer.get(form, ()))
+        fitting = sorted(key for form in _name_forms(file.name) for key in longer.get(form, ()))
         if len(fitting) > 1:
             raise DataprepError(
                 f"{file.name} could be {fitting[0]!r} or {fitting[1]!r} of {place.file.path}. "
@@ -134,18 +145,21 @@ def _claims(
             )
         if fitting:
             claims[fitting[0]].append(file)
-    return {key: _nearest(place, key, claimants) for key, claimants in claims.items()}
+    return {key: _nearest_files(place, key, claimants) for key, claimants in claims.items()}
 
 
-def _nearest(place: FoundAnnotations, key: str, files: list[Named]) -> list[Named]:
-    """Of files in several folders, those beside the annotations, or in the split they are for."""
+def _nearest_files(place: FoundAnnotations, key: str, files: list[NamedInput]) -> list[NamedInput]:
+    """Narrow the files that match `key` to one folder, or refuse the key as ambiguous.
+
+    Files beside the annotation file are preferred, and then files in the split that it is for.
+    """
     if len(files) == 1:
         return files
     inside = f"{place.folder}/" if place.folder else ""
     split = split_of_file(place.file.path)
     for is_near in (
         lambda file: file.source == place.source and file.name.startswith(inside),
-        lambda file: f"{inside}{key}".removeprefix("./") in _forms(file.name),
+        lambda file: f"{inside}{key}".removeprefix("./") in _name_forms(file.name),
         lambda file: split is not None and file.split == split,
     ):
         files = list(filter(is_near, files)) or files

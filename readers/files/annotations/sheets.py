@@ -1,4 +1,4 @@
-"""Reads a table or a COCO file as rows by file name, and gives a file's rows as features."""
+"""Reads one annotation file, a table or COCO's JSON, and turns its rows into features."""
 
 from __future__ import annotations
 
@@ -39,10 +39,11 @@ _COCO_OBJECT = {
 
 
 class Sheet(ABC):
-    """One file of annotations.
+    """The contents of one annotation file.
 
-    rows: the rows of each file, by its name as the annotations spell it.
-    class_names: what the text in the feature `label` may be, in the order of its numbers.
+    Attributes:
+        rows: The rows of each file, by the file's name as the annotations spell it.
+        class_names: The values of a text label, in the order of their numbers.
     """
 
     rows: dict[str, list[Row]]
@@ -50,18 +51,24 @@ class Sheet(ABC):
 
     @property
     def has_lists(self) -> bool:
+        """Whether some file has more than one row."""
         return any(len(rows) > 1 for rows in self.rows.values())
 
     @abstractmethod
     def types(self, as_lists: bool) -> dict[str, pa.DataType]:
-        """Each feature's type, once `label` has been numbered."""
+        """Return each feature's type, with `label` as numbers. `as_lists` is as in `features`."""
 
     @abstractmethod
-    def features(self, key: str, as_lists: bool) -> Row: ...
+    def features(self, key: str, as_lists: bool) -> Row:
+        """Return the features of the file `key`. With `as_lists`, each has a value for each row."""
 
 
 def read_sheet(file: StoredFile, wanted: AnnotationFiles, names: Collection[str]) -> Sheet:
-    """`names` has each file's name without its folder, with and without its suffix."""
+    """Read an annotation file as COCO if it is that, or else as a table.
+
+    `names` holds the base name of each of the source's files, with and without its suffix. It
+    serves to find the column that names the files.
+    """
     kind = kinds.kind_of_name(file.path)
     suffix = kinds.split_suffix(file.path)[1]
     if suffix == "json":
@@ -85,12 +92,14 @@ def read_sheet(file: StoredFile, wanted: AnnotationFiles, names: Collection[str]
     return _TableSheet(file.path, pa.Table.from_batches(batches, table.schema), wanted, names)
 
 
-def spelled(name: object) -> str:
-    """A file's name with forward slashes and no leading ones."""
+def _normalize_name(name: object) -> str:
+    """Return a file name from the annotations with forward slashes, and none in front."""
     return str(name).strip().replace("\\", "/").removeprefix("./").lstrip("/")
 
 
 class _TableSheet(Sheet):
+    """Annotations from a table, in which one column names the files and the others are features."""
+
     def __init__(
         self, path: str, table: pa.Table, wanted: AnnotationFiles, names: Collection[str]
     ) -> None:
@@ -99,7 +108,7 @@ class _TableSheet(Sheet):
         key = wanted.key or _key_column(path, table, names)
         self.rows = collections.defaultdict(list)
         for row in table.to_pylist():
-            self.rows[spelled("" if row[key] is None else row[key])].append(row)
+            self.rows[_normalize_name("" if row[key] is None else row[key])].append(row)
         label = wanted.label or next((name for name in columns if name.lower() == "label"), None)
         # Each feature's column.
         self._columns = {
@@ -129,11 +138,13 @@ class _TableSheet(Sheet):
 
 
 def _key_column(path: str, table: pa.Table, names: Collection[str]) -> str:
-    """The column that names the most files. Of equals, the first that is called like a key."""
+    """Return the column that names the most files. In a tie, prefer a name like `file`."""
     scores = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if re.search(r"^(\w*string\w*|u?int\d+|dictionary.*)$", str(column.type)):
-            values = {storage.basename(spelled(value)) for value in column.unique().to_pylist()}
+            values = {
+                storage.basename(_normalize_name(value)) for value in column.unique().to_pylist()
+            }
             scores[name] = sum(value in names for value in values), bool(_KEY_NAME.search(name))
     best = max(scores, key=scores.__getitem__, default=None)
     if best is None or not scores[best][0]:
@@ -146,14 +157,14 @@ def _key_column(path: str, table: pa.Table, names: Collection[str]) -> str:
 
 
 class _CocoSheet(Sheet):
-    """A row is one of `annotations`, with its category's name and its image's size added."""
+    """Annotations from a COCO file. Each object is a row, with its category and image size."""
 
     def __init__(self, path: str, document: dict[str, Any]) -> None:
         try:
             categories = {one["id"]: str(one["name"]) for one in document.get("categories", ())}
             self.class_names = list(dict.fromkeys(categories[id] for id in sorted(categories)))
             images = {image["id"]: image for image in document["images"]}
-            self._images = {spelled(image["file_name"]): image for image in images.values()}
+            self._images = {_normalize_name(image["file_name"]): image for image in images.values()}
             if len(self._images) < len(document["images"]):
                 raise ValueError("two images have the same id or file_name")
             self.rows = {name: [] for name in self._images}
@@ -164,7 +175,7 @@ class _CocoSheet(Sheet):
                 if "category_id" in row and categories:
                     row["category"] = categories[row["category_id"]]
                 row |= {k: image[k] for k in ("file_name", "width", "height") if k in image}
-                self.rows[spelled(image["file_name"])].append(row)
+                self.rows[_normalize_name(image["file_name"])].append(row)
         except (KeyError, TypeError, ValueError) as error:
             problem = f"it lacks the key or id {error}" if isinstance(error, KeyError) else error
             raise DataprepError(f"{path} isn't a whole COCO file: {problem}. Mend it.") from None
@@ -196,7 +207,7 @@ class _CocoSheet(Sheet):
 
 
 def _coco_value(name: str, value: Any) -> Any:
-    """The value with one type for all rows, since JSON writes 12.0 as 12."""
+    """Convert a COCO value to its feature's one type, since JSON may write 12.0 as 12."""
     if name == "segmentation":  # Polygons for some objects, and a run-length mask for others.
         return json.dumps(value, separators=(",", ":"))
     if value is None:

@@ -1,1 +1,1 @@
-"""Lists tars and zips, and the archives inside them. File readers and table readers both use it."""
+"""Lists the files in a tar or a zip, and reads a zip's members."""

@@ -1,4 +1,4 @@
-"""Tar archives: plain ones are read by offset; compressed ones are inflated once, to one file."""
+"""Lists a tar. A compressed tar is inflated once to a file, so that members have offsets."""
 
 from __future__ import annotations
 
@@ -18,19 +18,22 @@ _SPOOL_STEP_BYTES = 1 << 20
 def list_tar(
     file: BinaryIO, source: str, listing: Listing, admit: Admit, spool: Callable[[], str]
 ) -> None:
-    """Fill an empty listing from an open tar. A compressed one is inflated to `spool()`."""
+    """Fill an empty listing from an open tar. Inflate a compressed one to the path `spool()`."""
     head = file.read(512)
     if tar_headers.is_header(head) or not compression_of(head):
-        _list(lambda offset, size: storage.read_at(file, offset, size), source, listing, admit)
+        _list_entries(
+            lambda offset, size: storage.read_at(file, offset, size), source, listing, admit
+        )
         return
     listing.enter(Place(path := spool()))
     with inflate(file, source) as inflated, storage.open_write(path) as copy:
-        _list(_Copying(inflated, copy).read_at, source, listing, admit)
+        _list_entries(_CopyingStream(inflated, copy).read_at, source, listing, admit)
 
 
-def _list(
+def _list_entries(
     read_at: Callable[[int, int], bytes], source: str, listing: Listing, admit: Admit
 ) -> None:
+    """Add a tar's files to the listing in order, giving each link the data of its target."""
     links: list[tar_headers.Entry] = []
     # What follows the first link waits until the end, when every target is known.
     waiting, unserved = Listing(source), Listing(source)
@@ -59,8 +62,8 @@ def _list(
                 listing.skipped["links to folders or to nothing in the archive"] += 1
 
 
-class _Copying:
-    """Reads forward through a stream, and copies all that it passes to a file."""
+class _CopyingStream:
+    """Reads forward through a stream by offset, and copies all that it reads to a file."""
 
     def __init__(self, stream: BinaryIO, copy: BinaryIO) -> None:
         self._stream, self._copy = stream, copy

@@ -28,9 +28,9 @@ _WITHOUT_DATA = frozenset(b"123456")
 
 
 def is_header(block: bytes) -> bool:
-    """Whether these are 512 bytes whose checksum field holds their sum."""
+    """Return True if `block` is 512 bytes with a valid tar header checksum."""
     try:
-        expected = _number(block[148:156]) + sum(block[148:156]) - 8 * ord(" ")
+        expected = _parse_number(block[148:156]) + sum(block[148:156]) - 8 * ord(" ")
     except ValueError:
         return False
     if len(block) != _BLOCK or block == _ZEROS:
@@ -41,16 +41,17 @@ def is_header(block: bytes) -> bool:
     return sum(memoryview(block).cast("b")) == expected  # Old tars summed signed bytes.
 
 
-def _number(field: bytes) -> int:
+def _parse_number(field: bytes) -> int:
+    """Parse a numeric field of a header, in octal or in GNU's base 256."""
     if field[:1] == b"\x80":
         return int.from_bytes(field[1:])
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
-    """Every entry of an archive. `read_at(offset, size)` is only ever asked to move forward.
+    """Yield every entry of an archive. `read_at(offset, size)` is only asked to move forward.
 
-    An entry is given once the block after its data was read, so its data is all there.
+    An entry is yielded once the block after its data has been read, so its data is complete.
     """
     at = 0
     extended: dict[bytes, bytes] = {}
@@ -58,20 +59,20 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
     while True:
         if not is_header(header):
             if extended or header != _ZEROS:
-                raise corrupt(path, at, _describe(header, at))
-            at, header = _after_end_marker(read_at, at, path)
+                raise corrupt(path, at, _describe_bad_header(header, at))
+            at, header = _skip_end_marker(read_at, at, path)
             if not header:
                 return
             continue
         flag, start = header[156], at + _BLOCK
-        size = _size(header, extended, path, at)
+        size = _data_size(header, extended, path, at)
         if flag in _EXTENSIONS:
             if size > MAX_TAR_HEADER_BYTES:
                 raise corrupt(path, at, f"a header claims {size:,} bytes, over the limit")
-            extended |= _extension(flag, read_at(start, size), path, at)
+            extended |= _parse_extension(flag, read_at(start, size), path, at)
             entry = None
         else:
-            entry = _entry(header, extended, start, size, path)
+            entry = _parse_entry(header, extended, start, size, path)
             extended = {}
         following = start + -(-size // _BLOCK) * _BLOCK
         header = read_at(following, _BLOCK)
@@ -83,16 +84,14 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
             yield entry
 
 
-def _describe(header: bytes, at: int) -> str:
+def _describe_bad_header(header: bytes, at: int) -> str:
     if len(header) < _BLOCK:
         return "the archive is cut here"
     return "the tar header here is damaged" if at else "this is not a tar, or its start is damaged"
 
 
-def _after_end_marker(
-    read_at: Callable[[int, int], bytes], at: int, path: str
-) -> tuple[int, bytes]:
-    """Step over zeros to the end of the file, or to an archive that was joined on."""
+def _skip_end_marker(read_at: Callable[[int, int], bytes], at: int, path: str) -> tuple[int, bytes]:
+    """Skip zero blocks, and return the offset and header of a joined archive, or no header."""
     marker = at
     while (header := read_at(at := at + _BLOCK, _BLOCK)) == _ZEROS:
         pass
@@ -107,13 +106,14 @@ def _after_end_marker(
     return at, header
 
 
-def _size(header: bytes, extended: dict[bytes, bytes], path: str, at: int) -> int:
+def _data_size(header: bytes, extended: dict[bytes, bytes], path: str, at: int) -> int:
+    """Return the size of an entry's data, from its pax fields if they give one."""
     flag = header[156]
     if flag in _WITHOUT_DATA:
         return 0
     try:
         extends = b"size" in extended and flag not in _EXTENSIONS
-        size = int(extended[b"size"]) if extends else _number(header[124:136])
+        size = int(extended[b"size"]) if extends else _parse_number(header[124:136])
     except ValueError:
         size = -1
     if not 0 <= size < 1 << 42:
@@ -121,7 +121,8 @@ def _size(header: bytes, extended: dict[bytes, bytes], path: str, at: int) -> in
     return size
 
 
-def _extension(flag: int, data: bytes, path: str, at: int) -> dict[bytes, bytes]:
+def _parse_extension(flag: int, data: bytes, path: str, at: int) -> dict[bytes, bytes]:
+    """Parse a pax header or a GNU long name into the fields that it sets for the next entry."""
     if flag in (_LONG_NAME, _LONG_LINK):
         return {b"path" if flag == _LONG_NAME else b"linkpath": data.partition(b"\0")[0]}
     fields = {}
@@ -137,7 +138,9 @@ def _extension(flag: int, data: bytes, path: str, at: int) -> dict[bytes, bytes]
     return {} if flag == ord("g") else fields
 
 
-def _entry(header: bytes, extended: dict[bytes, bytes], start: int, size: int, path: str) -> Entry:
+def _parse_entry(
+    header: bytes, extended: dict[bytes, bytes], start: int, size: int, path: str
+) -> Entry:
     flag = header[156]
     name = header[:100].partition(b"\0")[0]
     if header[345] and header[257:263] == b"ustar\0":

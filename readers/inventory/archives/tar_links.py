@@ -1,4 +1,4 @@
-"""Gives a tar's hard and symbolic links the data of their targets, never leaving the archive."""
+"""Finds the files that a tar's hard and symbolic links stand for, inside the archive alone."""
 
 from __future__ import annotations
 
@@ -13,23 +13,25 @@ from readers.inventory.listing import Member, decode_name
 from readers.io.limits import MAX_LINK_DEPTH
 
 
-def _clean(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 
 def resolve_links(links: list[Entry], files: Iterable[Member], path: str) -> dict[int, Member]:
-    """Each link's offset -> the file that it stands for. A link to no file is left out."""
+    """Return the file that each link stands for, by the link's offset. Leave out broken links."""
     symlinks = {
-        _clean(decode_name(name)): decode_name(target)
+        _normalize_name(decode_name(name)): decode_name(target)
         for kind, name, target, _, _ in links
         if kind != HARD_LINK
     }
     targets: dict[int, str | None] = {}
     for kind, name, target, offset, _ in links:
-        hard_target = _clean(decode_name(target))
+        hard_target = _normalize_name(decode_name(target))
         if kind != HARD_LINK:
-            folder = posixpath.dirname(_clean(decode_name(name)))
-            targets[offset] = _follow(posixpath.join(folder, decode_name(target)), symlinks)
+            folder = posixpath.dirname(_normalize_name(decode_name(name)))
+            targets[offset] = _follow_symlinks(
+                posixpath.join(folder, decode_name(target)), symlinks
+            )
         else:
             targets[offset] = hard_target
 
@@ -37,7 +39,7 @@ def resolve_links(links: list[Entry], files: Iterable[Member], path: str) -> dic
     wanted = set(targets.values())
     versions: dict[str | None, list[tuple[int, Member]]] = defaultdict(list)
     for file in files:
-        if (clean := _clean(file.name)) in wanted:
+        if (clean := _normalize_name(file.name)) in wanted:
             bisect.insort(versions[clean], (file.offset, file))
     resolved = {}
     for kind, name, target, offset, _ in links:
@@ -45,7 +47,7 @@ def resolve_links(links: list[Entry], files: Iterable[Member], path: str) -> dic
             continue
         if earlier := bisect.bisect(versions[targets[offset]], (offset,)):
             resolved[offset] = file = versions[targets[offset]][earlier - 1][1]
-            bisect.insort(versions[_clean(decode_name(name))], (offset, file))
+            bisect.insort(versions[_normalize_name(decode_name(name))], (offset, file))
         elif targets[offset] not in symlinks:
             problem = f"a hard link names {decode_name(target)!r}, which isn't in the archive"
             raise corrupt(path, offset - 512, problem)
@@ -55,8 +57,8 @@ def resolve_links(links: list[Entry], files: Iterable[Member], path: str) -> dic
     return resolved
 
 
-def _follow(name: str, symlinks: dict[str, str]) -> str | None:
-    """The path once every symlink on it is followed; None if it leaves the archive or loops."""
+def _follow_symlinks(name: str, symlinks: dict[str, str]) -> str | None:
+    """Resolve every symlink in a path. Return None if the path leaves the archive or loops."""
     done: list[str] = []
     waiting = name.split("/")[::-1]
     hops = 0

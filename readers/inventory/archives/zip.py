@@ -42,9 +42,12 @@ def _open(path: str, name: str, encoding: str | None) -> zipfile.ZipFile:
 
 
 def list_zip(path: str, source: str, listing: Listing, admit: Admit, encoding: str) -> None:
-    """Fill an empty listing from the zip at `path`. `encoding` is that of its unflagged names."""
+    """Fill an empty listing from the zip at `path`, which errors call `source`.
+
+    `encoding` applies to the names that the zip doesn't mark as UTF-8.
+    """
     listing.enter(Place(path, Packing.ZIPPED))
-    entries = _entries(file := storage.info(path), source, encoding)
+    entries = _read_directory(file := storage.info(path), source, encoding)
     check_inflation(source, file.size, sum(entry.file_size for entry in entries))
     for number, entry in enumerate(entries):
         if entry.flag_bits & 1:
@@ -59,7 +62,7 @@ def list_zip(path: str, source: str, listing: Listing, admit: Admit, encoding: s
 
 # Telling what a zip holds, and listing it, come one after the other.
 @functools.lru_cache(maxsize=1)
-def _entries(file: storage.FileInfo, name: str, encoding: str) -> list[zipfile.ZipInfo]:
+def _read_directory(file: storage.FileInfo, name: str, encoding: str) -> list[zipfile.ZipInfo]:
     archive = _open(file.path, name, encoding)
     assert archive.fp
     archive.fp.close()
@@ -68,25 +71,28 @@ def _entries(file: storage.FileInfo, name: str, encoding: str) -> list[zipfile.Z
 
 # Opening parses the whole directory, so it's done once per process: a fork must not share a file.
 @functools.lru_cache(maxsize=4)
-def _archive(file: storage.FileInfo, process: int) -> zipfile.ZipFile:
+def _open_in_process(file: storage.FileInfo, process: int) -> zipfile.ZipFile:
     return _open(file.path, file.path, None)  # Members are found by number, not by name.
 
 
 def open_zipped(member: Member, archive: storage.FileInfo) -> BinaryIO:
-    """A member's content. It reads forward, and going back starts it again."""
-    return io.BufferedReader(_Zipped(member, _archive(archive, os.getpid())))
+    """Open a zip's member as a file. Seeking backward inflates it again from its start."""
+    return io.BufferedReader(_ZipMemberFile(member, _open_in_process(archive, os.getpid())))
 
 
 def read_zipped(member: Member, archive: storage.FileInfo) -> bytes:
-    with _Zipped(member, _archive(archive, os.getpid())) as file:
+    """Return all the bytes of a zip's member."""
+    with _ZipMemberFile(member, _open_in_process(archive, os.getpid())) as file:
         return b"".join(iter(lambda: file.next_bytes(member.size + 1), b""))
 
 
-class _Zipped(io.RawIOBase):
+class _ZipMemberFile(io.RawIOBase):
+    """A zip's member as a raw file, whose errors name the member and the zip."""
+
     def __init__(self, member: Member, archive: zipfile.ZipFile) -> None:
         self._member, self._archive = member, archive
         self._entry = archive.infolist()[member.offset]
-        self._stream: IO[bytes] | _Bounded | None = None
+        self._stream: IO[bytes] | _BoundedInflater | None = None
         self._position = 0
 
     def readable(self) -> bool:
@@ -112,11 +118,14 @@ class _Zipped(io.RawIOBase):
         return len(data)
 
     def next_bytes(self, most: int) -> bytes:
+        """Read up to `most` bytes. Return none at the member's end."""
         entry = self._entry
         try:
             if self._stream is None:
                 own = entry.compress_type in _INFLATED_HERE
-                self._stream = _Bounded(self._archive, entry) if own else self._archive.open(entry)
+                self._stream = (
+                    _BoundedInflater(self._archive, entry) if own else self._archive.open(entry)
+                )
             data = self._stream.read(min(most, 16 * _STEP_BYTES))
             self._position += len(data)
             if self._position > entry.file_size or (not data and self._position < entry.file_size):
@@ -134,8 +143,8 @@ class _Zipped(io.RawIOBase):
         return data
 
 
-class _Bounded:
-    """Inflates a bzip2, LZMA or zstd member no further than it is asked to."""
+class _BoundedInflater:
+    """Inflates a bzip2, LZMA or zstd member, never producing more than a read asks for."""
 
     def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
         # Told that the member isn't compressed and has no CRC, `zipfile` gives its stored bytes.

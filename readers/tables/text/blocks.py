@@ -1,4 +1,4 @@
-"""Text tables as blocks of whole records: cut once, then read by their offsets."""
+"""Cuts a text table into blocks of whole records, and later reads those blocks by offset."""
 
 from __future__ import annotations
 
@@ -31,30 +31,35 @@ T = TypeVar("T")
 
 
 class TextBlock(NamedTuple):
-    """Whole records, and the number of the line that they start on."""
+    """The text of some whole records, and the number of the line on which it starts."""
 
     data: bytes
     line: int
 
     def line_at(self, offset: int) -> int:
+        """Return the file's line number at an offset in this block."""
         return self.line + count_lines(self.data[:offset])
 
 
 class BadText(Exception):
-    """A fault at an offset in some text. Whoever knows the file and the line reports it."""
+    """A fault at an offset in some text, raised where the file and line number aren't known."""
 
     def __init__(self, offset: int, problem: str) -> None:
         self.offset, self.problem = offset, problem
 
     def located(self, path: str, block: TextBlock) -> DataprepError:
+        """Build the user's error, with the file and the line of the fault within `block`."""
         return DataprepError(f"{path}, line {block.line_at(self.offset)}: {self.problem}")
 
 
 @dataclass
 class TextFile(TableFile):
-    """A part is a block. `offsets` are the blocks' edges in the file's inflated UTF-8 text.
+    """A surveyed text file, in which each part is one block.
 
-    entries: where inflating can begin, in a compressed file of several frames.
+    Attributes:
+        offsets: The start of each block and the end of the last, in the inflated UTF-8 text.
+        seekable: Whether those offsets are also offsets in the stored file.
+        entries: The places where inflating can begin, in a compressed file of several frames.
     """
 
     offsets: array[int] = field(default_factory=lambda: array("q", [0]))
@@ -64,7 +69,7 @@ class TextFile(TableFile):
 
     @classmethod
     def begin(cls, info: StoredFile, encoding: str) -> Self:
-        """A file with no blocks yet."""
+        """Start the survey of a file, with no blocks yet."""
         with info.open(buffered=False, seeks=False) as file:
             seekable = encoding == "utf-8" and not (info.is_stream or compression_of(file.read(10)))
         rows, sizes = array("q", [0]), array("q")
@@ -72,14 +77,17 @@ class TextFile(TableFile):
 
     @contextlib.contextmanager
     def first_pass(self) -> Iterator[BinaryIO]:
-        """The text from its start. The entries that a reader of it passes are noted."""
+        """Open the text at its start for the survey, and record `entries` as they are passed."""
         can_enter = self.encoding == "utf-8" and not self.info.is_stream
         with self._open(START, self.entries if can_enter else None) as stream:
             yield stream
         self.is_stream = not self.seekable and len(self.entries) == 1
 
     def has_rows(self, limit: int | None) -> bool:
-        """Whether a first pass may stop. It takes whole batches, which show the types better."""
+        """Return True if a survey for `limit` rows may stop here.
+
+        It stops only after a whole batch of blocks, since more values show the types better.
+        """
         is_batch_end = len(self.sizes) % BLOCKS_PER_BATCH == 0
         return limit is not None and self.first_rows[-1] >= limit and is_batch_end
 
@@ -95,12 +103,12 @@ class TextFile(TableFile):
         replay: Replay,
         parse: Callable[[list[bytes]], Iterable[pa.Table]],
     ) -> Iterator[pa.Table]:
-        """Rows `start` up to `end`, from `parse` of the blocks that hold them."""
+        """Yield the rows from `start` up to `end`, by calling `parse` on their blocks."""
         self.info.check_unchanged()
         parts = self.parts(start, end)
         for first in parts[::BLOCKS_PER_BATCH]:
             after, at = min(first + BLOCKS_PER_BATCH, parts.stop), self.first_rows[first]
-            for table in parse(self._blocks(self.offsets[first : after + 1], replay)):
+            for table in parse(self._read_blocks(self.offsets[first : after + 1], replay)):
                 base, at = at, at + table.num_rows
                 if at <= self.first_rows[after]:
                     yield table[max(start - base, 0) : max(end - base, 0)].combine_chunks()
@@ -110,16 +118,19 @@ class TextFile(TableFile):
                     "Run the job again once the file is finished."
                 )
 
-    def _blocks(self, edges: array[int], replay: Replay) -> list[bytes]:
+    def _read_blocks(self, edges: array[int], replay: Replay) -> list[bytes]:
+        """Return the text of the blocks between consecutive offsets in `edges`."""
         if not self.seekable:
-            return [b"".join(self._inflated(*pair, replay)) for pair in itertools.pairwise(edges)]
+            return [
+                b"".join(self._read_inflated(*pair, replay)) for pair in itertools.pairwise(edges)
+            ]
         with self.info.open(buffered=False) as file:
             file.seek(begin := edges[0])
             data = file.read(edges[-1] - begin)
         return [data[a - begin : b - begin] for a, b in itertools.pairwise(edges)]
 
-    def _inflated(self, begin: int, end: int, replay: Replay) -> Iterator[bytes]:
-        """From one entry to the next is a stream of its own."""
+    def _read_inflated(self, begin: int, end: int, replay: Replay) -> Iterator[bytes]:
+        """Yield the inflated text from `begin` to `end`, starting at the nearest of `entries`."""
         number = bisect.bisect_right(self.entries, begin, key=lambda entry: entry.inflated) - 1
         while begin < end:
             entry, number = self.entries[number], number + 1
@@ -131,6 +142,7 @@ class TextFile(TableFile):
             begin = stop
 
     def _pieces(self, entry: Entry, last: int) -> Iterator[bytes]:
+        """Yield the text from `entry` up to the offset `last`, block by block."""
         # Pieces end where blocks do, so the next task finds its first block still at hand.
         inside = slice(
             bisect.bisect(self.offsets, entry.inflated), bisect.bisect(self.offsets, last)
@@ -141,7 +153,7 @@ class TextFile(TableFile):
 
     @contextlib.contextmanager
     def _open(self, start: Entry, entries: list[Entry] | None) -> Iterator[BinaryIO]:
-        """The inflated text as UTF-8."""
+        """Open the file at `start` as inflated UTF-8. Record each new frame in `entries`."""
         with inflate(self.info.open(seeks=False), self.info.path, start, entries) as file:
             if self.encoding == "utf-8":
                 yield file
@@ -157,6 +169,7 @@ class TextFile(TableFile):
 
 
 def check_utf8(data: bytes) -> None:
+    """Raise `BadText` at the first byte that isn't UTF-8."""
     try:
         if not data.isascii() and not _is_utf8(data):
             data.decode()
@@ -169,7 +182,7 @@ def check_utf8(data: bytes) -> None:
 
 
 def _is_utf8(data: bytes) -> bool:
-    """Arrow's check is several times as fast as Python's, but doesn't say where it fails."""
+    """Check UTF-8 with Arrow, which is several times as fast as Python but gives no offset."""
     try:
         binary_array(data, np.array([0, len(data)])).cast(pa.large_string())
     except pa.ArrowInvalid:
@@ -178,15 +191,17 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def end_line(data: bytes) -> bytes:
+    """Return `data` with a line break at its end."""
     return data if data.endswith(b"\n") else data + b"\n"
 
 
 def cut_blocks(
     path: str, stream: BinaryIO, start: TextBlock, record_end: Callable[[bytes, int], int | None]
 ) -> Iterator[TextBlock]:
-    """Cut `start` and the rest of `stream` into blocks.
+    """Cut the text of `start`, followed by the rest of `stream`, into blocks.
 
-    `record_end(data, at_least)` is the first end of a record past `at_least`, if `data` has one.
+    `record_end(data, at_least)` returns the first end of a record past the offset `at_least`, or
+    None if `data` has none.
     """
     data, line = start
     wanted, at_end = BLOCK_BYTES + BLOCK_BYTES // 8, False
@@ -218,6 +233,7 @@ def cut_blocks(
 
 
 def _last_record_start(data: bytes, record_end: Callable[[bytes, int], int | None]) -> int:
+    """Return the offset of the record in `data` that never ends, by binary search."""
     low, high = 0, min(len(data), BLOCK_BYTES)
     while low < high:
         middle = (low + high) // 2
@@ -233,7 +249,7 @@ def count_lines(data: bytes) -> int:
 def parse_ahead(
     path: str, blocks: Iterable[TextBlock], parse: Callable[[bytes], T]
 ) -> Iterator[tuple[TextBlock, T]]:
-    """Each block with its parsed form, in order. Arrow parses a few ahead, on threads."""
+    """Yield each block with the result of `parse`, in order, parsing a few ahead on threads."""
     threads = min(pa.cpu_count(), 8)
     pending: collections.deque[Future[tuple[TextBlock, T]]] = collections.deque()
 

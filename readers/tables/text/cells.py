@@ -1,4 +1,4 @@
-"""The ways to read a column of text as numbers, dates or booleans."""
+"""Parses columns of text as numbers, dates or booleans, and tests which parsings fit a column."""
 
 from __future__ import annotations
 
@@ -42,10 +42,13 @@ _TYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to read text as `type`.
+    """One way to parse a column of text.
 
-    decimal: a number's decimal mark. grouped: whether the other mark may part its thousands.
-    date_format: a `strptime` format; None for ISO 8601.
+    Attributes:
+        type: The type of the parsed values.
+        decimal: The decimal mark of a number, "." or ",".
+        grouped: Whether the other of those two marks may separate thousands.
+        date_format: The `strptime` format of a date, or None for ISO 8601.
     """
 
     type: pa.DataType
@@ -58,7 +61,7 @@ class Reading:
         return is_number(self.type)
 
     def parse(self, texts: pa.Array) -> pa.Array:
-        """The values. A `ValueError` says that some text can't be read this way."""
+        """Parse the texts. Raise `ValueError` if one of them can't be read in this way."""
         if self.date_format:
             return self._parse_dates(texts, self.date_format)
         if self.grouped:
@@ -73,6 +76,7 @@ class Reading:
         return values
 
     def _ungroup(self, texts: pa.Array) -> pa.Array:
+        """Remove the thousands separators, and make the decimal mark a point."""
         point, group = self.decimal, "," if self.decimal == "." else "."
         number = rf"^[-+]?(\d*|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{point}]\d*)?([eE][-+]?\d+)?$"
         if _any_match(texts.filter(pc.invert(pc.match_substring_regex(texts, number))), r"\d"):
@@ -98,7 +102,7 @@ def is_number(type: pa.DataType) -> bool:
 def readings_for(
     type: pa.DataType | None, decimal: str | None, date_format: str | None
 ) -> list[Reading]:
-    """The readings to try, best first, for a column of a stated type or of an unknown one."""
+    """Return the readings to try for a column, best first. `type` is None unless it was stated."""
     if type is None:
         numbers = [r for t in (pa.int64(), pa.float64()) for r in readings_for(t, decimal, None)]
         stamps = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
@@ -129,10 +133,12 @@ def _dated_readings(date_format: str | None) -> list[Reading]:
     ]
 
 
-def fitting(readings: Sequence[Reading], texts: pa.Array, *, stated: bool) -> list[Reading]:
-    """The readings that can take all of `texts`, which has no nulls.
+def fitting_readings(
+    readings: Sequence[Reading], texts: pa.Array, *, stated: bool
+) -> list[Reading]:
+    """Return the readings that can parse all of `texts`, which must have no nulls.
 
-    Unless the type was `stated`, a reading must also lose nothing, such as the zeros of 007.
+    Unless the user `stated` the type, a reading must also lose nothing, such as the zeros of 007.
     """
     if not len(texts):
         return list(readings)
@@ -173,7 +179,7 @@ def _fits(reading: Reading, texts: pa.Array, stated: bool) -> bool:
 
 
 def _has_codes(texts: pa.Array) -> bool:
-    """Whether some text would lose its identity as a number: 007, 0x1F, +15551234567."""
+    """Return True if a text is a code that parsing would change, such as 007 or +15551234567."""
     data, offsets = bytes_of(texts)
     starts, lengths = offsets[:-1], np.diff(offsets)
     first, second = (data.take(starts + n, mode="clip") for n in (0, 1))
@@ -185,7 +191,7 @@ def _has_codes(texts: pa.Array) -> bool:
 
 
 def _has_wide_integers(texts: pa.Array) -> bool:
-    """Whether some text is an integer that float64 would round."""
+    """Return True if a text is an integer that float64 would round."""
     if np.diff(bytes_of(texts)[1]).max() < 16:
         return False
     long = texts.filter(pc.match_substring_regex(texts, r"^[-+]?(\d{16,}|\d+([.,]\d{3}){5,})$"))
@@ -200,14 +206,14 @@ def _any_match(texts: pa.Array, pattern: str) -> bool:
 
 
 def spelled_null(texts: pa.Array, spellings: Sequence[str]) -> pa.Array:
-    """Which of the texts are one of the spellings."""
+    """Return a mask of the texts that are among the `spellings` of null."""
     encoded = [text.encode() for text in spellings]
     offsets = np.cumsum([0, *map(len, encoded)])
     return pc.is_in(texts, binary_array(b"".join(encoded), offsets).cast(pa.string()))
 
 
 def parse_types(types: str | Mapping[str, object] | None) -> dict[str, pa.DataType]:
-    """The `types` option: a mapping, or text such as `id:string,price:decimal(9,2)`."""
+    """Parse the option `types`, which is a mapping or text such as `id:string,age:int32`."""
     if isinstance(types, str):
         items = [item.rpartition(":") for item in re.split(r",(?![^(:]*\)\s*(?:,|$))", types)]
         if not all(name for name, _, _ in items):

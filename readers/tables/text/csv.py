@@ -1,4 +1,4 @@
-"""CSV and TSV files. One pass finds every column's type and where each block of rows starts."""
+"""The reader of CSV and TSV files."""
 
 from __future__ import annotations
 
@@ -58,8 +58,14 @@ class _CsvOptions:
 
 @dataclass
 class _CsvFile(TextFile):
-    """text_nulls: what is null in a text column, unless it is among the `literal` ones.
-    total_label: how its last row starts, if that looks like a spreadsheet's totals.
+    """A surveyed CSV file.
+
+    Attributes:
+        header: Its dialect and column names, or None if the file is empty.
+        conversions: The parser of each column, or None for a column that stays text.
+        text_nulls: The spellings that mean null in a text column.
+        literal: The columns stated to be strings, to which `text_nulls` doesn't apply.
+        total_label: The first cell of its last row, if that row looks like a spreadsheet's totals.
     """
 
     header: Header | None = None
@@ -70,7 +76,7 @@ class _CsvFile(TextFile):
 
 
 class CsvReader(FileTableReader[_CsvFile]):
-    """Rows of CSV or TSV files, plain or compressed. docs/tables.md describes the options."""
+    """Serves the rows of CSV or TSV files, plain or compressed. docs/tables.md has the options."""
 
     title = "CSV"
     suffixes = (".csv", ".tsv", ".tab", ".psv")
@@ -100,8 +106,8 @@ class CsvReader(FileTableReader[_CsvFile]):
     ) -> None:
         layout = HeaderOptions(
             delimiter=None if delimiter is None else _parse_delimiter(delimiter),
-            quoted=_choose("quote", quote, "double", "none") == "double",
-            backslash=_choose("escape", escape, "double", "backslash") == "backslash",
+            quoted=_check_choice("quote", quote, "double", "none") == "double",
+            backslash=_check_choice("escape", escape, "double", "backslash") == "backslash",
             header=None if header is None else parse_flag("header", header),
             names=None if names is None else parse_list(names),
             skip_rows=None if skip_rows is None else parse_count("skip_rows", skip_rows),
@@ -116,9 +122,9 @@ class CsvReader(FileTableReader[_CsvFile]):
             encoding=parse_encoding("encoding", encoding),
             types=parse_types(types),
             null_values=None if null_values is None else parse_list(null_values),
-            decimal=None if decimal is None else _choose("decimal", decimal, ".", ","),
+            decimal=None if decimal is None else _check_choice("decimal", decimal, ".", ","),
             date_format=date_format,
-            skip_ragged=_choose("ragged", ragged, "fail", "skip") == "skip",
+            skip_ragged=_check_choice("ragged", ragged, "fail", "skip") == "skip",
         )
         super().__init__(
             uri,
@@ -172,7 +178,7 @@ class CsvReader(FileTableReader[_CsvFile]):
     def _read(
         self, file: _CsvFile, names: list[str], start: int, end: int
     ) -> Iterator[pa.RecordBatch]:
-        parse = functools.partial(_parse, file, names, self._options.skip_ragged)
+        parse = functools.partial(_parse_blocks, file, names, self._options.skip_ragged)
         for table in file.read(start, end, self._replay, parse):
             for batch in table.to_batches():
                 arrays = [
@@ -182,7 +188,7 @@ class CsvReader(FileTableReader[_CsvFile]):
                 yield pa.RecordBatch.from_arrays(arrays, batch.schema.names)
 
 
-def _choose(option: str, value: str, *choices: str) -> str:
+def _check_choice(option: str, value: str, *choices: str) -> str:
     if value not in choices:
         raise DataprepError(f"{option} must be {' or '.join(map(repr, choices))}, got {value!r}.")
     return value
@@ -196,7 +202,7 @@ def _parse_delimiter(value: str) -> str:
 
 
 class _CsvFindings:
-    """The `Findings` of CSV files."""
+    """The `Findings` of a CSV survey: the readings that still fit each column."""
 
     def __init__(self, options: _CsvOptions) -> None:
         self._options = options
@@ -212,7 +218,7 @@ class _CsvFindings:
 def _survey_file(
     info: StoredFile, options: _CsvOptions, columns: dict[str, ColumnSurvey], limit: int | None
 ) -> _CsvFile:
-    """Index a file, and show its values to `columns`, which gains those that are new."""
+    """Find a file's header and blocks, and update `columns` with its columns and values."""
     file = _CsvFile.begin(info, options.encoding)
     with file.first_pass() as stream:
         header, sample = _find_header(info.path, stream, options.layout)
@@ -253,6 +259,7 @@ def _survey_file(
 def _find_header(
     path: str, stream: BinaryIO, layout: HeaderOptions
 ) -> tuple[Header | None, TextBlock]:
+    """Read until the header is whole. Return it, or None for an empty file, and the text read."""
     data, wanted = b"", _SAMPLE_BYTES
     while True:
         data += stream.read(wanted - len(data))
@@ -276,6 +283,8 @@ def _observe(
     parsed: list[tuple[TextBlock, pa.Table]],
     columns: dict[str, ColumnSurvey],
 ) -> None:
+    """Pass the values of parsed blocks to the survey of each column."""
+
     def locate(row: int, text: str) -> str:
         for block, table in parsed:
             if row < table.num_rows:
@@ -291,13 +300,15 @@ def _observe(
 
 
 def _total_label(last_row: dict[str, str | None]) -> str:
+    """Return a row's first filled cell if it is a word such as "Total", or else ""."""
     label = next(filter(None, last_row.values()), "")
     return label if label.strip(" :").lower() in ("total", "totals", "grand total", "sum") else ""
 
 
-def _parse(
+def _parse_blocks(
     file: _CsvFile, names: list[str], skip_ragged: bool, blocks: list[bytes]
 ) -> list[pa.Table]:
+    """Parse blocks into a table of the columns `names`, still as text, with nulls applied."""
     assert file.header
     dialect = file.header.dialect
     parse = functools.partial(

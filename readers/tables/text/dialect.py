@@ -1,4 +1,4 @@
-"""How a CSV file is punctuated: where its records end, and how Arrow is to parse them."""
+"""The punctuation of a CSV file, by which its records are found and passed to Arrow's parser."""
 
 from __future__ import annotations
 
@@ -20,6 +20,17 @@ _ESCAPE = re.compile(rb'\\(["\\])')
 
 
 class _Patterns(NamedTuple):
+    """The regular expressions of one dialect.
+
+    Attributes:
+        quoted: One quoted field.
+        sound_quotes: Text in which every quoted field is closed and followed by a separator.
+        to_plain: A quoted field (group 1), an empty row (group 2), or padding after a delimiter.
+        empty_row: A row of nothing but delimiters and blanks.
+        after_line_end: A line break followed by such a row.
+        all_quoted: A record whose fields are all quoted.
+    """
+
     quoted: re.Pattern[bytes]
     sound_quotes: re.Pattern[bytes]
     to_plain: re.Pattern[bytes]
@@ -30,8 +41,13 @@ class _Patterns(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialect:
-    """quoted: whether `"` quotes fields. backslash: whether `\\"` is a quote inside them.
-    padded: whether a space follows each delimiter. old_mac: whether lines end in a bare CR.
+    """The punctuation of a CSV file.
+
+    Attributes:
+        quoted: Whether double quotes enclose fields.
+        backslash: Whether a backslash escapes a quote inside a quoted field.
+        padded: Whether a space follows each delimiter.
+        old_mac: Whether lines end in a bare carriage return.
     """
 
     delimiter: str
@@ -63,7 +79,7 @@ class Dialect:
         return _Patterns(*(re.compile(pattern, re.DOTALL) for pattern in patterns))
 
     def record_end(self, data: bytes, at_least: int, start: int = 0) -> int | None:
-        """The first end of a record past `at_least`, given that one begins at `start`."""
+        """Return the first end of a record past `at_least`, or None. A record begins at `start`."""
         while line_end := _LINE_END.search(data, max(at_least, start)):
             end = line_end.end()
             quote = data.find(b'"', start, end) if self.quoted else -1
@@ -88,7 +104,7 @@ class Dialect:
         return None
 
     def records(self, data: bytes) -> Iterator[tuple[int, bytes]]:
-        """The whole records in `data`, empty ones too, each with its offset. This is slow."""
+        """Yield each whole record with its offset, empty ones included. This is slow."""
         start = 0
         while end := self.record_end(data, start, start):
             yield start, data[start:end]
@@ -101,14 +117,17 @@ class Dialect:
         return bool(self._patterns.all_quoted.match(record))
 
     def offset_of_row(self, data: bytes, row: int, holding: str = "") -> int:
-        """Where non-empty record number `row` starts, or the first after it that holds a text."""
+        """Return the offset of non-empty record number `row`.
+
+        If that record lacks the text `holding`, return the offset of the next one that has it.
+        """
         filled = (entry for entry in self.records(end_line(data)) if not self.is_empty(entry[1]))
         wanted = holding.partition('"')[0].encode()
         later = itertools.islice(filled, row, None)
         return next((offset for offset, record in later if wanted in record), 0)
 
     def to_plain(self, data: bytes) -> tuple[bytes, int]:
-        """A block in the form that Arrow reads, and how many empty rows were taken out."""
+        """Rewrite a block as standard CSV for Arrow. Also count the empty rows removed."""
         data, patterns, empty = end_line(data), self._patterns, 0
         has_empty = patterns.empty_row.match(data) or patterns.after_line_end.search(data)
         if not (has_empty or self.padded or (self.backslash and b"\\" in data)):
@@ -125,7 +144,7 @@ class Dialect:
         return patterns.to_plain.sub(replace, data), empty
 
     def split(self, record: bytes) -> list[str]:
-        """One record's fields."""
+        """Split one record into its fields."""
         plain, empty = self.to_plain(record)
         if empty:
             return []
@@ -143,7 +162,11 @@ class Dialect:
         columns: Sequence[str] = (),
         ragged: list[pyarrow.csv.InvalidRow] | None = None,
     ) -> pa.Table:
-        """Plain blocks as columns of text. Given `ragged`, rows of another width go there."""
+        """Parse blocks from `to_plain` into columns of text.
+
+        A row with the wrong number of fields is added to `ragged` if that is given, and otherwise
+        raises. `quoted_nulls` lets a quoted cell count as one of `nulls`.
+        """
         # The line break in front keeps Arrow from taking a value's U+FEFF for a byte-order mark.
         data = b"".join([b"\n", *blocks])
 
@@ -176,7 +199,7 @@ class Dialect:
     def survey(
         self, data: bytes, names: Sequence[str], *, skip_ragged: bool, quoted_nulls: bool
     ) -> tuple[pa.Table, Counter[str]]:
-        """Parse a block for the first time: its rows, and counts of those left out."""
+        """Check and parse a block for the survey. Return its rows, and counts of those left out."""
         check_utf8(data)
         plain, empty = self.to_plain(data)
         ragged: list[pyarrow.csv.InvalidRow] = []

@@ -1,4 +1,4 @@
-"""The top of a CSV file: its delimiter, the titles above the table, and the column names."""
+"""Finds a CSV file's delimiter and column names, and the title rows above them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?(\r\n|\n|\r)')
 
 @dataclass(frozen=True)
 class HeaderOptions:
-    """The user's word on a file's layout. None leaves a thing to be found."""
+    """The reader options about a CSV file's layout. What is None is found from the file."""
 
     delimiter: str | None
     quoted: bool
@@ -35,7 +35,14 @@ class HeaderOptions:
 
 
 class Header(NamedTuple):
-    """unnamed: the names that were made up. data_start: the offset of the first row."""
+    """What the top of a CSV file shows.
+
+    Attributes:
+        unnamed: The names that were made up for columns with an empty header cell.
+        all_quoted: Whether the first rows quote every field, so that a quoted cell may be null.
+        data_start: The offset of the first row of data.
+        skipped: Counts of the title rows and empty rows above the header.
+    """
 
     dialect: Dialect
     names: list[str]
@@ -45,18 +52,21 @@ class Header(NamedTuple):
     skipped: Counter[str]
 
 
-class _Row(NamedTuple):
+class _TopRow(NamedTuple):
+    """One of a file's first rows, with its offset, its bytes and its trimmed cells."""
+
     offset: int
     record: bytes
     cells: list[str]
 
     @property
     def filled(self) -> int:
+        """The number of cells that aren't empty."""
         return sum(map(bool, self.cells))
 
 
 def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | None:
-    """Find the table in the first lines of a file. None if they hold no whole row."""
+    """Find the header in a file's first lines. Return None if they hold no whole row."""
     start = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
     delimiter, skipped = options.delimiter, Counter[str]()
     if options.skip_rows is not None:
@@ -66,7 +76,7 @@ def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | No
         delimiter, start, skipped["title rows"] = delimiter or hint[1].decode(), hint.end(), 1
     text = sample[start:]
     try:
-        dialect = _dialect(path, text, delimiter, options)
+        dialect = _detect_dialect(path, text, delimiter, options)
         rows, empty = _first_rows(dialect, text)
         if not rows:
             return None
@@ -75,7 +85,7 @@ def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | No
         top = rows[titles]
         if options.header is None:
             _check_one_header_row(rows[titles:])
-        names, unnamed = _names(top, options)
+        names, unnamed = _column_names(top, options)
     except BadText as fault:
         raise BadText(start + fault.offset, fault.problem) from None
     if titles:
@@ -90,7 +100,9 @@ def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | No
     return Header(dialect, names, unnamed, all_quoted, data_start, skipped)
 
 
-def _dialect(path: str, text: bytes, delimiter: str | None, options: HeaderOptions) -> Dialect:
+def _detect_dialect(
+    path: str, text: bytes, delimiter: str | None, options: HeaderOptions
+) -> Dialect:
     bare = re.sub(rb'"[^"]*"', b'""', text) if options.quoted else text
     lines = [line for line in bare.splitlines() if line.strip()][:_ROWS_SAMPLED]
     if delimiter is None:
@@ -109,18 +121,19 @@ def _sniff_delimiter(lines: list[bytes]) -> str:
     likely = common or [mark for mark in _DELIMITERS if mark in lines[0]] or [b","]
     if len(likely) == 1 or not lines:
         return likely[0].decode()
-    fits = {mark: _fit(mark, lines) for mark in likely}
+    fits = {mark: _score_delimiter(mark, lines) for mark in likely}
     best = [mark for mark in likely if fits[mark] == max(fits.values())]
     if {b",", b";"} <= set(best):
         raise BadText(0, "the delimiter could be ',' or ';'. Pass the reader option `delimiter`.")
     return best[0].decode()
 
 
-def _fit(mark: bytes, lines: list[bytes]) -> tuple[int, bool, int]:
-    """How well a delimiter fits, to compare with another's.
+def _score_delimiter(mark: bytes, lines: list[bytes]) -> tuple[int, bool, int]:
+    """Return a score by which delimiters are compared. The highest fits the lines best.
 
-    First comes how many lines it cuts into the same number of fields. Then whether it is seldom
-    text, as tabs are, and semicolons are among decimal commas. Last comes the number of fields.
+    First comes how many lines it cuts into the same number of fields. Next is whether it is
+    unlikely to be text, as a tab is, or a semicolon among decimal commas. Last comes the number of
+    fields.
     """
     counts = Counter(line.count(mark) for line in lines if mark in line)
     marks, agreeing = max(counts.items(), key=lambda item: item[::-1])
@@ -128,24 +141,24 @@ def _fit(mark: bytes, lines: list[bytes]) -> tuple[int, bool, int]:
     return agreeing, mark == b"\t" or (mark == b";" and only_decimal_commas), marks
 
 
-def _first_rows(dialect: Dialect, text: bytes) -> tuple[list[_Row], list[int]]:
-    """The first rows that hold something, and the offsets of the empty rows among them."""
-    rows: list[_Row] = []
+def _first_rows(dialect: Dialect, text: bytes) -> tuple[list[_TopRow], list[int]]:
+    """Return the first rows that aren't empty, and the offsets of the empty rows among them."""
+    rows: list[_TopRow] = []
     empty = []
     for offset, record in dialect.records(text):
         if dialect.is_empty(record):
             empty.append(offset)
             continue
         check_utf8(text[: offset + len(record)])
-        rows.append(_Row(offset, record, [cell.strip() for cell in dialect.split(record)]))
+        rows.append(_TopRow(offset, record, [cell.strip() for cell in dialect.split(record)]))
         # Titles are narrow, so the table has begun by the time rows are wide.
         if len(rows) == _ROWS_SAMPLED or sum(row.filled > 2 for row in rows) == 3:
             break
     return rows, empty
 
 
-def _count_titles(rows: list[_Row]) -> int:
-    """How many rows stand above the header: lone cells, comments, or details and then a gap."""
+def _count_titles(rows: list[_TopRow]) -> int:
+    """Count the rows above the header: single cells, comments, or short rows before a gap."""
     for count, (above, row) in enumerate(itertools.pairwise(rows), 1):
         if above.filled > 2 and not above.record.startswith(b"#"):
             break
@@ -164,11 +177,12 @@ def _count_titles(rows: list[_Row]) -> int:
 
 
 def _is_value(cell: str) -> bool:
+    """Return True if a cell looks like a number or a date, and so not like a column's name."""
     return bool(re.match(LOOKS_TYPED, cell))
 
 
-def _check_one_header_row(rows: list[_Row]) -> None:
-    """Refuse merged group names, which leave gaps, above the real column names."""
+def _check_one_header_row(rows: list[_TopRow]) -> None:
+    """Refuse a header of two rows, in which merged cells above the column names leave gaps."""
     if len(rows) < 3 or all(rows[0].cells[1:-1]):
         return
     top, second, third = rows[:3]
@@ -181,7 +195,8 @@ def _check_one_header_row(rows: list[_Row]) -> None:
         )
 
 
-def _names(top: _Row, options: HeaderOptions) -> tuple[list[str], set[str]]:
+def _column_names(top: _TopRow, options: HeaderOptions) -> tuple[list[str], set[str]]:
+    """Return the column names from the top row or the options, and those that were made up."""
     made_up = [f"column{number}" for number in range(len(top.cells))]
     if options.names is not None:
         if len(options.names) != len(top.cells):

@@ -1,4 +1,4 @@
-"""Chooses each text column's type from all of its values, so that none can surprise a task."""
+"""Chooses the type of each text column from all of its values, so that no task meets a misfit."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from readers.tables.text.cells import (
     FLOAT,
     LOOKS_TYPED,
     Reading,
-    fitting,
+    fitting_readings,
     readings_for,
     spelled_null,
 )
@@ -30,7 +30,11 @@ Locate = Callable[[int, str], str]
 
 @dataclass(frozen=True)
 class CellParser:
-    """How a column's text becomes values. `nulls` is empty if no cell needs tidying first."""
+    """Parses the cells of one column with the reading that the survey chose.
+
+    If `nulls` is not empty, cells are trimmed first, and those spelled like one of them become
+    null.
+    """
 
     reading: Reading
     nulls: tuple[str, ...] = ()
@@ -44,7 +48,19 @@ class CellParser:
 
 @dataclass
 class ColumnSurvey:
-    """The readings that fit all of a column's values so far. With none left, it is text."""
+    """What the survey has learned about one column from its values so far.
+
+    Attributes:
+        readings: The readings that fit every value, best first. With none left, it is text.
+        spellings: The texts that mean null.
+        stated: The type that the user gave, if any.
+        has_own_format: Whether the user gave a date format.
+        nulls_seen: The spellings of null that have occurred.
+        is_blank: Whether every cell has been empty.
+        is_tidy: Whether no cell has needed trimming, or spelled out a null.
+        example: The place and text of the first value that two readings could parse differently.
+        misfit: The place and text of the value that ruled out the last reading.
+    """
 
     name: str
     readings: list[Reading]
@@ -67,6 +83,7 @@ class ColumnSurvey:
         decimal: str | None = None,
         date_format: str | None = None,
     ) -> ColumnSurvey:
+        """Start the survey of a column, with every reading that the options allow."""
         readings = [] if stated == pa.string() else readings_for(stated, decimal, date_format)
         return cls(
             name, readings, ("", *spellings), stated, bool(date_format), is_blank=stated is None
@@ -74,10 +91,11 @@ class ColumnSurvey:
 
     @property
     def is_typed(self) -> bool:
+        """Whether the column will be parsed, and not kept as text."""
         return bool(self.readings and (self.values_seen or self.stated))
 
     def observe(self, texts: pa.Array, locate: Locate) -> None:
-        """Drop the readings that some of these values don't fit."""
+        """Take in more values, and drop the readings that don't fit all of them."""
         trimmed = pc.ascii_trim_whitespace(texts)
         is_null = spelled_null(trimmed, self.spellings)
         is_value = pc.and_not(trimmed.is_valid(), is_null)
@@ -86,21 +104,23 @@ class ColumnSurvey:
         values = trimmed.filter(is_value)
         self.is_blank &= not len(values) and self.nulls_seen <= {""}
         stated = self.stated is not None
-        left = fitting(self.readings, values, stated=stated)
+        left = fitting_readings(self.readings, values, stated=stated)
         if not left and (stated or self._is_mostly_typed(values)):
             index = bisect.bisect(
                 range(len(values)),
                 False,
-                key=lambda last: not fitting(self.readings, values[: last + 1], stated=stated),
+                key=lambda last: (
+                    not fitting_readings(self.readings, values[: last + 1], stated=stated)
+                ),
             )
             self.misfit = _cite(trimmed, pc.indices_nonzero(is_value)[index].as_py(), locate)
         elif left and len(values) and not self.example:
-            self.example = _doubtful(left[0], trimmed, is_value, locate)
+            self.example = _cite_ambiguous_value(left[0], trimmed, is_value, locate)
         self.readings = left
         self.values_seen += len(values)
 
     def agrees_with(self, later: ColumnSurvey) -> bool:
-        """Whether `merge` gives what observing the later values would have."""
+        """Return True if merging `later` gives the same result as observing its values would."""
         is_text_already = not self.readings
         return is_text_already or not self.values_seen or bool(self._shared_readings(later))
 
@@ -108,7 +128,7 @@ class ColumnSurvey:
         return [reading for reading in self.readings if reading in later.readings]
 
     def merge(self, later: ColumnSurvey) -> None:
-        """Take in what was observed of later values."""
+        """Add the results of a separate survey of this column's later values."""
         if self.readings:
             self.readings = self._shared_readings(later)
             self.nulls_seen |= later.nulls_seen
@@ -123,7 +143,11 @@ class ColumnSurvey:
         return self.values_seen > 0 or 2 * typed.true_count >= len(typed)
 
     def conversion(self, decimal: str | None, semicolons: bool) -> CellParser | None:
-        """The one right reading, or None for text. `decimal` is the table's mark, if known."""
+        """Return the column's parser, or None if it is text. Refuse an ambiguous column.
+
+        `decimal` is the table's decimal mark, if known. `semicolons` says that it is delimited by
+        semicolons, as tables with decimal commas usually are.
+        """
         if self.misfit and self.stated is not None:
             raise DataprepError(
                 f"Column {self.name!r} was given the type {self.stated}, but {self.misfit}. "
@@ -146,6 +170,7 @@ class ColumnSurvey:
         return CellParser(best, () if self.is_tidy else tuple(self.spellings))
 
     def _number_reading(self, decimal: str | None, semicolons: bool) -> Reading:
+        """Choose between a decimal point and a decimal comma, or refuse the column as ambiguous."""
         best = {reading.decimal: reading for reading in reversed(self.readings)}
         if semicolons and len(best) == 1:
             return self.readings[0]
@@ -162,6 +187,7 @@ class ColumnSurvey:
         )
 
     def _check_date_reading(self) -> None:
+        """Refuse dates that leave the order of day and month, or the century, open."""
         best = self.readings[0]
         formats = [r.date_format for r in self.readings if r.date_format and r.type == best.type]
         # "May" is its own short name, so formats that differ only in that agree.
@@ -175,8 +201,10 @@ class ColumnSurvey:
             )
 
 
-def _doubtful(best: Reading, texts: pa.Array, is_value: pa.Array, locate: Locate) -> str:
-    """The first value that another reading could take differently; nothing if there is none."""
+def _cite_ambiguous_value(
+    best: Reading, texts: pa.Array, is_value: pa.Array, locate: Locate
+) -> str:
+    """Cite the first value that another reading could parse differently, or return ""."""
     if best.is_number and (best.grouped or not pa.types.is_integer(best.type)):
         is_value = pc.and_(is_value, pc.match_substring_regex(texts, "[.,]"))
     elif not best.date_format:
@@ -186,12 +214,13 @@ def _doubtful(best: Reading, texts: pa.Array, is_value: pa.Array, locate: Locate
 
 
 def _cite(texts: pa.Array, row: int, locate: Locate) -> str:
+    """Return the file, line and text of one value, for a message."""
     text = texts[row].as_py()
     return f"{locate(row, text)} holds {text[:60]!r}"
 
 
 def merge_columns(columns: dict[str, ColumnSurvey], later: dict[str, ColumnSurvey]) -> bool:
-    """Merge all the later columns in, or none if some don't agree."""
+    """Merge a later survey into `columns`. If they disagree, change nothing and return False."""
     if not all(columns[name].agrees_with(later[name]) for name in columns.keys() & later.keys()):
         return False
     for name, column in later.items():
@@ -201,7 +230,7 @@ def merge_columns(columns: dict[str, ColumnSurvey], later: dict[str, ColumnSurve
 
 
 def shown_decimal(columns: Collection[ColumnSurvey]) -> str | None:
-    """The decimal mark, if some columns can be read with one and none only with the other."""
+    """Return the decimal mark that some column requires, or None if none does or they differ."""
     marks = [{r.decimal for r in column.readings if r.is_number} for column in columns]
     shown = {mark for options in marks if len(options) == 1 for mark in options}
     return shown.pop() if len(shown) == 1 else None

@@ -40,7 +40,7 @@ class _Number(str):
 
 
 def filled_lines(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """The lines that aren't blank, each with its offset."""
+    """Yield each line that isn't blank, with its offset."""
     offset = 0
     for line in data.split(b"\n"):
         if line.strip():
@@ -49,12 +49,12 @@ def filled_lines(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def line_starts(data: bytes) -> np.ndarray:
-    """Where each line starts, and then where the last one ends. `data` ends with a line break."""
+    """Return each line's offset, and then the end of the last. `data` ends with a line break."""
     return np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1)
 
 
 def check_nesting(data: bytes, starts: np.ndarray) -> None:
-    """Refuse nesting that would overflow a parser's stack. `starts` are the `line_starts`."""
+    """Refuse nesting that would overflow a parser's stack. `starts` comes from `line_starts`."""
     openers = np.flatnonzero(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))  # And "[".
     if np.diff(openers.searchsorted(starts)).max() <= MAX_NESTING:
         return
@@ -68,13 +68,14 @@ def check_nesting(data: bytes, starts: np.ndarray) -> None:
 def rewrite(
     data: bytes, columns: Collection[str] | None, as_text: Collection[str], *, finite: bool = False
 ) -> bytes:
-    """The lines with only `columns`, and with the values of `as_text` as strings. This is slow.
+    """Rewrite lines with only the keys `columns`, and the values of `as_text` as strings.
 
-    `finite` puts a fraction for the NaN and Infinity that Python writes and Arrow refuses.
+    With `finite`, NaN and Infinity become a fraction, since Python writes them and Arrow refuses
+    them. This function is slow.
     """
     lines = []
     for offset, line in filled_lines(data):
-        row = _load(line, offset)
+        row = _parse_line(line, offset)
         for key in as_text:
             if (value := row.get(key)) is not None:
                 row[key] = str(value) if isinstance(value, str) else _dump(value)
@@ -83,10 +84,14 @@ def rewrite(
     return b"\n".join(lines)
 
 
-def _load(line: bytes, offset: int) -> dict[str, Any]:
+def _parse_line(line: bytes, offset: int) -> dict[str, Any]:
+    """Parse one line into an object whose numbers keep their spelling, or raise `BadText`."""
     try:
         row = json.loads(
-            line.decode(), parse_int=_Number, parse_float=_Number, object_pairs_hook=_object
+            line.decode(),
+            parse_int=_Number,
+            parse_float=_Number,
+            object_pairs_hook=_object_of_unique_keys,
         )
     except ValueError as error:
         problem = re.sub(r": line 1 (column \d+).*", r" at \1", str(error))
@@ -97,19 +102,20 @@ def _load(line: bytes, offset: int) -> dict[str, Any]:
 
 
 def outline(line: bytes, offset: int) -> bytes:
-    """A line that Arrow can parse, and in which it finds the types and faults of `line`."""
+    """Shorten a line that is too long for Arrow to one with the same types and the same faults."""
     if len(line) <= LONGEST_FOR_ARROW:
         return line
     if not line.strip():
         return b"\n"
     row = {
-        key: value if isinstance(value, str) and len(value) < 1000 else _outline(value)
-        for key, value in _load(line, offset).items()
+        key: value if isinstance(value, str) and len(value) < 1000 else _outline_value(value)
+        for key, value in _parse_line(line, offset).items()
     }
     return _dump(row).encode(errors="backslashreplace") + b"\n"
 
 
-def _outline(value: Any) -> Any:
+def _outline_value(value: Any) -> Any:
+    """Replace a value by a small one of the same type, range and validity."""
     if isinstance(value, _Number):
         if value.lstrip("-").isdigit():
             size = abs(int(value[:25]))
@@ -118,9 +124,9 @@ def _outline(value: Any) -> Any:
     if isinstance(value, str):
         return "..." + "".join(_SURROGATE.findall(value)[:1])
     if isinstance(value, dict):
-        return {key: _outline(item) for key, item in value.items()}
+        return {key: _outline_value(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list({_dump(item): item for item in map(_outline, value)}.values())
+        return list({_dump(item): item for item in map(_outline_value, value)}.values())
     return value
 
 
@@ -128,7 +134,7 @@ def may_be_non_finite(data: bytes) -> bool:
     return b"NaN" in data or b"Infinity" in data
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     made = dict(pairs)
     if len(made) < len(pairs):
         raise ValueError(f"key {repeated(key for key, _ in pairs)[0]!r} comes twice in one object")
@@ -136,6 +142,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _dump(value: Any, finite: bool = False) -> str:
+    """Serialize a value from `_parse_line`, writing each number as it was spelled."""
     if isinstance(value, _Number):
         return str(value)
     if isinstance(value, dict):
@@ -148,7 +155,10 @@ def _dump(value: Any, finite: bool = False) -> str:
 
 
 def without_timestamps(type: pa.DataType) -> pa.DataType:
-    """Arrow takes strings that look like dates for timestamps, and drops their time zones."""
+    """Replace the timestamps in a type with strings.
+
+    Arrow takes strings that look like dates for timestamps, and drops their time zones.
+    """
     if pa.types.is_struct(type):
         return pa.struct([(field.name, without_timestamps(field.type)) for field in type])
     if pa.types.is_list(type):
@@ -157,7 +167,7 @@ def without_timestamps(type: pa.DataType) -> pa.DataType:
 
 
 def leaves(type: pa.DataType, place: KeyPath = ()) -> Iterator[tuple[KeyPath, pa.DataType]]:
-    """The plain types inside a type, each with the keys that lead to it."""
+    """Yield each scalar type inside a nested type, with the keys that lead to it."""
     if pa.types.is_struct(type):
         for field in type:
             yield from leaves(field.type, (*place, field.name))
@@ -168,49 +178,53 @@ def leaves(type: pa.DataType, place: KeyPath = ()) -> Iterator[tuple[KeyPath, pa
 
 
 def wide_integers(data: bytes, table: pa.Table) -> dict[KeyPath, int]:
-    """The places with an integer that float64 would round, each with its line's offset."""
+    """Find the keys with an integer that float64 would round, each with the offset of its line."""
     if table.num_columns > _MANY_COLUMNS and not _LONG_NUMBER.search(data):
         return {}
     suspects = {
         place
         for name, column in zip(table.schema.names, table.columns, strict=True)
         for chunk in column.chunks
-        for place in _large_places(chunk, (name,))
+        for place in _keys_of_large_numbers(chunk, (name,))
     }
     found: dict[KeyPath, int] = {}
     for offset, line in filled_lines(data) if suspects else ():
-        for place in suspects.intersection(_wide_places(json.loads(line, parse_int=_Number), ())):
+        for place in suspects.intersection(
+            _keys_of_wide_integers(json.loads(line, parse_int=_Number), ())
+        ):
             found.setdefault(place, offset)
         if len(found) == len(suspects):
             break
     return found
 
 
-def _large_places(array: pa.Array, place: KeyPath) -> Iterator[KeyPath]:
+def _keys_of_large_numbers(array: pa.Array, place: KeyPath) -> Iterator[KeyPath]:
+    """Yield the keys under which a parsed array has a number of 2^53 or more."""
     if pa.types.is_struct(array.type):
         for index, field in enumerate(array.type):
-            yield from _large_places(array.field(index), (*place, field.name))
+            yield from _keys_of_large_numbers(array.field(index), (*place, field.name))
     elif pa.types.is_list(array.type):
-        yield from _large_places(array.values, place)
+        yield from _keys_of_large_numbers(array.values, place)
     elif pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
         extremes = pc.min_max(array).as_py().values()
         if any(abs(value or 0) >= _EXACT_IN_FLOAT for value in extremes):
             yield place
 
 
-def _wide_places(value: Any, place: KeyPath) -> Iterator[KeyPath]:
+def _keys_of_wide_integers(value: Any, place: KeyPath) -> Iterator[KeyPath]:
+    """Yield the keys under which a JSON value has an integer past 2^53."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _wide_places(item, (*place, key))
+            yield from _keys_of_wide_integers(item, (*place, key))
     elif isinstance(value, list):
         for item in value:
-            yield from _wide_places(item, place)
+            yield from _keys_of_wide_integers(item, place)
     elif isinstance(value, _Number) and (len(value) > 17 or abs(int(value)) > _EXACT_IN_FLOAT):
         yield place
 
 
 def table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
-    """As `Table.from_pylist`, with Python work only for the values that are there."""
+    """Build a table as `Table.from_pylist` does, with no Python work for keys that a row lacks."""
     places: defaultdict[str, list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
         for key in row:

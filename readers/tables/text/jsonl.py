@@ -1,4 +1,4 @@
-"""JSON Lines files. One pass finds every key's type and where each block of lines starts."""
+"""The reader of JSON Lines files."""
 
 from __future__ import annotations
 
@@ -65,17 +65,25 @@ class _JsonOptions:
 
 @dataclass
 class _JsonFile(TextFile):
-    """is_regular: whether Arrow can take the lines as they are, without `rewrite`."""
+    """A surveyed JSON Lines file.
+
+    Attributes:
+        conversions: The parser of each key whose type was stated, or None if it stays text.
+        is_regular: Whether Arrow can parse the lines as they are, without `rewrite`.
+    """
 
     conversions: Mapping[str, CellParser | None] = field(default_factory=dict)
     is_regular: bool = True
 
 
 class _SurveyedLines(NamedTuple):
-    """What some lines showed. They start at `offset` in their block.
+    """What the survey found in a run of lines.
 
-    stated: the text of the keys whose type was given.
-    wide: for each place with integers that float64 would round, the offset of one such line.
+    Attributes:
+        offset: The offset of the first line in its block.
+        stated: The values, as text, of the keys whose type the user stated.
+        is_regular: Whether Arrow could parse the lines without `rewrite`.
+        wide: For each key with an integer that float64 would round, the offset of one such line.
     """
 
     offset: int
@@ -88,7 +96,7 @@ class _SurveyedLines(NamedTuple):
 
 
 class JsonLinesReader(FileTableReader[_JsonFile]):
-    """Rows of files with one JSON object on each line. docs/tables.md describes the options."""
+    """Serves the rows of files with a JSON object on each line. docs/tables.md has the options."""
 
     title = "JSON Lines"
     suffixes = (".jsonl", ".ndjson", ".json")
@@ -144,7 +152,7 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
             text = b"".join(blocks)
             has_long_line = max(map(len, blocks)) > LONGEST_FOR_ARROW
             is_many = sum(map(count_lines, blocks)) > most_lines
-            for data in _parts(text, most_lines) if is_many else [text]:
+            for data in _split_lines(text, most_lines) if is_many else [text]:
                 if not file.is_regular:
                     data = rewrite(data, self.columns, stated)
                 is_sparse = len(names) > _WIDE_KEYS and data.count(b"\n") * len(names) > len(data)
@@ -165,7 +173,7 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
 
 
 class _JsonFindings:
-    """The `Findings` of JSON Lines files."""
+    """The `Findings` of a JSON Lines survey: the widest type that each key has had."""
 
     def __init__(self, options: _JsonOptions) -> None:
         self._options = options
@@ -205,6 +213,7 @@ class _JsonFindings:
         return True
 
     def _observe(self, path: str, block: TextBlock, parsed: _SurveyedLines) -> None:
+        """Widen the keys' types to hold those of more lines. Refuse a type that conflicts."""
         is_wider = False
         for name, type in zip(parsed.schema.names, parsed.schema.types, strict=True):
             known = self._types.get(name)
@@ -212,7 +221,7 @@ class _JsonFindings:
                 wider = without_timestamps(type)
                 wider = wider if known is None else wider_type(known, wider)
                 if wider is None:
-                    raise self._conflict(block, name, known).located(path, block)
+                    raise self._conflict_error(block, name, known).located(path, block)
                 self._types[name], is_wider = wider, True
         if is_wider and _count_leaves(self._types.values()) > MAX_KEYS:
             raise DataprepError(
@@ -230,15 +239,17 @@ class _JsonFindings:
             if stated.readings and name in parsed.stated.schema.names:
                 stated.observe(parsed.stated[name].combine_chunks().cast(pa.string()), locate)
 
-    def _conflict(self, block: TextBlock, name: str, known: pa.DataType) -> BadText:
+    def _conflict_error(self, block: TextBlock, name: str, known: pa.DataType) -> BadText:
+        """Build the error for the first line whose key `name` doesn't fit the type `known`."""
         for offset, line in filled_lines(block.data):
             alone = json.dumps({name: json.loads(outline(line, offset)).get(name)}).encode()
             type = without_timestamps(_parse(alone).schema.field(name).type)
             if wider_type(known, type) is None:
-                return _changed_type(offset, name, f"{known} before, and {type} here")
-        return _changed_type(0, name, f"{known} before, and something else from here on")
+                return _type_change_error(offset, name, f"{known} before, and {type} here")
+        return _type_change_error(0, name, f"{known} before, and something else from here on")
 
     def conclude(self) -> tuple[pa.Schema, dict[str, CellParser | None]]:
+        """Return the table's schema and the stated keys' parsers. Refuse to round an integer."""
         for name, type in self._types.items():
             for place, leaf in leaves(type, (name,)):
                 if place in self._wide and pa.types.is_floating(leaf):
@@ -255,7 +266,7 @@ class _JsonFindings:
         return pa.schema((k, stated.get(k, type)) for k, type in self._types.items()), conversions
 
 
-def _changed_type(offset: int, name: str, change: str) -> BadText:
+def _type_change_error(offset: int, name: str, change: str) -> BadText:
     return BadText(
         offset,
         f"key {name!r} changes its type: {change}. Mend the line, leave the key out with "
@@ -264,7 +275,7 @@ def _changed_type(offset: int, name: str, change: str) -> BadText:
 
 
 def _is_valid(table: pa.Table) -> bool:
-    """Older versions of Arrow miscount the items of lists that hold only nulls."""
+    """Validate a table, since older versions of Arrow miscount lists that hold only nulls."""
     try:
         table.validate()
     except pa.ArrowInvalid:
@@ -280,13 +291,14 @@ def _count_leaves(types: Iterable[pa.DataType]) -> int:
     return sum(1 for type in types for _ in leaves(type))
 
 
-def _parts(data: bytes, most_lines: int) -> list[bytes]:
-    """Runs of whole lines."""
+def _split_lines(data: bytes, most_lines: int) -> list[bytes]:
+    """Cut text into runs of at most `most_lines` whole lines."""
     starts = line_starts(end_line(data))[:-1:most_lines].tolist()
     return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
 
 
 def _survey_block(options: _JsonOptions, data: bytes) -> list[_SurveyedLines]:
+    """Check a block and survey its lines, fewer at a time if they have many keys."""
     check_utf8(data)
     data = end_line(data)
     starts = line_starts(data)
@@ -309,6 +321,7 @@ def _survey_block(options: _JsonOptions, data: bytes) -> list[_SurveyedLines]:
 
 
 def _survey_lines(options: _JsonOptions, data: bytes, edges: np.ndarray) -> _SurveyedLines:
+    """Parse a run of lines to find their types. `edges` are their offsets in the block."""
     lines, firsts = len(edges) - 1, np.frombuffer(data, np.uint8)[edges[:-1] - edges[0]]
     rows = objects = int(np.count_nonzero(firsts == ord("{")))
     if objects != lines:
@@ -338,6 +351,7 @@ def _survey_lines(options: _JsonOptions, data: bytes, edges: np.ndarray) -> _Sur
 
 
 def _parse_rewritten(data: bytes, options: _JsonOptions) -> pa.Table:
+    """Parse lines that Arrow can't take as they are, or raise `BadText` at the first bad one."""
     lines = rewrite(data, options.columns, options.types, finite=True).split(b"\n")
     # Stated as text, so that Arrow doesn't take any for timestamps.
     stated = pa.schema((name, pa.string()) for name in options.types)
@@ -353,7 +367,7 @@ def _parse_rewritten(data: bytes, options: _JsonOptions) -> pa.Table:
         row = bisect.bisect(range(len(lines)), False, key=lambda n: isinstance(attempt(n + 1), str))
         offset = list(filled_lines(data))[row][0]
         if change := re.search(r"Column\(/([^/]*).*\) changed (from \w+ to \w+)", result):
-            raise _changed_type(offset, change[1], change[2])
+            raise _type_change_error(offset, change[1], change[2])
         raise BadText(
             offset,
             f"{result}. Mend the line, leave its key out with `columns`, or keep an outsized "

@@ -1,4 +1,4 @@
-"""The first pass over a text table, which finds its types and where its blocks of rows start."""
+"""Runs the survey of a text table, in this process or over groups of files in parallel."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _GROUP_BYTES = 8 << 20
 
 
 class Findings(Protocol):
-    """What the files so far have shown of the columns. It travels between processes."""
+    """What a survey has learned about the columns so far. It is pickled between processes."""
 
     def survey(self, info: StoredFile, limit: int | None) -> TextFile:
-        """Take in one more file, at least up to row `limit`, and give its `TextFile`."""
+        """Survey one more file, at least up to row `limit`, and return its blocks."""
 
     def merge(self, later: Self) -> bool:
-        """Take in the findings of later files. If the two disagree, change nothing and say so."""
+        """Add the findings of later files. If the two disagree, change nothing and return False."""
 
 
 F = TypeVar("F", bound=Findings)
@@ -29,11 +29,14 @@ F = TypeVar("F", bound=Findings)
 def survey_files(
     files: list[StoredFile], begin: Callable[[], F], run: ParallelMap | None, limit: int | None
 ) -> tuple[list[Any], F]:
-    """The surveyed files and their findings. With `limit`, only as many as hold that many rows."""
+    """Survey files, and return them with the combined findings. `begin()` makes empty findings.
+
+    With `limit`, only as many files are surveyed as hold that many rows.
+    """
     if run is None or limit is not None:
-        return _in_turn(begin, files, limit)
-    groups = list(_groups(files))
-    results = dict(run(_in_turn, begin, groups))
+        return _survey_in_order(begin, files, limit)
+    groups = list(_group_small_files(files))
+    results = dict(run(_survey_in_order, begin, groups))
     surveyed: list[Any] = []
     findings = begin()
     for number, group in enumerate(groups):
@@ -43,7 +46,7 @@ def survey_files(
     return surveyed, findings
 
 
-def _in_turn(
+def _survey_in_order(
     begin: Callable[[], F], files: list[StoredFile], limit: int | None = None
 ) -> tuple[list[Any], F]:
     surveyed, findings = [], begin()
@@ -54,7 +57,7 @@ def _in_turn(
     return surveyed, findings
 
 
-def _groups(files: list[StoredFile]) -> Iterator[list[StoredFile]]:
+def _group_small_files(files: list[StoredFile]) -> Iterator[list[StoredFile]]:
     group, size = [], 0
     for file in files:
         group.append(file)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from readers import CorruptDataError, open_reader
 from readers.io import storage
-from readers.tables import binary, files, parquet, replay
+from readers.tables import binary, files, replay
 from tests.readers.tables.rows import refusal, rows, table
 
 
@@ -128,7 +128,7 @@ def decodes_for(path, order):
     reader = open_reader(path)
     tasks = order(reader.tasks(50))
     reader = pickle.loads(pickle.dumps(reader))
-    with mock.patch.object(parquet, "_decode", wraps=parquet._decode) as decode:
+    with mock.patch.object(reader, "_decode", wraps=reader._decode) as decode:
         for task in tasks:
             expected = [{"n": n, "w": f"w{n % 7}"} for n in range(task.start, task.end)]
             assert list(reader.read_records(task)) == expected
@@ -164,7 +164,7 @@ def test_tiny_and_empty_row_groups(tmp_path):
 def test_default_tasks_cover_a_file_in_bounded_pieces(parts):
     first_rows = [0, *itertools.accumulate(count for count, _ in parts)]
     file = files.TableFile(None, None, first_rows, [size for _, size in parts])
-    cuts = files._cuts(file)
+    cuts = files._task_bounds(file)
     assert (cuts[0], cuts[-1]) == (0, first_rows[-1]) and cuts == sorted(set(cuts))
     for start, end in itertools.pairwise(cuts):
         # One row of each part is allowed on top, as rows can't be divided.
