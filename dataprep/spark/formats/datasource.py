@@ -34,8 +34,8 @@ def data_sources() -> list[type[DataSource]]:
         login = Login()
     except DataprepError as error:
         login = DataprepError(f"{error} Then call dataprep.register_spark_formats again.")
-    shards = [type(name, (_ShardSource,), {}) for name in options.SHARD_FORMATS]
-    return [*shards, type("odps", (_OdpsSource,), {"login": login})]
+    shards = [type(name, (_ShardDataSource,), {}) for name in options.SHARD_FORMATS]
+    return [*shards, type("odps", (_OdpsDataSource,), {"login": login})]
 
 
 class _TaskPartitions(DataSourceReader):
@@ -53,7 +53,7 @@ class _TaskPartitions(DataSourceReader):
             yield from self._scan.read(partition.value, self._schema)
 
 
-class _FormatSource(DataSource):
+class _BaseDataSource(DataSource):
     """The base of the data sources, each of which Spark knows by the name of its class.
 
     Spark pickles the instance after it calls `schema`, so keeping the scan there means that the
@@ -87,7 +87,7 @@ class _FormatSource(DataSource):
         return options.parse(self.name(), self.options, self.parsers)
 
 
-class _ShardSource(_FormatSource):
+class _ShardDataSource(_BaseDataSource):
     """Reads RecordIO or TFRecord shards."""
 
     parsers = options.READ_SHARDS
@@ -104,7 +104,7 @@ class _ShardSource(_FormatSource):
         return ExampleScan(reader, given.get("columns"), sample, as_text=bool(record_type))
 
 
-class _OdpsSource(_FormatSource):
+class _OdpsDataSource(_BaseDataSource):
     """Reads ODPS tables with the login that the driver had when the formats were registered."""
 
     parsers = options.READ_ODPS
