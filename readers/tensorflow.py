@@ -39,10 +39,28 @@ def as_dataset(
     tasks: Iterable[Task] | None = None,
     fill_nulls: bool = False,
 ) -> tf.data.Dataset:
-    """The records of `tasks` (all by default) in order; with `batch_size`, batches of them.
+    """Make a `tf.data.Dataset` of a reader's records, in order.
 
-    Bytes become `tf.string`, and rows a dict of typed columns, with lists as ragged tensors.
-    A null is NaN in a float column. In another it is an error, or with `fill_nulls` 0 or "".
+    Args:
+        reader: The reader, as `open_reader` returns it.
+        batch_size: Give batches of this many records, instead of single records.
+        tasks: The tasks to read. By default, all of the reader's.
+        fill_nulls: Give 0 or "" for a null. A null in a float column is always NaN.
+
+    Returns:
+        A dataset of `tf.string` for records that are bytes. For rows, it has a dict of typed
+        columns, with lists as ragged tensors.
+
+    Raises:
+        DataprepError: If a column's type has no tensor. A null that can't be given fails the
+            iteration.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("points.csv").write_text("id,x\\n1,0.5\\n2,1.5\\n3,2.5\\n")
+        >>> from readers import open_reader
+        >>> [batch["id"].numpy().tolist() for batch in as_dataset(open_reader("points.csv"), 2)]
+        [[1, 2], [3]]
     """
     chosen = reader.tasks() if tasks is None else list(tasks)
 
@@ -59,18 +77,18 @@ def from_batches(
     *,
     fill_nulls: bool = False,
 ) -> tf.data.Dataset:
-    """`as_dataset` for batches of the reader's records that the caller has put in order."""
+    """Make a dataset as `as_dataset` does, from batches that the caller has put in order."""
     if batch_size is not None:
         check_integer("batch_size", batch_size, least=1)
 
-    def flatten(batch: Batch) -> Any:
+    def flatten(batch: Batch) -> dict[str, Any]:
         if isinstance(batch, pa.Array):
             return _flatten("record", batch, fill_nulls)
         if getattr(reader, "as_vector", False):
             return {"values": to_vectors(batch)}
         return {name: _flatten(name, column, fill_nulls) for name, column in _columns(batch)}
 
-    def chunks() -> Iterator[Any]:
+    def chunks() -> Iterator[dict[str, Any]]:
         keep_freed_memory()
         return map(flatten, filter(len, make_batches()))
 
@@ -102,6 +120,7 @@ def from_batches(
 
 
 def _empty_batch(reader: Reader) -> Batch:
+    """Return a batch of no records that has the type of the reader's batches."""
     if (schema := reader.metadata.arrow_schema) is not None:
         return pa.RecordBatch.from_pylist([], schema)
     if reader.metadata.schema is None:
@@ -117,7 +136,7 @@ def _columns(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array]]:
 
 
 def _fields(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """A column under the names that it would have in an Example: `a.b`, `m.keys`, `m.values`."""
+    """Yield a column's leaves under their names in an Example: `a.b`, `m.keys`, `m.values`."""
     kind = column.type
     if pa.types.is_struct(kind):
         for field, values in zip(kind, column.flatten(), strict=True):
@@ -144,7 +163,7 @@ def _lengths(column: pa.Array) -> np.ndarray:
 
 
 def _flatten(name: str, column: pa.Array, fill_nulls: bool) -> dict[str, Any]:
-    """A column as numpy arrays and bytes, from which `_assemble` makes its tensor."""
+    """Convert a column to numpy arrays and bytes, from which `_assemble` makes its tensor."""
     kind = column.type
     if pa.types.is_dictionary(kind):
         return _flatten(name, column.dictionary_decode(), fill_nulls)
@@ -182,7 +201,7 @@ def _flatten(name: str, column: pa.Array, fill_nulls: bool) -> dict[str, Any]:
     return {"data": bytes(data_of(text)[offsets[0] : offsets[-1]]), "bounds": offsets - offsets[0]}
 
 
-def _assemble(parts: dict[str, Any]) -> Any:
+def _assemble(parts: dict[str, Any]) -> tf.Tensor | tf.RaggedTensor:
     if "values" in parts:
         return parts["values"]
     if "lengths" in parts:

@@ -33,7 +33,42 @@ _EPOCH, _LOADS, _WORKER_PASSES, _EPOCH_WAS_SET = range(4)
 
 
 class TaskDataset(torch.utils.data.IterableDataset):
-    """This rank's share of a source's records. docs/frameworks.md describes the options."""
+    """Streams this rank's share of a source's records, divided among the loader's workers.
+
+    Args:
+        source: A path, a URL, a list of those, or an open reader. With `weights`, a list of
+            such sources.
+        weights: Mix the sources in these proportions.
+        decode: Give each record as a dict of numpy values, instead of as bytes or Python values.
+        transform: A function that is applied to each record or batch, in the worker.
+        batch_size: Give dicts of arrays of this many records, for `DataLoader(batch_size=None)`.
+        drop_last: Leave out a last batch that has fewer than `batch_size` records.
+        shuffle: Give each epoch a random order. `set_epoch` chooses the epoch.
+        seed: Chooses that order. All ranks need the same seed.
+        records_per_task: How many adjacent records are read together. By default a dataset's
+            block, or a small part of the window.
+        shuffle_window: How many records a worker holds and shuffles at a time. By default
+            about 32 MiB of them.
+        uneven: What to do if the records don't divide evenly among the ranks: "pad" repeats a
+            few, "drop" leaves out a few, and "keep" lets the shares differ by one.
+        rank, world_size: This process's rank, and the number of ranks. By default those of
+            `torch.distributed`, or else the variables `RANK` and `WORLD_SIZE`.
+        **options: Options of `open_reader`, such as `split`.
+
+    Raises:
+        DataprepError: If a source can't be opened, or the options don't go together.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("points.csv").write_text("id,x\\n1,0.5\\n2,1.5\\n3,2.5\\n")
+        >>> dataset = TaskDataset("points.csv", transform=lambda row: row["id"])
+        >>> next(iter(dataset))
+        1
+        >>> resumed = TaskDataset("points.csv", transform=lambda row: row["id"])
+        >>> resumed.load_state_dict(dataset.state_dict())
+        >>> list(resumed)
+        [2, 3]
+    """
 
     def __init__(
         self,
@@ -84,10 +119,15 @@ class TaskDataset(torch.utils.data.IterableDataset):
 
     @property
     def epoch(self) -> int:
+        """The epoch of the next pass, from 0."""
         return int(self._shared[_EPOCH])
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. A restored position in that same epoch is kept."""
+        """Choose the next pass's order. A restored position in that same epoch is kept.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
         check_integer("epoch", epoch)
         self._shared[_EPOCH_WAS_SET] = 1
         if epoch != self.epoch:
@@ -105,7 +145,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
         return self._epochs.spare(self._current(), "drop")
 
     def __len__(self) -> int:
-        """The records in this rank's share or, with `batch_size`, the batches."""
+        """Count the records in this rank's share of an epoch or, with `batch_size`, the batches."""
         whole, rest = divmod(self._epochs.share, self._batch_size)
         return whole + (rest > 0 and not self._drop_last)
 
@@ -127,9 +167,18 @@ class TaskDataset(torch.utils.data.IterableDataset):
         return self.__dict__
 
     def track(self, loader: torch.utils.data.DataLoader) -> Iterator[Any]:
-        """The batches of a loader over this dataset, counted so that `state_dict` is exact.
+        """Iterate over a loader of this dataset, and count its batches for `state_dict`.
 
         Workers read ahead in other processes, so only this one can know what was really used.
+
+        Args:
+            loader: A `DataLoader` of this dataset.
+
+        Yields:
+            The loader's batches.
+
+        Raises:
+            DataprepError: If the loader has another dataset, or `in_order=False`.
         """
         if loader.dataset is not self or not getattr(loader, "in_order", True):
             raise UsageError("track() takes a DataLoader of this dataset, with in_order=True.")
@@ -154,7 +203,15 @@ class TaskDataset(torch.utils.data.IterableDataset):
         progress.left = [[]]
 
     def state_dict(self) -> dict[str, Any]:
-        """The position in the epoch, as a small dict of JSON values."""
+        """Save the position in the epoch.
+
+        Returns:
+            A small dict of JSON values. If all ranks have taken the same number of batches, rank
+            0's state serves them all.
+
+        Raises:
+            DataprepError: If loader workers have read the dataset without `track`.
+        """
         in_worker = torch.utils.data.get_worker_info() is not None
         if not in_worker and self._shared[_WORKER_PASSES] > self._tracked_pass:
             raise DataprepError(
@@ -172,7 +229,17 @@ class TaskDataset(torch.utils.data.IterableDataset):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position."""
+        """Make the next pass give exactly the records that were left when a state was saved.
+
+        With the same ranks, workers and batch size, the batches are the same too.
+
+        Args:
+            state: What `state_dict` returned, in this release or an earlier one.
+
+        Raises:
+            DataprepError: If the state is from the middle of an epoch, and the data, `shuffle`,
+                `seed`, `weights` or `uneven` have changed.
+        """
         check_kind(state, "TaskDataset")
         epochs = self._epochs
         state = upgrade_dataset_state(state, self._sources, epochs.rank, epochs.world_size)
@@ -241,10 +308,10 @@ class TaskDataset(torch.utils.data.IterableDataset):
             self._loader_batch_size = loader.batch_size or 1
 
     def _calling_loader(self) -> torch.utils.data.DataLoader | None:
-        """The loader of this dataset whose method led to this call, in this process or its parent.
+        """Find the loader of this dataset whose method led to this call, here or before a fork.
 
         PyTorch tells a dataset nothing about its loader, yet `len(loader)` is right only if the
-        workers' parts are whole batches. A forked worker still has its parent's call stack.
+        workers' lanes are whole batches. A forked worker still has its parent's call stack.
         """
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
@@ -261,6 +328,7 @@ def _positive(name: str, value: int | None) -> int | None:
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and the world size, from the arguments or else from the launcher."""
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()

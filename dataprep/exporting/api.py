@@ -24,7 +24,7 @@ from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.io import access, storage
 from readers.io.sources import source_list
-from readers.loading.arrow import Layout, Rows, declared_layout, find_layout
+from readers.loading.arrow import ArrowRows, RecordLayout, declared_layout, find_layout
 from readers.registry import open_reader
 from readers.wording import counted
 
@@ -47,7 +47,7 @@ class ExportResult:
 class _ExportPlan(NamedTuple):
     """What all workers share."""
 
-    rows: Rows
+    rows: ArrowRows
     schema: pa.Schema
     staging: str
     encoding: Encoding
@@ -83,7 +83,7 @@ def export(
         reader = with_folder_keys(open_reader(data, **(reader_options or {})))
         destination.check_apart(_places(data, reader))
         groups = group_tasks(reader) or [TaskGroup(None, [])]
-        rows = Rows(reader, _layout(reader, groups, runner, destination.encoding))
+        rows = ArrowRows(reader, _layout(reader, groups, runner, destination.encoding))
         schema = _with_class_names(rows.schema, reader.metadata.class_names)
         encoding = destination.encoding
         if destination.is_file and encoding.format == "parquet" and len(groups) > 1:
@@ -132,10 +132,12 @@ def _places(data: Any, reader: Reader) -> list[str]:
     return [*named, *getattr(reader, "manifests", ()), *reader.create_shards()]
 
 
-def _layout(reader: Reader, groups: list[TaskGroup], runner: Runner, encoding: Encoding) -> Layout:
+def _layout(
+    reader: Reader, groups: list[TaskGroup], runner: Runner, encoding: Encoding
+) -> RecordLayout:
     if (layout := declared_layout(reader)) is not None:
         return layout
-    layout = Layout()
+    layout = RecordLayout()
     for found in runner.in_order(find_layout, reader, [group.tasks for group in groups]):
         layout.add(found)
     return layout.with_text() if encoding.format == "jsonl" else layout

@@ -22,7 +22,7 @@ from readers.base import Reader, Task
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
 from readers.examples.errors import RowError
-from readers.examples.features import Examples
+from readers.examples.features import ParsedExamples
 from readers.files.base import FileReader
 from readers.options import check_integer, parse_list
 from readers.registry import Source, open_reader
@@ -218,7 +218,7 @@ class ExampleScan(_RecordScan):
                     f"{task.shard_name}: record {start + error.row}: {error} {remedy}".strip()
                 ) from None
             if self._sampled and not self.columns:
-                examples = Examples(records)
+                examples = ParsedExamples(records)
                 names = infer_schema(records) if examples.sequences else examples.names
                 for name in set(names) - set(self._sampled):
                     raise DataprepError(
@@ -231,7 +231,7 @@ class ExampleScan(_RecordScan):
     def _decode(self, records: pa.Array, schema: pa.Schema) -> dict[str, pa.Array]:
         if (known := self.reader.metadata.schema or self._sampled) is None:
             stored = pa.schema(field for field in schema if field.name not in self._key_types())
-            if Examples(records).sequences:
+            if ParsedExamples(records).sequences:
                 return sequences.decode(records, stored)
             known = schema_of(stored)
         wanted = {n: f for n, f in known.items() if (f.path[0] if f.path else n) in schema.names}

@@ -9,7 +9,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def cast_exactly(column: pa.Array, target: pa.DataType) -> pa.Array | None:
-    """The same values in another type; None if one of them would change."""
+    """Cast a column to `target`, or return None if that would change any of its values."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.type == target:
@@ -22,7 +22,10 @@ def cast_exactly(column: pa.Array, target: pa.DataType) -> pa.Array | None:
 
 
 def _same(before: pa.Array, after: pa.Array) -> bool:
-    """Arrow's safe cast still reads "007" as 7, rounds a double to a float, and drops fields."""
+    """Return True if a cast kept every value.
+
+    Arrow's safe cast still reads "007" as 7, rounds a double to a float, and drops fields.
+    """
     if before.type == after.type or before.null_count == len(before):
         return True
     if isinstance(before.type, _LISTS) and isinstance(after.type, _LISTS):

@@ -5,7 +5,14 @@ numpy, with `ordered` as a shortcut. `values` restores the declared types, and `
 `nesting` shape the result.
 """
 
+from typing import TYPE_CHECKING
+
 from readers.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from readers.examples.batches import decode_batch, decode_numpy
+    from readers.examples.record import decode_record
+    from readers.examples.sequences import infer_schema
 
 __all__ = ["decode_batch", "decode_numpy", "decode_record", "infer_schema"]
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from readers.arrow.buffers import flags_of, numbers_of, numpy_type, offsets_from
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
-from readers.examples.features import Examples, Records, Stored, as_array
+from readers.examples.features import ParsedExamples, Records, Stored, as_array
 from readers.examples.nesting import check_counts, nest
 from readers.examples.ordered import read_in_order
 from readers.examples.sequences import read_feature_lists
@@ -29,9 +29,24 @@ _CELLS_PER_BYTE = 16
 
 
 def decode_batch(records: Records, schema: Mapping[str, Feature]) -> pa.RecordBatch:
-    """The columns that the records were made from, nested ones put together again.
+    """Decode Examples into the Arrow columns that they were made from, nested ones included.
 
-    Features that the schema leaves out are passed over. No records give the Arrow schema.
+    Args:
+        records: Serialized Examples, as an Arrow binary array or any iterable of bytes.
+        schema: The features to decode, such as `reader.metadata.schema`. Others are ignored.
+
+    Returns:
+        A batch with a row for each record. Without records, it still has the Arrow schema.
+
+    Raises:
+        DataprepError: If a record doesn't fit the schema. Its `row` is the record's index.
+        CorruptDataError: If a record is not an Example.
+
+    Example:
+        >>> from readers import Feature
+        >>> record = b"\\n\\r\\n\\x0b\\n\\x02id\\x12\\x05\\x1a\\x03\\n\\x01\\x07"  # id: 7
+        >>> decode_batch([record], {"id": Feature("int64")}).to_pylist()
+        [{'id': 7}]
     """
     records = as_array(records)
     columns = nest(schema, read_features(records, schema))
@@ -42,17 +57,32 @@ def decode_batch(records: Records, schema: Mapping[str, Feature]) -> pa.RecordBa
 
 
 def decode_numpy(records: Records, schema: Mapping[str, Feature]) -> dict[str, np.ndarray]:
-    """An array for each feature, whose first axis is the records.
+    """Decode Examples into a numpy array for each feature.
 
-    Lists of varying length are arrays in an object array. In an object array a null is None; any
-    other array that has nulls is a masked array.
+    Args:
+        records: Serialized Examples, as an Arrow binary array or any iterable of bytes.
+        schema: The features to decode, such as `reader.metadata.schema`. Others are ignored.
+
+    Returns:
+        Arrays by feature, whose first axis is the records. Lists of varying length are arrays in
+        an object array. A null is None in an object array, and masked in any other.
+
+    Raises:
+        DataprepError: If a record doesn't fit the schema. Its `row` is the record's index.
+        CorruptDataError: If a record is not an Example.
+
+    Example:
+        >>> from readers import Feature
+        >>> record = b"\\n\\r\\n\\x0b\\n\\x02id\\x12\\x05\\x1a\\x03\\n\\x01\\x07"  # id: 7
+        >>> decode_numpy([record, record], {"id": Feature("int64")})
+        {'id': array([7, 7])}
     """
     stored = read_features(as_array(records), schema)
     return {name: to_numpy(name, schema[name], part) for name, part in stored.items()}
 
 
 def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
-    """The stored values of the schema's features. Those of a raw array are its numbers."""
+    """Collect the stored values of the schema's features, with raw arrays as their numbers."""
     _check_room(records, len(schema) * len(records))
     stored = read_in_order(records, schema) if len(records) >= _MIN_RECORDS_IN_ORDER else None
     stored = _read_any(records, schema) if stored is None else stored
@@ -65,11 +95,12 @@ def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str,
 
 
 def _read_any(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
+    """Collect stored values with the general parser, which takes features in any order."""
     slices = max(min(records.nbytes // _BYTES_AT_ONCE, len(records) // _MIN_RECORDS_AT_ONCE), 1)
     parts = []
     for start, end in itertools.pairwise(len(records) * i // slices for i in range(slices + 1)):
         try:
-            parts.append(Examples(records[start:end]).read(schema))
+            parts.append(ParsedExamples(records[start:end]).read(schema))
         except RowError as error:
             error.row += start
             raise
@@ -77,6 +108,7 @@ def _read_any(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Sto
 
 
 def _check_room(records: pa.Array, cells: int) -> None:
+    """Refuse to make far more values than the records could hold."""
     if cells > MAX_FREE_CELLS and cells > _CELLS_PER_BYTE * records.nbytes:
         raise DataprepError(
             f"Decoding these {len(records):,} records would make {cells:,} values, nearly all of "
@@ -92,7 +124,7 @@ def _concatenate(parts: list[Stored]) -> Stored:
 
 
 def to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
-    """One feature as `decode_numpy` gives it."""
+    """Convert one feature's stored values to the array that `decode_numpy` gives."""
     values = _flat_numpy(restore(name, feature, stored))
     present = stored.present
     if not feature.fixed:
@@ -105,7 +137,7 @@ def to_numpy(name: str, feature: Feature, stored: Stored) -> np.ndarray:
 
 
 def with_nulls(values: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """`values` in the rows where `present` is true. The other rows are None, or masked."""
+    """Put `values` in the rows where `present` is true. The other rows are None, or masked."""
     if len(values) == len(present):
         return values
     filler = {"O": None, "f": np.nan}.get(values.dtype.kind, 0)
@@ -130,7 +162,7 @@ def _ragged(name: str, feature: Feature, stored: Stored, values: np.ndarray) -> 
 
 
 def _flat_numpy(values: pa.Array) -> np.ndarray:
-    """Values that have no nulls, in an array that may be written to."""
+    """Copy values that have no nulls into a writable numpy array."""
     dtype = numpy_type(values.type)
     if dtype.kind == "b":
         return flags_of(values, 1)

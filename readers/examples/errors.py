@@ -18,6 +18,7 @@ class MalformedExample(RowError, CorruptDataError):
 
 
 def malformed(problem: str, row: int = 0) -> MalformedExample:
+    """Make the error for a record whose bytes are not an Example."""
     return MalformedExample(
         f"A record is not a valid tf.train.Example: {problem}. "
         "If the dataset holds another format, read its records as bytes.",
@@ -26,6 +27,7 @@ def malformed(problem: str, row: int = 0) -> MalformedExample:
 
 
 def misfit(name: str, problem: str, row: int = 0) -> RowError:
+    """Make the error for a record whose feature `name` contradicts the schema."""
     return RowError(
         f"Feature {name!r} doesn't fit the schema: {problem}. "
         "Use a schema that describes all the records.",

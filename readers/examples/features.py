@@ -40,8 +40,11 @@ class Stored(NamedTuple):
     values: pa.Array
 
 
-class Examples:
-    """A parsed batch. An entry is one feature of one record; an item is a field of its list."""
+class ParsedExamples:
+    """A parsed batch of Examples.
+
+    An *entry* is one feature of one record, and an *item* is one field of an entry's list.
+    """
 
     def __init__(self, records: Records) -> None:
         self._batch = batch = Batch(*bytes_of(as_array(records)))
@@ -60,6 +63,7 @@ class Examples:
         self._first_items = offsets_from(self._item_counts)
 
     def _read_names(self, entries: Fields, keys: Fields) -> tuple[list[str], np.ndarray]:
+        """Return the distinct feature names, and for each entry the index of its name."""
         start, end = keys.start, keys.end
         if not np.array_equal(keys.owner, np.arange(len(entries.owner))):
             # The last key counts, and a missing one is empty.
@@ -77,7 +81,7 @@ class Examples:
         return names, name_of
 
     def _read_lists(self, features: Fields) -> tuple[np.ndarray, Fields]:
-        """Each entry's list tag (0 without a list), and the items, owned by their entries."""
+        """Return each entry's list tag (0 without a list), and the items, owned by entries."""
         lists = self._batch.fields(features.start, features.end)
         lists = lists.where((lists.tag == FIRST) | (lists.tag == SECOND) | (lists.tag == THIRD))
         lists = lists._replace(owner=features.owner.take(lists.owner))
@@ -97,7 +101,7 @@ class Examples:
         return kind_of, items.where(known)
 
     def read(self, schema: Mapping[str, Feature]) -> dict[str, Stored]:
-        """The values of the schema's features. Other features are passed over."""
+        """Collect the values of the schema's features, and ignore all other features."""
         by_kind = {
             kind: [name for name, feature in schema.items() if feature.kind == kind]
             for kind in (*LIST_TAGS, None)
@@ -139,7 +143,7 @@ class Examples:
         }
 
     def _values(self, kind: str | None, entries: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-        """The values of the entries, one entry after another, and each entry's offset in them."""
+        """Return the entries' values end to end, and each entry's offset among them."""
         items = self._items
         counts = self._item_counts.take(entries)
         offsets = offsets_from(counts)
@@ -159,7 +163,7 @@ class Examples:
         return number_array(numbers), bounds.take(offsets)
 
     def infer(self) -> Schema:
-        """The narrowest schema that describes the batch, in the order that features appear."""
+        """Infer the narrowest schema of the batch, with features in order of appearance."""
         cells = (self._name_of.astype(np.int64) * self.count + self._rows)[::-1]
         entries = len(cells) - 1 - np.unique(cells, return_index=True)[1]
         entries = entries[self._kind_of[entries] != 0]
@@ -189,6 +193,7 @@ class Examples:
 
 
 def as_array(records: Records) -> pa.Array:
+    """Convert records to one `large_binary` array, and refuse a null record."""
     if isinstance(records, pa.ChunkedArray):
         records = records.cast(pa.large_binary()).combine_chunks()
     if not isinstance(records, pa.Array):
@@ -201,13 +206,17 @@ def as_array(records: Records) -> pa.Array:
 
 
 def _last_of_run(values: np.ndarray) -> np.ndarray:
+    """Flag each value that differs from the next one."""
     last = np.ones(len(values), bool)
     np.not_equal(values[1:], values[:-1], out=last[:-1])
     return last
 
 
 def unpack_numbers(kind: str | None, packed: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers in packed runs, and the runs' offsets among them. An error's `row` is a run."""
+    """Decode packed runs of numbers, and return the numbers with each run's offset among them.
+
+    An error's `row` is the index of the run.
+    """
     data, offsets = bytes_of(packed)
     if kind == "int64":
         return unpack_varints(data, offsets)

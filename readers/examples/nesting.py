@@ -27,6 +27,7 @@ class _Node:
 
 
 def nest(schema: Mapping[str, Feature], stored: Mapping[str, Stored]) -> dict[str, pa.Array]:
+    """Rebuild the columns that the stored features were flattened from."""
     root = _Node("")
     for name, feature in schema.items():
         path = feature.path or (name,)
@@ -55,7 +56,7 @@ def check_counts(name: str, stored: Stored, size: int, repeated: bool) -> None:
 
 
 def _build(node: _Node, stored: Mapping[str, Stored], in_list: bool) -> Stored:
-    """The values at a node. Outside any list a record has one, or none where it is null."""
+    """Build the values at a node. Outside any list a record has one, or none where it is null."""
     forms = {FIELD if step.startswith(FIELD) else step for step in node.steps} & {FIELD, LIST, MAP}
     if len(forms) + bool(node.feature and node.feature.kind) > 1:
         raise misfit(node.name, "its column is nested differently in different records")
@@ -128,6 +129,7 @@ def _lists(node: _Node, stored: Mapping[str, Stored], in_list: bool) -> Stored:
 
 
 def _companion(node: _Node, step: str, stored: Mapping[str, Stored]) -> Stored:
+    """Return the stored mask or row lengths that belong to a node."""
     child = node.steps.get(step)
     if child is None or child.feature is None or child.feature.kind != "int64":
         raise misfit(node.name, f"the schema lacks its {step}")
@@ -148,7 +150,7 @@ def _masked(node: _Node, part: Stored, stored: Mapping[str, Stored]) -> Stored:
 
 
 def _stretch(name: str, part: Stored, counts: np.ndarray) -> pa.Array:
-    """The values, with as many nulls as `counts` asks for in the records that have none."""
+    """Return the values, with as many nulls as `counts` asks for in the records that have none."""
     whole = part.counts == counts
     if whole.all():
         return part.values

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ _TAGS_AND_LENGTHS = 10
 PADDING = 2 * _MAX_SHORT_BYTES
 
 
-class Found(NamedTuple):
+class FeatureRanges(NamedTuple):
     """The records that have a feature, and where its values start and end in each of those."""
 
     present: np.ndarray
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 
 
 def read_in_order(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored] | None:
-    """The stored values, or None unless the shortcut accounts for every byte of every record."""
+    """Collect stored values by the shortcut, or return None if it can't explain every byte."""
     if records.nbytes > len(records) * (len(schema) + 1) * _MAX_SHORT_BYTES:
         return None  # Padding would copy large values, and the parser's share of those is small.
     data, offsets = bytes_of(records)
@@ -52,8 +52,11 @@ def read_in_order(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str,
 
 def locate(
     data: np.ndarray, start: np.ndarray, end: np.ndarray, schema: Mapping[str, Feature]
-) -> dict[str, Found] | None:
-    """Each feature's place in the records at these ranges of `data`, or None if one differs."""
+) -> dict[str, FeatureRanges] | None:
+    """Find each feature in the records at these ranges of `data`.
+
+    Returns None if any record has other features than the schema's, or has them in another order.
+    """
     at, stop = _content(data, start, FIRST)
     if (stop != end).any():
         return None
@@ -78,15 +81,15 @@ def locate(
             )
         present &= stop <= end
         if present.all():
-            found[name], at = Found(present, start, stop), stop
+            found[name], at = FeatureRanges(present, start, stop), stop
         else:
-            found[name] = Found(present, start[present], stop[present])
+            found[name] = FeatureRanges(present, start[present], stop[present])
             at = np.where(present, stop, at)
     return found if (at == end).all() else None
 
 
-def read(data: np.ndarray, kind: str | None, found: Found) -> Stored:
-    """A feature's stored values, from records that were in ascending order."""
+def read(data: np.ndarray, kind: str | None, found: FeatureRanges) -> Stored:
+    """Copy a feature's stored values out of `data`. Its ranges must be ascending."""
     present, start, end = found
     values, counts = gather(data, start, end), present.astype(np.int64)
     if kind != "bytes":
@@ -96,7 +99,10 @@ def read(data: np.ndarray, kind: str | None, found: Found) -> Stored:
 
 
 def _content(data: np.ndarray, at: np.ndarray, tag: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ranges of the fields at `at`. One with another tag, or of 256 MiB or more, ends at -1."""
+    """Return where the content of each field at `at` starts and ends.
+
+    A field with another tag than `tag`, or of 256 MiB or more, ends at -1.
+    """
     word = windows(data, "<i8")[at]
     fits, going = (word & 0xFF) == tag, (word >> 15) & 1
     size, start = (word >> 8) & 0x7F, at + 2
@@ -113,7 +119,10 @@ def _content(data: np.ndarray, at: np.ndarray, tag: int) -> tuple[np.ndarray, np
 def _long_entries(
     data: np.ndarray, at: np.ndarray, key: bytes, tag: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which entries hold one field under `key`, where its content starts, and where they end."""
+    """Parse entries whose lengths take several bytes.
+
+    Returns which entries hold one field under `key`, where its content starts, and where it ends.
+    """
     at, stop = _content(data, at, FIRST)
     named = np.array(bytes([FIRST, len(key)]) + key, f"V{len(key) + 2}")
     fits = (stop >= 0) & (windows(data, named.dtype)[at] == named)
@@ -126,14 +135,14 @@ def _long_entries(
 
 @functools.lru_cache(maxsize=4096)
 def _headers(key: bytes, kind: str) -> tuple[np.ndarray, np.uint64]:
-    """For each value of an entry's length byte, all that must stand before its values.
+    """Build the bytes that must precede an entry's values, for each value of its length byte.
 
-    Headers are padded to whole words; the mask has the bits of the last word that count.
+    Headers are padded to whole words. The mask has the bits of the last word that count.
     """
     size = len(key) + _TAGS_AND_LENGTHS
     length = np.arange(256)
     left = length + 2 - size
-    parts: list[Any] = [FIRST, length, FIRST, len(key), *key, SECOND, left + 4]
+    parts: list[int | np.ndarray] = [FIRST, length, FIRST, len(key), *key, SECOND, left + 4]
     parts += [LIST_TAGS[kind], left + 2, FIRST, left]
     headers = np.zeros((256, -(-size // 8) * 8), np.uint8)
     headers[:, :size] = np.stack(np.broadcast_arrays(*parts), axis=1)

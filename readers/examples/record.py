@@ -21,10 +21,23 @@ Bytes = bytes | memoryview
 
 
 def decode_record(record: bytes) -> dict[str, list[Any]]:
-    """Each feature's stored values, as a list of ints, floats or bytes.
+    """Decode one Example or SequenceExample, without a schema.
 
-    A SequenceExample's feature lists follow its context, each as a list of such lists. One that
-    shares its name with a context feature is called `feature_lists.NAME`.
+    Args:
+        record: The serialized record.
+
+    Returns:
+        Each feature's stored values, as a list of ints, floats or bytes. A SequenceExample's
+        feature lists follow its context, each as a list of such lists. A feature list that shares
+        its name with a context feature is called `feature_lists.NAME`.
+
+    Raises:
+        CorruptDataError: If the record is not an Example.
+
+    Example:
+        >>> record = b"\\n\\r\\n\\x0b\\n\\x02id\\x12\\x05\\x1a\\x03\\n\\x01\\x07"  # id: 7
+        >>> decode_record(record)
+        {'id': [7]}
     """
     maps: dict[int, list[bytes]] = {FIRST: [], SECOND: []}
     for tag, content in _fields([bytes(record)]):
@@ -38,7 +51,7 @@ def decode_record(record: bytes) -> dict[str, list[Any]]:
 
 
 def walk(data: Bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The tag of each field of a message, and where its value starts and ends."""
+    """Yield the tag of each field in `data[at:end]`, and where its value starts and ends."""
     groups: list[int] = []
     while at < end:
         if at + 1 < end and data[at] & 0x87 == SIZED and data[at + 1] < 0x80:
@@ -67,6 +80,7 @@ def walk(data: Bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
 
 
 def feature_name(key: bytes, row: int = 0) -> str:
+    """Decode a feature's key, and blame the record number `row` if it is not UTF-8."""
     try:
         return key.decode()
     except UnicodeDecodeError:
@@ -96,7 +110,7 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 def _fields(parts: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """The fields of a message. One that occurs in several parts is their merger."""
+    """Yield the tags and values of a message's fields. Protobuf merges a message's `parts`."""
     for part in parts:
         for tag, start, end in walk(part, 0, len(part)):
             yield tag, part[start:end]

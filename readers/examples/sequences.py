@@ -24,7 +24,7 @@ from readers.arrow.buffers import (
     offsets_from,
 )
 from readers.examples.errors import RowError
-from readers.examples.features import Examples, Records, Stored, as_array
+from readers.examples.features import ParsedExamples, Records, Stored, as_array
 from readers.examples.record import FIRST, SECOND, feature_name
 from readers.examples.wire import Batch
 from readers.schema import LENGTHS, LIST, Feature, Schema
@@ -37,12 +37,26 @@ _NOTHING = binary_array(b"", [0, 0])[0]
 
 
 def infer_schema(records: Records) -> Schema:
-    """The schema of Examples or SequenceExamples that came without one.
+    """Infer the schema of Examples or SequenceExamples that came without one.
 
-    Combine batches with `merge_schemas`.
+    Args:
+        records: Serialized records, as an Arrow binary array or any iterable of bytes.
+
+    Returns:
+        The narrowest `Feature` for each name, in the order in which the names appear.
+
+    Raises:
+        DataprepError: If a feature has one type in one record and another type in another.
+        CorruptDataError: If a record is not an Example.
+
+    Example:
+        >>> record = b"\\n\\r\\n\\x0b\\n\\x02id\\x12\\x05\\x1a\\x03\\n\\x01\\x07"  # id: 7
+        >>> feature = infer_schema([record])["id"]
+        >>> feature.kind, feature.shape
+        ('int64', ())
     """
     records = as_array(records)
-    examples = Examples(records)
+    examples = ParsedExamples(records)
     schema = examples.infer()
     if examples.sequences:
         schema |= _FeatureLists(records).infer(set(schema))
@@ -50,11 +64,12 @@ def infer_schema(records: Records) -> Schema:
 
 
 def is_feature_list(feature: Feature) -> bool:
+    """Return True if the feature is stored among a SequenceExample's feature lists."""
     return feature.path[1:2] == (STEPS,)
 
 
 def as_feature_lists(schema: Mapping[str, Feature]) -> Schema:
-    """The schema with its lists of lists taken for feature lists, and the rest for the context."""
+    """Mark a schema's lists of lists as feature lists, which leaves the rest as the context."""
     return {
         name: replace(feature, path=(feature.path[0], STEPS, feature.path[2]))
         if feature.path[1:] in ((LIST, LIST), (LIST, LENGTHS))
@@ -64,7 +79,7 @@ def as_feature_lists(schema: Mapping[str, Feature]) -> Schema:
 
 
 def read_feature_lists(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
-    """The stored values of those of the schema's features that belong to feature lists."""
+    """Collect the stored values of the schema's feature lists."""
     wanted = {name: feature for name, feature in schema.items() if is_feature_list(feature)}
     if not wanted:
         return {}
@@ -75,7 +90,7 @@ def read_feature_lists(records: pa.Array, schema: Mapping[str, Feature]) -> dict
 
 
 def feature_list_entries(records: pa.Array, columns: Iterable[str]) -> list[list[bytes]]:
-    """For each record, the serialized map entries of these columns' feature lists."""
+    """Return, for each record, the serialized map entries of these columns' feature lists."""
     return _FeatureLists(records).entries(columns)
 
 
@@ -105,7 +120,7 @@ class _FeatureLists:
         for key in self._names:
             present, rows, steps = self._find(key)
             try:
-                step = Examples(steps).infer().get("", Feature(None))
+                step = ParsedExamples(steps).infer().get("", Feature(None))
             except RowError as error:
                 raise _about(key, error, rows) from None
             column = _PREFIX + key if key in context else key
@@ -119,11 +134,11 @@ class _FeatureLists:
         return schema
 
     def read(self, column: str, kinds: Mapping[str, str | None]) -> dict[str, Stored]:
-        """A column's values and its steps' lengths, by the last step of their paths."""
+        """Return a column's values under `LIST`, and the lengths of its steps under `LENGTHS`."""
         key = self._key_of(column)
         present, rows, steps = self._find(key)
         try:
-            examples = Examples(steps)
+            examples = ParsedExamples(steps)
             kind = (
                 kinds[column] if column in kinds else examples.infer().get("", Feature(None)).kind
             )
@@ -150,7 +165,7 @@ class _FeatureLists:
         return column if column in self._names else column.removeprefix(_PREFIX)
 
     def _find(self, key: str) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-        """Which records have a feature list, the record of each step, and the steps as Examples."""
+        """Return which records have the list `key`, each step's record, and steps as Examples."""
         entries = np.flatnonzero(self._name_of == self._names.get(key, -1))
         last = np.full(self._count, -1)  # Of repeated keys the last counts.
         np.maximum.at(last, self._rows[entries], entries)
@@ -162,7 +177,7 @@ class _FeatureLists:
 
 
 def _as_examples(features: pa.Array) -> pa.Array:
-    """Each serialized Feature as an Example that has just that one, under the empty name."""
+    """Wrap each serialized Feature in an Example of its own, under the empty name."""
     if not len(features):
         return features
     sizes = np.diff(bytes_of(features)[1])
@@ -179,5 +194,5 @@ def _as_examples(features: pa.Array) -> pa.Array:
 
 
 def _about(key: str, error: RowError, rows: np.ndarray) -> RowError:
-    """An error about a step, as one about its feature list and its record."""
+    """Restate an error about a step as an error about its feature list and its record."""
     return type(error)(str(error).replace("Feature ''", f"Feature list {key!r}"), rows[error.row])

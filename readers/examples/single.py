@@ -7,6 +7,7 @@ writers use, and leaves anything else, errors included, to the batch decoder.
 
 from __future__ import annotations
 
+import mmap
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,8 +23,10 @@ from readers.examples.values import value_type
 from readers.examples.wire import unpack_short_varints, unpack_varints
 from readers.schema import RAW_DTYPES, Feature
 
-# Takes a buffer whose slices are bytes, and the range of a list's one field in it.
-Convert = Callable[[Any, int, int], Any]
+# Slices of these are bytes, so one copy makes a value.
+RecordBuffer = bytes | mmap.mmap
+# Takes a buffer, and the range of a list's one field in it.
+Convert = Callable[[RecordBuffer, int, int], Any]
 _Step = tuple[str, Convert]
 
 _SHORT_HEADER_BYTES = 10  # Five tags, each with a length.
@@ -31,7 +34,11 @@ _FLOAT = struct.Struct("<f")
 
 
 class SingleDecoder:
-    """`others` are the features that this class can't convert. It gives None for them."""
+    """Decodes one record at a time.
+
+    Attributes:
+        others: The features that it can't convert, and for which it gives None.
+    """
 
     def __init__(self, schema: Mapping[str, Feature]) -> None:
         self._nulls = dict.fromkeys(schema)
@@ -46,8 +53,8 @@ class SingleDecoder:
             else:
                 self.others[name] = feature
 
-    def decode(self, data: Any, at: int, end: int) -> dict[str, Any] | None:
-        """The record in `data[at:end]`. None if it is malformed or written in another way."""
+    def decode(self, data: RecordBuffer, at: int, end: int) -> dict[str, Any] | None:
+        """Decode the record in `data[at:end]`, or return None if its encoding is unusual."""
         row, known = self._nulls.copy(), self._short_headers
         try:
             at, stop = _field(data, at, FIRST)
@@ -68,8 +75,8 @@ class SingleDecoder:
             return None
         return row
 
-    def _entry(self, data: Any, entry: int) -> tuple[_Step | None, int, int]:
-        """What to do with an entry, if anything, and where its values start and end."""
+    def _entry(self, data: RecordBuffer, entry: int) -> tuple[_Step | None, int, int]:
+        """Parse one entry. Return its converter, if it is wanted, and the range of its values."""
         at, stop = _field(data, entry, FIRST)
         start, at = _field(data, at, FIRST)
         key = data[start:at]
@@ -90,8 +97,8 @@ class SingleDecoder:
         return step, at, stop
 
 
-def _field(data: Any, at: int, tag: int) -> tuple[int, int]:
-    """Where the content of the field at `at` starts and ends, if it has this tag."""
+def _field(data: RecordBuffer, at: int, tag: int) -> tuple[int, int]:
+    """Return the range of the content of the field at `at`. Another tag raises ValueError."""
     if data[at] != tag:
         raise ValueError
     if (size := data[at + 1]) < 0x80:
@@ -109,7 +116,10 @@ def _field(data: Any, at: int, tag: int) -> tuple[int, int]:
 
 
 def converter(feature: Feature) -> Convert | None:
-    """What makes a record's value of a feature. It raises ValueError for one that doesn't fit."""
+    """Make the function that decodes one record's value of a feature, or return None if none can.
+
+    The function raises ValueError for a value that doesn't fit the feature.
+    """
     if feature.kind is None or is_feature_list(feature):
         return None
     declared = value_type(feature.kind, feature.dtype)
@@ -132,16 +142,16 @@ def converter(feature: Feature) -> Convert | None:
     return None
 
 
-def _bytes(data: Any, start: int, end: int) -> bytes:
+def _bytes(data: RecordBuffer, start: int, end: int) -> bytes:
     return data[start:end]
 
 
-def _text(data: Any, start: int, end: int) -> str:
+def _text(data: RecordBuffer, start: int, end: int) -> str:
     return data[start:end].decode()
 
 
 def _items(convert: Convert) -> Convert:
-    def items(data: Any, at: int, end: int) -> np.ndarray:
+    def items(data: RecordBuffer, at: int, end: int) -> np.ndarray:
         values = []
         while at < end:
             start, at = _field(data, at, FIRST)
@@ -153,7 +163,7 @@ def _items(convert: Convert) -> Convert:
     return items
 
 
-def _view(data: Any, start: int, end: int, dtype: np.dtype) -> np.ndarray:
+def _view(data: RecordBuffer, start: int, end: int, dtype: np.dtype) -> np.ndarray:
     count, rest = divmod(end - start, dtype.itemsize)
     if rest:
         raise ValueError
@@ -172,7 +182,7 @@ def _floats(dtype: np.dtype) -> Convert:
 
 
 def _integers(dtype: np.dtype, allowed: range) -> Convert:
-    def integers(data: Any, start: int, end: int) -> np.ndarray:
+    def integers(data: RecordBuffer, start: int, end: int) -> np.ndarray:
         packed = np.frombuffer(data, np.uint8, end - start, start)
         short = unpack_short_varints(packed)
         numbers, _ = short or unpack_varints(packed, np.array([0, len(packed)]))
@@ -187,7 +197,7 @@ def _integer(dtype: np.dtype, allowed: range) -> Convert:
     make, unit = dtype.type, np.datetime_data(dtype)[:1] if dtype.kind in "Mm" else ()
     smallest = [make(number, *unit) for number in range(min(allowed.stop, 0x80))]
 
-    def integer(data: Any, start: int, end: int) -> Any:
+    def integer(data: RecordBuffer, start: int, end: int) -> np.generic:
         number = data[end - 1]
         if end - start == 1 and number < len(smallest):
             return smallest[number]
@@ -209,7 +219,7 @@ def _integer(dtype: np.dtype, allowed: range) -> Convert:
 def _shaped(feature: Feature, flat: Convert) -> Convert:
     shape = (feature.block if feature.fixed else feature.ragged_shape) or (-1,)
 
-    def shaped(data: Any, start: int, end: int) -> Any:
+    def shaped(data: RecordBuffer, start: int, end: int) -> np.ndarray:
         return flat(data, start, end).reshape(shape)
 
     # Only a raw array can have no axes here.

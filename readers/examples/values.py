@@ -21,7 +21,7 @@ MAX_OFFSET = 2**31 - 1
 
 @functools.lru_cache(maxsize=1024)
 def value_type(kind: str | None, dtype: str | None) -> pa.DataType:
-    """The Arrow type of one value of a feature."""
+    """Return the Arrow type of one value of a feature."""
     if dtype is None or kind is None:
         return _STORED_TYPES[kind]
     try:
@@ -39,7 +39,7 @@ def value_type(kind: str | None, dtype: str | None) -> pa.DataType:
 
 
 def unpack_raw(name: str, feature: Feature, stored: Stored) -> Stored:
-    """A raw array's bytes as the numbers that they stand for."""
+    """Reinterpret a raw array's bytes as the numbers that they stand for."""
     dtype = np.dtype(RAW_DTYPES[feature.dtype or ""])
     data, offsets = bytes_of(stored.values)
     counts, rest = np.divmod(np.diff(offsets[offsets_from(stored.counts)]), dtype.itemsize)
@@ -50,7 +50,7 @@ def unpack_raw(name: str, feature: Feature, stored: Stored) -> Stored:
 
 
 def restore(name: str, feature: Feature, stored: Stored) -> pa.Array:
-    """A feature's values, flat, in their declared type. Text and bytes have 64-bit offsets."""
+    """Cast a feature's flat values to their declared type. Text and bytes get 64-bit offsets."""
     values, declared = stored.values, value_type(feature.kind, feature.dtype)
     if feature.kind is None:
         return pa.nulls(0)
@@ -90,7 +90,7 @@ def _convert(values: pa.Array, declared: pa.DataType) -> pa.Array:
 
 
 def compact(values: pa.Array) -> pa.Array:
-    """Text and bytes with the usual 32-bit offsets, where those can hold them."""
+    """Give text and bytes the usual 32-bit offsets, if those can hold them."""
     for small, large in _LARGE_TYPES.items():
         if values.type == large:
             data, offsets = bytes_of(values)
@@ -101,7 +101,7 @@ def compact(values: pa.Array) -> pa.Array:
 
 
 def _first_refused(values: pa.Array, declared: pa.DataType) -> int:
-    """Arrow doesn't say which value it refused, so find it by halving."""
+    """Find the first value that can't be cast. Arrow doesn't name it, so this bisects."""
     low, high = 0, len(values)
     while high - low > 1:
         middle = (low + high) // 2

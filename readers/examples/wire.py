@@ -38,6 +38,7 @@ class Fields(NamedTuple):
     end: np.ndarray
 
     def where(self, wanted: np.ndarray) -> Fields:
+        """Keep the fields where `wanted` is true."""
         if wanted.all():
             return self
         picks = np.flatnonzero(wanted)
@@ -54,7 +55,7 @@ class Batch:
         self.data, self.offsets = data, offsets
 
     def fields(self, start: np.ndarray, end: np.ndarray) -> Fields:
-        """The fields of the messages in ascending ranges. `owner` indexes those ranges."""
+        """Parse the fields of the messages in ascending ranges. `owner` indexes those ranges."""
         count = len(start)
         owner, at = np.arange(count), start
         steps: list[Fields] = []
@@ -77,7 +78,7 @@ class Batch:
         return _in_order(steps, walked, count)
 
     def keys_and_values(self, start: np.ndarray, end: np.ndarray) -> tuple[Fields, Fields]:
-        """The first and the second fields of map entries."""
+        """Parse map entries, and return their keys and their values."""
         if len(start) and (start < end).all():
             # Nearly always an entry is a key and then a value, and no fields need sorting.
             keys, plain = self._step(np.arange(len(start)), start, end)
@@ -91,7 +92,7 @@ class Batch:
     def _step(
         self, owner: np.ndarray, at: np.ndarray, end: np.ndarray
     ) -> tuple[Fields, np.ndarray]:
-        """The next field of each message, and whether it was plain enough to be read here."""
+        """Parse the next field of each message, and flag the fields that need no slower walk."""
         tag = self.data.take(at)
         size = self.data[1:].take(at, mode="clip") if len(self.data) > 1 else tag
         start = at + 2
@@ -112,9 +113,9 @@ class Batch:
         return Fields(owner, tag, start, stop), plain
 
     def _long_lengths(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the varints at `at` end, and where they lead if they are lengths.
+        """Parse the lengths at `at`, and return where the content after each starts and ends.
 
-        One that is too long to be a length leads out of the batch.
+        A varint that is too long to be a length gives a range outside the batch.
         """
         lengths = np.zeros(len(at), np.int64)
         going = np.ones(len(at), bool)
@@ -168,9 +169,9 @@ def _in_order(steps: list[Fields], walked: list[Fields], count: int) -> Fields:
 
 
 def unpack_short_varints(data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The numbers in varints, and where each starts. None unless all have one or two bytes.
+    """Decode varints of one or two bytes into numbers and their starts. Return None for longer.
 
-    Pixels and most token numbers do, and need none of the 64-bit steps of `unpack_varints`.
+    Pixels and most token numbers are that short, and need none of the 64-bit steps.
     """
     goes_on = data >= 0x80
     if not len(data) or goes_on[-1] or (goes_on[:-1] & goes_on[1:]).any():
@@ -184,7 +185,7 @@ def unpack_short_varints(data: np.ndarray) -> tuple[np.ndarray, np.ndarray] | No
 
 
 def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers in runs of varints, and the runs' offsets among them.
+    """Decode runs of varints, and return the numbers with each run's offset among them.
 
     An error's `row` is the index of the run.
     """

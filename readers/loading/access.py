@@ -19,7 +19,7 @@ from readers.registry import Source, open_reader
 def open_records(
     adapter: str, source: Source, decode: bool, options: dict[str, Any]
 ) -> ReaderRecords:
-    """The records of a source, for the class named `adapter`. A `split` of None is all of it."""
+    """Open a source's records for the class named `adapter`. A `split` of None means all."""
     if options.get("split", "") is None:
         options = {name: value for name, value in options.items() if name != "split"}
     reader = open_reader(source, **options)
@@ -35,11 +35,28 @@ def open_records(
 
 
 class RandomAccess:
-    """`len(records)` and `records[i]`, counting through the shards in order.
+    """A source's records by number: a Grain source, and a PyTorch map-style dataset.
 
-    decode: give each record as a dict of numpy values, instead of as bytes or Python values.
-    transform: a function that is applied to each record.
-    Other keywords, such as `split`, go to `open_reader`. This pickles, and threads may share it.
+    Numbers count through the shards in order. An instance pickles, and threads may share it.
+
+    Args:
+        source: A path, a URL, a list of those, or an open reader.
+        decode: Give each record as a dict of numpy values, instead of as bytes or Python values.
+        transform: A function that is applied to each record.
+        **options: Options of `open_reader`, such as `split`.
+
+    Attributes:
+        reader: The reader of the source.
+
+    Raises:
+        DataprepError: If the source can't be opened.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("points.csv").write_text("id,x\\n1,0.5\\n2,1.5\\n3,2.5\\n")
+        >>> records = RandomAccess("points.csv")
+        >>> len(records), records[1]
+        (3, {'id': 2, 'x': 1.5})
     """
 
     def __init__(
@@ -64,7 +81,7 @@ class RandomAccess:
         return self._transform(record) if self._transform else record
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        """Several records, read and decoded together. A PyTorch `DataLoader` calls this."""
+        """Read and decode several records together. A PyTorch `DataLoader` calls this."""
         records = self._records.many([self._number(index) for index in indices])
         return list(map(self._transform, records)) if self._transform else records
 

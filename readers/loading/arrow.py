@@ -15,31 +15,50 @@ from readers.errors import DataprepError
 from readers.examples.batches import MAX_FREE_CELLS, decode_batch, read_features
 from readers.examples.errors import MalformedExample, RowError
 from readers.examples.sequences import infer_schema
-from readers.registry import open_reader
+from readers.registry import Source, open_reader
 from readers.schema import Schema, merge_schemas
 from readers.tables.base import check_columns
 
 _RECORDS = pa.schema({"record": pa.large_binary()})
 
 
-def to_arrow(data: Any, **reader_options: Any) -> pa.RecordBatchReader:
-    """A stream of `data`'s records, in order, with their declared types and nesting.
+def to_arrow(data: Source, **reader_options: Any) -> pa.RecordBatchReader:
+    """Stream a source's records in order as Arrow batches, with their declared types and nesting.
 
-    pandas, Polars and DuckDB all take it. The options are `open_reader`'s, such as `split` and
-    `columns`. Shards without a manifest are read twice: first for their schema.
+    Shards without a manifest are read twice, the first time to find their schema.
+
+    Args:
+        data: A path, a URL, a list of those, or an open reader.
+        **reader_options: Options of `open_reader`, such as `split` and `columns`.
+
+    Returns:
+        A stream that pandas, Polars and DuckDB all take.
+
+    Raises:
+        DataprepError: If the source can't be opened, or a record doesn't fit its schema.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("points.csv").write_text("id,x\\n1,0.5\\n2,1.5\\n3,2.5\\n")
+        >>> to_arrow("points.csv").read_all()["id"].to_pylist()
+        [1, 2, 3]
     """
     reader = with_folder_keys(open_reader(data, **reader_options))
     tasks = reader.tasks()
-    rows = Rows(reader, declared_layout(reader) or find_layout(reader, tasks))
+    rows = ArrowRows(reader, declared_layout(reader) or find_layout(reader, tasks))
     batches = (batch for task in tasks for batch in rows.batches(task))
     return pa.RecordBatchReader.from_batches(rows.schema, batches)
 
 
 @dataclass
-class Layout:
-    """What records are made of: a table's `columns`, Examples' `features`, or `opaque` bytes.
+class RecordLayout:
+    """What a reader's records are made of.
 
-    binary: of features that were inferred, those with a value that is not UTF-8.
+    Attributes:
+        columns: The schema of a table.
+        features: The schema of Examples.
+        opaque: Whether some records are bytes that aren't Examples.
+        binary: The inferred features that hold a value which is not UTF-8.
     """
 
     columns: pa.Schema | None = None
@@ -47,7 +66,8 @@ class Layout:
     opaque: bool = False
     binary: set[str] = field(default_factory=set)
 
-    def add(self, other: Layout) -> None:
+    def add(self, other: RecordLayout) -> None:
+        """Widen this layout to describe the records of `other` too."""
         self.opaque |= other.opaque
         self.binary |= other.binary
         if other.columns is not None:
@@ -59,8 +79,8 @@ class Layout:
                 other.features if known is None else merge_schemas(known, other.features)
             )
 
-    def with_text(self) -> Layout:
-        """The layout with inferred bytes declared to be text, where all of them are."""
+    def with_text(self) -> RecordLayout:
+        """Return the layout with inferred bytes declared as text, where all values are UTF-8."""
         features = self.features and {
             name: replace(f, dtype="string") if f.kind == "bytes" and name not in self.binary else f
             for name, f in self.features.items()
@@ -68,35 +88,38 @@ class Layout:
         return replace(self, features=features)
 
 
-def declared_layout(reader: Reader) -> Layout | None:
+def declared_layout(reader: Reader) -> RecordLayout | None:
+    """Return the layout that a reader's metadata declares, or None if it has no schema."""
     metadata = reader.metadata
     if metadata.arrow_schema is None and metadata.schema is None:
         return None
-    return Layout(metadata.arrow_schema, metadata.schema)
+    return RecordLayout(metadata.arrow_schema, metadata.schema)
 
 
-def find_layout(reader: Reader, tasks: Iterable[Task]) -> Layout:
+def find_layout(reader: Reader, tasks: Iterable[Task]) -> RecordLayout:
     """Read the tasks to see what their records are made of."""
-    layout = Layout()
+    layout = RecordLayout()
     for task in tasks:
         position = task.start
         for batch in reader.read_batches(task):
             try:
                 layout.add(_layout_of(batch))
             except MalformedExample:
-                return Layout(opaque=True)
+                return RecordLayout(opaque=True)
             except RowError as error:
                 raise at_record(task, position, error) from None
             position += len(batch)
     return layout
 
 
-def _layout_of(batch: pa.Array | pa.RecordBatch) -> Layout:
+def _layout_of(batch: pa.Array | pa.RecordBatch) -> RecordLayout:
     if isinstance(batch, pa.RecordBatch):
-        return Layout(columns=batch.schema)
+        return RecordLayout(columns=batch.schema)
     features = infer_schema(batch)
     stored = read_features(batch, {n: f for n, f in features.items() if f.kind == "bytes"}).items()
-    return Layout(features=features, binary={name for name, s in stored if not _is_text(s.values)})
+    return RecordLayout(
+        features=features, binary={name for name, s in stored if not _is_text(s.values)}
+    )
 
 
 def _is_text(values: pa.Array) -> bool:
@@ -108,12 +131,12 @@ def _is_text(values: pa.Array) -> bool:
 
 
 def at_record(task: Task, position: int, error: RowError) -> DataprepError:
-    """An error about a row of the batch that starts at `position`, with its place in the shard."""
+    """Restate an error about a row of the batch at `position` with its place in the shard."""
     return DataprepError(f"{task.shard_name}, record {position + error.row}: {error}")
 
 
 def chosen_features(reader: Reader, features: Schema) -> Schema:
-    """Those of some inferred features that the reader's `columns` name; all, if it has none."""
+    """Keep the inferred features that the reader's `columns` option names, or all without it."""
     columns = getattr(reader, "columns", None) or ()
     return {
         name: feature
@@ -122,10 +145,10 @@ def chosen_features(reader: Reader, features: Schema) -> Schema:
     }
 
 
-class Rows:
+class ArrowRows:
     """Reads tasks as batches that all have `schema`."""
 
-    def __init__(self, reader: Reader, layout: Layout) -> None:
+    def __init__(self, reader: Reader, layout: RecordLayout) -> None:
         self._reader, self._features = reader, None
         if layout.columns is not None:
             self.schema = layout.columns
@@ -143,6 +166,7 @@ class Rows:
                 )
 
     def batches(self, task: Task) -> Iterator[pa.RecordBatch]:
+        """Yield a task's records as batches of `schema`."""
         position = task.start
         step = max(MAX_FREE_CELLS // 8 // max(len(self._features or ()), 1), 1)
         for batch in self._reader.read_batches(task):

@@ -16,10 +16,12 @@ Columns: TypeAlias = np.ndarray | dict[str, np.ndarray]
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:
+    """Make a one-dimensional object array, even of values that are arrays themselves."""
     return np.fromiter(values, object, len(values))
 
 
 def take(columns: Columns, rows: slice | np.ndarray) -> Columns:
+    """Select rows of a batch."""
     if isinstance(columns, dict):
         return {name: column[rows] for name, column in columns.items()}
     return columns[rows]
@@ -56,7 +58,7 @@ def _join(what: str, arrays: list[np.ndarray]) -> np.ndarray:
 
 
 def split(array: np.ndarray) -> list[Any]:
-    """Each record's value."""
+    """Split a column into each record's value, with None for a null."""
     if array.dtype == object and array.ndim == 1:
         return array.tolist()
     values = list(np.ma.getdata(array))
@@ -70,7 +72,7 @@ def split(array: np.ndarray) -> list[Any]:
 
 
 def unmask(columns: Columns) -> Columns:
-    """The batch with no masked arrays, whose masks PyTorch would drop without a word.
+    """Replace a batch's masked arrays, whose masks PyTorch would silently drop.
 
     A null becomes NaN among floats. Any other array that has nulls becomes an object array.
     """

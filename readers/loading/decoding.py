@@ -19,7 +19,7 @@ from readers.examples import ordered
 from readers.examples.batches import decode_numpy, to_numpy, with_nulls
 from readers.examples.record import decode_record
 from readers.examples.sequences import is_feature_list
-from readers.examples.single import SingleDecoder, converter
+from readers.examples.single import RecordBuffer, SingleDecoder, converter
 from readers.examples.values import unpack_raw, value_type
 from readers.formats.blocks import Spans
 from readers.loading.columns import Columns, objects, split
@@ -36,7 +36,7 @@ _RECORDS_AT_ONCE = 4096
 
 
 def step_of(spans: Spans) -> int:
-    """How many of these records are best decoded together."""
+    """Choose how many of these records to decode together."""
     size = int((spans.ends - spans.starts).sum())
     return min(len(spans.starts) * _BYTES_AT_ONCE // (size + 1) + 1, _RECORDS_AT_ONCE)
 
@@ -48,16 +48,20 @@ class Decoder:
     """
 
     def record(self, record: bytes) -> Any:
+        """Decode one record."""
         return record
 
     def records(self, records: list[bytes]) -> list[Any]:
+        """Decode several records, each into a value of its own."""
         return list(map(self.record, records))
 
     def rows(self, spans: Spans) -> Iterator[Any]:
+        """Decode the records in a buffer, one at a time."""
         data, starts, ends = spans
         return (self.record(data[start:end]) for start, end in _ranges(starts, ends))
 
     def columns(self, spans: Spans) -> Columns:
+        """Decode the records in a buffer into one batch."""
         return objects(_slices(*spans))
 
 
@@ -107,8 +111,10 @@ class ExampleDecoder(Decoder):
             return {name: column[places] for name, column in columns.items()}
         return {name: self._column(name, data, at, places) for name, at in found.items()}
 
-    def _locate(self, spans: Spans) -> tuple[Spans, np.ndarray, dict[str, ordered.Found] | None]:
-        """The records in ascending order, each one's place among those, and their features."""
+    def _locate(
+        self, spans: Spans
+    ) -> tuple[Spans, np.ndarray, dict[str, ordered.FeatureRanges] | None]:
+        """Sort the records by address. Return them, each one's place there, and their features."""
         # Arrow gathers ascending ranges only. One record may be here twice, in a weighted mix.
         starts, first, places = np.unique(spans.starts, return_index=True, return_inverse=True)
         ends, found = spans.ends[first], None
@@ -121,7 +127,7 @@ class ExampleDecoder(Decoder):
         return self._each(spans) if count < self._few else _rows(self.columns(spans), count)
 
     def _large_rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
-        """Small values are decoded together, and large ones as their records are asked for."""
+        """Decode small values together, and each large value when its record is asked for."""
         if len(spans.starts) < _FEW_RECORDS or self._single.others:
             return self._each(spans)
         _, places, found = self._locate(spans)
@@ -149,7 +155,7 @@ class ExampleDecoder(Decoder):
     def _each(self, spans: Spans) -> Iterator[dict[str, Any]]:
         return (self._one(spans.data, *span) for span in _ranges(spans.starts, spans.ends))
 
-    def _one(self, data: Any, start: int, end: int) -> dict[str, Any]:
+    def _one(self, data: RecordBuffer, start: int, end: int) -> dict[str, Any]:
         row, rest = self._single.decode(data, start, end), self._single.others
         if row is None:
             row, rest = {}, self._schema
@@ -157,8 +163,10 @@ class ExampleDecoder(Decoder):
             row |= next(_rows(decode_numpy([data[start:end]], rest), 1))
         return row
 
-    def _column(self, name: str, data: Any, found: ordered.Found, places: np.ndarray) -> np.ndarray:
-        """One feature of the records that `places` picks from those in `found`."""
+    def _column(
+        self, name: str, data: RecordBuffer, found: ordered.FeatureRanges, places: np.ndarray
+    ) -> np.ndarray:
+        """Decode one feature of the records that `places` picks from those in `found`."""
         feature, present = self._schema[name], found.present[places]
         picks = places if present.all() else (found.present.cumsum() - 1)[places[present]]
         try:
@@ -173,9 +181,9 @@ class ExampleDecoder(Decoder):
 
 
 def _copied_once(
-    feature: Feature, data: Any, starts: np.ndarray, ends: np.ndarray
+    feature: Feature, data: RecordBuffer, starts: np.ndarray, ends: np.ndarray
 ) -> np.ndarray | None:
-    """Values that may be large, straight from the buffer. None for features of other kinds."""
+    """Copy values that may be large straight from the buffer. Return None for other features."""
     declared = value_type(feature.kind, feature.dtype)
     if feature.kind == "bytes" and not feature.raw:
         if declared == pa.string():
@@ -205,7 +213,7 @@ def _ranges(starts: np.ndarray, ends: np.ndarray) -> Iterator[tuple[int, int]]:
     return zip(starts.tolist(), ends.tolist(), strict=True)
 
 
-def _slices(data: Any, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
+def _slices(data: RecordBuffer, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
     return [data[start:end] for start, end in _ranges(starts, ends)]
 
 
@@ -228,11 +236,13 @@ def _array(values: list[Any]) -> Any:
 
 
 def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Convert a table's batch to a dict of numpy values for each row."""
     columns = zip(batch.schema.names, batch.columns, strict=True)
     return list(_dicts({name: _values(column) for name, column in columns}, len(batch)))
 
 
 def table_columns(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
+    """Convert a table's batch to a numpy array for each column."""
     return dict(zip(batch.schema.names, map(_table_column, batch.columns), strict=True))
 
 

@@ -22,9 +22,12 @@ _STATE_VERSION = 1
 
 @dataclass(frozen=True)
 class Assignment(Task):
-    """A task as handed to one worker. Readers take it as they take any task.
+    """A task as it was handed to one worker. Readers take it as they take any task.
 
-    id: names this one handing-out, in `done` and `failed`. attempt: 1 the first time.
+    Attributes:
+        id: Names this one handing-out, for `TaskQueue.done` and `TaskQueue.failed`.
+        epoch: The epoch that the task belongs to, from 0.
+        attempt: How often the task has been handed out in this epoch, from 1.
     """
 
     id: str
@@ -39,11 +42,36 @@ class _Running(NamedTuple):
 
 
 class TaskQueue:
-    """Each of a source's tasks once per epoch. Threads may share it.
+    """Hands out each of a source's tasks once per epoch, and takes back those that fail.
 
-    max_retries: how often one task may fail or be lost before the queue gives up.
-    timeout: seconds after which a task that wasn't reported counts as lost.
-    Other keywords go to `open_reader`.
+    It has no network part: call it from your master's handlers, on any threads.
+
+    Args:
+        source: A path, a URL, a list of those, or an open reader.
+        records_per_task: The most records in a task. By default, the cuts that read best.
+        epochs: How many times each task is handed out.
+        shuffle: Hand out each epoch's tasks in a random order.
+        seed: Chooses that order.
+        max_retries: How often one task may fail or be lost before the queue gives up.
+        timeout: The seconds after which a task that wasn't reported counts as lost.
+        **options: Options of `open_reader`, such as `split`.
+
+    Attributes:
+        reader: The reader of the source, which reads the tasks.
+
+    Raises:
+        DataprepError: If the source can't be opened, or an option is out of range.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("points.csv").write_text("id,x\\n1,0.5\\n2,1.5\\n3,2.5\\n")
+        >>> queue = TaskQueue("points.csv", records_per_task=2)
+        >>> while task := queue.get("worker-0"):
+        ...     print([row["id"] for row in queue.reader.read_records(task)], queue.done(task.id))
+        [1, 2] True
+        [3] True
+        >>> queue.finished
+        True
     """
 
     def __init__(
@@ -81,9 +109,16 @@ class TaskQueue:
         self._failures: dict[int, list[str]] = {}
 
     def get(self, worker: Hashable) -> Assignment | None:
-        """The next task. None if there is none just now; `finished` tells if there will be more.
+        """Hand out the next task.
 
-        Raises `DataprepError` once some task has used up its retries.
+        Args:
+            worker: Any name for the worker, as `requeue` will be given it.
+
+        Returns:
+            The task, or None if none is free just now. `finished` tells if more will come.
+
+        Raises:
+            DataprepError: If a task has used up its retries.
         """
         with self._lock:
             self._check()
@@ -101,7 +136,14 @@ class TaskQueue:
             return Assignment(task.shard_name, task.start, task.end, id, epoch, attempt)
 
     def done(self, id: str) -> bool:
-        """Report success. False if the task had been taken back: its result must not count."""
+        """Report that a task succeeded.
+
+        Args:
+            id: The `id` of the assignment.
+
+        Returns:
+            False if the task had been taken back, in which case its result must be discarded.
+        """
         with self._lock:
             running = self._running.pop(id, None)
             if running:
@@ -109,12 +151,27 @@ class TaskQueue:
             return running is not None
 
     def failed(self, id: str, error: object = "it was reported as failed") -> bool:
-        """Report a failure, so that the task is handed out again. False if it was taken back."""
+        """Report that a task failed, so that it is handed out again.
+
+        Args:
+            id: The `id` of the assignment.
+            error: The cause, which is shown if the task uses up its retries.
+
+        Returns:
+            False if the task had been taken back already.
+        """
         with self._lock:
             return id in self._running and self._take_back([id], str(error)) == 1
 
     def requeue(self, worker: Hashable) -> int:
-        """Take back a dead worker's tasks, and say how many there were."""
+        """Take back all the tasks of a worker that died.
+
+        Args:
+            worker: The name that the worker gave to `get`.
+
+        Returns:
+            The number of tasks that the worker held.
+        """
         with self._lock:
             held = [id for id, running in self._running.items() if running.worker == worker]
             return self._take_back(held, f"worker {worker} was lost")
@@ -127,7 +184,7 @@ class TaskQueue:
             return self._next >= self._total and not self._returned and not self._running
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values for `load_state_dict`. Tasks that are running now count as not begun."""
+        """Return the queue's state as JSON values. Running tasks count as not begun."""
         with self._lock:
             unfinished = sorted([*self._returned, *(r.position for r in self._running.values())])
             return {
@@ -139,7 +196,14 @@ class TaskQueue:
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state. `epochs` and `max_retries` may have been raised since."""
+        """Go on from a saved state. `epochs` and `max_retries` may have been raised since.
+
+        Args:
+            state: What `state_dict` returned, in this release or an earlier one.
+
+        Raises:
+            DataprepError: If the data, the tasks or the seed have changed.
+        """
         check_kind(state, "TaskQueue")
         check_version("This TaskQueue state", state["version"], _STATE_VERSION)
         check_settings(state["settings"], self._settings)
@@ -162,6 +226,7 @@ class TaskQueue:
         return len(ids)
 
     def _check(self) -> None:
+        """Take back the tasks that timed out, and raise if a task has used up its retries."""
         if self._timeout is not None:
             oldest = time.monotonic() - self._timeout
             late = [id for id, running in self._running.items() if running.since < oldest]

@@ -11,6 +11,7 @@ _SILENCE = "tensorflow.python.util.deprecation:silence"
 
 
 def without_deprecation_warnings() -> AbstractContextManager[None]:
+    """Return a context in which TensorFlow logs no deprecation warnings."""
     try:
         return pkgutil.resolve_name(_SILENCE)()
     except (ImportError, AttributeError):
