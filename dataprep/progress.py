@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 
 class Progress(NamedTuple):
-    """`done` of `total` units of one stage. The total is None while unknown, and may be revised."""
+    """The state of one stage of a job.
+
+    Attributes:
+        stage: The stage's name, such as "Converting".
+        done: How many units are finished.
+        total: How many units there are, or None while unknown. It may be revised.
+        unit: What is counted, in the plural.
+    """
 
     stage: str
     done: int

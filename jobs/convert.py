@@ -16,7 +16,7 @@ from pathlib import Path
 
 
 def from_elasticdl(arguments: list[str]) -> list[str]:
-    """The arguments of `dataprep convert` that mean the same."""
+    """Translate ElasticDL's command line into the arguments of `dataprep convert`."""
     if not any(a.startswith(("--training_data_tar_file", "--output_dir")) for a in arguments):
         return arguments
     parser = argparse.ArgumentParser(allow_abbrev=False)

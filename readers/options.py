@@ -81,7 +81,7 @@ def parse_list(value: str | Iterable[str]) -> list[str]:
     return [item.strip() for item in value.split(",")] if isinstance(value, str) else list(value)
 
 
-def check_integer(name: str, value: Any, *, least: int = 0) -> int:
+def check_integer(name: str, value: object, *, least: int = 0) -> int:
     """Return `value` as a Python int, and refuse anything but an integer of at least `least`."""
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise DataprepError(f"{name} must be a whole number, {least} or more; got {value!r}.")

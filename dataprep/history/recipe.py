@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dataprep.hooks import usage
-from dataprep.hooks.loading import HookFile, HookFunction, HookSource
+from dataprep.hooks.loading import HookFile, HookSource
 from dataprep.options import ConvertOptions
 from dataprep.runtime.engines import Engine
 from dataprep.runtime.userfile import Bundle
@@ -55,8 +55,8 @@ class Recipe:
         reading = {k: v for k, v in sorted(opening.items()) if k not in _FREE_READER_OPTIONS}
         parameters = options.hook_params
         stored: dict[str, Any] = {
-            "hook": hook and _hook_digest(hook),
-            "parameters": _value_digest(sorted(parameters.items())) if parameters else None,
+            "hook": hook and hook.digest(),
+            "parameters": _parameters_digest(parameters) if parameters else None,
             "reader": digest(list(reading.items())),
             "options": options.identity(),
         }
@@ -103,7 +103,7 @@ class Recipe:
                 if value not in (usage.WRITTEN, usage.UNSEEN) and not key.startswith(_NAMED)
             )
             hook = {
-                "name": _hook_name(self._hook),
+                "name": self._hook.name,
                 "digest": self.stored["hook"],
                 "parameters": self._concealed(self._options.hook_params),
                 "used": read[:_MOST_LISTED],
@@ -158,31 +158,10 @@ def _changed_keys(bundle: Bundle | None, used: Mapping[str, str]) -> list[str]:
     return usage.changed_keys(used, bundle.locate().parent if bundle else None)
 
 
-def _hook_digest(hook: HookSource) -> str:
-    if isinstance(hook, HookFile):
-        return hook.bundle.code_digest()
-    assert isinstance(hook, HookFunction)
-    return _value_digest(hook.function)
+def _parameters_digest(parameters: Mapping[str, Any]) -> str:
+    from dataprep.hooks.digests import value_digest  # It imports cloudpickle, which is slow.
 
-
-def _value_digest(value: object) -> str:
-    from dataprep.hooks.digests import value_digest
-
-    try:
-        return value_digest(value)
-    except Exception as error:
-        raise DataprepError(
-            f"The hook can't be sent to workers ({error}). Have it open files and "
-            "connections on first use, or put it in a file and give the path."
-        ) from error
-
-
-def _hook_name(hook: HookSource) -> str:
-    if isinstance(hook, HookFile):
-        return storage.basename(hook.bundle.main)
-    assert isinstance(hook, HookFunction)
-    function = getattr(hook.function, "func", hook.function)
-    return str(getattr(function, "__qualname__", type(function).__name__))
+    return value_digest(sorted(parameters.items()))
 
 
 def _named_files(hook: HookSource | None, parameters: Mapping[str, Any]) -> dict[str, str]:

@@ -17,6 +17,8 @@ from typing import Any
 
 import cloudpickle
 
+from readers.errors import DataprepError
+
 _CODE_FIELDS = (
     *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_exceptiontable"),
@@ -24,15 +26,21 @@ _CODE_FIELDS = (
 _CLASS_BOOKKEEPING = ("__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl")
 
 
-def value_digest(value: Any) -> str:
-    """Covers a function's code, defaults and closure, and the globals that it names.
+def value_digest(value: object) -> str:
+    """Hash a value, or a function with its code, defaults, closure and the globals that it names.
 
-    What can be imported counts by its name alone: its module is among what the hook used.
+    An importable function or class counts by its name alone, since `usage` tracks its module.
     """
-    return _digest(value, {})
+    try:
+        return _digest(value, {})
+    except Exception as error:
+        raise DataprepError(
+            f"The hook can't be sent to workers ({error}). Have it open files and "
+            "connections on first use, or put it in a file and give the path."
+        ) from error
 
 
-def _digest(value: Any, seen: dict[int, tuple[int, Any]]) -> str:
+def _digest(value: object, seen: dict[int, tuple[int, Any]]) -> str:
     stream = io.BytesIO()
     _StablePickler(stream, seen).dump(value)
     return hashlib.sha256(stream.getbuffer()).hexdigest()[:32]
@@ -43,8 +51,8 @@ class _StablePickler(cloudpickle.Pickler):
         super().__init__(stream, protocol=4)
         self._seen = seen
 
-    def persistent_id(self, value: Any) -> Any:
-        """What is pickled in a value's place, or None for the value itself."""
+    def persistent_id(self, value: object) -> object:
+        """Return a stable stand-in to pickle for `value`, or None to pickle `value` itself."""
         if type(value) is str:  # Or else it would count which equal strings are one object.
             return value.encode("utf-8", "surrogatepass") + b"\0text"
         if isinstance(value, set | frozenset):

@@ -8,6 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from dataprep.hooks import signatures
@@ -22,8 +23,9 @@ _FORMS = {STREAM: "stream", BATCH: "batch"}
 class Hook(NamedTuple):
     """A loaded hook, whose function has the job's parameters bound.
 
-    annotations: its parameter of that name, if it has one.
-    class_names: the names that its file gives to the labels.
+    Attributes:
+        annotations: The function's parameter of that name, if it has one.
+        class_names: The names that the hook's file gives to the labels.
     """
 
     name: str
@@ -39,21 +41,30 @@ class Hook(NamedTuple):
 class HookSource(ABC):
     """A hook as it travels to the workers. `inputs` is "files", "samples", "rows" or "records"."""
 
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The file's or the function's name, for people."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Hash the hook's code."""
+
     @abstractmethod
     def _signatures(self) -> Signatures:
-        """The hook functions, found without running the user's code."""
+        """Return the hook functions' signatures without running the user's code."""
 
     @abstractmethod
     def _namespace(self) -> Mapping[str, Any]:
-        """The hook functions and what is defined beside them. Only workers ask."""
+        """Return the hook functions and the names defined beside them. Only workers call this."""
 
     def form(self, inputs: str, options: ConvertOptions) -> str:
-        """How such inputs will be given: "data" one by one, as a "batch", or as a "stream"."""
+        """Return how the hook takes `inputs`: one by one ("data"), as a "batch" or a "stream"."""
         name = signatures.choose(self._signatures(), inputs, options.hook_params)
         return _FORMS.get(name or DATA, "data")
 
     def takes_files(self, options: ConvertOptions) -> bool:
-        """Whether the hook takes `(file_object, filename)`."""
+        """Return True if the hook requires `(file_object, filename)`."""
         return signatures.takes_files(self._signatures(), options.hook_params)
 
     def load(self, inputs: str, options: ConvertOptions) -> Hook:
@@ -79,8 +90,11 @@ class HookFile(HookSource):
     bundle: Bundle
 
     @property
-    def path(self) -> str:
-        return self.bundle.path
+    def name(self) -> str:
+        return self.bundle.main
+
+    def digest(self) -> str:
+        return self.bundle.code_digest()
 
     def _signatures(self) -> Signatures:
         code = self.bundle.code
@@ -90,7 +104,7 @@ class HookFile(HookSource):
         return vars(self._module)
 
     @functools.cached_property
-    def _module(self) -> Any:
+    def _module(self) -> ModuleType:
         return load_user_file(self.bundle.locate())
 
 
@@ -99,6 +113,16 @@ class HookFunction(HookSource):
     """A hook given from Python as a function. Its name tells its form."""
 
     function: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        function = getattr(self.function, "func", self.function)
+        return str(getattr(function, "__qualname__", type(function).__name__))
+
+    def digest(self) -> str:
+        from dataprep.hooks.digests import value_digest
+
+        return value_digest(self.function)
 
     def _signatures(self) -> Signatures:
         return dict.fromkeys(self._namespace(), _signature(self.function))
@@ -124,8 +148,8 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
-def _class_names(value: Any) -> list[str] | None:
-    """A variable of that name that is no list of text is the file's own business."""
+def _class_names(value: object) -> list[str] | None:
+    """Return `value` if it is a list of names. A variable of another type is not meant for us."""
     if not (isinstance(value, list | tuple) and value and all(isinstance(n, str) for n in value)):
         return None
     return list(map(str, value))

@@ -52,7 +52,7 @@ _environment: dict[str, str] = {}  # As it was before the user's code could set 
 
 
 class Recorder:
-    """Records for the whole process, until `stop`."""
+    """Records what user code reads anywhere in this process, until `stop` is called."""
 
     def __init__(self, folder: str | None, all_modules: bool) -> None:
         self.folder = folder
@@ -63,11 +63,11 @@ class Recorder:
         self._changed: set[str] = set()
 
     def collect(self, repeated: int | None = None) -> dict[str, str]:
-        """All that was used so far, or the first `repeated` and those since the last call."""
+        """Return all entries, or only the first `repeated` and those new since the last call."""
         for name in sys.modules.keys() - self._modules:
             self._modules.add(name)
-            if path := users_module_file(name):
-                self._used[f"module:{name}"] = file_digest(path)
+            if path := _users_module_file(name):
+                self._used[f"module:{name}"] = _file_digest(path)
         used = self._used.copy()
         if repeated is not None and len(used) > repeated:
             keys = list(used)
@@ -121,7 +121,7 @@ def start(folder: str | os.PathLike[str] | None = None, *, all_modules: bool = F
 
 
 def so_far() -> dict[str, str]:
-    """All that is recorded, in the order of first use."""
+    """Return all entries of the current record, in the order of first use."""
     return _active[-1].collect() if _active else {}
 
 
@@ -132,7 +132,7 @@ def adopt(used: Mapping[str, str]) -> None:
 
 
 def merge(into: dict[str, str], used: Mapping[str, str]) -> None:
-    """Add one record to another. What has two digests in them is marked as `VARIED`."""
+    """Add the record `used` to `into`. A key with two different digests becomes `VARIED`."""
     for key, value in used.items():
         into[key] = _merged(into.get(key, value), value)
 
@@ -142,7 +142,7 @@ def _merged(before: str, now: str) -> str:
 
 
 def changed_keys(used: Mapping[str, str], folder: str | os.PathLike[str] | None) -> list[str]:
-    """The keys whose digests would be different here and now."""
+    """Return the keys of `used` whose file, module or variable has another digest now."""
     if not _active:
         _environment.clear()
         _environment.update(os.environ)
@@ -154,18 +154,13 @@ def changed_keys(used: Mapping[str, str], folder: str | os.PathLike[str] | None)
     ]
 
 
-def changes(used: Mapping[str, str], folder: str | os.PathLike[str] | None) -> list[str]:
-    """The same in words, such as "the file labels.json changed"."""
-    return [f"the {describe(key)} changed" for key in changed_keys(used, folder)]
-
-
 def describe(key: str) -> str:
     kind, _, name = key.partition(":")
     return f"{kind} {name.removeprefix(f'{_HERE}/')}"
 
 
-def users_module_file(name: str) -> str | None:
-    """The file of an imported module that is the user's own, and that `import` can find."""
+def _users_module_file(name: str) -> str | None:
+    """Return the file of the imported module `name`, if it is the user's own and importable."""
     module = sys.modules.get(name)
     # Asking a lazy module for an attribute would import it.
     path = vars(module).get("__file__") if type(module) is ModuleType else None
@@ -175,14 +170,9 @@ def users_module_file(name: str) -> str | None:
     return path if isinstance(path, str) and os.path.isfile(path) and _is_users_file(path) else None
 
 
-def file_digest(path: str, size: int | None = None) -> str:
-    """The digest of a local file, or of its first `size` bytes."""
-    hasher, left = xxhash.xxh3_128(), os.path.getsize(path) if size is None else size
+def _file_digest(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
-        while left and (data := file.read(min(left, 1 << 20))):
-            hasher.update(data)
-            left -= len(data)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type,unused-ignore]
 
 
 def _digest_now(key: str, folder: str) -> str:
@@ -203,7 +193,7 @@ def path_digest(kind: str, path: str) -> str:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # Reading a pipe would take its data.
             return UNSEEN
-        return file_digest(path) if status.st_size <= _MOST_BYTES_HASHED else str(_stamp(path))
+        return _file_digest(path) if status.st_size <= _MOST_BYTES_HASHED else str(_stamp(path))
     except (OSError, ValueError):
         return MISSING
 
@@ -216,14 +206,14 @@ def _stamp(path: str) -> int:
 
 
 def _variable_digest(name: str) -> str:
-    """A slow hash, since the value may be a password and the digest is stored."""
+    """Hash an environment variable slowly, salted with its name, since it may be a password."""
     if (value := _environment.get(name)) is None:
         return MISSING
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 10_000, 12).hex()
 
 
 def _find_module(name: str, path: Iterable[str]) -> ModuleSpec | None:
-    """Where `import` would find a module, without running its packages."""
+    """Find the module `name` as `import` would, but without running its packages."""
     top, *below = name.split(".")
     importlib.invalidate_caches()
     spec = PathFinder.find_spec(top, list(path))
@@ -249,7 +239,7 @@ def _whose(filename: str) -> str:
 
 
 def _is_for_user(frame: FrameType | None, through: tuple[str, ...]) -> bool:
-    """Whether the user's code made this call, directly or through those kinds of code."""
+    """Return True if user code made the call in `frame`, directly or `through` such code."""
     while frame is not None and _whose(frame.f_code.co_filename) in through:
         frame = frame.f_back
     return frame is not None and _whose(frame.f_code.co_filename) == "user"
@@ -257,7 +247,7 @@ def _is_for_user(frame: FrameType | None, through: tuple[str, ...]) -> bool:
 
 @functools.cache
 def _install() -> None:
-    """An audit hook can't be removed, so there is one for all recorders."""
+    """Install the audit hook. It can't be removed, so one serves all recorders."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS and _active:

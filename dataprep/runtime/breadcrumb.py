@@ -1,5 +1,4 @@
-"""What a worker is doing, in memory shared with its parent, which can read it even when the worker
-has crashed or is stuck."""
+"""What a worker is doing, in shared memory that its parent can read after a crash or a hang."""
 
 from __future__ import annotations
 
@@ -7,18 +6,24 @@ import mmap
 import os
 import struct
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _PLACE, _INPUT, _SECONDS = struct.Struct("=q"), struct.Struct("=q256p"), struct.Struct("=d")
 _LIMIT_AT, _HEARTBEAT_AT = _INPUT.size, _INPUT.size + _SECONDS.size
 _ALL = struct.Struct("=q256pdd")
 
-_memory: Any = bytearray(_ALL.size)  # Outside a worker, nobody reads it.
+_memory: bytearray | mmap.mmap = bytearray(_ALL.size)  # Outside a worker, nobody reads it.
 
 
 class Breadcrumb(NamedTuple):
-    """place, name: the input that the user's code has in hand. The place is None between inputs.
-    limit: the seconds that one input may take, or 0. heartbeat: a `time.monotonic()`."""
+    """What a worker is doing.
+
+    Attributes:
+        place: The number of the hook's current call in its task, or None between calls.
+        name: The name of that call's input.
+        limit: The seconds that one input may take, or 0 for no limit.
+        heartbeat: The worker's latest `time.monotonic()`.
+    """
 
     place: int | None
     name: str
@@ -27,7 +32,7 @@ class Breadcrumb(NamedTuple):
 
 
 def leave_breadcrumb(place: int | None, name: str = "") -> None:
-    """Say which input of its task this process is on, or that it is on none."""
+    """Record which input this process is working on. A `place` of None means none."""
     if place is None:
         _PLACE.pack_into(_memory, 0, -1)
     else:
@@ -35,7 +40,7 @@ def leave_breadcrumb(place: int | None, name: str = "") -> None:
 
 
 def limit_input_time(seconds: float | None) -> None:
-    """Have this process killed if it stays on one input for longer, until its task ends."""
+    """Ask the parent to kill this process if an input of this task takes over `seconds`."""
     _SECONDS.pack_into(_memory, _LIMIT_AT, seconds or 0)
 
 

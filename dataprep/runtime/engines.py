@@ -18,8 +18,12 @@ R = TypeVar("R")
 
 
 class EngineRow(NamedTuple):
-    """start: the function that `start_engine` calls, by name, so that only its users import it.
-    is_remote: whether it can use other machines, which have none of the driver's files."""
+    """An engine's entry in `ENGINES`.
+
+    Attributes:
+        start: The name of the function that starts the engine, which is imported on first use.
+        is_remote: True if the engine can use other machines, which lack the driver's files.
+    """
 
     start: str
     is_remote: bool
@@ -34,9 +38,10 @@ ENGINES = {
 class Host(NamedTuple):
     """A place where some ranks of a group run: this machine, or a Spark task.
 
-    address: where the other hosts reach it.
-    gather: waits until every host has called it, and gives all their JSON values.
-    environment: what keeps a worker to the devices that are this host's.
+    Attributes:
+        address: Where the other hosts reach this one.
+        gather: Waits until every host has called it, and returns the JSON values of all.
+        environment: The variables that keep a worker to this host's devices.
     """
 
     ranks: Sequence[int]
@@ -61,24 +66,24 @@ class Engine(Protocol):
         """
 
     def default_ranks(self) -> int:
-        """The size of a group when the user gives none."""
+        """Return the number of ranks to use when the user gives none."""
 
     def run_together(
         self, function: Callable[[Host], R], ranks: int, progress: OnProgress | None = None
     ) -> list[R]:
-        """Deal the ranks to hosts in order, and give the results of `function` on all at once."""
+        """Deal the ranks to hosts in order, and run `function` on all hosts at once."""
 
 
 def start_engine(
     name: str, workers: int | None, master: str | None, preload: str | None = None
 ) -> AbstractContextManager[Engine]:
-    """With `preload`, local workers start now and import that module while the caller plans."""
+    """Start the engine `name`. Local workers import `preload` while the caller plans."""
     return pkgutil.resolve_name(ENGINES[name].start)(workers, master, preload)
 
 
 def run_tasks(
     function: Callable[[S, T], R], shared: S, items: Iterable[T], *, workers: int | None = None
-) -> Iterator[tuple[int, Any]]:
-    """`Engine.run` on local workers that last for just these items."""
+) -> Iterator[tuple[int, R]]:
+    """Run the items as `Engine.run` does, on local workers that are started just for them."""
     with start_engine("local", workers, None) as engine:
         yield from engine.run(function, shared, items)

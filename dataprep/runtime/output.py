@@ -21,7 +21,7 @@ _START_UP_LINE = re.compile(
 
 
 def set_debug(debug: bool) -> None:
-    """With `debug`, hide nothing, in this process and in those that it starts."""
+    """Show libraries' start-up lines, here and in child processes, if `debug` is true."""
     if debug:
         os.environ[_DEBUG] = "1"
 
@@ -31,8 +31,10 @@ def is_debug() -> bool:
 
 
 def quiet_settings() -> dict[str, str]:
-    """The environment variables to add. TensorFlow's own log calls a missing GPU an error, and its
-    real errors arrive as exceptions."""
+    """Return the environment variables that silence TensorFlow's own log.
+
+    That log calls a missing GPU an error, and real errors arrive as exceptions.
+    """
     level = "TF_CPP_MIN_LOG_LEVEL"
     return {} if is_debug() or level in os.environ else {level: "3"}
 
@@ -47,7 +49,7 @@ def relay(lines: Iterable[bytes], prefix: str = "") -> None:
 
 
 def import_quietly(module: str, extra: str) -> ModuleType:
-    """`require`, without the lines that TensorFlow's C++ writes as it loads."""
+    """Import `module` as `require` does, hiding the lines that TensorFlow's C++ writes."""
     if module in sys.modules or is_debug():
         return require(module, extra)
     settings, stderr = quiet_settings(), os.dup(2)

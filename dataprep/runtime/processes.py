@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from dataprep.progress import Progress
 from dataprep.runtime import breadcrumb, guard, output
-from dataprep.runtime.worker import Failure, Result
+from dataprep.runtime.worker import Failure, Reply
 from readers.errors import DataprepError
 
 _SECONDS_TO_EXIT = 10
@@ -37,7 +37,7 @@ _LAUNCH = (
 
 
 class Call(NamedTuple):
-    """`function(shared, item)`. `shared` is pickled, and a worker gets the same one only once."""
+    """A request to run `function(shared, item)`. A worker gets the pickled `shared` only once."""
 
     function: Callable[[Any, Any], Any]
     shared: bytes
@@ -53,12 +53,13 @@ class Crash(NamedTuple):
 
 
 class Worker:
-    """One worker process. Neither it nor any process that it starts outlives this one.
+    """One worker process. It and all processes that it starts end when this process does.
 
-    name: goes before each line that it prints.
-    environment: by default, what keeps numeric libraries to one thread.
-    timeout: the seconds without a heartbeat after which it counts as frozen.
-    preload: modules that it imports while it waits for its first call.
+    Args:
+        name: Goes before each line that the worker prints.
+        environment: Variables to add. By default they keep numeric libraries to one thread.
+        timeout: The seconds without a heartbeat after which the worker counts as frozen.
+        preload: Modules that the worker imports while it waits for its first call.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class Worker:
             output.relay(lines, f"[{self.name}] " if self.name else "")
 
     def send(self, call: Call, *, again: bool = False) -> None:
-        """With `again`, the call follows one that crashed, and keeps a `journal`."""
+        """Start `call` in the worker. With `again`, it repeats a crashed call from a `journal`."""
         if not again:
             self._journal.truncate(0)
         path = [os.path.abspath(folder) for folder in sys.path]
@@ -130,8 +131,8 @@ class Worker:
         with contextlib.suppress(OSError):  # `check` reports its death.
             self.connection.send(message)
 
-    def check(self) -> Result | Failure | Progress | Crash | None:
-        """The next news of the call that was sent, without waiting. After a crash it is dead."""
+    def check(self) -> Reply | Failure | Progress | Crash | None:
+        """Return the running call's next message without waiting. A `Crash` ends the process."""
         # A process that the worker forked may keep the pipe open, so its end is not the only sign.
         ended = self._process.poll() is not None
         try:
@@ -186,7 +187,7 @@ class Worker:
             self._start()
 
     def kill(self) -> None:
-        """End it at once and for good. Any thread may call this."""
+        """End the worker at once, and forbid a restart. Any thread may call this."""
         with self._lock:
             self._killed = True
             self._end()
@@ -206,7 +207,7 @@ class Worker:
         return self._process.wait()
 
     def _end(self) -> None:
-        """Kill the process and all that it started, and let their last lines through."""
+        """Kill the worker and all that it started, and relay their last lines of output."""
         with self._lock:
             if self._guard.returncode is None:
                 self._guard.communicate(b"\n")
@@ -216,13 +217,13 @@ class Worker:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within its container's CPU quota."""
+    """Count the cores that this process may run on, within its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
 
 
 def cpu_quotas(root: Path, membership: Path) -> list[int]:
-    """The limits, in whole cores, of this process's control group and those above it."""
+    """Return the CPU limits, in whole cores, of this process's control group and its parents."""
     own = Path()
     with contextlib.suppress(OSError):
         own = Path(membership.read_text().partition("0::/")[2].partition("\n")[0])

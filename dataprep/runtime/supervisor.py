@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from dataprep.progress import OnProgress, Progress
 from dataprep.runtime.processes import Call, Crash, Worker
-from dataprep.runtime.worker import Failure, Result
+from dataprep.runtime.worker import Failure, Reply
 from readers.errors import DataprepError
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def supervise(
             match news := worker.check():
                 case Progress() if progress:
                     progress(news)
-                case Result(value):
+                case Reply(value):
                     yield running.pop(worker).item, value
                 case Failure(WorkerLostError()):
                     del running[worker]
@@ -70,7 +70,7 @@ def supervise(
 
 
 def run_task(worker: Worker, call: Call, after_crash: AfterCrash) -> Any:
-    """The result of one call, which the job can't do without."""
+    """Run one call and return its result. Raise if the restart policy gives the call up."""
 
     def insist(item: Any, crashes: list[Crash]) -> Any:
         if (item := after_crash(item, crashes)) is None:

@@ -17,6 +17,7 @@ from dataprep.progress import Progress
 from dataprep.runtime import breadcrumb, journal
 from readers.errors import DataprepError, UnexpectedError
 from readers.io.allocator import keep_freed_memory
+from readers.redaction import without_logins
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -24,7 +25,7 @@ _parent: Connection
 _sending = threading.Lock()
 
 
-class Result(NamedTuple):
+class Reply(NamedTuple):
     value: Any
 
 
@@ -40,7 +41,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> Failure:
-        plain: Exception = UnexpectedError(f"A task failed: {type(error).__name__}: {error}")
+        message = without_logins(f"A task failed: {type(error).__name__}: {error}")
+        plain: Exception = UnexpectedError(message)
         if isinstance(error, OSError) and error.errno:
             plain = OSError(error.errno, error.strerror, error.filename)
         elif isinstance(error, DataprepError):
@@ -53,8 +55,8 @@ class Failure(NamedTuple):
         return self.error
 
 
-def dumps(value: Any) -> bytes:
-    """Pickle for another process, with functions and classes that it couldn't import."""
+def dumps(value: object) -> bytes:
+    """Pickle `value` for another process, with the functions and classes that can't be imported."""
     import cloudpickle
 
     try:
@@ -67,7 +69,7 @@ def dumps(value: Any) -> bytes:
 
 
 def report(progress: Progress) -> None:
-    """In a worker: pass progress on to the parent."""
+    """Send progress from a worker to its parent."""
     _send(dumps(progress))
 
 
@@ -105,7 +107,7 @@ def main(channel: str, shared_memory: str, journal_file: str, *preload: str) -> 
                 shared = pickle.loads(new_shared)
             journal.current = journal.Journal(int(journal_file)) if again else None
             function, item = pickle.loads(call)
-            reply = dumps(Result(function(shared, item)))
+            reply = dumps(Reply(function(shared, item)))
         except Exception as error:
             reply = dumps(Failure.of(error))
         breadcrumb.leave_breadcrumb(None)

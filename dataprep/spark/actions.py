@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from pyspark import AccumulatorParam, InheritableThread, TaskContext
+from pyspark import RDD, AccumulatorParam, InheritableThread, RDDBarrier, SparkContext, TaskContext
+from pyspark.sql import DataFrame
 
 from dataprep.runtime.supervisor import WorkerLostError
 from dataprep.runtime.worker import Failure, dumps
@@ -35,26 +36,30 @@ class _Appending(AccumulatorParam[list[Any]]):
 
 
 def partition_number() -> int:
-    """In a task: the number of its partition."""
+    """Return the number of the partition that the current Spark task runs."""
     context = TaskContext.get()
     assert context is not None
     return context.partitionId()
 
 
-def map_rdd(rdd: Any, function: Callable[[Iterable[Any]], Any]) -> Iterator[tuple[int, Any]]:
+def map_rdd(
+    rdd: RDD[Any] | RDDBarrier[Any], function: Callable[[Iterable[Any]], Any]
+) -> Iterator[tuple[int, Any]]:
     """Yield each partition's number and `function(its elements)`, once, as they finish.
 
     `rdd` may be a barrier stage. A `DataprepError` ends the job at once; Spark retries the rest.
     """
-    context = getattr(rdd, "rdd", rdd).context
+    context = (rdd.rdd if isinstance(rdd, RDDBarrier) else rdd).context
     return _run(context, function, lambda task: rdd.mapPartitions(task).collect)
 
 
-def map_frame(frame: Any, function: Callable[[Iterable[Any]], Any]) -> Iterator[tuple[int, Any]]:
-    """`map_rdd` for a DataFrame, whose partitions come as Arrow batches."""
+def map_frame(
+    frame: DataFrame, function: Callable[[Iterable[Any]], Any]
+) -> Iterator[tuple[int, Any]]:
+    """Run `function` as `map_rdd` does, on a DataFrame whose partitions come as Arrow batches."""
     names = frame.columns
 
-    def action(task: Task) -> Callable[[], list[Outcome]]:
+    def action(task: Task) -> Callable[[], list[Any]]:
         def on_batches(batches: Iterable[Any]) -> Iterator[Any]:
             import pyarrow as pa
 
@@ -70,13 +75,13 @@ def map_frame(frame: Any, function: Callable[[Iterable[Any]], Any]) -> Iterator[
 
 
 def _run(
-    context: Any,
+    context: SparkContext,
     function: Callable[[Iterable[Any]], Any],
     action: Callable[[Task], Callable[[], list[Outcome]]],
 ) -> Iterator[tuple[int, Any]]:
     # An exception would reach us as text, after retries that can't help. So it travels as a
     # result, and an accumulator brings it before the other partitions have finished.
-    early = context.accumulator([], _Appending())
+    early = context.accumulator(list[Outcome](), _Appending())
 
     def task(elements: Iterable[Any]) -> Iterator[Outcome]:
         try:
@@ -103,11 +108,11 @@ def _run(
     given: set[int] = set()
     InheritableThread(submit).start()
     try:
-        seen, done = 0, False
+        done = False
         while not done:
             done = bool(wait([job], 0.2).done)
-            fresh = early.value[seen:]
-            seen += len(fresh)
+            fresh = early.value[:]
+            del early.value[: len(fresh)]
             yield from _first_of_each(fresh, given)
         if (failure := job.exception()) is not None:
             raise _cause(str(failure)) from failure
@@ -119,7 +124,7 @@ def _run(
 
 
 def _first_of_each(outcomes: list[Outcome], given: set[int]) -> Iterator[tuple[int, Any]]:
-    """Of several attempts at a partition, exactly one counts."""
+    """Yield the first outcome of each partition that is not in `given`, and add it there."""
     for number, pickled in outcomes:
         if number not in given:
             given.add(number)
@@ -129,7 +134,7 @@ def _first_of_each(outcomes: list[Outcome], given: set[int]) -> Iterator[tuple[i
 
 
 def _cause(trace: str) -> DataprepError:
-    """Why Spark itself failed a job, without the pages of Java and Python frames around it."""
+    """Build an error from Spark's own failure, without the Java and Python frames around it."""
     if ours := _OUR_ERROR.search(trace):  # Raised in an earlier stage, such as a data source.
         return DataprepError(ours[1].strip())
     lines = [line for line in trace.splitlines() if line and not line[0].isspace()]

@@ -59,7 +59,7 @@ def is_local(context: SparkContext) -> bool:
 
 
 def wait_for_slots(context: SparkContext, wanted: int) -> int:
-    """Wait until Spark can run that many tasks at once. Gives how many it can."""
+    """Wait until Spark can run `wanted` tasks at once, and return how many it can."""
     deadline = time.monotonic() + (0 if is_local(context) else _SECONDS_FOR_EXECUTORS)
     while (slots := private.count_slots(context)) < wanted:
         if time.monotonic() >= deadline:
@@ -73,7 +73,7 @@ def wait_for_slots(context: SparkContext, wanted: int) -> int:
 
 
 def wait_for_executors(context: SparkContext) -> int:
-    """Wait for the executors that the job asked for, or until no more come. Gives their number."""
+    """Wait for the executors that the job asked for, or until no more come. Return their number."""
     if is_local(context):
         return 1
     wait_for_slots(context, 1)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from pyspark import BarrierTaskContext, SparkContext
+from pyspark import RDD, BarrierTaskContext, Broadcast, SparkContext
 
 from dataprep.progress import OnProgress
 from dataprep.runtime.engines import Host
@@ -61,7 +61,9 @@ class SparkEngine:
             yield from self._run_wave(broadcast, wave)
         broadcast.destroy()
 
-    def _run_wave(self, shared: Any, wave: list[tuple[int, bytes]]) -> Iterator[tuple[int, Any]]:
+    def _run_wave(
+        self, shared: Broadcast[bytes], wave: list[tuple[int, bytes]]
+    ) -> Iterator[tuple[int, Any]]:
         cores = max(self._workers or 0, self._context.defaultParallelism)
         count = max(
             min(len(wave), _PARTITIONS_PER_CORE * cores), len(wave) // _MOST_ITEMS_PER_PARTITION
@@ -72,7 +74,7 @@ class SparkEngine:
             yield from results
 
     def default_ranks(self) -> int:
-        """One for each task that can run at once."""
+        """Count the tasks that Spark can run at once."""
         wait_for_executors(self._context)
         return wait_for_slots(self._context, 1)
 
@@ -86,8 +88,8 @@ class SparkEngine:
         return run_barrier(rdd, lambda host, _: function(host))
 
 
-def run_barrier(rdd: Any, function: Callable[[Host, Iterable[Any]], Any]) -> list[Any]:
-    """`function(host, elements)` for all partitions at once, each a host with one rank.
+def run_barrier(rdd: RDD[Any], function: Callable[[Host, Iterable[Any]], Any]) -> list[Any]:
+    """Run `function(host, elements)` on all partitions at once, each as a host with one rank.
 
     Spark never retries such a stage: a lost task is a `WorkerLostError`.
     """
@@ -111,11 +113,13 @@ def _this_host() -> Host:
 
 
 def scratch_folder() -> str | None:
-    """Where Spark spills on this executor. It is large, and Spark clears it after a kill."""
+    """Return the folder where this executor spills. It is large, and Spark clears it."""
     return os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
 
 
-def _run_items(job: str, shared: Any, lists: Iterable[list[tuple[int, bytes]]]) -> list[Any]:
+def _run_items(
+    job: str, shared: Broadcast[bytes], lists: Iterable[list[tuple[int, bytes]]]
+) -> list[Any]:
     results = []
     with borrowed_worker(job) as worker:
         for number, pickled in (item for items in lists for item in items):
@@ -131,7 +135,7 @@ _kept: dict[str, tuple[Worker, threading.Timer]] = {}
 
 @contextlib.contextmanager
 def borrowed_worker(job: str) -> Iterator[Worker]:
-    """On an executor. Another job's worker won't do: it may have imported an older hook."""
+    """Lend this executor's worker for `job`. Another job's may have imported an older hook."""
     worker = _take(job) or Worker()
     for other in list(_kept):
         _release(other)

@@ -10,13 +10,18 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyspark
 from py4j.protocol import Py4JError
 
 from dataprep.runtime.output import is_debug
 from readers.errors import DataprepError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from pyspark.sql import Column, DataFrame
+    from pyspark.sql.types import DataType, StructType
 
 PANDAS_WARNING = "PySpark does not yet fully support pandas"
 
@@ -34,41 +39,45 @@ def _needing(name: str) -> Iterator[None]:
         ) from error
 
 
-def active_context() -> Any:
-    """The running SparkContext, or None. The public `getOrCreate` would start one."""
+def active_context() -> pyspark.SparkContext | None:
+    """Return the running SparkContext, or None. The public `getOrCreate` would start one."""
     with _needing("SparkContext._active_spark_context"):
         return pyspark.SparkContext._active_spark_context
 
 
 def start_jvm() -> None:
-    """Only once the JVM runs does SparkConf show spark-submit's settings."""
+    """Start the JVM, without which SparkConf doesn't show spark-submit's settings."""
     with _needing("SparkContext._ensure_initialized"):
         start = pyspark.SparkContext._ensure_initialized
     start()
 
 
-def count_slots(context: Any) -> int:
-    """How many tasks the executors that have registered can run at once."""
+def count_slots(context: pyspark.SparkContext) -> int:
+    """Count the tasks that the registered executors can run at once."""
     with _needing("SparkContext.maxNumConcurrentTasks"):
         scala = context._jsc.sc()
         return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
 
 
-def count_executors(context: Any) -> int:
+def count_executors(context: pyspark.SparkContext) -> int:
     with _needing("SparkContext.getExecutorIds"):
         return context._jsc.sc().getExecutorIds().size()
 
 
 def replace_writer(frame_class: type[Any], writer_class: type[Any]) -> None:
-    """Have `df.write` give a subclass of `DataFrameWriter`, for which Spark has no setting."""
+    """Make `df.write` give a subclass of `DataFrameWriter`, for which Spark has no setting."""
     with _needing("DataFrame.write"):
         frame_class.write = frame_class.write.getter(writer_class)
 
 
 def with_arrow_column(
-    frame: Any, name: str, function: Callable[[Iterator[Any]], Iterator[Any]], of: Any, kind: Any
-) -> Any:
-    """With a new column, of the Arrow arrays that `function` gives for those of the column `of`.
+    frame: DataFrame,
+    name: str,
+    function: Callable[[Iterator[pa.Array]], Iterator[pa.Array]],
+    of: Column,
+    kind: DataType,
+) -> DataFrame:
+    """Add the column `name`, which `function` computes from the Arrow arrays of the column `of`.
 
     Spark reads `function`'s annotations, which must be `Iterator[pa.Array]`.
     """
@@ -91,18 +100,18 @@ def with_arrow_column(
         return numbered.mapInArrow(on_batches, schema).toDF(*both.columns)
 
 
-def to_arrow_schema(schema: Any) -> Any:
-    """With times in UTC, which is the only choice before Spark 4.1."""
+def to_arrow_schema(schema: StructType) -> pa.Schema:
+    """Convert a Spark schema, with times in UTC, which is the only choice before Spark 4.1."""
     convert = _arrow_function("to_arrow_schema")
     has_zone = "timezone" in inspect.signature(convert).parameters
     return convert(schema, timezone="UTC") if has_zone else convert(schema)
 
 
-def from_arrow_schema(schema: Any) -> Any:
+def from_arrow_schema(schema: pa.Schema) -> StructType:
     return _arrow_function("from_arrow_schema")(schema)
 
 
-def _arrow_function(name: str) -> Any:
+def _arrow_function(name: str) -> Callable[..., Any]:
     with _needing(f"sql.pandas.types.{name}"):
         from pyspark.sql.pandas import types
 
@@ -111,7 +120,7 @@ def _arrow_function(name: str) -> Any:
 
 @contextlib.contextmanager
 def without_pandas_warning() -> Iterator[None]:
-    """pyspark warns of pandas 3 also for Arrow batches, which never pass through pandas."""
+    """Hide pyspark's warning of pandas 3, since Arrow batches never pass through pandas."""
     with warnings.catch_warnings():
         if not is_debug():
             warnings.filterwarnings("ignore", PANDAS_WARNING)

@@ -6,7 +6,7 @@ import pkgutil
 
 import click
 
-from jobs.cli.command import Group
+from jobs.cli.command import JsonGroup
 
 _COMMANDS = {
     "convert": "jobs.cli.convert:convert",
@@ -26,7 +26,7 @@ _COMMANDS = {
 }
 
 
-class _Commands(Group):
+class _Commands(JsonGroup):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

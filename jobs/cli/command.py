@@ -21,6 +21,7 @@ from dataprep.runtime.output import set_debug
 from jobs.display import printable
 from readers.errors import DataprepError
 from readers.options import Declaration, declarations
+from readers.redaction import without_logins
 
 
 class Result(NamedTuple):
@@ -66,7 +67,7 @@ def reported(run: Callable[..., Result]) -> Callable[..., None]:
     return command
 
 
-class Group(click.Group):
+class JsonGroup(click.Group):
     """A group whose commands answer `--json` even when their arguments can't be parsed."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -79,14 +80,14 @@ class Group(click.Group):
 
 
 def _report_usage(error: click.ClickException, as_json: bool) -> None:
-    """Print the object once, however many groups the error passes through."""
+    """Print a usage error's JSON object once, however many groups the error passes through."""
     if as_json and not hasattr(error, "reported"):
         error.reported = True  # type: ignore[attr-defined]
         click.echo(json.dumps({"error": error.format_message(), "kind": "usage"}))
 
 
 def _kind(error: BaseException) -> str:
-    """docs/converting.md lists the kinds. Schedulers branch on them, so they never change."""
+    """Return an error's kind. Schedulers branch on the kinds, so they never change."""
     if isinstance(error, DataprepError):
         return error.kind
     if isinstance(error, KeyboardInterrupt):
@@ -102,11 +103,11 @@ def _explain(error: BaseException) -> str:
         return f"{error}. Make room there, or write to another disk.{notes}"
     if isinstance(error, DataprepError | OSError):
         return f"{error}{notes}"
-    return f"{type(error).__name__}: {error}{notes}\nRun with --debug to see where."
+    return without_logins(f"{type(error).__name__}: {error}{notes}\nRun with --debug to see where.")
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become text."""
+    """Replace each NaN and infinity, which JSON lacks, with text."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -128,7 +129,7 @@ def _log_to_stderr() -> None:
 
 
 def key_values(ctx: click.Context, option: click.Parameter, pairs: Iterable[str]) -> dict[str, str]:
-    """The click callback for a repeatable KEY=VALUE option."""
+    """Parse a repeatable KEY=VALUE option, as its click callback."""
     values = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")

@@ -9,8 +9,7 @@ from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.manifest import Manifest
 from readers.redaction import describe_values, shown_source
-
-_MOST_SHOWN = 5
+from readers.wording import first_few
 
 
 def origins(manifest: Manifest) -> list[dict[str, Any]]:
@@ -37,17 +36,12 @@ def describe_origin(origin: Mapping[str, Any]) -> list[tuple[str, str]]:
     hook = origin["hook"] or {}
     lines = {
         "made": f"{origin['time']} by dataprep {origin['version']}",
-        "sources": _first_few(origin["sources"], origin["source_count"]),
-        "partitions": _first_few(origin["partitions"], len(origin["partitions"])),
+        "sources": first_few(origin["sources"], origin["source_count"]),
+        "partitions": first_few(origin["partitions"]),
         "hook": hook and f"{hook['name']} ({hook['digest'][:12]})",
         "hook parameters": describe_values(hook.get("parameters", {})),
-        "hook used": hook and _first_few(hook["used"], hook["used_count"]),
+        "hook used": hook and first_few(hook["used"], hook["used_count"]),
         "not tracked": ", ".join(hook.get("unseen", ())),
         "options": describe_values(origin["options"]),
     }
     return [(label, text) for label, text in lines.items() if text]
-
-
-def _first_few(names: list[str], count: int) -> str:
-    more = f" and {count - _MOST_SHOWN:,} more" if count > _MOST_SHOWN else ""
-    return ", ".join(names[:_MOST_SHOWN]) + more

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataprep.conversion.tasks.classes import LABEL
@@ -31,7 +32,7 @@ class _SplitFirst(Exception):
 
 
 def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) -> None:
-    """To skip only the inputs at fault, a failure halves the batch."""
+    """Convert a batch and write its records. To skip only bad inputs, halve a batch that fails."""
     name, output = batch.name, conversion.output
     try:
         made = _prepare(conversion, batch, has_classes)
@@ -64,8 +65,10 @@ def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) ->
     conversion.result.dropped += max(len(batch) - count, 0)
 
 
-def encode_table(conversion: Conversion, table: Any, split: Any, source: Schema) -> Records:
-    """The features in `source` are stored as they were there: exactly, or as raw arrays."""
+def encode_table(
+    conversion: Conversion, table: pa.RecordBatch | pa.Table, split: Any, source: Schema
+) -> Records:
+    """Encode a table's rows. A feature that `source` stored exactly or raw is stored so again."""
     options, column = conversion.job.options, conversion.output.split_column
     if (labels := conversion.output.labels) is not None:
         table = labels.of_table(table)
@@ -120,7 +123,7 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
 
 
 def _has_labels_to_number(conversion: Conversion, batch: RowBatch) -> bool:
-    """Whether a dataset's labels are names for `--classes`. If they are numbers, check them."""
+    """Return True if the records' labels are names for `--classes`. Check them if numbers."""
     if (labels := conversion.output.labels) is None:
         return False
     table = decode_feature(batch.values, LABEL, batch.schema)
@@ -135,14 +138,14 @@ def _keywords(conversion: Conversion, batch: Batch) -> dict[str, Any]:
 
 
 def _rows_in(result: Any, name: str, raw_arrays: bool) -> list[Any] | None:
-    """What the hook gave, if it is records and not a table."""
+    """Return the hook's result as a list of records, or None if it is a table."""
     if result is None or isinstance(result, list | tuple | Iterator):
         return list(outputs(result, name))
     return as_rows(result, raw_arrays)
 
 
 def divided(conversion: Conversion, batch: B) -> Iterator[B]:
-    """The batch's inputs by their own values of the `--split-by` column."""
+    """Divide a batch by each input's value of the `--split-by` column."""
     import numpy as np
 
     column = conversion.output.split_column
@@ -159,8 +162,13 @@ def divided(conversion: Conversion, batch: B) -> Iterator[B]:
         yield batch.where(np.array(names) == name, name)
 
 
-def _with_source_features(records: Records, source: Schema, given: Any, table: Any) -> Records:
-    """Decoding loses some of a feature's description. A column whose type is unchanged keeps it."""
+def _with_source_features(
+    records: Records, source: Schema, given: pa.RecordBatch, table: pa.RecordBatch | pa.Table
+) -> Records:
+    """Give each column whose type the hook left alone its feature's description from `source`.
+
+    Decoding into Arrow loses part of that description.
+    """
     same = {f.name for f in table.schema if f.name in given.schema.names}
     same = {name for name in same if table.schema.field(name).type == given.schema.field(name).type}
     schema = dict(records.schema or {})
@@ -173,8 +181,8 @@ def _with_source_features(records: Records, source: Schema, given: Any, table: A
     return records._replace(schema=schema, inherited=inherited)
 
 
-def _fits(was: Feature, found: Feature, column: Any) -> bool:
-    """Arrays that vary beyond their first axis are decoded flat. Can they still be rebuilt?"""
+def _fits(was: Feature, found: Feature, column: pa.Array | pa.ChunkedArray) -> bool:
+    """Return True if the column's arrays, which were decoded flat, still fit the shape of `was`."""
     if was.shape == found.shape or was.path or found.shape != (None,):
         return was.shape == found.shape
     size = math.prod(length or 1 for length in was.shape)

@@ -27,7 +27,7 @@ _MAX_FILE_BYTES = 256 << 20
 
 
 def read_classes(given: str | os.PathLike[str] | Iterable[str]) -> tuple[str, ...]:
-    """The names that `--classes` gives: a dataset's, a text file's lines, or a list."""
+    """Read the class names for `--classes` from a dataset, a text file or a list."""
     if isinstance(given, str | os.PathLike):
         path = storage.normalize(given)
         if storage.is_folder(path):
@@ -60,7 +60,7 @@ def _names_of_dataset(folder: str) -> list[str]:
 
 
 def _names_in_file(path: str) -> list[str]:
-    """A name on each line, a JSON list, or one line with commas."""
+    """Read a file that has a name on each line, a JSON list, or one line with commas."""
     try:
         if storage.info(path).size > _MAX_FILE_BYTES:
             raise ValueError("it is too large")
@@ -81,7 +81,7 @@ def _names_in_file(path: str) -> list[str]:
 
 
 def merge_classes(found: Iterable[str], known: Sequence[str], *, fixed: bool) -> list[str]:
-    """The `known` names, then the others that were `found`, which a `fixed` list refuses."""
+    """Return the `known` names and then the new ones in `found`. Refuse new ones if `fixed`."""
     names = list(dict.fromkeys([*known, *found]))
     if fixed and (others := names[len(known) :]):
         shown = ", ".join(map(repr, others[:5])) + (", ..." if others[5:] else "")
@@ -93,9 +93,10 @@ def merge_classes(found: Iterable[str], known: Sequence[str], *, fixed: bool) ->
 
 
 class Renumbering:
-    """Called with a shard's name and a batch of its records, it gives them with the new labels.
+    """A function of a shard's name and a batch of its records, which renumbers their labels.
 
-    numbers: for each shard that needs it, the new number of each of its classes.
+    Args:
+        numbers: For each shard that needs renumbering, the new number of each of its classes.
     """
 
     def __init__(self, numbers: Mapping[str, Sequence[int]]) -> None:
@@ -117,9 +118,10 @@ class Renumbering:
 def unify_classes(
     reader: DatasetReader, known: Sequence[str] = (), *, fixed: bool = False
 ) -> Renumbering | None:
-    """Set the reader's class names: the `known` ones, then, unless those are `fixed`, the others.
+    """Set the reader's class names to the `known` ones followed, unless `fixed`, by its own.
 
-    Gives what brings the records into line, or None if they are already.
+    Returns:
+        The function that gives the records those numbers, or None if they have them already.
     """
     shards = {path: tuple(own or ()) for path, own in reader.shard_classes().items()}
     numberings = list(dict.fromkeys(shards.values()))
@@ -155,7 +157,7 @@ def unify_classes(
 
 
 def _renumbered(record: bytes, numbers: Sequence[int], entries: dict[bytes, bytes]) -> bytes:
-    """All its other bytes stay. `entries` remembers each label's entry and what replaces it."""
+    """Replace a record's label and keep its other bytes. `entries` caches the replacements."""
     fields, at = [], 0
     for tag, start, end in walk(record, 0, len(record)):
         field, at = record[at:end], end

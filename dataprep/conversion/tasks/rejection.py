@@ -11,7 +11,7 @@ from dataprep.options import ConvertOptions
 from dataprep.runtime.processes import Crash
 from dataprep.runtime.userfile import UserCodeError
 from readers.errors import DataprepError
-from readers.redaction import stored_rejection
+from readers.redaction import stored_rejection, without_logins
 
 # These say that the machine is in trouble, not the input.
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
@@ -20,7 +20,7 @@ _FRAME_FOLDER = re.compile(r'(?<=^  File ").*/(?=[^/]*", line )', re.MULTILINE)
 
 
 class ErrorPolicy:
-    """Raises by default. With `--on-error skip` it keeps each input's name and error instead."""
+    """Raises an input's error or, with `--on-error skip`, lists it in `rejected`."""
 
     def __init__(self, options: ConvertOptions) -> None:
         self.skips = options.on_error == "skip"
@@ -31,6 +31,7 @@ class ErrorPolicy:
         cause = error.__cause__
         exhausted = isinstance(cause, MemoryError) or getattr(cause, "errno", None) in _EXHAUSTED
         if not self.skips or exhausted or isinstance(error, SchemaConflictError):
+            error.args = (without_logins(str(error)),)  # A plugin may name its shards by URLs.
             raise error
         self.rejected.append(stored_rejection(name, _FRAME_FOLDER.sub("", str(error))))
         check_rejected(self.rejected, self._options)
@@ -46,11 +47,11 @@ def check_rejected(rejected: list[dict[str, str]], options: ConvertOptions) -> N
 
 
 def after_crash(task: ConvertTask, crashes: list[Crash]) -> ConvertTask | None:
-    """The task to run once its worker has died, or None to give up.
+    """Return the task to run after its worker has died, or None to give up.
 
-    A first death may be the machine's doing, and a second that of a hook that leaks. With the
-    `journal`, the third attempt calls the hook on that input first, so a death then is the input's.
-    So is a timeout.
+    A first death may be the machine's fault, and a second that of a hook that leaks memory. With
+    the `journal`, the third attempt calls the hook on the same input first, so a third death is
+    blamed on that input. A timeout is blamed on its input at once.
     """
     *earlier, last = crashes
     blamed = dict(task.crashes)
@@ -65,7 +66,7 @@ def after_crash(task: ConvertTask, crashes: list[Crash]) -> ConvertTask | None:
 
 
 def crash_error(name: str, how: str) -> UserCodeError:
-    """The error for an input that `after_crash` has blamed."""
+    """Build the error for an input that `after_crash` has blamed."""
     if "--input-timeout" in how:
         return UserCodeError(f"The hook hung on {name}: it {how}.")
     return UserCodeError(f"The hook crashed its process on {name}, each time: it {how}.")

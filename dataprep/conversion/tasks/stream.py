@@ -9,7 +9,7 @@ given had they never been there.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,9 +29,13 @@ Input = tuple[int, str, Any, Any]
 
 @dataclass(frozen=True)
 class Stream:
-    """`read(start, end)` gives those of its inputs whose numbers are in that range.
+    """The inputs of one split of a task.
 
-    It is called once, unless the job skips errors.
+    Attributes:
+        read: Gives the inputs whose numbers are from `start` up to `end`. It is called only once,
+            unless the job skips errors.
+        split: The split of the records that the hook makes.
+        keywords: More arguments for the hook.
     """
 
     read: Callable[[int, int], Iterable[Input]]
@@ -47,7 +51,7 @@ def add_streams(conversion: Conversion, streams: list[Stream]) -> None:
     conversion.log.streamed = True
     while True:
         for stream in streams:
-            run = _Run(conversion, stream, 0, _END, writes=True)
+            run = _StreamCall(conversion, stream, 0, _END, writes=True)
             if run.error is not None:
                 _reject_culprits(conversion, stream, run)
                 conversion.restart()
@@ -56,8 +60,11 @@ def add_streams(conversion: Conversion, streams: list[Stream]) -> None:
             return
 
 
-def _reject_culprits(conversion: Conversion, stream: Stream, run: _Run) -> None:
-    """Those behind this failure and any later one, so that the task need not begin again often."""
+def _reject_culprits(conversion: Conversion, stream: Stream, run: _StreamCall) -> None:
+    """Reject the inputs that made `run` fail, and then those that fail later in the stream.
+
+    Finding all of them now spares the task a restart for each one.
+    """
     while run.error is not None:
         taken, searched = run.taken, len(run.taken)
         # The inputs taken since the last record are the likeliest. Then look ever further back.
@@ -71,14 +78,14 @@ def _reject_culprits(conversion: Conversion, stream: Stream, run: _Run) -> None:
         if not found:
             run.error.args = (f"{run.error}\nNo input fails by itself, so none can be skipped.",)
             raise run.error
-        run = _Run(conversion, stream, taken[-1] + 1, _END, writes=False)
+        run = _StreamCall(conversion, stream, taken[-1] + 1, _END, writes=False)
         if not run.taken:
             return
 
 
 def _bisect(conversion: Conversion, stream: Stream, numbers: list[int]) -> bool:
-    """Reject each of the inputs that fails alone, and say whether there was one."""
-    run = _Run(conversion, stream, numbers[0], numbers[-1] + 1, writes=False)
+    """Reject each input in `numbers` that fails alone, and return True if there was one."""
+    run = _StreamCall(conversion, stream, numbers[0], numbers[-1] + 1, writes=False)
     if run.error is None or not run.taken:
         return False
     if len(numbers) == 1:
@@ -88,11 +95,13 @@ def _bisect(conversion: Conversion, stream: Stream, numbers: list[int]) -> bool:
     return sum(_bisect(conversion, stream, half) for half in halves) > 0
 
 
-class _Run:
+class _StreamCall:
     """One call of the hook, on the inputs from `start` up to `end` that haven't been rejected.
 
-    error: why it failed, if an input may be to blame and the job skips such. Other errors raise.
-    taken, name: the numbers of the inputs that the hook took, and the name of the last.
+    Attributes:
+        error: The failure, if the job skips errors and an input may be at fault. Others are raised.
+        taken: The numbers of the inputs that the hook took.
+        name: The name of the last input that it took.
     """
 
     def __init__(
@@ -135,7 +144,7 @@ class _Run:
         leave_breadcrumb(None)
         self._write_waiting()
 
-    def _results(self, inputs: Iterator[Input]) -> Any:
+    def _results(self, inputs: Iterator[Input]) -> Generator[Any]:
         hook = self._conversion.hook
         assert hook is not None
         try:

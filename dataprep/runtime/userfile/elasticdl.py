@@ -97,13 +97,13 @@ def elasticdl_imports() -> Iterator[None]:
 
 
 def keras_3_edit(error: BaseException) -> str | None:
-    """The edit to make, if this is how code for Keras 2 fails."""
+    """Return the edit to make, if `error` is how code for Keras 2 fails on Keras 3."""
     found = (edit for sign, edit in _KERAS_3_EDITS.items() if re.search(sign, str(error)))
     return next((f"{edit} {_PAGE}" for edit in found), None)
 
 
 def _is_installed(package: str) -> bool:
-    """A folder with no `__init__.py`, such as one of RecordIO files, doesn't count."""
+    """Return True if `package` is real. A folder with no `__init__.py` may hold only data."""
     if package in sys.modules:
         return True
     spec = importlib.util.find_spec(package)

@@ -36,7 +36,7 @@ def is_users_code(filename: str) -> bool:
 
 
 def hide_in_errors(values: Mapping[str, object]) -> None:
-    """Have `user_error` show `<name>` wherever a message repeats text from one of these values."""
+    """Make `user_error` show `<name>` wherever a message repeats text from one of `values`."""
     for name, value in values.items():
         if isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
             _given[value] = f"<{name}>"

@@ -61,7 +61,7 @@ def existing_file(path: str | os.PathLike[str]) -> Path:
 
 
 def zoo_of(file: Path, given: str | None) -> Path | None:
-    """The folder that `model_zoo` means to a file: the given one, or the one that it lies in."""
+    """Return the folder that `file` imports as `model_zoo`: `given`, or a parent of that name."""
     return Path(given) if given else next((one for one in file.parents if one.name == ZOO), None)
 
 
@@ -83,7 +83,7 @@ def _offer_zoo(folder: Path) -> None:
 
 
 def _forget(name: str) -> None:
-    """Have the next import read the module's source, even after an edit within the second."""
+    """Make the next import read the module's source, even after an edit within the second."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         os.remove(sys.modules.pop(name).__cached__)
 
@@ -110,7 +110,7 @@ def _offer_siblings(folder: Path) -> None:
 
 
 def _homes_of_users_modules() -> dict[str, Path]:
-    """For each imported module that is not a library's, the folder that it was imported from."""
+    """Map each imported module of the user's to the folder that it was imported from."""
     homes = {}
     for name, module in list(sys.modules.items()):
         # Asking a lazy module for an attribute would import it.
