@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,8 +15,13 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def run_in_threads(action: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Call `action` on each item, several at a time, to hide the wait for a disk or a store."""
+    collections.deque(map_ahead(action, list(items)), maxlen=0)
+
+
 def map_ahead(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`map` on threads. It is never more than `REQUESTS_AT_ONCE` results ahead of its caller."""
+    """Map `function` over `items` on threads, at most `REQUESTS_AT_ONCE` ahead of the caller."""
     if len(items) < 2:
         yield from map(function, items)
         return

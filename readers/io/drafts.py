@@ -18,12 +18,11 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from readers.errors import DataprepError
 from readers.io import owned, storage
-from readers.io.ahead import REQUESTS_AT_ONCE
+from readers.io.ahead import run_in_threads
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -119,7 +118,7 @@ class Draft:
                 f"{storage.join(target, min(taken))} is in the way, and is not dataprep's. "
                 "Move it away."
             )
-        _in_threads(storage.sync, files.values())
+        run_in_threads(storage.sync, files.values())
         if _can_swap(target) and present <= {*replaces, owned.RECORD}:
             whole = self.new_path()
             files = _assemble(files, whole, record)
@@ -151,13 +150,14 @@ class Draft:
         self._is_only_copy = overwrites
         owned.remove_files(target, {marker}.intersection(replaces))
         folders = _make_parents(target, files)
-        _in_threads(place, files.keys() - {marker})
+        run_in_threads(place, files.keys() - {marker})
         if stale := set(replaces) - files.keys():
             check()
             owned.remove_files(target, stale)
+            owned.remove_empty_folders(target, stale)
             if record:
                 owned.write_record(target, files, drafts=drafts)
-        _in_threads(storage.sync, folders)
+        run_in_threads(storage.sync, folders)
         place(marker)
         storage.sync(target)
         self._is_only_copy = False
@@ -171,7 +171,7 @@ def _assemble(files: Mapping[str, str], folder: str, record: bool) -> dict[str, 
         os.rename(source, moved[name])
     if record:
         owned.write_record(folder, files)
-    _in_threads(storage.sync, folders)
+    run_in_threads(storage.sync, folders)
     return moved
 
 
@@ -185,13 +185,8 @@ def _place(source: str, folder: str, name: str, *, keep_source: bool) -> None:
 def _make_parents(folder: str, names: Iterable[str]) -> set[str]:
     """Make `folder` and the subfolders that hold `names`, and return their paths."""
     folders = {folder, *(storage.parent(storage.join(folder, name)) for name in names)}
-    _in_threads(storage.make_folder, folders)
+    run_in_threads(storage.make_folder, folders)
     return folders
-
-
-def _in_threads(action: Callable[[str], None], paths: Iterable[str]) -> None:
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        list(threads.map(action, paths))
 
 
 def _can_swap(target: str) -> bool:

@@ -17,11 +17,10 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from readers.errors import OutputExistsError, check_version
 from readers.io import storage
-from readers.io.ahead import REQUESTS_AT_ONCE
+from readers.io.ahead import run_in_threads
 
 MARKER = ".dataprep-work"
 RECORD = ".dataprep-files"
@@ -45,14 +44,20 @@ def check_inside(folder: str, names: Iterable[str]) -> None:
 
 
 def remove_files(folder: str, names: Iterable[str]) -> None:
-    """Delete the files of `folder` that a record of ours lists, and the subfolders left empty.
+    """Delete the files of `folder` that a record of ours lists.
 
     `names` are relative paths. A missing file is no error, so a removal can be repeated.
     """
     names = list(names)
     check_inside(folder, names)
     _remove_each([storage.join(folder, name) for name in names])
-    _remove_empty_parents(folder, names)
+
+
+def remove_empty_folders(folder: str, names: Iterable[str]) -> None:
+    """Delete the subfolders of `folder` that held the files `names`, where they are empty now."""
+    parents = {name[:end] for name in names for end, letter in enumerate(name) if letter == "/"}
+    for parent in sorted(parents, reverse=True):
+        storage.remove_empty_folder(storage.join(folder, parent))
 
 
 def place_file(source: str, folder: str, name: str, *, keep_source: bool = False) -> None:
@@ -87,7 +92,7 @@ def remove_tree(folder: str, *, proof: str | None = None) -> None:
         return
     names = [name for name in list_entries(folder) if name != MARKER]
     _remove_each([storage.join(folder, name) for name in names if not name.endswith("/")])
-    _remove_empty_parents(folder, names)
+    remove_empty_folders(folder, names)
     storage.remove(storage.join(folder, MARKER))  # Last, so that a kill leaves the proof.
     storage.remove_empty_folder(folder)
 
@@ -111,13 +116,15 @@ def write_record(folder: str, names: Iterable[str], *, drafts: str | None = None
     storage.write_atomically(path, json.dumps(record, indent=1).encode(), drafts=drafts)
 
 
-def remove_recorded(folder: str, names: Iterable[str], *, marker: str) -> None:
+def remove_published(folder: str, names: Collection[str]) -> None:
     """Delete the listed files of a published folder, and the folder if nothing else is in it.
 
-    `marker`, the file that says that the folder is whole, goes first. The record goes last.
+    The files go in the order given, and the record last, so that a kill leaves the proof.
     """
-    for some in ([marker], names, [RECORD]):
-        remove_files(folder, some)
+    check_inside(folder, names)
+    for name in (*names, RECORD):
+        storage.remove(storage.join(folder, name))
+    remove_empty_folders(folder, names)
     storage.remove_empty_folder(folder)
 
 
@@ -163,15 +170,8 @@ def _local_entries(folder: str) -> Iterator[str]:
 
 
 def _remove_each(paths: Collection[str]) -> None:
-    if len(paths) > 1 and any(map(storage.is_remote, paths)):
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-            list(threads.map(storage.remove, paths))
-    else:
+    if any(map(storage.is_remote, paths)):
+        run_in_threads(storage.remove, paths)
+    else:  # This may run as Python exits, when no thread can be started.
         for path in paths:
             storage.remove(path)
-
-
-def _remove_empty_parents(folder: str, names: Iterable[str]) -> None:
-    parents = {name[:end] for name in names for end, letter in enumerate(name) if letter == "/"}
-    for parent in sorted(parents, reverse=True):
-        storage.remove_empty_folder(storage.join(folder, parent))

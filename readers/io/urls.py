@@ -121,6 +121,12 @@ def draft_of(path: str, folder: str | None = None) -> str:
     return join(folder or parent(path), f".{basename(path)}.{os.urandom(8).hex()}.tmp")
 
 
+def drafted_name(name: str) -> str | None:
+    """Return the name of the file that `draft_of` made this name for, or None if it did not."""
+    match = re.fullmatch(r"\.(.+)\.[0-9a-f]{16}\.tmp", name)
+    return match[1] if match else None
+
+
 def natural_key(path: str) -> list[Any]:
     """Sorts part-2 before part-10."""
     runs: list[Any] = re.split("([0-9]+)", path)

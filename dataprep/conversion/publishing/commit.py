@@ -1,30 +1,62 @@
 """Turns staged parts into the dataset. At every instant the old one or the new one is whole.
 
-The plan is written down first, and whoever finds one carries it out, so a commit that was begun is
-finished. Each step can be repeated: parts are linked or copied into place, and renamed only where
-they replace nothing.
+A commit decides all its changes first, and writes them to `_staging/commit.json`. Whoever finds
+that file carries it out, so a commit that was begun is finished. The steps are:
+
+1. If old files have names that new ones need, point the manifest at the staged files, and retire
+   those old files.
+2. Link, copy or rename the staged files into place.
+3. Write the manifest. From here on, readers get the new dataset.
+4. Retire the other old files.
+
+Each step can be repeated after a kill. Only `_retire` takes a file away from a dataset.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dataprep.options import ConvertOptions
+from readers.base import digest
 from readers.datasets import manifest as layout
 from readers.datasets.manifest import COMMIT_FILE, JOB_FILE, LEDGERS, STAGING, Manifest, Shard
 from readers.errors import CorruptDataError, DataprepError
-from readers.io import storage
+from readers.io import owned, storage, urls
+from readers.io.ahead import run_in_threads
 
 REJECTED = "rejected.jsonl"
 _CHANGES_PER_CHECK = 256
+
+
+@dataclass(frozen=True)
+class _FileChanges:
+    """All that one commit does to the output, as `commit.json` stores it. Paths are relative.
+
+    Attributes:
+        links: The staged path of each new file, by its final path.
+        manifest: The text of the new manifest. A flat folder has none.
+        sync: Whether the changes must outlive a power cut.
+        obsolete: The old files that go before the new ones are placed.
+        interim: The manifest that readers use meanwhile, which names the staged files.
+        stale: The old files that go once the new manifest is written.
+    """
+
+    links: dict[str, str]
+    manifest: str | None
+    sync: bool
+    obsolete: list[str]
+    interim: str | None
+    stale: list[str] = field(default_factory=list)
+
+    def paths(self) -> list[str]:
+        """List every file that the commit reads, writes or retires."""
+        return [*self.links, *self.links.values(), *self.obsolete, *self.stale]
 
 
 def commit(
@@ -35,42 +67,54 @@ def commit(
     check_lock: Callable[[], None],
     receipt: dict[str, Any],
 ) -> None:
-    """Publish `staged`, the new dataset with its new files under their paths in staging.
+    """Make `staged` the dataset in `output`.
 
-    `old` is the dataset that it keeps files of. `receipt` is for the job that finishes this one.
+    Args:
+        output: The dataset's folder, whose lock the caller holds.
+        staged: The new dataset, with its new files under their paths in staging.
+        old: The dataset that `staged` keeps files of, if it keeps any.
+        options: The conversion's options.
+        check_lock: Raises if another job has taken the output over.
+        receipt: What `finish_pending` returns to a job that has to finish this commit.
     """
-    final = _published(staged, old, options)
+    changes = _plan_changes(output, staged, old, options)
+    if options.sync:
+        sources = [storage.join(output, path) for path in changes.links.values()]
+        run_in_threads(storage.sync, [*sources, *{storage.parent(path) for path in sources}])
+    outcome = {"summary": staged.conversions[-1], "receipt": receipt}
+    check_lock()
+    _write(output, COMMIT_FILE, json.dumps(outcome | vars(changes)), options.sync)
+    _carry_out(output, changes, outcome, check_lock)
+
+
+def _plan_changes(
+    output: str, staged: Manifest, old: Manifest | None, options: ConvertOptions
+) -> _FileChanges:
+    """Decide what the commit does, and refuse if it would touch a file that is not ours."""
+    final = _with_final_paths(staged, old, options)
     links = dict(zip(final.files(), staged.files(), strict=True))
     kept = {target for target, source in links.items() if target == source}
     links = {target: source for target, source in links.items() if target != source}
     if options.flat:
         links = {target: source for target, source in links.items() if "/" not in target}
-    obsolete = [
-        p for p in (old.files() if old else dataset_files(output, options)) if p not in kept
-    ]
-    _refuse_to_replace_strangers(output, links.keys() - obsolete)
-    in_the_way = [path for path in obsolete if options.flat or path in links]
-    if options.sync:
-        sources = [storage.join(output, path) for path in links.values()]
-        _for_each(storage.sync, [*sources, *{storage.parent(path) for path in sources}])
-    plan = {
-        "summary": staged.conversions[-1],
-        "receipt": receipt,
-        "sync": options.sync,
-        "obsolete": in_the_way,
-        "stale": sorted({*obsolete} - {*in_the_way}),
-        "links": links,
-        # Readers go by the staged files while the old ones make room for them.
-        "interim": staged.to_bytes().decode() if in_the_way and not options.flat else None,
-        "manifest": None if options.flat else final.to_bytes().decode(),
-    }
-    check_lock()
-    _write(output, COMMIT_FILE, json.dumps(plan), options.sync)
-    _carry_out(output, plan, check_lock)
+    present = old.files() if old else dataset_files(output, options)
+    replaced = [path for path in present if path not in kept]
+    in_the_way = [path for path in replaced if options.flat or path in links]
+    changes = _FileChanges(
+        links,
+        manifest=None if options.flat else final.to_bytes().decode(),
+        sync=options.sync,
+        obsolete=in_the_way,
+        interim=staged.to_bytes().decode() if in_the_way and not options.flat else None,
+        stale=sorted({*replaced} - {*in_the_way}),
+    )
+    owned.check_inside(output, changes.paths())
+    _refuse_to_replace_strangers(output, links.keys() - replaced)
+    return changes
 
 
-def _published(staged: Manifest, old: Manifest | None, options: ConvertOptions) -> Manifest:
-    """The manifest with the final paths. New shards are numbered on from the old ones."""
+def _with_final_paths(staged: Manifest, old: Manifest | None, options: ConvertOptions) -> Manifest:
+    """Give the staged files their final paths. New shards are numbered on from the old ones."""
     numbers: Counter[str | None] = Counter()
     for shard in old.shards if old else ():
         number = re.search(r"data-([0-9]+)[^/]*$", shard.path)
@@ -99,15 +143,19 @@ def _published(staged: Manifest, old: Manifest | None, options: ConvertOptions) 
 
 
 def dataset_files(output: str, options: ConvertOptions) -> list[str]:
-    """The files of the dataset that is there now."""
+    """List the files that an overwrite of `output` replaces, and refuse if that is in doubt."""
     if not layout.has_manifest(output):
-        return layout.flat_shards(output)
+        if not (options.flat or layout.flat_shards(output)):
+            return []
+        # A flat folder has no room for a record, so it must hold nothing but shards.
+        return owned.check_only_ours(output, layout.SHARD_NAME.fullmatch, "--flat conversion")
     try:
         files = layout.read_manifest(output).files()
     except CorruptDataError as error:
         raise DataprepError(
             f"The files to overwrite can't be told from others: {error} Or delete {output}."
         ) from None
+    owned.check_inside(output, files)
     return [layout.NAME, *files] if options.flat else files
 
 
@@ -124,76 +172,87 @@ def _refuse_to_replace_strangers(output: str, targets: Iterable[str]) -> None:
 
 
 def is_pending(output: str) -> bool:
+    """Return True if a commit to `output` was begun and not finished."""
     return storage.is_file(storage.join(output, COMMIT_FILE))
 
 
 def finish_pending(output: str, check_lock: Callable[[], None]) -> dict[str, Any] | None:
-    """Finish the commit that an earlier job began, if any, and give its plan."""
+    """Finish the commit that an earlier job began, if any. Return its "summary" and "receipt"."""
     if not is_pending(output):
         return None
-    path = storage.join(output, COMMIT_FILE)
-    plan = json.loads(storage.read_bytes(path))
-    links = plan.get("links", {})
-    for name in (*plan.get("obsolete", ()), *plan.get("stale", ()), *links, *links.values()):
-        if not layout.is_inside(name):
-            raise CorruptDataError(
-                f"{path} names {name!r}, which is outside the dataset. Delete it."
-            )
+    stored = json.loads(storage.read_bytes(storage.join(output, COMMIT_FILE)))
+    outcome = {key: stored.pop(key, None) for key in ("summary", "receipt")}
+    if not stored:  # Only the staged files are left to remove.
+        check_lock()
+        clear_staging(output)
+        return outcome
+    changes = _FileChanges(**stored)
+    owned.check_inside(output, changes.paths())
     with contextlib.suppress(*storage.NO_SUCH_FILE):
         manifest = storage.read_bytes(storage.join(output, layout.NAME)).decode(errors="replace")
-        if manifest == plan.get("manifest"):  # Readers rely on the new files now.
-            plan |= {"links": {}, "obsolete": [], "interim": None}
-    _carry_out(output, plan, check_lock)
-    return plan
+        if manifest == changes.manifest:  # Readers rely on the new files now.
+            changes = replace(changes, links={}, obsolete=[], interim=None)
+    _carry_out(output, changes, outcome, check_lock)
+    return outcome
 
 
-def _carry_out(output: str, plan: dict[str, Any], check_lock: Callable[[], None]) -> None:
-    def at(path: str) -> str:
-        return storage.join(output, path)
+def _carry_out(
+    output: str, changes: _FileChanges, outcome: dict[str, Any], check_lock: Callable[[], None]
+) -> None:
+    def write(name: str, text: str) -> None:
+        check_lock()
+        _write(output, name, text, changes.sync)
 
-    def checked(change: Callable[[Any], None], items: Iterable[Any]) -> None:
-        _for_each(change, items, check_lock)
-
-    if "links" in plan:
-        links, durable = plan["links"], plan["sync"]
-        obsolete, stale = plan["obsolete"], plan.get("stale", [])
-        folders = {storage.parent(at(target)) for target in links}
-        if plan["interim"]:
-            checked(lambda text: _write(output, layout.NAME, text, durable), [plan["interim"]])
-        checked(storage.remove, [at(path) for path in obsolete if path == layout.NAME])
-        checked(storage.remove, map(at, obsolete))
-        checked(storage.make_folder, folders)
-        # A store may move a file only if nothing reads it, and no repeat would remove its target.
-        place = storage.duplicate if obsolete else storage.publish
-        checked(lambda target: place(at(links[target]), at(target)), links)
-        if durable:
-            _for_each(storage.sync, {*folders, output, storage.parent(output)})
-        if plan["manifest"]:
-            checked(lambda text: _write(output, layout.NAME, text, durable), [plan["manifest"]])
-        checked(storage.remove, map(at, stale))
-        if not storage.is_remote(output):
-            for folder in {storage.parent(at(path)) for path in (*obsolete, *stale)} - {output}:
-                with contextlib.suppress(OSError):  # It stays unless it is empty.
-                    os.rmdir(folder)
-        # From here on the staged files may go, so the steps above must not be tried again.
-        done = json.dumps({key: plan.get(key) for key in ("summary", "receipt")})
-        checked(lambda text: _write(output, COMMIT_FILE, text, durable), [done])
+    if changes.interim:
+        write(layout.NAME, changes.interim)
+    _retire(output, changes.obsolete, check_lock)
+    _place(output, changes, check_lock)
+    if changes.manifest:
+        write(layout.NAME, changes.manifest)
+    _retire(output, changes.stale, check_lock)
+    owned.remove_empty_folders(output, [*changes.obsolete, *changes.stale])
+    # From here on the staged files may go, so the steps above must not be tried again.
+    write(COMMIT_FILE, json.dumps(outcome))
     check_lock()
     clear_staging(output)
 
 
+def _retire(output: str, paths: list[str], check_lock: Callable[[], None]) -> None:
+    """Take old files out of the dataset. A manifest among them goes before the files it lists."""
+    manifests = [path for path in paths if path == layout.NAME]
+    for some in (manifests, paths):
+        for batch in _checked_batches(some, check_lock):
+            owned.remove_files(output, batch)
+
+
+def _place(output: str, changes: _FileChanges, check_lock: Callable[[], None]) -> None:
+    """Give each staged file its final path."""
+
+    def place(target: str) -> None:
+        # A store may rename a file only if nothing reads it, and no repeat would retire its target.
+        source = storage.join(output, changes.links[target])
+        owned.place_file(source, output, target, keep_source=bool(changes.obsolete))
+
+    folders = {storage.parent(storage.join(output, target)) for target in changes.links}
+    run_in_threads(storage.make_folder, folders)
+    for batch in _checked_batches(changes.links, check_lock):
+        run_in_threads(place, batch)
+    if changes.sync:
+        run_in_threads(storage.sync, {*folders, output, storage.parent(output)})
+
+
 def clear_staging(output: str) -> None:
-    """Remove all but the lock. The files that say what the rest is go last."""
-    folder = storage.join(output, STAGING)
-    last = [storage.join(output, name) for name in (JOB_FILE, COMMIT_FILE)]
-    for name in storage.names_in(folder):
-        if (
-            not name.startswith(("lock", "lease-"))
-            and (path := storage.join(folder, name)) not in last
-        ):
-            (storage.remove_tree if storage.is_folder(path) else storage.remove)(path)
-    for path in last:
-        storage.remove(path)
+    """Remove the staged work: the folder that `job.json` names, then the files that record it."""
+    folder, job_file = storage.join(output, STAGING), storage.join(output, JOB_FILE)
+    with contextlib.suppress(*storage.NO_SUCH_FILE, ValueError):  # A power cut may leave it empty.
+        job_id = digest(json.loads(storage.read_bytes(job_file)))[:16]
+        owned.remove_tree(storage.join(folder, job_id), proof=job_file)
+    records = (JOB_FILE, COMMIT_FILE)
+    written = {layout.NAME, *map(storage.basename, records)}
+    drafts = [name for name in storage.names_in(folder) if urls.drafted_name(name) in written]
+    owned.remove_files(folder, drafts)
+    for name in records:
+        owned.remove_files(output, [name])
 
 
 def _write(output: str, name: str, text: str, durable: bool) -> None:
@@ -203,12 +262,9 @@ def _write(output: str, name: str, text: str, durable: bool) -> None:
     )
 
 
-def _for_each(
-    action: Callable[[Any], None], items: Iterable[Any], check: Callable[[], None] = lambda: None
-) -> None:
-    """Threads hide the wait for a disk or a store. `check` comes before each few items."""
-    items = list(items)
-    with ThreadPoolExecutor(8) as threads:
-        for start in range(0, len(items), _CHANGES_PER_CHECK):
-            check()
-            list(threads.map(action, items[start : start + _CHANGES_PER_CHECK]))
+def _checked_batches(paths: Collection[str], check_lock: Callable[[], None]) -> Iterator[list[str]]:
+    """Yield the paths a few at a time, and check the lock before each batch."""
+    listed = list(paths)
+    for start in range(0, len(listed), _CHANGES_PER_CHECK):
+        check_lock()
+        yield listed[start : start + _CHANGES_PER_CHECK]
