@@ -11,6 +11,7 @@ from typing import Any
 from dataprep.api import convert
 from readers.datasets.dataset import DatasetReader
 from readers.io import storage
+from readers.io.drafts import Draft
 
 
 class HookedReader(DatasetReader):
@@ -35,12 +36,10 @@ def hooked_reader(
     record settles those. `options` are those of `convert`.
     """
     parent = storage.normalize(scratch or tempfile.gettempdir())
-    folder = storage.join(parent, f"_dataprep-hooked-{os.urandom(8).hex()}")
-    try:
-        convert(source, folder, hook=hook, sync=False, **options)
-        yield HookedReader(folder)
-    except BaseException as error:
-        error.__notes__ = [n for n in getattr(error, "__notes__", ()) if "resumes" not in n]
-        raise
-    finally:
-        storage.remove_tree(folder)
+    with Draft(parent, "dataprep-hooked") as draft:
+        try:
+            convert(source, folder := draft.new_path(), hook=hook, sync=False, **options)
+            yield HookedReader(folder)
+        except BaseException as error:
+            error.__notes__ = [n for n in getattr(error, "__notes__", ()) if "resumes" not in n]
+            raise

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import itertools
+import json
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from readers.io import owned, storage
 from readers.migrations import upgrade_origins
 from readers.redaction import conceal, new_salt
 
@@ -88,3 +91,29 @@ def upgrade_optimizer_state(
     if inner is None or len(stored) != len(inner.variables):
         return stored
     return [*(np.asarray(one.numpy()) for one in optimizer.variables[: -len(stored)]), *stored]
+
+
+def is_unrecorded_run(card_path: str) -> bool:
+    """Return True if this `model.json` is ours, which proves a run that 0.1 left no record of."""
+    try:
+        return {"version", "custom_model", "model_params"} <= json.loads(
+            storage.read_bytes(card_path)
+        ).keys()
+    except (*storage.NO_SUCH_FILE, ValueError, AttributeError):
+        return False
+
+
+def saved_model_files(folder: str) -> list[str]:
+    """List TensorFlow's own files in a SavedModel that 0.1 wrote, with no record."""
+    own = r"(saved_model|fingerprint)\.pb|assets/[^/]+|variables/variables\.(index|data-\d+-of-\d+)"
+    return [name for name in owned.list_entries(folder) if re.fullmatch(own, name)]
+
+
+def checkpoint_files(index_path: str) -> list[str]:
+    """List the files of a checkpoint that 0.1 wrote, as its index does. Others give none."""
+    try:
+        index = json.loads(storage.read_bytes(index_path))
+        is_ours = {"digest", "state"} <= index.keys()
+        return [storage.basename(index_path), *index["files"]] if is_ours else []
+    except (*storage.NO_SUCH_FILE, ValueError, LookupError, TypeError, AttributeError):
+        return []

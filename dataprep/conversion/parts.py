@@ -19,7 +19,7 @@ from readers.datasets.manifest import Shard
 from readers.formats.blocks import BlockWriter
 from readers.formats.shard import ShardFile
 from readers.formats.table import FORMATS
-from readers.io import storage
+from readers.io import owned, storage
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -86,8 +86,7 @@ class PartWriter:
             if self._writer is not None:
                 self._writer.close()
         with contextlib.suppress(OSError):
-            for name in self._made:
-                storage.remove(storage.join(self._job.folder, name))
+            owned.remove_files(self._job.folder, self._made)
 
     def end_part(self) -> None:
         if (writer := self._writer) is None:

@@ -1,5 +1,5 @@
-"""Takes data back out, as Parquet or JSON Lines.
+"""Writes tables: the records that `export` takes back out, and the trainer's predictions.
 
-`api` has workers write parts, `jsonl` turns a batch into lines, and `destination` makes the parts
-appear all at once.
+`api` has workers write parts, `writer` encodes batches in a format (with `jsonl` and `csv`), and
+`destination` checks the place that the user named and publishes the result there.
 """

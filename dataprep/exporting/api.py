@@ -2,39 +2,56 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import os
+import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet
 
-from dataprep.exporting.destination import Destination, Encoding
-from dataprep.exporting.jsonl import json_lines
+from dataprep.exporting.destination import OutputFile, OutputFolder
+from dataprep.exporting.writer import (
+    ARROW_STREAM,
+    TableCounts,
+    TableFormat,
+    read_stream,
+    write_table,
+)
 from dataprep.passes import Runner, TaskGroup, group_tasks
 from dataprep.progress import OnProgress, Progress
 from readers.base import Reader, check_count
 from readers.datasets.folder_keys import with_folder_keys
-from readers.errors import DataprepError
+from readers.errors import DataprepError, UsageError
 from readers.io import access, storage
-from readers.io.sources import source_list
+from readers.io.drafts import Draft
+from readers.io.sources import Locations, source_list
 from readers.loading.arrow import ArrowRows, RecordLayout, declared_layout, find_layout
 from readers.registry import open_reader
 from readers.wording import counted
 
-_ROW_GROUP_BYTES = 64 << 20
-_MARKER = "open"
+_FILE_NAME = re.compile(r".*\.(?:(parquet)|(?:jsonl|ndjson)(?:\.(gz|zst))?)", re.IGNORECASE)
+# A folder of this name would be taken for a file that it isn't.
+_OTHER_FILE = re.compile(r".*\.(csv|tsv|json|arrow|feather|orc|avro|pq|gz|zst|zip|tar)", re.I)
+_CODECS = {"gz": "gzip", "zst": "zstd"}
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """`not_finite` counts, by column, the NaN and infinite values that JSON got as strings."""
+    """What `export` wrote.
+
+    Attributes:
+        path: The file or the folder, as an absolute path or a URL.
+        format: "parquet" or "jsonl".
+        records: The number of rows.
+        bytes: The size of all the files together.
+        files: The path of each data file, in the order of the records.
+        not_finite: By column, how many NaN and infinite values JSON got as strings.
+    """
 
     path: str
     format: str
@@ -45,23 +62,22 @@ class ExportResult:
 
 
 class _ExportPlan(NamedTuple):
-    """What all workers share."""
+    """What all workers share. `format` is that of the parts."""
 
     rows: ArrowRows
     schema: pa.Schema
-    staging: str
-    encoding: Encoding
+    draft: Draft
+    format: TableFormat
     access: list[access.Access]
 
 
 class _ExportedPart(NamedTuple):
     path: str
-    records: int
-    not_finite: Counter[str]
+    counts: TableCounts
 
 
 def export(
-    data: Any,
+    data: Reader | Locations,
     dest: str | os.PathLike[str],
     *,
     format: str | None = None,
@@ -72,87 +88,146 @@ def export(
     master: str | None = None,
     progress: OnProgress | None = None,
 ) -> ExportResult:
-    """Write `data`'s records, in order, with their declared types and nesting.
+    """Write the records of `data` to Parquet or JSON Lines, in order, with their declared types.
 
-    A `dest` that ends in .parquet, .jsonl, .jsonl.gz or .jsonl.zst is one file. Any other is a
-    folder of files in `format`, parquet or jsonl, with a subfolder for each split. Nothing appears
-    there until all is written.
+    Nothing appears at `dest` until all is written.
+
+    Args:
+        data: A dataset, or anything else that `readers.open_reader` opens, or an open reader.
+        dest: A path or URL. One that ends in .parquet, .jsonl, .jsonl.gz or .jsonl.zst is a file.
+            Any other is a folder of part files, with a subfolder for each split.
+        format: "parquet" (the default) or "jsonl", for a folder. A file's name tells its format.
+        overwrite: Replace the file at `dest`, or the files that an earlier export wrote there.
+        reader_options: Keywords for `readers.open_reader`, such as `split` and `columns`.
+        engine: "local" for processes on this machine, or "spark".
+        workers: How many workers write parts. By default, one for each core.
+        master: The Spark master, with `engine="spark"`.
+        progress: Called with a `Progress` after each part.
+
+    Returns:
+        The files that were written, with their record count and size.
+
+    Raises:
+        UsageError: `dest` names another format than `format`, or one that export doesn't write.
+        OutputExistsError: `dest` exists and `overwrite` is not set, or it is a folder with files
+            that no export wrote.
+        DataprepError: `dest` overlaps `data`, or a column has no form in JSON.
+
+    Example:
+        >>> import pathlib, dataprep
+        >>> _ = pathlib.Path("pets.csv").write_text("name,weight\\nRex,20\\nTom,4\\n")
+        >>> _ = dataprep.convert("pets.csv", "pets", workers=1)
+        >>> dataprep.export("pets", "pets.jsonl").records
+        2
+        >>> print(pathlib.Path("pets.jsonl").read_text(), end="")
+        {"name":"Rex","weight":20}
+        {"name":"Tom","weight":4}
     """
-    destination = Destination(_target(dest), format, overwrite)
+    table_format, is_file = _choose_format(storage.basename(storage.normalize(dest)), format)
+    output = OutputFile(dest, overwrite) if is_file else OutputFolder(dest, overwrite)
     with Runner(engine, workers, master) as runner:
         reader = with_folder_keys(open_reader(data, **(reader_options or {})))
-        destination.check_apart(_places(data, reader))
+        _check_apart(output.path, _places_of(data, reader))
         groups = group_tasks(reader) or [TaskGroup(None, [])]
-        rows = ArrowRows(reader, _layout(reader, groups, runner, destination.encoding))
+        rows = ArrowRows(reader, _find_layout(reader, groups, runner, table_format))
         schema = _with_class_names(rows.schema, reader.metadata.class_names)
-        encoding = destination.encoding
-        if destination.is_file and encoding.format == "parquet" and len(groups) > 1:
-            encoding = Encoding("arrow")
-        plan = _ExportPlan(rows, schema, destination.staging, encoding, access.live())
-        parts: list[_ExportedPart] = []
+        # Parquet files can't be joined end to end, so the driver encodes the one file.
+        is_reencoded = is_file and table_format.name == "parquet" and len(groups) > 1
+        draft, names = output.new_draft(), _part_names(groups, table_format)
+        part_format = ARROW_STREAM if is_reencoded else table_format
+        plan = _ExportPlan(rows, schema, draft, part_format, access.live())
+        not_finite: Counter[str] = Counter()
+        total = sum(group.records for group in groups)
 
-        def written() -> Iterator[str]:
-            done, total = 0, sum(group.records for group in groups)
-            for part in runner.in_order(_write_part, plan, groups):
-                parts.append(part)
-                done += part.records
+        def write_parts() -> Iterator[str]:
+            done = 0
+            for part in runner.in_order(_write_part, plan, list(zip(names, groups, strict=True))):
+                not_finite.update(part.counts.altered)
+                done += part.counts.rows
                 if progress:
                     progress(Progress("Exporting", done, total))
                 yield part.path
 
-        committed = False
         try:
-            storage.make_folder(destination.staging)
-            storage.write_bytes(storage.join(destination.staging, _MARKER), b"")
-            files = _commit(destination, plan, groups, written())
-            committed = True
+            if isinstance(output, OutputFolder):
+                output.publish(draft, dict(zip(names, write_parts(), strict=True)))
+                files = [storage.join(output.path, name) for name in names]
+            else:
+                output.publish(draft, _join(plan, table_format, write_parts(), len(groups)))
+                files = [output.path]
         finally:
-            runner.close()  # Workers must not write to the folder while it is being removed.
-            destination.clear_staging(of_killed_exports_too=committed)
-    not_finite = dict(sum((part.not_finite for part in parts), Counter()))
-    _warn(destination, {group.split for group in groups}, not_finite)
-    return ExportResult(
-        *(destination.path, destination.encoding.format, sum(part.records for part in parts)),
-        bytes=sum(storage.info(path).size for path in files),
-        files=files,
-        not_finite=not_finite,
-    )
+            runner.close()  # Workers must not write to the draft while it is being removed.
+            draft.discard()
+    _warn(output.path, {group.split for group in groups} if is_file else set(), not_finite)
+    size = sum(storage.info(path).size for path in files)
+    return ExportResult(output.path, table_format.name, total, size, files, dict(not_finite))
 
 
-def _target(dest: str | os.PathLike[str]) -> str:
-    """A link is followed, so that what it leads to is replaced and not the link."""
-    path = storage.normalize(dest)
-    return os.path.realpath(path) if os.path.islink(path) else path
+def _choose_format(name: str, format: str | None) -> tuple[TableFormat, bool]:
+    """Return the format for a destination of this name, and whether the name is a file's."""
+    if format not in (None, "parquet", "jsonl"):
+        raise UsageError(f"format must be parquet or jsonl; got {format!r}.")
+    chosen = TableFormat(format or "parquet")
+    if named := _FILE_NAME.fullmatch(name):
+        codec = _CODECS.get((named[2] or "").lower())
+        chosen = TableFormat("parquet" if named[1] else "jsonl", codec)
+    if format not in (None, chosen.name) or (_OTHER_FILE.fullmatch(name) and not named):
+        raise UsageError(
+            f"{name} doesn't name {format or 'a format that export writes'}. End it in "
+            ".parquet, .jsonl, .jsonl.gz or .jsonl.zst for one file, or name a folder."
+        )
+    return chosen, named is not None
 
 
-def _places(data: Any, reader: Reader) -> list[str]:
-    """The files and folders that the data is read from."""
+def _places_of(data: Reader | Locations, reader: Reader) -> list[str]:
+    """List the files and folders that the data is read from."""
     named = [] if hasattr(data, "read_records") else source_list(data)
     named = [storage.normalize(one) for one in named if not one.startswith("odps://")]
     return [*named, *getattr(reader, "manifests", ()), *reader.create_shards()]
 
 
-def _layout(
-    reader: Reader, groups: list[TaskGroup], runner: Runner, encoding: Encoding
+def _check_apart(dest: str, sources: Iterable[str]) -> None:
+    """Refuse a destination that would replace the data, or leave files among it."""
+
+    def resolve(path: str) -> str:
+        return path if storage.is_remote(path) else os.path.realpath(path)
+
+    own = resolve(dest)
+    for source in map(resolve, sources):
+        if f"{own}/".startswith(f"{source}/") or source.startswith(f"{own}/"):
+            raise DataprepError(f"{dest} and the data in {source} overlap. Export elsewhere.")
+
+
+def _find_layout(
+    reader: Reader, groups: list[TaskGroup], runner: Runner, format: TableFormat
 ) -> RecordLayout:
+    """Return the declared columns or, for another tool's shards, read all records to find them."""
     if (layout := declared_layout(reader)) is not None:
         return layout
     layout = RecordLayout()
     for found in runner.in_order(find_layout, reader, [group.tasks for group in groups]):
         layout.add(found)
-    return layout.with_text() if encoding.format == "jsonl" else layout
+    return layout.with_text() if format.name == "jsonl" else layout
 
 
 def _with_class_names(schema: pa.Schema, names: list[str] | None) -> pa.Schema:
     return schema.with_metadata({"class_names": json.dumps(names)}) if names else schema
 
 
-def _write_part(plan: _ExportPlan, group: TaskGroup) -> _ExportedPart:
-    if not storage.is_file(storage.join(plan.staging, _MARKER)):
-        raise DataprepError(
-            f"A worker can't see {plan.staging}. Export to storage that all machines share, "
-            "such as s3://."
-        )
+def _part_names(groups: Sequence[TaskGroup], format: TableFormat) -> list[str]:
+    """Name each group's file in an export folder. Each split's parts are numbered from 0."""
+    numbers: Counter[str | None] = Counter()
+    names = []
+    for split, _ in groups:
+        name = f"part-{numbers[split]:05d}.{format.name}"
+        names.append(f"{split}/{name}" if split else name)
+        numbers[split] += 1
+    return names
+
+
+def _write_part(plan: _ExportPlan, part: tuple[str, TaskGroup]) -> _ExportedPart:
+    name, group = part
+    plan.draft.check_visible("Export to storage that all machines share, such as s3://.")
 
     def batches() -> Iterator[pa.RecordBatch]:
         for task in group.tasks:
@@ -162,84 +237,41 @@ def _write_part(plan: _ExportPlan, group: TaskGroup) -> _ExportedPart:
                 yield batch
             check_count(task, count)
 
-    # Attempts at one part may overlap, so each has a name of its own.
-    path = storage.join(plan.staging, os.urandom(8).hex())
-    not_finite: Counter[str] = Counter()
-    with storage.open_write(path) as file:
-        if plan.encoding.format == "parquet":
-            _write_parquet(file, plan.schema, batches())
-        elif plan.encoding.format == "arrow":
-            with pa.ipc.new_stream(file, plan.rows.schema) as stream:
-                for batch in batches():
-                    stream.write_batch(batch)
-        else:
-            codec = plan.encoding.codec
-            with pa.output_stream(file, codec) if codec else contextlib.nullcontext(file) as stream:
-                for batch in batches():
-                    stream.write(json_lines(batch, not_finite).data)
-    if plan.encoding.format != "arrow":
-        storage.sync(path)
-    return _ExportedPart(path, group.records, not_finite)
+    # Attempts at one part may overlap, so each has a file of its own.
+    path = f"{plan.draft.new_path()}-{name.replace('/', '-')}"
+    return _ExportedPart(path, write_table(path, plan.format, plan.schema, batches()))
 
 
-def _write_parquet(file: BinaryIO, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    held: list[pa.RecordBatch] = []
-    size = 0
-    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        for batch in batches:
-            held.append(batch)
-            size += batch.nbytes
-            if size >= _ROW_GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(held, schema))
-                held, size = [], 0
-        if held:
-            writer.write_table(pa.Table.from_batches(held, schema))
+def _join(plan: _ExportPlan, format: TableFormat, parts: Iterator[str], count: int) -> str:
+    """Join the parts into one file of the draft as they come, and return its path."""
+    if count == 1:
+        (only,) = parts
+        return only
+
+    def consume() -> Iterator[str]:
+        for part in parts:
+            yield part
+            plan.draft.remove_file(part)
+
+    whole = plan.draft.new_path()
+    if plan.format == ARROW_STREAM:
+        batches = (batch for part in consume() for batch in read_stream(part))
+        write_table(whole, format, plan.schema, batches)
+        return whole
+    with storage.open_write(whole) as file:
+        for part in consume():  # Compressed streams can be joined end to end too.
+            with storage.open_read(part) as content:
+                shutil.copyfileobj(content, file, 4 << 20)
+    return whole
 
 
-def _commit(
-    destination: Destination, plan: _ExportPlan, groups: list[TaskGroup], parts: Iterator[str]
-) -> list[str]:
-    """Publish the parts, and give the paths of the files. One file is joined as they come."""
-    if not destination.is_file:
-        numbers: Counter[str | None] = Counter()
-        staged = {}
-        for group, path in zip(groups, parts, strict=True):
-            name = f"part-{numbers[group.split]:05d}.{plan.encoding.format}"
-            staged[f"{group.split}/{name}" if group.split else name] = path
-            numbers[group.split] += 1
-        destination.commit_folder(staged)
-        return [storage.join(destination.path, name) for name in staged]
-    if len(groups) == 1:
-        (whole,) = parts
-    else:
-        whole = storage.join(plan.staging, "whole")
-        with storage.open_write(whole) as file:
-            if plan.encoding.format == "arrow":
-                streams = map(pa.ipc.open_stream, _consumed(parts))
-                _write_parquet(file, plan.schema, (batch for one in streams for batch in one))
-            else:  # Compressed streams can be joined end to end too.
-                for part in _consumed(parts):
-                    shutil.copyfileobj(part, file, 4 << 20)
-        storage.sync(whole)
-    destination.commit_file(whole)
-    return [destination.path]
-
-
-def _consumed(paths: Iterable[str]) -> Iterator[BinaryIO]:
-    """Each file, open, and removed once the next is asked for."""
-    for path in paths:
-        with storage.open_read(path) as file:
-            yield file
-        storage.remove(path)
-
-
-def _warn(destination: Destination, splits: set[str | None], not_finite: dict[str, int]) -> None:
+def _warn(path: str, mixed_splits: set[str | None], not_finite: Mapping[str, int]) -> None:
     warn = logging.getLogger("dataprep").warning
-    if destination.is_file and len(splits) > 1:
+    if len(mixed_splits) > 1:
         warn(
             "%s holds the splits %s together. To keep them apart, export to a folder, or name "
             "one split's folder as the data.",
-            *(destination.path, ", ".join(sorted(filter(None, splits)))),
+            *(path, ", ".join(sorted(filter(None, mixed_splits)))),
         )
     for name, count in not_finite.items():
         warn(

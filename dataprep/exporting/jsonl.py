@@ -37,20 +37,20 @@ _NOT_FINITE = {"nan": '"NaN"', "-nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-
 
 
 def json_lines(batch: pa.RecordBatch, not_finite: Counter[str]) -> np.ndarray:
-    """The bytes of one line for each row. NaN and infinite values are counted, by column."""
+    """Encode each row as a line, and count NaN and infinite values in `not_finite`."""
     fields = [
-        (name, _Column(name, not_finite).json(values))
+        (name, _JsonColumn(name, not_finite).json(values))
         for name, values in zip(batch.schema.names, batch.columns, strict=True)
     ]
     return bytes_of(_joined(*_members(fields), "\n"))[0]
 
 
-class _Column:
+class _JsonColumn:
     def __init__(self, name: str, not_finite: Counter[str]) -> None:
         self._name, self._not_finite = name, not_finite
 
     def json(self, values: pa.Array) -> pa.Array:
-        """Each value as JSON text."""
+        """Encode each value as JSON text."""
         text = self._json_or_null(values)
         return pc.coalesce(text, _scalar("null")) if text.null_count else text
 
@@ -105,7 +105,7 @@ class _Column:
         )
 
     def _floats(self, values: pa.Array) -> pa.Array:
-        """The shortest digits that give the value back, with a point that keeps it a float."""
+        """Write the shortest digits that give each value back, with a point to keep it a float."""
         text = pc.replace_substring_regex(values.cast(_TEXT), r"^(-?\d+)$", r"\1.0")
         if count := pc.is_finite(values).false_count:
             self._not_finite[self._name] += count
@@ -148,12 +148,12 @@ def _where_valid(values: pa.Array, text: pa.Array) -> pa.Array:
 
 
 def _joined(*parts: str | pa.Array) -> pa.Array:
-    """Row by row. A row that is null in any part is null."""
+    """Concatenate the parts row by row. A row that is null in any part is null."""
     arguments = (_scalar(part) if isinstance(part, str) else part for part in (*parts, ""))
     return pc.binary_join_element_wise(*arguments)
 
 
 def _scalar(text: str) -> pa.Scalar:
-    """`pyarrow.scalar` would import pandas."""
+    """Make a text scalar without `pyarrow.scalar`, which would import pandas."""
     data = text.encode()
     return binary_array(data, [0, len(data)]).view(_TEXT)[0]

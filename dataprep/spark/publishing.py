@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataprep.conversion.job import Job, TaskResult
 from dataprep.conversion.publishing import commit
 from dataprep.conversion.publishing.driver import Driver
+from dataprep.conversion.publishing.locking import BusyError
 from dataprep.conversion.publishing.staging import staged
 from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress
 from dataprep.runtime.engines import Engine
 from dataprep.summary import ConvertResult
-from readers.io import storage
 from readers.schema import Schema
 
 
@@ -43,5 +43,6 @@ def publish(
                 return driver.commit(results, {}, None, declared, allow_repeat=allow_repeat)
         except BaseException:
             if not commit.is_pending(output):  # No later job could resume from these parts.
-                storage.remove_tree(staging.folder)
+                with contextlib.suppress(BusyError):
+                    staging.clear()
             raise

@@ -17,9 +17,11 @@ _SERVER_OPTIONS = ("endpoint", "endpoint_url", "account_name")
 _live: list[weakref.ref[Access]] = []
 
 
-class Cache(Protocol):
+class FileCache(Protocol):
+    """What `storage` needs of a `cache.Cache`, which itself reads through `storage`."""
+
     def open(self, path: str, *, buffered: bool) -> BinaryIO | None:
-        """The remote file, read through the cache. None if it is one that must not be cached."""
+        """Open a remote file through the cache, or return None if it must not be cached."""
 
 
 class Access:
@@ -33,7 +35,7 @@ class Access:
         self,
         locations: Iterable[str | os.PathLike[str]],
         storage_options: Mapping[str, Any] | None = None,
-        cache: Cache | None = None,
+        cache: FileCache | None = None,
     ) -> None:
         if not isinstance(storage_options, Mapping | None):
             raise DataprepError("storage_options must be a dict of options for the store's client.")
@@ -50,7 +52,7 @@ class Access:
         self._register()
 
     def _rival(self) -> str | None:
-        """One of our URLs that other settings send to another server."""
+        """Find one of our URLs that another live `Access` sends to a different server."""
         for other in live():
             both = self.storage_options and other.storage_options
             if both and _server(self.storage_options) != _server(other.storage_options):
@@ -71,18 +73,18 @@ class Access:
         return f"Access({self.urls})"  # The options may be credentials.
 
 
-def _server(options: Mapping[str, Any]) -> list[Any]:
+def _server(options: Mapping[str, Any]) -> list[str | None]:
     merged = {**options, **options.get("client_kwargs", {})}
     return [merged.get(name) for name in _SERVER_OPTIONS]
 
 
 def live() -> list[Access]:
-    """All the settings of this process. A job that holds this list gives them to its workers."""
+    """List all the settings of this process. A job that holds the list passes them to workers."""
     return [access for reference in list(_live) if (access := reference()) is not None]
 
 
 def setting(url: str, name: str) -> Any:
-    """The `storage_options` or the `cache` for a URL, or None."""
+    """Return the setting `name` ("storage_options" or "cache") that applies to a URL, or None."""
     best, nearest = None, 0
     root = urls.root_of(url)
     for access in live():

@@ -17,7 +17,8 @@ Result = TypeVar("Result")
 
 def run_in_threads(action: Callable[[Item], object], items: Iterable[Item]) -> None:
     """Call `action` on each item, several at a time, to hide the wait for a disk or a store."""
-    collections.deque(map_ahead(action, list(items)), maxlen=0)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        list(threads.map(action, items))
 
 
 def map_ahead(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

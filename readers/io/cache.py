@@ -1,7 +1,7 @@
 """A folder that keeps ranges of remote files, for all the processes of a machine.
 
-    DIR/v1/GROUP/URL-VERSION/OFFSET-SIZE     a range's bytes, then their CRC-32
-    DIR/v1/usage                             the bytes held; its lock orders all changes
+    DIR/dataprep-cache-1/GROUP/URL-VERSION/OFFSET-SIZE    a range's bytes, then their CRC-32
+    DIR/dataprep-cache-1/.usage                           the bytes held, and the cache's lock
 
 The names are hashes. A file that is overwritten has a new version, so old ranges are never served
 for it. A range that fails its checksum is fetched again, so a kill or a power cut does no harm.
@@ -20,16 +20,17 @@ import io
 import itertools
 import logging
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from zlib_ng import zlib_ng
 
 from readers.errors import DataprepError
-from readers.io import storage
+from readers.io import owned, storage
 from readers.options import parse_size
 
 log = logging.getLogger("dataprep")
@@ -37,8 +38,10 @@ log = logging.getLogger("dataprep")
 Range = tuple[int, int]  # An offset and a size.
 Fetch = Callable[[int, int], bytes]
 
-_LAYOUT = "v1"
+_LAYOUT = "dataprep-cache-1"
 _WHOLE = "whole"
+_FILE_FOLDER = re.compile(r"[0-9a-f]{24}/[0-9a-f]{24}-[0-9a-f]{24}")
+_RANGE_FILE = re.compile(rf"[0-9]+-[0-9]+|{_WHOLE}")
 _CRC_BYTES = 4
 _PAGE_BYTES = 1 << 20
 _SECONDS_BETWEEN_SWEEPS = 60
@@ -53,7 +56,7 @@ class Key(NamedTuple):
 
 
 class Cache:
-    """`size` is the most that it holds: by default, half of the room that the disk has for it."""
+    """A cache in `directory` of at most `size` bytes: by default, half of the disk's room."""
 
     def __init__(self, directory: str | os.PathLike[str], size: int | str | None = None) -> None:
         if "://" in os.fspath(directory):
@@ -64,7 +67,7 @@ class Cache:
         self._next_sweep = 0.0
         self._checked = self._warned = False
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            self._make_root()
         except OSError as error:
             raise DataprepError(
                 f"cache_dir {os.fspath(directory)} can't be made ({error.strerror}). "
@@ -72,7 +75,7 @@ class Cache:
             ) from None
 
     def read(self, key: Key, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | memoryview]:
-        """The bytes of adjacent ranges. Each run of those not held is one call of `fetch`."""
+        """Read adjacent ranges. Each run of ranges that the cache lacks is one call of `fetch`."""
         folder = self._folder(key)
         paths = [folder / f"{offset}-{size}" for offset, size in ranges]
         held = list(map(_load, paths))
@@ -92,22 +95,27 @@ class Cache:
         return found
 
     def get(self, key: Key) -> bytes | None:
-        """What was `put` under a key, if it is still held."""
+        """Return what was `put` under a key, or None if it is no longer held."""
         if (data := _load(self._folder(key) / _WHOLE)) is None:
             return None
         self._keep(self._folder(key), {})
         return bytes(data)
 
     def put(self, key: Key, data: bytes) -> None:
+        """Keep `data` under a key, if there is room."""
         self._keep(self._folder(key), {self._folder(key) / _WHOLE: data})
 
     def open(self, path: str, *, buffered: bool) -> BinaryIO | None:
-        """A remote file, read through the cache. None if its store can't tell versions apart."""
+        """Open a remote file through the cache, or return None if its store has no stamps."""
         info = storage.info(path)
         if not info.stamp:
             return None
-        file: Any = storage.RangeFile(_Pages(self, info).read, info.size)
-        return io.BufferedReader(file, 4 * _PAGE_BYTES) if buffered else file
+        file = storage.RangeFile(_Pages(self, info).read, info.size)
+        return io.BufferedReader(file, 4 * _PAGE_BYTES) if buffered else cast(BinaryIO, file)
+
+    def _make_root(self) -> None:
+        if not (self._root / owned.MARKER).exists():
+            owned.make_work_folder(str(self._root))
 
     def _folder(self, key: Key) -> Path:
         return self._root / _hash(key.group) / f"{_hash(key.url)}-{_hash(key.version)}"
@@ -146,7 +154,7 @@ class Cache:
         # Counted first, so that a kill leaves the count too high, which the next sweep corrects.
         if not path.exists():
             usage.set(usage.bytes + len(data) + _CRC_BYTES)
-        with open(draft := self._root / "draft", "wb") as file:
+        with open(draft := self._root / ".draft", "wb") as file:
             file.write(data)
             file.write(_checksum(path, data))
         os.replace(draft, path)
@@ -166,23 +174,30 @@ class Cache:
         self._next_sweep = time.monotonic() + _SECONDS_BETWEEN_SWEEPS * (usage.bytes > room)
 
     def _files(self) -> list[Path]:
-        """The folder of each remote file, least recently used first."""
-        return sorted(self._root.glob("*/*-*"), key=lambda file: file.stat().st_mtime_ns)
+        """List the folder of each remote file, least recently used first."""
+        folders = (
+            folder
+            for folder in self._root.glob("*/*-*")
+            if _FILE_FOLDER.fullmatch(f"{folder.parent.name}/{folder.name}")
+            and not (folder.is_symlink() or folder.parent.is_symlink())
+        )
+        return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns)
 
     def _evict(self, usage: _Usage, files: list[Path], most: int) -> None:
         for file in files:
             if usage.bytes <= most:
                 return
-            size = _bytes_in(file)
-            shutil.rmtree(file)
-            usage.set(max(usage.bytes - size, 0))
-            with contextlib.suppress(OSError):  # The group has other files.
-                file.parent.rmdir()
+            ranges = _ranges_in(file)
+            names = [f"{file.parent.name}/{file.name}/{name}" for name in ranges]
+            owned.remove_files(str(self._root), names)
+            usage.set(max(usage.bytes - sum(ranges.values()), 0))
+            for folder in (file, file.parent):
+                storage.remove_empty_folder(str(folder))
 
     @contextlib.contextmanager
     def _usage(self) -> Iterator[_Usage]:
-        self._root.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o666)
+        self._make_root()  # The user may have emptied the cache meanwhile.
+        descriptor = os.open(self._root / ".usage", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             usage = _Usage(descriptor)
@@ -237,7 +252,7 @@ class _Pages:
 
 
 def open_cache(cache_dir: str | os.PathLike[str] | None, size: int | str | None) -> Cache | None:
-    """The cache that the options `cache_dir` and `cache_size` ask for, if any."""
+    """Open the cache that the options `cache_dir` and `cache_size` ask for, if any."""
     if cache_dir is None and size is not None:
         raise DataprepError("cache_size needs cache_dir, the folder to keep the data in.")
     return None if cache_dir is None else Cache(cache_dir, size)
@@ -248,7 +263,7 @@ def _hash(text: str) -> str:
 
 
 def _checksum(path: Path, data: bytes | memoryview) -> bytes:
-    """It covers the range's name too, so that one range can't pass for another."""
+    """Compute a range's CRC, with its name, so that one range can't pass for another."""
     named = zlib_ng.crc32(f"{path.parent.name}/{path.name}".encode())
     return zlib_ng.crc32(data, named).to_bytes(_CRC_BYTES, "little")
 
@@ -267,6 +282,11 @@ def _touch(folder: Path) -> None:
     os.utime(folder, ns=(time.time_ns(),) * 2)
 
 
-def _bytes_in(folder: Path) -> int:
+def _ranges_in(folder: Path) -> dict[str, int]:
+    """Return the size of each range that a remote file's folder holds, by the range's name."""
     with os.scandir(folder) as entries:
-        return sum(entry.stat().st_size for entry in entries)
+        return {one.name: one.stat().st_size for one in entries if _RANGE_FILE.fullmatch(one.name)}
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(_ranges_in(folder).values())

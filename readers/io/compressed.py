@@ -10,13 +10,16 @@ import lzma
 import re
 import sys
 import threading
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from zlib_ng import gzip_ng, zlib_ng
 
 from readers.errors import DataprepError, corrupt
 from readers.io import storage
 from readers.io.limits import INFLATION_ALLOWANCE_BYTES, MAX_INFLATION_RATIO
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 # A zstd file may open with a skippable frame, as those of pzstd do.
 _MAGIC = re.compile(
@@ -41,13 +44,13 @@ START = Entry(0, 0)
 
 
 def compression_of(head: bytes) -> str | None:
-    """One of gzip, bz2, xz and zstd, from a file's first ten bytes."""
+    """Recognise gzip, bz2, xz or zstd by a file's first ten bytes, or return None."""
     match = _MAGIC.match(head)
     return match.lastgroup if match else None
 
 
 def inflate_head(head: bytes, size: int) -> bytes:
-    """The first `size` bytes of a gzip or zlib stream; nothing if it isn't one."""
+    """Inflate the first `size` bytes of a gzip or zlib stream. Other bytes give nothing."""
     try:
         return zlib_ng.decompressobj(_GZIP_OR_ZLIB).decompress(head, size)
     except zlib_ng.error:
@@ -55,6 +58,7 @@ def inflate_head(head: bytes, size: int) -> bytes:
 
 
 def check_inflation(path: str, stored: int, inflated: int) -> None:
+    """Refuse a file whose first `stored` bytes have inflated past the limit."""
     if inflated > max(INFLATION_ALLOWANCE_BYTES, MAX_INFLATION_RATIO * stored):
         raise DataprepError(
             f"{path} inflates to over {MAX_INFLATION_RATIO} times its size, as a decompression "
@@ -65,9 +69,9 @@ def check_inflation(path: str, stored: int, inflated: int) -> None:
 def inflate(
     file: BinaryIO, name: str, start: Entry = START, entries: list[Entry] | None = None
 ) -> BinaryIO:
-    """The content of an open file, inflated if it is compressed. Closing it closes the file.
+    """Wrap an open file so that it is inflated if compressed. Closing the result closes `file`.
 
-    `entries`, given as `[START]`, gains places that can be a later call's `start`.
+    If `entries` is given as `[START]`, reading adds places that can be a later call's `start`.
     """
     compression = compression_of(storage.read_at(file, 0, 10))
     file.seek(start.stored)
@@ -82,15 +86,18 @@ def inflate(
 class _Inflating(io.RawIOBase):
     """Reads `stream`, which inflates `file`, and names the place of any damage."""
 
-    def __init__(self, stream: Any, file: BinaryIO, name: str, position: int = 0) -> None:
+    def __init__(
+        self, stream: BinaryIO | _Streams, file: BinaryIO, name: str, position: int = 0
+    ) -> None:
         self._stream, self._file, self._name, self._position = stream, file, name, position
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        view = memoryview(buffer).cast("B")
         try:
-            data = self._stream.read(min(len(buffer), _STEP_BYTES))
+            data = self._stream.read(min(len(view), _STEP_BYTES))
         except (EOFError, OSError, zlib_ng.error) as error:
             if getattr(error, "errno", None):
                 raise
@@ -98,7 +105,7 @@ class _Inflating(io.RawIOBase):
             raise corrupt(self._name, self._file.tell(), problem) from None
         self._position += len(data)
         check_inflation(self._name, self._file.tell(), self._position)
-        buffer[: len(data)] = data
+        view[: len(data)] = data
         return len(data)
 
     def tell(self) -> int:
@@ -110,7 +117,7 @@ class _Inflating(io.RawIOBase):
 
 
 def new_inflater(compression: str) -> tuple[Any, type[Exception]]:
-    """A decompressor of one bzip2, xz or zstd stream, and the error that it raises for damage."""
+    """Make a decompressor for one bzip2, xz or zstd stream, and name its error for damage."""
     if compression == "bz2":
         return bz2.BZ2Decompressor(), OSError
     if compression == "xz":
@@ -183,11 +190,11 @@ class DeflatedFile:
         self._latest = self._marks[0]
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[DeflatedFile], tuple[str]]:
         return DeflatedFile, (self._path,)
 
     def read_at(self, file: BinaryIO, offset: int, size: int) -> bytes:
-        """`size` inflated bytes from `offset`; fewer only at the end."""
+        """Read `size` inflated bytes from `offset`. Fewer come back only at the end."""
         with self._lock:
             mark = self._marks[bisect.bisect(self._marks, offset, key=lambda m: m.inflated) - 1]
             if mark.inflated < self._latest.inflated <= offset:

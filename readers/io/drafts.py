@@ -41,11 +41,11 @@ class Draft:
         owned.make_work_folder(self.path)
 
     @classmethod
-    def for_target(cls, target: str) -> Self:
-        """Make a draft beside `target`, or inside it if only `target` can be written to."""
+    def for_folder(cls, target: str) -> Self:
+        """Make a draft beside the folder `target`, or inside one that could not be swapped."""
         parent = storage.parent(target)
-        is_confined = storage.is_folder(target) and (
-            storage.is_remote(target) or os.path.ismount(target) or not os.access(parent, os.W_OK)
+        is_confined = storage.is_remote(target) or (
+            os.path.isdir(target) and (os.path.ismount(target) or not os.access(parent, os.W_OK))
         )
         return cls(target if is_confined else parent, storage.basename(target))
 
@@ -97,8 +97,8 @@ class Draft:
         target: str,
         *,
         marker: str,
+        record: str | None,
         replaces: Collection[str] = (),
-        record: bool = True,
         check: Callable[[], None] = lambda: None,
     ) -> None:
         """Put files of the draft into the folder `target`, which is whole while it has `marker`.
@@ -107,38 +107,40 @@ class Draft:
             files: The path in the draft of each file, by its relative path in `target`.
             target: The folder, which may be missing.
             marker: The one of `files` that is placed last.
+            record: The name under which to leave a record of the files in `target`, if any.
             replaces: The relative paths in `target` that are ours and that go.
-            record: Whether to leave an `owned.RECORD` of the files in `target`.
             check: Called before each change. It raises if the output is no longer this job's.
         """
         owned.check_inside(target, [*files, *replaces])
-        present = set(owned.list_entries(target))
-        if taken := present.intersection(files).difference(replaces):
-            raise DataprepError(
-                f"{storage.join(target, min(taken))} is in the way, and is not dataprep's. "
-                "Move it away."
-            )
+        owned.check_free(target, files.keys() - replaces)
         run_in_threads(storage.sync, files.values())
-        if _can_swap(target) and present <= {*replaces, owned.RECORD}:
+        if _can_swap(target) and set(owned.list_entries(target)) <= {*replaces, record}:
             whole = self.new_path()
             files = _assemble(files, whole, record)
             check()
             if _swap(whole, target):
                 storage.sync(storage.parent(target))
                 return
-        self._publish_in_place(files, target, marker, replaces, record, check)
+        try:
+            self._publish_in_place(files, target, marker, record, replaces, check)
+        except BaseException as error:
+            if self._is_only_copy:
+                error.add_note(
+                    f"{target} is half replaced. The new files are kept in {self.path} until the "
+                    "same command is run again."
+                )
+            raise
 
     def _publish_in_place(
         self,
         files: Mapping[str, str],
         target: str,
         marker: str,
+        record: str | None,
         replaces: Collection[str],
-        record: bool,
         check: Callable[[], None],
     ) -> None:
         overwrites = any(name in files for name in replaces if name != marker)
-        drafts = self.path if self._parent == target else None
 
         def place(name: str) -> None:
             check()
@@ -146,7 +148,7 @@ class Draft:
 
         check()
         if record:
-            owned.write_record(target, [*files, *replaces], drafts=drafts)
+            owned.write_record(target, record, [*files, *replaces])
         self._is_only_copy = overwrites
         owned.remove_files(target, {marker}.intersection(replaces))
         folders = _make_parents(target, files)
@@ -156,21 +158,21 @@ class Draft:
             owned.remove_files(target, stale)
             owned.remove_empty_folders(target, stale)
             if record:
-                owned.write_record(target, files, drafts=drafts)
+                owned.write_record(target, record, files)
         run_in_threads(storage.sync, folders)
         place(marker)
         storage.sync(target)
         self._is_only_copy = False
 
 
-def _assemble(files: Mapping[str, str], folder: str, record: bool) -> dict[str, str]:
+def _assemble(files: Mapping[str, str], folder: str, record: str | None) -> dict[str, str]:
     """Move local files into a new folder under their final names, and return their new paths."""
     folders = _make_parents(folder, files)
     moved = {name: storage.join(folder, name) for name in files}
     for name, source in files.items():
         os.rename(source, moved[name])
     if record:
-        owned.write_record(folder, files)
+        owned.write_record(folder, record, files)
     run_in_threads(storage.sync, folders)
     return moved
 

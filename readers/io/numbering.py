@@ -26,7 +26,7 @@ def check_numbering(paths: Iterable[str], pattern: str | None = None) -> None:
 
 
 def warn_of_gaps(paths: list[str]) -> None:
-    """The same for files that were named one by one: a shell may have expanded a glob."""
+    """Warn of a gap among files that were named one by one, as when a shell expands a glob."""
     if len(paths) > 1:
         for path in itertools.islice(_gaps(paths), 1):
             if not storage.is_file(path):

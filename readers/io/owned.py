@@ -2,8 +2,8 @@
 
 There are two kinds of proof that a file is ours:
 
-- A record lists it: a manifest, a checkpoint's index, or the `RECORD` that `write_record` leaves in
-  a folder. `remove_files` and `place_file` take such names.
+- A record lists it: a manifest, a checkpoint's index, or the hidden file that `write_record`
+  leaves in a folder. `remove_files` and `place_file` take such names.
 - It lies in a work folder, which we made for our own use and which holds a `MARKER`.
   `remove_tree` takes such a folder.
 
@@ -23,7 +23,6 @@ from readers.io import storage
 from readers.io.ahead import run_in_threads
 
 MARKER = ".dataprep-work"
-RECORD = ".dataprep-files"
 RECORD_VERSION = 1
 
 
@@ -97,35 +96,49 @@ def remove_tree(folder: str, *, proof: str | None = None) -> None:
     storage.remove_empty_folder(folder)
 
 
-def read_record(folder: str) -> list[str] | None:
-    """Return the relative paths that the folder's record lists, or None if it has no record."""
-    path = storage.join(folder, RECORD)
+def read_record(folder: str, record: str) -> list[str] | None:
+    """Return the relative paths that the folder's record lists, or None if it has no record.
+
+    `record` is the record's file name. Each kind of output has its own, such as `.dataprep-export`.
+    """
+    path = storage.join(folder, record)
     try:
-        record = json.loads(storage.read_bytes(path))
-        check_version(path, record["version"], RECORD_VERSION)
-        return [str(name) for name in record["files"]]
+        stored = json.loads(storage.read_bytes(path))
+        check_version(path, stored["version"], RECORD_VERSION)
+        return [str(name) for name in stored["files"]]
     except (*storage.NO_SUCH_FILE, ValueError, LookupError, TypeError):
         return None
 
 
-def write_record(folder: str, names: Iterable[str], *, drafts: str | None = None) -> None:
+def write_record(folder: str, record: str, names: Iterable[str]) -> None:
     """Record that these relative paths in `folder` are ours. Do so before writing them."""
-    record = {"version": RECORD_VERSION, "files": sorted(set(names))}
+    stored = {"version": RECORD_VERSION, "files": sorted(set(names))}
     storage.make_folder(folder)
-    path = storage.join(folder, RECORD)
-    storage.write_atomically(path, json.dumps(record, indent=1).encode(), drafts=drafts)
+    storage.write_atomically(storage.join(folder, record), json.dumps(stored, indent=1).encode())
 
 
-def remove_published(folder: str, names: Collection[str]) -> None:
-    """Delete the listed files of a published folder, and the folder if nothing else is in it.
+def remove_published(folder: str, record: str, names: Collection[str], *, marker: str) -> None:
+    """Delete the files that a folder's record lists, and the folder if nothing else is in it.
 
-    The files go in the order given, and the record last, so that a kill leaves the proof.
+    `marker`, which says that the folder is whole, goes first. The record goes last, so that a kill
+    leaves the proof.
     """
-    check_inside(folder, names)
-    for name in (*names, RECORD):
-        storage.remove(storage.join(folder, name))
+    for some in ([marker], set(names) - {marker}, [record]):
+        remove_files(folder, some)
     remove_empty_folders(folder, names)
     storage.remove_empty_folder(folder)
+
+
+def check_free(folder: str, names: Iterable[str]) -> None:
+    """Refuse if `folder` has anything under one of these relative paths, which are not ours yet."""
+    wanted = {storage.join(folder, name) for name in names}
+    for parent in sorted(set(map(storage.parent, wanted))):
+        for name in sorted(storage.names_in(parent)):
+            if (path := storage.join(parent, name)) in wanted:
+                raise OutputExistsError(
+                    f"{path} is in the way, and dataprep has no record of writing it. Move it "
+                    "away, or choose another output."
+                )
 
 
 def check_only_ours(folder: str, is_ours: Callable[[str], object], writer: str) -> list[str]:

@@ -6,10 +6,11 @@ import contextlib
 import fcntl
 import glob
 import os
-import shutil
 import subprocess
 import tempfile
 import weakref
+
+from readers.io import owned
 
 _PREFIX = "dataprep-scratch-"
 # Nothing is ever written to its input, which ends when the folder's owner does, however it dies.
@@ -26,6 +27,7 @@ class Scratch:
         return Scratch, ()
 
     def __call__(self) -> str:
+        """Return a new path in the folder, which is made at the first call."""
         if self._folder is None:
             self._folder = self._make_folder()
         return os.path.join(self._folder, os.urandom(8).hex())
@@ -43,13 +45,15 @@ class Scratch:
         lock = os.open(folder, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Some disks have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
+        owned.make_work_folder(folder)  # Only now may another job ask whether it is abandoned.
         weakref.finalize(self, _remove, folder, lock, janitor, os.getpid())
         return folder
 
 
 def _remove(folder: str, lock: int, janitor: subprocess.Popen[bytes], owner: int) -> None:
     if os.getpid() == owner:  # A forked loader worker must not take it from the others.
-        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            owned.remove_tree(folder)
         os.close(lock)
         janitor.kill()
         janitor.communicate()
@@ -59,9 +63,8 @@ def _remove_abandoned() -> None:
     """Remove the folders of jobs that died together with their janitors."""
     for folder in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{_PREFIX}*")):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            # An empty one may be so new that its owner hasn't locked it yet.
-            if os.listdir(folder):
+            if os.path.exists(os.path.join(folder, owned.MARKER)):
                 lock = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+                owned.remove_tree(folder)

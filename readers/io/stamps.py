@@ -13,7 +13,7 @@ _SECOND = 10**9
 
 
 def stamp_of(file: storage.FileInfo) -> int:
-    """A positive 63-bit number that stays the same only while the file does.
+    """Compute a positive 63-bit number that stays the same only while the file does.
 
     Size and modification time aren't enough, since `cp -p`, `tar x` and `mv` can put other bytes
     behind both. So a local file's inode and its time of change, which no one can set, count too.

@@ -1,4 +1,7 @@
-"""Files by path or URL. Each function means the same on every store; `stores` makes it so."""
+"""Files by path or URL. Each function means the same on every store; `stores` makes it so.
+
+`remove`, `duplicate` and `publish` can destroy a file, so only `owned` calls them.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +54,7 @@ def _named(function: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[s
 
 @_named
 def info(path: str) -> FileInfo:
+    """Return a file's size and stamp."""
     return _store(path).info(path)
 
 
@@ -66,7 +70,7 @@ def is_folder(path: str) -> bool:
 
 @_named
 def expand(pattern: str) -> list[str]:
-    """The files and folders that a path or glob names, in natural order. None is an error."""
+    """List the files and folders that a path or glob names, in natural order, or raise if none."""
     if _store(pattern).kind(pattern) in ("file", "directory"):
         return [pattern]
     if not glob.has_magic(pattern):
@@ -78,7 +82,7 @@ def expand(pattern: str) -> list[str]:
 
 @_named
 def names_in(folder: str) -> list[str]:
-    """The names directly inside a folder; none if it is missing."""
+    """List the names directly inside a folder. A missing folder has none."""
     try:
         return _store(folder).names_in(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -87,13 +91,13 @@ def names_in(folder: str) -> list[str]:
 
 @_named
 def walk(folder: str) -> list[FileInfo]:
-    """Every file below a folder, hidden ones too, in natural order. Links are followed."""
+    """List every file below a folder, hidden ones too, in natural order. Links are followed."""
     return sorted(_store(folder).walk(folder), key=lambda file: natural_key(file.path))
 
 
 @_named
 def open_read(path: str, *, buffered: bool = True, size: int | None = None) -> BinaryIO:
-    """A seekable file. Unbuffered, a remote one fetches exactly what is asked for.
+    """Open a seekable file. If not `buffered`, a remote one fetches exactly what is asked for.
 
     `size`, where the caller knows it, spares a remote store the request for it.
     """
@@ -115,13 +119,16 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
 
 @_named
 def read_range(path: str, offset: int, size: int) -> bytes:
-    """Bytes that begin inside a file, in one request and past any cache. Short only at its end."""
+    """Read bytes that begin inside a file, in one request and without the cache.
+
+    Fewer than `size` come back only at the file's end.
+    """
     return _store(path).read_range(path, offset, size) if size else b""
 
 
 @_named
 def read_bytes(path: str) -> bytes:
-    """A whole file, past any cache."""
+    """Read a whole file, without the cache."""
     return _store(path).read_bytes(path)
 
 
@@ -135,9 +142,10 @@ def write_bytes(path: str, data: bytes) -> None:
 def write_atomically(
     path: str, data: bytes, *, durable: bool = True, drafts: str | None = None
 ) -> None:
-    """Readers see the old file or the new one, never a part. A durable one outlives a power cut.
+    """Write a file so that readers see the old content or the new, and never a part.
 
-    `drafts` is a folder on the same disk, where a kill may leave the half-written file.
+    A `durable` file outlives a power cut. `drafts` is a folder on the same disk, where a kill may
+    leave the half-written file.
     """
     _store(path).write_atomically(path, data, durable, drafts)
 
@@ -156,6 +164,7 @@ def sync(path: str) -> None:
 
 @_named
 def make_folder(path: str) -> None:
+    """Make a folder and those above it, but never a bucket."""
     _store(path).make_folder(path)
 
 
@@ -167,7 +176,7 @@ def duplicate(source: str, target: str) -> None:
 
 @_named
 def publish(source: str, target: str) -> None:
-    """`duplicate` for a source that nothing will read again, so a store may rename it.
+    """Duplicate a `source` that nothing will read again, so that a store may rename it instead.
 
     It can be repeated after a kill, as long as nothing removes `target` in between.
     """
@@ -186,10 +195,3 @@ def remove_empty_folder(folder: str) -> None:
     """Delete a folder if it is there and empty."""
     with contextlib.suppress(OSError):
         _store(folder).remove_empty_folder(folder)
-
-
-@_named
-def remove_tree(folder: str) -> None:
-    """Delete a folder and all in it, if it is there."""
-    with contextlib.suppress(FileNotFoundError):
-        _store(folder).remove_tree(folder)

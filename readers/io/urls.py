@@ -25,7 +25,7 @@ queries: dict[str, str] = {}
 
 
 def scheme_of(path: str) -> str:
-    """Such as "s3". It is empty for a local path."""
+    """Return a URL's scheme, such as "s3", or "" for a local path."""
     return match[1] if (match := _URL.match(path)) else ""
 
 
@@ -34,7 +34,7 @@ def is_remote(path: str) -> bool:
 
 
 def normalize(path: str | os.PathLike[str]) -> str:
-    """An absolute local path or a URL, without a trailing slash: the form that the rest takes.
+    """Return an absolute local path or a URL with no final slash, as all other functions expect.
 
     A web address loses its query, which may be a credential, so that no message or manifest can
     show it. The HTTP store puts it back for each request.
@@ -59,7 +59,7 @@ def normalize(path: str | os.PathLike[str]) -> str:
 
 
 def _without_hadoop_spelling(text: str) -> str:
-    """Hadoop and Spark write a URL that has no host with one slash."""
+    """Respell a URL that has one slash and no host, as Hadoop and Spark write it."""
     if match := re.match(r"file:(//(localhost(?=/))?|(?=/))", text, re.IGNORECASE):
         return text[match.end() :]
     if not (match := _ONE_SLASH.match(text)):
@@ -91,7 +91,7 @@ def _without_query(url: str) -> str:
 
 
 def with_query(name: str) -> str:
-    """The address to request, for a name that `normalize` gave."""
+    """Return the address to request, for a name that `normalize` gave."""
     if name not in queries:
         return name
     return f"{re.sub(r'://query-[0-9a-f]+@', '://', name, count=1)}?{queries[name]}"
@@ -102,12 +102,12 @@ def join(folder: str, *names: str) -> str:
 
 
 def root_of(path: str) -> str:
-    """The bucket or host of a URL, such as s3://bucket, or / for a local path."""
+    """Return the bucket or host of a URL, such as s3://bucket, or / for a local path."""
     return "/".join(path.split("/", 3)[:3]) if is_remote(path) else "/"
 
 
 def parent(path: str) -> str:
-    """The folder that holds `path`. A root is its own parent."""
+    """Return the folder that holds `path`. A root is its own parent."""
     root = root_of(path)
     return max(path.rpartition("/")[0], root, key=len)
 
@@ -127,13 +127,13 @@ def drafted_name(name: str) -> str | None:
     return match[1] if match else None
 
 
-def natural_key(path: str) -> list[Any]:
-    """Sorts part-2 before part-10."""
+def natural_key(path: str) -> tuple[list[str | int], str]:
+    """Return a sort key that puts part-2 before part-10."""
     runs: list[Any] = re.split("([0-9]+)", path)
     runs[1::2] = map(int, runs[1::2])
-    return [runs, path]
+    return runs, path
 
 
 def is_hidden(relative_path: str) -> bool:
-    """Whether a path is a tool's bookkeeping (`_SUCCESS`, `.x.crc`, `_temporary/`), not data."""
+    """Return True for a tool's bookkeeping (`_SUCCESS`, `.x.crc`, `_temporary/`), not data."""
     return any(name.startswith((".", "_")) for name in relative_path.split("/"))

@@ -21,7 +21,7 @@ __all__ = ["Destination", "Predicted", "Written", "open_destination"]
 def open_destination(
     output: str | os.PathLike[str] | None, *, processor: type | None = None, overwrite: bool = False
 ) -> Destination:
-    """The destination that `output` names or, with no `output`, the `processor` class."""
+    """Open the file or table that `output` names or, with no `output`, the `processor` class."""
     if output is None:
         if processor is None:
             raise DataprepError(

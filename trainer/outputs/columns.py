@@ -5,30 +5,32 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from readers.errors import DataprepError
 
 PREDICTION = "prediction"
 CLASS_NAME = "class_name"
 
+Outputs: TypeAlias = "np.ndarray | Mapping[str, Outputs] | list[Outputs] | tuple[Outputs, ...]"
+
 
 class Predicted(NamedTuple):
     """Some rows' outputs (an array, or a dict or list of arrays), with their keys and classes."""
 
-    values: Any
+    values: Outputs
     keys: pa.RecordBatch | None = None
     class_names: pa.Array | None = None
 
     def named_arrays(self) -> list[tuple[str, np.ndarray]]:
+        """List each output with the name of its column."""
         return list(_named_arrays(self.values, None))
 
     def to_batch(self) -> pa.RecordBatch:
-        """The keys, each output, and the class. An output with many values is a list."""
+        """Join the keys, each output and the class. An output with many values is a list column."""
         columns = [(name, _column(array)) for name, array in self.named_arrays()]
         if self.keys is not None:
             columns = [*zip(self.keys.schema.names, self.keys.columns, strict=True), *columns]
@@ -43,8 +45,8 @@ class Predicted(NamedTuple):
         return batch_of(columns)
 
 
-def class_names_of(names: Sequence[str], is_probability: bool, outputs: Any) -> pa.Array:
-    """The name of each row's likeliest class; null where its scores are NaN or it has no name.
+def class_names_of(names: Sequence[str], is_probability: bool, outputs: Outputs) -> pa.Array:
+    """Name each row's likeliest class, or give null if a score is NaN or the class has no name.
 
     `is_probability` says that a single score is the probability of the second of two classes.
     """
@@ -65,6 +67,7 @@ def class_names_of(names: Sequence[str], is_probability: bool, outputs: Any) -> 
 
 
 def batch_of(columns: Sequence[tuple[str, pa.Array]]) -> pa.RecordBatch:
+    """Make a batch of named columns, and refuse a name that is used twice."""
     for name, count in Counter(name for name, _ in columns).items():
         if count > 1:
             raise DataprepError(
@@ -74,15 +77,7 @@ def batch_of(columns: Sequence[tuple[str, pa.Array]]) -> pa.RecordBatch:
     return pa.record_batch(dict(columns))
 
 
-def spread(name: str, column: pa.Array) -> list[tuple[str, pa.Array]]:
-    """A column of equally long lists as `name_0`, `name_1`...; any other column as it is."""
-    if not pa.types.is_fixed_size_list(column.type):
-        return [(name, column)]
-    places = range(column.type.list_size)
-    return [pair for i in places for pair in spread(f"{name}_{i}", pc.list_element(column, i))]
-
-
-def _named_arrays(values: Any, name: str | None) -> Iterator[tuple[str, np.ndarray]]:
+def _named_arrays(values: Outputs, name: str | None) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(values, Mapping):
         for key, value in values.items():
             yield from _named_arrays(value, f"{name}.{key}" if name else str(key))

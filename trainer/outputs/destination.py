@@ -14,8 +14,9 @@ from trainer.outputs.columns import Predicted
 class Written:
     """What a commit made visible.
 
-    records: the number of rows; None where the destination can't tell.
-    escaped: for each CSV column, how many cells got a leading apostrophe.
+    Attributes:
+        records: The number of rows, or None where the destination can't tell.
+        escaped: For each CSV column, how many cells got a leading apostrophe.
     """
 
     records: int | None
@@ -27,7 +28,7 @@ class Destination(ABC):
 
     @abstractmethod
     def write_part(self, number: int, chunks: Iterable[Predicted], *, worker_id: int = 0) -> int:
-        """Store a part, in place of any earlier one of that number. Gives its row count."""
+        """Store a part in place of any earlier one of that number, and return its row count."""
 
     @abstractmethod
     def commit(self, numbers: Iterable[int]) -> Written:

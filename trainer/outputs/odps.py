@@ -10,17 +10,21 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from dataprep.exporting.csv import spread
+from dataprep.exporting.writer import read_stream
 from readers.errors import DataprepError
+from readers.io.drafts import Draft
 from readers.odps.address import Partition, parse_partition, parse_url
 from readers.odps.login import Login
 from readers.odps.service import Service
 from readers.odps.upload import TableUpload, column_definitions, create_table, find_table
-from trainer.outputs.columns import Predicted, batch_of, spread
+from trainer.outputs.columns import Predicted, batch_of
 from trainer.outputs.destination import Destination, Written
-from trainer.outputs.parts import PartFolder, read_stream, write_stream
+from trainer.outputs.parts import PartFolder, check_columns, write_predictions
 
 
 def open_table(url: str, overwrite: bool) -> Destination:
+    """Open the table or partition that an odps:// URL names, which need not exist yet."""
     address, query = parse_url(url, "mode")
     if len(query["partition"]) > 1:
         raise DataprepError(f"{address}: predictions go to one partition. Name just one.")
@@ -47,7 +51,7 @@ class _ExistingTable(Destination):
         # connection time out.
         with tempfile.TemporaryDirectory(prefix="dataprep-") as folder:
             path = os.path.join(folder, "part")
-            rows = write_stream(path, batches)
+            rows = write_predictions(path, batches).rows
             self._upload.write_block(number, lambda: read_stream(path))
         return rows
 
@@ -61,8 +65,10 @@ class _NewTable(Destination):
 
     def __init__(self, service: Service, partition: Partition, mode: str) -> None:
         self._service, self._partition, self._mode = service, partition, mode
+        self._draft = Draft(tempfile.gettempdir(), "dataprep-predictions")
+        os.chmod(self._draft.path, 0o700)  # Other users share the temporary folder.
         self._parts = PartFolder(
-            tempfile.mkdtemp(prefix="dataprep-"),
+            self._draft,
             f"Create {service.address} first, so that each worker can write to it.",
         )
 
@@ -87,20 +93,23 @@ class _NewTable(Destination):
         create_table(self._service, first.schema, self._partition)
         upload = TableUpload(self._service, self._service.describe(), self._partition, self._mode)
         for block, number in enumerate(numbers):
-            upload.write_block(block, functools.partial(self._read, number, upload))
+            upload.write_block(block, functools.partial(self._read, number, first.schema, upload))
         upload.commit(range(len(numbers)))
         self.discard()
         return Written(None)
 
     def discard(self) -> None:
-        self._parts.remove()
+        self._draft.discard()
 
-    def _read(self, number: int, upload: TableUpload) -> Iterator[pa.RecordBatch]:
-        return (_fitted(batch, upload) for batch in self._parts.read([number]))
+    def _read(
+        self, number: int, schema: pa.Schema, upload: TableUpload
+    ) -> Iterator[pa.RecordBatch]:
+        for batch in self._parts.read([number]):
+            yield _fitted(check_columns(schema, batch), upload)
 
 
 def _fitted(batch: pa.RecordBatch, upload: TableUpload) -> pa.RecordBatch:
-    """An output with several values fills the table's ARRAY column, or its `name_0`, `name_1`..."""
+    """Convert a batch to the table's columns. A list fills an ARRAY, or `name_0`, `name_1`..."""
     columns: list[tuple[str, pa.Array]] = []
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         columns += spread(name, column) if f"{name}_0".lower() in upload.names else [(name, column)]

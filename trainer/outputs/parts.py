@@ -1,84 +1,70 @@
-"""A scratch folder that keeps numbered parts, as Arrow streams, until they are committed."""
+"""Numbered parts of the predictions, which wait as Arrow streams until they are committed."""
 
 from __future__ import annotations
 
 import itertools
-import os
-import uuid
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 
 import pyarrow as pa
 
+from dataprep.exporting.writer import (
+    ARROW_STREAM,
+    TableCounts,
+    TableFormat,
+    read_stream,
+    write_table,
+)
 from readers.errors import DataprepError
 from readers.io import storage
-
-_MARK = "open"
+from readers.io.drafts import Draft
+from trainer.outputs.columns import PREDICTION
 
 
 class PartFolder:
-    def __init__(self, path: str, remedy: str) -> None:
-        """`remedy` is what to do when a worker is on a machine that doesn't have the folder."""
-        self.path, self._remedy = path, remedy
-        storage.make_folder(path)
-        storage.write_atomically(storage.join(path, _MARK), b"", durable=False)
+    """The parts in a draft. `remedy` says what to do when a worker's machine lacks the draft."""
+
+    def __init__(self, draft: Draft, remedy: str) -> None:
+        self._draft, self._remedy = draft, remedy
 
     def write(self, number: int, batches: Iterable[pa.RecordBatch]) -> int:
-        if not storage.is_file(storage.join(self.path, _MARK)):
-            raise DataprepError(f"This worker can't see the folder {self.path}. {self._remedy}")
+        """Store a part in place of any earlier one of that number, and return its row count."""
+        self._draft.check_visible(self._remedy)
         # Attempts at one part may overlap, so each has its own file until it is whole.
-        draft = storage.join(self.path, uuid.uuid4().hex)
+        attempt = self._draft.new_path()
         try:
-            rows = write_stream(draft, batches)
-            move(draft, self._file(number))
+            rows = write_predictions(attempt, batches).rows
+            self._draft.publish_file(attempt, self._path_of(number), durable=False)
         finally:
-            storage.remove(draft)
+            self._draft.remove_file(attempt)
         return rows
 
     def read(self, numbers: Iterable[int]) -> Generator[pa.RecordBatch, None, None]:
-        """The parts' batches in order. All have one schema."""
-        first = None
+        """Yield the batches of these parts, in the order of their numbers."""
         for number in sorted(set(numbers)):
-            if not storage.is_file(self._file(number)):
+            if not storage.is_file(self._path_of(number)):
                 raise DataprepError(
-                    f"Part {number} of the predictions is missing from {self.path}. Predict again."
+                    f"Part {number} of the predictions is missing from {self._draft.path}. "
+                    "Predict again."
                 )
-            for batch in read_stream(self._file(number)):
-                first = first or batch.schema
-                yield _like(first, batch)
+            yield from read_stream(self._path_of(number))
 
-    def remove(self) -> None:
-        storage.remove_tree(self.path)
-
-    def _file(self, number: int) -> str:
-        return storage.join(self.path, f"part-{number}.arrows")
+    def _path_of(self, number: int) -> str:
+        return storage.join(self._draft.path, f"part-{number}.arrows")
 
 
-def move(source: str, target: str) -> None:
-    if storage.is_remote(source):
-        storage.duplicate(source, target)
-        storage.remove(source)
-    else:
-        os.replace(source, target)
+def write_predictions(
+    path: str, batches: Iterable[pa.RecordBatch], format: TableFormat = ARROW_STREAM
+) -> TableCounts:
+    """Write batches to a table file. The first row settles the columns, which must not change."""
+    filled = (batch for batch in batches if batch.num_rows)
+    first = list(itertools.islice(filled, 1))
+    schema = first[0].schema if first else pa.schema({PREDICTION: pa.float32()})
+    checked = (check_columns(schema, batch) for batch in itertools.chain(first, filled))
+    return write_table(path, format, schema, checked)
 
 
-def write_stream(path: str, batches: Iterable[pa.RecordBatch]) -> int:
-    batches = (batch for batch in batches if batch.num_rows)
-    first = next(batches, None)
-    schema = pa.schema([]) if first is None else first.schema
-    rows = 0
-    with storage.open_write(path) as file, pa.ipc.new_stream(file, schema) as stream:
-        for batch in itertools.chain([] if first is None else [first], batches):
-            stream.write_batch(_like(schema, batch))
-            rows += batch.num_rows
-    return rows
-
-
-def read_stream(path: str) -> Iterator[pa.RecordBatch]:
-    with storage.open_read(path) as file:
-        yield from pa.ipc.open_stream(file)
-
-
-def _like(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
+def check_columns(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Return `batch`, unless its columns differ from those of the earlier predictions."""
     if batch.schema != schema:
         earlier, later = (
             ", ".join(f"{field.name}: {field.type}" for field in one)

@@ -1,7 +1,8 @@
 """Checkpoints, on a disk or in a store. Each is a folder that appears whole or not at all.
 
-OUTPUT/checkpoints/step-000000120/checkpoint.json    the version, the state, each file's CRC
-OUTPUT/checkpoints/step-000000120/*                  whatever the learner saved
+OUTPUT/checkpoints/step-000000120/checkpoint.json         the version, the state, each file's CRC
+OUTPUT/checkpoints/step-000000120/*                       whatever the learner saved
+OUTPUT/checkpoints/step-000000120/.dataprep-checkpoint    the files that are ours to remove
 
 In a store, a folder without its checkpoint.json is an upload or a removal that was cut short. There
 the folder's name ends in a random suffix, so no file is ever written twice: a chief that was cut
@@ -25,25 +26,29 @@ from typing import Any, NamedTuple
 from dataprep.conversion.publishing.locking import BusyError, locked
 from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError, check_version
-from readers.io import storage
+from readers.io import owned, storage
+from trainer import migrations
 from trainer.store import transfer
 
 VERSION = 2
 FOLDER = "checkpoints"
 INDEX = "checkpoint.json"
 MODEL = "model.keras"
+_RECORD = ".dataprep-checkpoint"
 _NAME = re.compile(r"step-(\d+)(-[0-9a-f]+)?")
 _LOCK_WAIT_SECONDS = 20
 _LEASE_WAIT_SECONDS = 120
 
 
 class Checkpoint(NamedTuple):
+    """A whole checkpoint: its folder, and the state that was saved with its files."""
+
     path: str
     state: dict[str, Any]
 
 
 class CheckpointStore:
-    """`keep` is how many checkpoints stay; 0 keeps all."""
+    """The checkpoints of one run's output. `keep` is how many stay, and 0 keeps all."""
 
     def __init__(self, output: str | os.PathLike[str], keep: int = 0) -> None:
         self.output = os.fspath(output)
@@ -54,7 +59,8 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps a second job out. Inside, `check_lock` raises if another has taken over."""
+        """Keep a second job out for the block, in which `check_lock` raises if one takes over."""
+        owned.check_inside(self.output, [f"{FOLDER}/{INDEX}"])
         storage.make_folder(self.folder)
         # The chief of a job that was just killed may need a moment to go. One on another machine
         # goes only when it finds that the rest of its job has.
@@ -72,31 +78,39 @@ class CheckpointStore:
             yield
 
     def save(self, step: int, state: dict[str, Any], write: Callable[[Path], None]) -> str:
-        """`write` puts the files into the local folder that it is given. Gives the new path."""
-        suffix = f"-{os.urandom(4).hex()}" if storage.is_remote(self.folder) else ""
-        path = storage.join(self.folder, f"step-{step:09d}{suffix}")
-        with transfer.draft_folder(self.folder) as draft:
-            write(draft)
-            files = {file.name: _checksum(str(file)) for file in sorted(draft.iterdir())}
+        """Save a checkpoint, remove those past `keep`, and return the new one's path.
+
+        `write` puts the learner's files into the local folder that it is given.
+        """
+        with transfer.local_draft(self.folder) as (draft, folder):
+            write(folder)
+            files = {file.name: _checksum(str(file)) for file in sorted(folder.iterdir())}
             content = json.loads(json.dumps({"files": files, "state": state}))
             index = {"version": VERSION, "digest": digest(content), **content}
-            (draft / INDEX).write_text(json.dumps(index))
+            (folder / INDEX).write_text(json.dumps(index))
             while self._damaged:
                 self._remove(self._damaged.pop())
-            transfer.put_folder(draft, path, marker=INDEX, check=self.check_lock)
+            path = storage.join(self.folder, f"step-{step:09d}")
+            if storage.is_remote(path) or os.path.lexists(path):
+                path += f"-{os.urandom(4).hex()}"
+            draft.publish_folder(
+                transfer.files_in(folder), path, marker=INDEX, record=_RECORD, check=self.check_lock
+            )
         if self._keep:
             older = self._paths(before=step)
-            kept = list(filter(_is_committed, older))[: self._keep - 1]
+            kept = list(filter(_has_index, older))[: self._keep - 1]
             for old in older:
                 if old not in kept:
                     self._remove(old)
         return path
 
     def latest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if none was ever written."""
+        """Return the newest checkpoint that is whole, or None if none was ever written."""
         self._damaged = []
         problem = None
-        for path in filter(_is_committed, self._paths()):
+        for path in self._paths():
+            if storage.is_remote(path) and not _has_index(path):
+                continue
             try:
                 return read_checkpoint(path)
             except CorruptDataError as error:
@@ -111,7 +125,7 @@ class CheckpointStore:
         return None
 
     def _paths(self, before: float = math.inf) -> list[str]:
-        """Newest first."""
+        """List the folders of the steps below `before`, newest first."""
         matches = filter(None, map(_NAME.fullmatch, storage.names_in(self.folder)))
         newest_first = sorted(matches, key=lambda match: -int(match[1]))
         return [
@@ -119,12 +133,19 @@ class CheckpointStore:
         ]
 
     def _remove(self, path: str) -> None:
+        """Remove a checkpoint's own files. A link, or a folder with no record, is left alone."""
+        if os.path.islink(path):
+            return
         self.check_lock()
-        transfer.remove_folder(path, marker=INDEX)
+        files = owned.read_record(path, _RECORD)
+        if files is None and (files := migrations.checkpoint_files(storage.join(path, INDEX))):
+            owned.write_record(path, _RECORD, files)
+        if files:
+            owned.remove_published(path, _RECORD, files, marker=INDEX)
 
 
 def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
-    """Checks every file of a checkpoint, and gives its state."""
+    """Check every file of a checkpoint against its index, and return its state."""
     path, name = os.fspath(folder), INDEX
 
     def damaged(problem: str) -> CorruptDataError:
@@ -147,7 +168,7 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
 
 
 def find_weights(path: str) -> str:
-    """The Keras file or the checkpoint folder that holds the weights that `path` names."""
+    """Return the Keras file or checkpoint folder for `path`, which may be a run's output."""
     if storage.is_file(path):
         return path
     if storage.is_file(storage.join(path, INDEX)):
@@ -162,8 +183,8 @@ def find_weights(path: str) -> str:
     )
 
 
-def _is_committed(path: str) -> bool:
-    return not storage.is_remote(path) or storage.is_file(storage.join(path, INDEX))
+def _has_index(path: str) -> bool:
+    return storage.is_file(storage.join(path, INDEX))
 
 
 def _checksum(path: str) -> str:

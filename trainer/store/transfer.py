@@ -1,20 +1,22 @@
-"""Moves files between a store and the local disk, which is all that Keras and NumPy can use."""
+"""Local copies of a store's files, and local drafts for new ones: Keras and NumPy need a disk."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from readers.io import storage
+from readers.io.drafts import Draft
 
 _BLOCK_BYTES = 8 << 20
 
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Make a local folder that is removed at the end of the block."""
     # Spark cleans an executor's own folders even after this process is killed.
     parent = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
     with tempfile.TemporaryDirectory(prefix="dataprep-", dir=parent) as folder:
@@ -22,89 +24,48 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def draft_folder(folder: str) -> Iterator[Path]:
-    """An empty local folder for files that will go into `folder`, on its disk if it has one."""
-    if storage.is_remote(folder):
-        with scratch_folder() as draft:
-            yield draft
-        return
-    draft = Path(folder, ".partial")
-    storage.remove_tree(str(draft))
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-    finally:
-        storage.remove_tree(str(draft))
+def local_draft(folder: str) -> Iterator[tuple[Draft, Path]]:
+    """Make a local draft, and an empty folder in it, for files that will go into `folder`.
+
+    The caller holds the output's lock, so any other draft there is that of a killed job.
+    """
+    with contextlib.ExitStack() as stack:
+        home = str(stack.enter_context(scratch_folder())) if storage.is_remote(folder) else folder
+        draft = stack.enter_context(Draft(home, "training"))
+        draft.remove_abandoned()
+        (files := Path(draft.new_path())).mkdir()
+        yield draft, files
+
+
+def files_in(folder: Path) -> dict[str, str]:
+    """Return the path of each file below a local folder, by its relative path."""
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    return {file.relative_to(folder).as_posix(): str(file) for file in files}
 
 
 @contextlib.contextmanager
 def local_copy(path: str) -> Iterator[Path]:
-    """A file, or a folder of files, on the local disk. One that is there already is not copied."""
+    """Download a file or a folder of files for the block. A local one is used where it is."""
     if not storage.is_remote(path):
         yield Path(path)
         return
     with scratch_folder() as scratch:
         copy = scratch / storage.basename(path)
         if storage.is_file(path):
-            _copy(path, str(copy))
+            _download(path, str(copy))
         else:
             for name in storage.names_in(path):
-                _copy(storage.join(path, name), str(copy / name))
+                _download(storage.join(path, name), str(copy / name))
         yield copy
 
 
-def put_file(source: Path, target: str) -> None:
-    """Replaces `target` in one step. `source` is in a `draft_folder`, and may be moved."""
-    if storage.is_remote(target):
-        storage.write_atomically(target, source.read_bytes())
-    else:
-        storage.sync(str(source))
-        source.replace(target)
-        storage.sync(storage.parent(target))
-
-
-def put_folder(source: Path, target: str, *, marker: str, check: Callable[[], None]) -> None:
-    """Makes the new folder `target`, so that whenever it holds the file `marker` it is whole.
-
-    A local folder appears by one rename. In a store, which has none, the marker is written last.
-    `check` is called before each change, and raises if the output is no longer this job's.
-    """
-    files = sorted(file for file in source.rglob("*") if file.is_file())
-    if not storage.is_remote(target):
-        for file in (*files, source):
-            storage.sync(str(file))
-        check()
-        source.rename(target)
-        storage.sync(storage.parent(target))
-        return
-    for file in files:
-        if (name := file.relative_to(source).as_posix()) != marker:
-            check()
-            _copy(str(file), storage.join(target, name))
-    check()
-    put_file(source / marker, storage.join(target, marker))
-
-
-def remove_folder(folder: str, *, marker: str) -> None:
-    """Undoes `put_folder`, so that a kill can't leave a part that looks whole."""
-    if storage.is_remote(folder):
-        if storage.names_in(folder):
-            storage.remove(storage.join(folder, marker))
-            storage.remove_tree(folder)
-    elif os.path.lexists(folder):
-        trash = storage.join(storage.parent(folder), ".removed")
-        storage.remove_tree(trash)
-        os.rename(folder, trash)
-        storage.remove_tree(trash)
-
-
 def read_blocks(path: str) -> Iterator[bytes]:
-    """A file's content, past the data's cache: a job rewrites its own files."""
+    """Yield a file's content without the data's cache, since a job rewrites its own files."""
     for offset in range(0, storage.info(path).size, _BLOCK_BYTES):
         yield storage.read_range(path, offset, _BLOCK_BYTES)
 
 
-def _copy(source: str, target: str) -> None:
+def _download(source: str, target: str) -> None:
     storage.make_folder(storage.parent(target))
     with storage.open_write(target) as file:
         for block in read_blocks(source):

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from readers.base import Reader
 from readers.errors import DataprepError
-from readers.io import storage
 from trainer.data.columns import LabelPipeline
 from trainer.data.pipeline import read_tasks
 from trainer.mode import Mode
@@ -20,11 +19,10 @@ from trainer.model import serving
 from trainer.private.keras import without_training_state
 from trainer.store import transfer
 from trainer.store.checkpoints import MODEL, CheckpointStore
+from trainer.store.run_folder import SAVED_MODEL, publish_models
 from trainer.training.assembly import Assembly
 from trainer.usercode import blame
 
-SAVED_MODEL = "saved_model"
-_GRAPH_FILE = "saved_model.pb"
 _CHECKED_EXAMPLES = 32
 
 
@@ -41,21 +39,13 @@ def export(
 
     `write_saved_model` is given the local folder that holds the new `model.keras`.
     """
-    with transfer.draft_folder(store.output) as draft:
+    with transfer.local_draft(store.output) as (draft, folder):
         # The optimizer's state is in the checkpoints. Left out here, it can't triple the file's
         # size, nor make it need the user's classes to load.
         with blame(f"The model can't be saved as {MODEL}"), without_training_state(model):
-            model.save(draft / MODEL)
-        served = write_saved_model is not None and write_saved_model(draft)
-        store.check_lock()
-        target = storage.join(store.output, SAVED_MODEL)
-        transfer.remove_folder(target, marker=_GRAPH_FILE)
-        store.check_lock()
-        transfer.put_file(draft / MODEL, storage.join(store.output, MODEL))
-        if served:
-            transfer.put_folder(
-                draft / SAVED_MODEL, target, marker=_GRAPH_FILE, check=store.check_lock
-            )
+            model.save(folder / MODEL)
+        served = write_saved_model is not None and write_saved_model(folder)
+        publish_models(store, draft, folder, served=served)
     return served
 
 

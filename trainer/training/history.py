@@ -16,6 +16,7 @@ import tensorflow as tf
 from readers.errors import require
 from readers.io import storage
 from trainer.store.checkpoints import CheckpointStore
+from trainer.store.run_folder import HISTORY, HISTORY_PLOT
 from trainer.store.transfer import scratch_folder
 
 VERSION = 1
@@ -72,7 +73,7 @@ class History:
         # JSON has no NaN or infinity, so they become text.
         content = json.loads(json.dumps(content), parse_constant=lambda name: str(float(name)))
         self._store.check_lock()
-        _write(self._store.output, "history.json", json.dumps(content, indent=1).encode())
+        _write(self._store.output, HISTORY, json.dumps(content, indent=1).encode())
         if self._tensorboard_dir is not None:
             self._to_tensorboard(state, self._tensorboard_dir)
 
@@ -103,7 +104,7 @@ class History:
             axes.grid(alpha=0.3)
             axes.legend()
         figure.savefig(image := io.BytesIO(), format="png")
-        _write(self._store.output, "history.png", image.getvalue())
+        _write(self._store.output, HISTORY_PLOT, image.getvalue())
 
 
 def _write(folder: str, name: str, content: bytes) -> None:

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
-from readers.io import access, storage
+from readers.io import access, owned, storage
 from trainer.options import ModelOptions
 from trainer.store.card import Card
 
@@ -57,4 +57,4 @@ def token_in(folder: str) -> Iterator[str]:
     try:
         yield token
     finally:
-        storage.remove(token)
+        owned.remove_files(folder, [storage.basename(token)])

@@ -32,6 +32,7 @@ from trainer.options import TrainOptions, parse_class_weights
 from trainer.requirements import parse_requirements
 from trainer.results import Metrics, TrainResult
 from trainer.store.checkpoints import MODEL, Checkpoint, CheckpointStore, find_weights
+from trainer.store.run_folder import claim_run_folder
 from trainer.training import exports
 from trainer.training.assembly import Assembly
 from trainer.training.evaluation import own_batches
@@ -224,6 +225,7 @@ def _take_output(
             f"{store.output} holds a {MODEL} and no checkpoint to resume from. "
             "Choose another --output, or remove the file."
         )
+    claim_run_folder(store.output)
     return found
 
 

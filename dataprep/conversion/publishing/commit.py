@@ -18,7 +18,7 @@ import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -109,7 +109,9 @@ def _plan_changes(
         stale=sorted({*replaced} - {*in_the_way}),
     )
     owned.check_inside(output, changes.paths())
-    _refuse_to_replace_strangers(output, links.keys() - replaced)
+    owned.check_free(output, links.keys() - replaced)
+    if not layout.has_manifest(output):
+        owned.check_free(output, [layout.NAME])
     return changes
 
 
@@ -157,18 +159,6 @@ def dataset_files(output: str, options: ConvertOptions) -> list[str]:
         ) from None
     owned.check_inside(output, files)
     return [layout.NAME, *files] if options.flat else files
-
-
-def _refuse_to_replace_strangers(output: str, targets: Iterable[str]) -> None:
-    wanted = {storage.join(output, target) for target in targets}
-    if not layout.has_manifest(output):
-        wanted.add(storage.join(output, layout.NAME))
-    for folder in {storage.parent(path) for path in wanted}:
-        for name in storage.names_in(folder):
-            if (path := storage.join(folder, name)) in wanted:
-                raise DataprepError(
-                    f"{path} is in the way, and is not the dataset's. Move it away."
-                )
 
 
 def is_pending(output: str) -> bool:

@@ -30,7 +30,7 @@ from readers.datasets.manifest import (
 )
 from readers.errors import ChangedError, DataprepError, OutputExistsError, UsageError
 from readers.formats.table import DEFAULT_FORMAT
-from readers.io import storage
+from readers.io import owned, storage
 from readers.schema import Schema
 
 # Goes up whenever the same job would be cut into other tasks, or staged in another form.
@@ -79,8 +79,7 @@ class Staging:
 
     def forget(self, tasks: Iterable[str]) -> None:
         """Take back the notes of these finished tasks."""
-        for name in tasks:
-            storage.remove(storage.join(self.folder, f"{name}.json"))
+        owned.remove_files(self.folder, [f"{name}.json" for name in tasks])
 
     def finished_tasks(self) -> dict[str, TaskResult]:
         """The tasks whose parts are all there and whole. All other files are removed."""
@@ -102,7 +101,8 @@ class Staging:
             kept = {f"{name}.json" for name in results}
             kept.update(result.page for result in results.values() if result.page)
             kept.update(path for shard in shards for path in (shard.path, shard.index_path) if path)
-            list(threads.map(storage.remove, (f.path for n, f in files.items() if n not in kept)))
+        found = (name for name in owned.list_entries(self.folder) if not name.endswith("/"))
+        owned.remove_files(self.folder, set(found) - kept)
         return results
 
     def _is_whole(self, shard: Shard, files: dict[str, storage.FileInfo]) -> bool:
@@ -193,6 +193,7 @@ def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
         commit.dataset_files(output, options)
     if (options.overwrite or options.append or options.update) and has_manifest(output):
         existing = read_manifest(output)
+        owned.check_inside(output, existing.files())
         if options.append:
             appending.check_options(output, existing, options)
         return existing

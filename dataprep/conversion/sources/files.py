@@ -23,12 +23,13 @@ from dataprep.history.units import Fingerprint, unit_name
 from dataprep.progress import OnProgress, Progress
 from dataprep.runtime.engines import ENGINES, Engine
 from readers.base import digest
+from readers.datasets.manifest import JOB_FILE
 from readers.files.base import FileReader
 from readers.files.catalog import Catalog
 from readers.files.folder import FolderReader
 from readers.inventory.listing import Listing, ListingFullError, Member, Members
 from readers.inventory.samples import Grouper, Item, split_name
-from readers.io import storage
+from readers.io import owned, storage
 from readers.schema import Schema
 
 
@@ -247,7 +248,9 @@ class FileSource:
         for listing in self._listings.values():
             listing.limit = 0
         self._threads.shutdown()
-        storage.remove_tree(self._scratch)
+        # Outside staging, the folder goes with the temporary folder that it lies in.
+        job_file = storage.join(storage.parent(self._job.folder), storage.basename(JOB_FILE))
+        owned.remove_tree(self._scratch, proof=job_file)
 
 
 def _spool_in(folder: str) -> Callable[[], str]:

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -119,9 +118,11 @@ class Bundle:
             return Path(self.path)
         # Spark cleans its own folder even when this process is killed.
         scratch = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
-        folder = tempfile.mkdtemp(prefix="dataprep-code-", dir=scratch)
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        main = self.unpack(folder)
+        folder = tempfile.TemporaryDirectory(
+            prefix="dataprep-code-", dir=scratch, ignore_cleanup_errors=True
+        )
+        atexit.register(folder.cleanup)
+        main = self.unpack(folder.name)
         os.chdir(main.parent)
         return main
 

@@ -16,6 +16,7 @@ from types import ModuleType
 from dataprep.runtime.userfile.elasticdl import elasticdl_imports
 from dataprep.runtime.userfile.errors import OUR_PACKAGES, is_users_code, user_error
 from readers.errors import DataprepError
+from readers.io import owned
 
 ZOO = "model_zoo"
 # Closing this takes back what the last file added to `sys.path` and `sys.modules`.
@@ -85,7 +86,9 @@ def _offer_zoo(folder: Path) -> None:
 def _forget(name: str) -> None:
     """Make the next import read the module's source, even after an edit within the second."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
-        os.remove(sys.modules.pop(name).__cached__)
+        module = sys.modules.pop(name)
+        if module.__cached__ != module.__file__:  # A module may come as bytecode alone.
+            owned.remove_files(os.path.dirname(module.__cached__), [Path(module.__cached__).name])
 
 
 def _offer_siblings(folder: Path) -> None:

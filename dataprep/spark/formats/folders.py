@@ -8,9 +8,10 @@ writers that takes more than one step, and `_SUCCESS` is missing until the last.
 from __future__ import annotations
 
 import contextlib
+import posixpath
+import re
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
@@ -21,9 +22,13 @@ from dataprep.options import ConvertOptions
 from dataprep.spark.columns import column
 from readers.datasets import manifest
 from readers.errors import DataprepError
-from readers.io import storage
+from readers.io import owned, storage
+from readers.io.drafts import Draft
 from readers.tables.base import check_columns
 
+_SUCCESS = "_SUCCESS"
+# As we and spark-tfrecord name them.
+_PART_FILE = re.compile(r"([^/=]+=[^/]*/)*part-[\w.-]+\.(tfrecords?|recordio)(\.\w+)?")
 # What Spark and Hive call a null in a folder's name, and the characters that they escape there.
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 _ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b"\"#%'*/:=?\\{[]^")}
@@ -37,7 +42,7 @@ class Folders:
         self.splits: dict[str, str] = {}
 
     def arrange(self, frame: Any) -> Any:
-        """With the keys' values as text in a last column, and each partition sorted by that."""
+        """Add the keys' values as text in a last column, and sort each partition by it."""
         check_columns(self.keys, frame.columns)
         if not (stored := [column(name) for name in frame.columns if name not in self.keys]):
             raise DataprepError("partitionBy names every column, which leaves none to store.")
@@ -65,8 +70,10 @@ class Folders:
 def as_part_files(
     output: str, options: ConvertOptions, folders: Folders, *, is_dynamic: bool
 ) -> Iterator[str]:
-    """Gives the folder to convert to. With `is_dynamic`, only the folders that get records are
-    overwritten."""
+    """Yield a folder to convert to, and publish its shards in `output` as Spark's part files.
+
+    With `is_dynamic`, an overwrite replaces only the folders that get records.
+    """
     if options.is_split or options.raw_arrays or options.random_access or options.flat:
         raise DataprepError(
             "recordType and partitionBy write Spark's part files, with no manifest. Leave them "
@@ -79,27 +86,31 @@ def as_part_files(
             f"{output} is a dataset, and recordType and partitionBy write Spark's part files. "
             "Leave them out, or write to another folder."
         )
+    old = _part_files(output) if options.overwrite else []
     job = uuid.uuid4().hex
-    hidden, success = storage.join(output, f"_temporary-{job}"), storage.join(output, "_SUCCESS")
-    files = storage.walk(output) if storage.is_folder(output) else []
-    old = [path for path, *_ in files if storage.basename(path).startswith("part-")]
-    try:
-        yield hidden
-        places = {split: storage.join(output, folder) for folder, split in folders.splits.items()}
-        moves = {
-            storage.join(hidden, shard.path): storage.join(
-                places.get(shard.split or "", output), f"part-{number:05}-{job}{options.suffix}"
-            )
-            for number, shard in enumerate(manifest.read_manifest(hidden).shards)
-        }
-        written = set(map(storage.parent, moves.values()))
+    with Draft(output, "spark") as draft:
+        yield (hidden := draft.new_path())
+        places = {split: f"{folder}/" for folder, split in folders.splits.items()}
+        files = {}
+        for number, shard in enumerate(manifest.read_manifest(hidden).shards):
+            name = f"{places.get(shard.split or '', '')}part-{number:05}-{job}{options.suffix}"
+            files[name] = storage.join(hidden, shard.path)
         if is_dynamic and folders.keys:
-            old = [path for path in old if storage.parent(path) in written]
-        storage.remove(success)
-        with ThreadPoolExecutor(8) as threads:
-            list(threads.map(storage.make_folder, written))
-            list(threads.map(storage.publish, moves, moves.values()))
-            list(threads.map(storage.remove, old if options.overwrite else ()))
-        storage.write_atomically(success, b"", durable=options.sync)
-    finally:
-        storage.remove_tree(hidden)
+            written = set(map(posixpath.dirname, files))
+            old = [name for name in old if posixpath.dirname(name) in written]
+        storage.write_bytes(success := draft.new_path(), b"")
+        # Spark's overwrite replaces other writers' parts too, so a record of ours would not help.
+        draft.publish_folder(
+            files | {_SUCCESS: success},
+            output,
+            marker=_SUCCESS,
+            record=None,
+            replaces=[_SUCCESS, *old],
+        )
+        if options.overwrite and not is_dynamic:  # Appends may run side by side.
+            draft.remove_abandoned()
+
+
+def _part_files(output: str) -> list[str]:
+    """List the record files that an overwrite replaces, and refuse a folder with other data."""
+    return owned.check_only_ours(output, _PART_FILE.fullmatch, "writer of record files")

@@ -25,6 +25,6 @@ _STORES = {
 
 @functools.cache
 def store_for(scheme: str) -> Store:
-    """The store of a URL scheme. The local disk's is the empty one."""
+    """Return the store of a URL scheme. The empty scheme is the local disk's."""
     home = _STORES.get(scheme.lower())
     return pkgutil.resolve_name(f"{__name__}.{home}")() if home else Store()

@@ -9,10 +9,14 @@ import io
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, NamedTuple, cast
 
 from readers.errors import DataprepError, require
 from readers.io import access, urls
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+    from fsspec import AbstractFileSystem
 
 _BYTES_PER_REQUEST = 4 << 20
 _ERRNOS = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}
@@ -27,16 +31,19 @@ class FileInfo(NamedTuple):
 
 
 class Store:
-    """Files by their full URL. What is missing raises `FileNotFoundError`, unless a method says
-    otherwise. Nothing is remembered between calls, since other processes write here too.
+    """Files by their full URL. The functions of `storage` say what the methods do.
 
-    client: the module that fsspec needs for this store, and the extra that installs it.
+    What is missing raises `FileNotFoundError`, unless a method says otherwise. Only `glob` takes a
+    pattern. Nothing is remembered between calls, since other processes write here too.
+
+    Attributes:
+        client: The module that fsspec needs for this store, and the extra that installs it.
     """
 
     client: ClassVar[tuple[str, str] | None] = None
 
-    def filesystem(self, url: str) -> tuple[Any, str]:
-        """The fsspec file system of a URL, and the path inside it."""
+    def filesystem(self, url: str) -> tuple[AbstractFileSystem, str]:
+        """Return the fsspec file system of a URL, and the path inside it."""
         import fsspec
 
         if self.client:
@@ -50,10 +57,11 @@ class Store:
             raise DataprepError(f"{url}: {error}") from error
 
     def default_options(self) -> dict[str, Any]:
+        """Return the client's options that apply unless the user gives others."""
         return {}
 
     def kind(self, path: str) -> str | None:
-        """Whether it is a "file" or a "directory". None if nothing is there."""
+        """Return "file" or "directory", or None if nothing is at `path`."""
         # fsspec's own isfile() answers False to a refused login, which would read as "no data".
         try:
             return self._entry(path)["type"]
@@ -68,13 +76,12 @@ class Store:
         return fs.info(inner)
 
     def names_in(self, folder: str) -> list[str]:
-        """The names directly inside a folder."""
         fs, inner = self.filesystem(folder)
         found = (path.rstrip("/") for path in fs.ls(inner, detail=False) if not is_marker(path))
         return list({urls.basename(path): None for path in found if path != inner.rstrip("/")})
 
     def walk(self, folder: str) -> Iterator[FileInfo]:
-        """Every file below a folder, in any order."""
+        """Yield every file below a folder, in any order."""
         fs, inner = self.filesystem(folder)
         for path, entry in fs.find(inner, detail=True).items():
             if entry["type"] == "file" and not path.endswith("/") and not is_marker(path):
@@ -92,26 +99,24 @@ class Store:
         return fs.cat_file(inner)
 
     def read_range(self, path: str, offset: int, size: int) -> bytes:
-        """One request for bytes that begin inside the file."""
         fs, inner = self.filesystem(path)
         return fs.cat_file(inner, start=offset, end=offset + size)
 
     def open_read(self, path: str, buffered: bool, size: int | None) -> BinaryIO:
         size = self.info(path).size if size is None else size
-        file: Any = RangeFile(lambda at, count: self.read_range(path, at, count), size)
-        return io.BufferedReader(file, _BYTES_PER_REQUEST) if buffered else file
+        file = RangeFile(lambda at, count: self.read_range(path, at, count), size)
+        return io.BufferedReader(file, _BYTES_PER_REQUEST) if buffered else cast(BinaryIO, file)
 
     def open_write(self, path: str) -> BinaryIO:
         fs, inner = self.filesystem(path)
         return fs.open(inner, "wb")
 
     def write_bytes(self, path: str, data: bytes) -> None:
-        """The file never goes missing, but a reader may see a part of it."""
         fs, inner = self.filesystem(path)
         fs.pipe_file(inner, data)
 
     def write_atomically(self, path: str, data: bytes, durable: bool, drafts: str | None) -> None:
-        """Readers see the old file or the new one. An object store shows only whole files."""
+        """Write the file in place, since an object store shows only whole files."""
         self.write_bytes(path, data)
 
     def upload(self, source: str, target: str) -> None:
@@ -120,7 +125,7 @@ class Store:
         fs.put_file(source, inner)
 
     def sync(self, path: str) -> None:
-        """A remote file is durable once it is closed."""
+        """Do nothing: a remote file is durable once it is closed."""
 
     def make_folder(self, path: str) -> None:
         fs, inner = self.filesystem(path)
@@ -131,7 +136,6 @@ class Store:
         fs.cp_file(inner, self.filesystem(target)[1])
 
     def publish(self, source: str, target: str) -> None:
-        """`duplicate`, or a rename where that is cheaper. Doing it again does no harm."""
         self.duplicate(source, target)
 
     def remove(self, path: str) -> None:
@@ -143,10 +147,6 @@ class Store:
         if folder != urls.root_of(folder) and not self.names_in(folder):
             fs, inner = self.filesystem(folder)
             fs.rmdir(inner)
-
-    def remove_tree(self, folder: str) -> None:
-        fs, inner = self.filesystem(folder)
-        fs.rm(inner, recursive=True)
 
 
 class RangeFile(io.RawIOBase):
@@ -162,7 +162,7 @@ class RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
+        self._position = max(offset + (0, self._position, self.size)[whence], 0)
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -175,7 +175,7 @@ class RangeFile(io.RawIOBase):
     def readall(self) -> bytes:
         return self.read()
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer).cast("B")
         data = self.read(len(view))
         view[: len(data)] = data
@@ -183,23 +183,24 @@ class RangeFile(io.RawIOBase):
 
 
 def file_info(path: str, entry: dict[str, Any]) -> FileInfo:
+    """Convert an entry of an fsspec listing, in which each client names its stamp differently."""
     stamps = (entry.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
     return FileInfo(path, entry["size"], str(next(filter(None, stamps), "")))
 
 
 def plain_folder(pattern: str) -> str:
-    """The folder below which a glob's matches lie."""
+    """Return the folder below which all of a glob's matches lie."""
     plain = itertools.takewhile(lambda name: not glob.has_magic(name), pattern.split("/"))
     return max("/".join(plain), urls.root_of(pattern), key=len)
 
 
 def is_marker(path: str) -> bool:
-    """Whether an object is the empty one with which Hadoop marks a folder."""
+    """Return True for the empty object with which Hadoop marks a folder."""
     return path.endswith("_$folder$")
 
 
 def _url_of(path: str, folder: str, inner: str) -> str:
-    """The URL of a path that a client found in `folder`, which it calls `inner`."""
+    """Build the URL of a path that a client found in `folder`, whose path it calls `inner`."""
     return folder.rstrip("/") + path[len(inner.rstrip("/")) :]
 
 
@@ -213,7 +214,7 @@ def name_file(error: OSError, path: str) -> None:
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """`name_file` for errors in a block, such as that of a full disk."""
+    """Make the block's errors name `path`, as that of a full disk does not."""
     try:
         yield
     except OSError as error:

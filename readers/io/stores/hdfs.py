@@ -6,7 +6,6 @@ new content first becomes a *stand-in* beside it, which is read whenever the fil
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeVar
@@ -29,7 +28,7 @@ def _stood_for(path: str) -> str:
 
 class HdfsStore(Store):
     def _either(self, path: str, read: Callable[[str], T]) -> T:
-        """`read` of the file or of its stand-in, which may be renamed as we look."""
+        """Call `read` on the file, or else on its stand-in, which may be renamed as we look."""
         for name in (path, _stand_in(path)):
             try:
                 return read(name)
@@ -79,6 +78,7 @@ class HdfsStore(Store):
         self._replace(draft, target)
 
     def _replace(self, draft: str, path: str) -> None:
+        """Rename `draft` to `path`, by way of the stand-in if `path` exists."""
         if self._exists(_stand_in(path)):  # A writer was killed, and it may be all there is.
             self._rename(_stand_in(path), path)
         if self._exists(path):
@@ -91,23 +91,14 @@ class HdfsStore(Store):
         fs.mv(inner, self.filesystem(target)[1])
 
     def publish(self, source: str, target: str) -> None:
-        """A copy would pass through this machine."""
+        """Rename the file, since a copy would pass through this machine."""
         if self._exists(source) or not self._exists(target):
             self._rename(source, target)
 
     def remove(self, path: str) -> None:
         for name in (_stand_in(path), path):
-            with self._unless_missing(name):
+            try:
                 super().remove(name)
-
-    def remove_tree(self, folder: str) -> None:
-        with self._unless_missing(folder):
-            super().remove_tree(folder)
-
-    @contextlib.contextmanager
-    def _unless_missing(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError:
-            if self._exists(path):
-                raise
+            except OSError:
+                if self._exists(name):
+                    raise

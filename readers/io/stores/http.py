@@ -6,11 +6,14 @@ import contextlib
 import errno
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from readers.errors import DataprepError
 from readers.io import urls
 from readers.io.stores.base import Store
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 # A server that doesn't serve ranges sends the whole file for each read.
 _MOST_BYTES_WITHOUT_RANGES = 16 << 20
@@ -20,8 +23,8 @@ class HttpStore(Store):
     client = ("aiohttp", "http")
 
     @contextlib.contextmanager
-    def _requesting(self, path: str) -> Iterator[tuple[Any, str]]:
-        """The client and the address. Its errors, and their causes, quote the whole address."""
+    def _requesting(self, path: str) -> Iterator[tuple[AbstractFileSystem, str]]:
+        """Yield the client and the full address, and replace errors, which quote its query."""
         fs, _ = self.filesystem(path)
         try:
             yield fs, urls.with_query(path)
@@ -46,7 +49,7 @@ class HttpStore(Store):
         return {"mtime": entry.get("Last-Modified"), **entry}
 
     def names_in(self, folder: str) -> list[str]:
-        """A web server has no folders to look in."""
+        """Return no names, since a web server has no folders to look in."""
         return []
 
     def read_bytes(self, path: str) -> bytes:

@@ -9,17 +9,20 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from readers.errors import DataprepError
 from readers.io import urls
 from readers.io.stores.base import FileInfo, Store, naming
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 
 class _NamedFile(io.FileIO):
     """A file whose failed writes say which file it is."""
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         with naming(self.name):
             return super().write(data)
 
@@ -29,6 +32,8 @@ class _NamedFile(io.FileIO):
 
 
 class LocalStore(Store):
+    """Files by their path on this machine."""
+
     def kind(self, path: str) -> str | None:
         try:
             mode = os.stat(path).st_mode
@@ -116,6 +121,3 @@ class LocalStore(Store):
 
     def remove_empty_folder(self, folder: str) -> None:
         os.rmdir(folder)
-
-    def remove_tree(self, folder: str) -> None:
-        shutil.rmtree(folder)

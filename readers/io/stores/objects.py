@@ -36,19 +36,12 @@ class ObjectStore(Store):
                 raise no_such_bucket(path) from None
             raise
 
-    def remove_tree(self, folder: str) -> None:
-        try:
-            super().remove_tree(folder)
-        except PermissionError:  # Some stores take deleting many at once for a right on the bucket.
-            for file in self.walk(folder):
-                self.remove(file.path)
-
 
 class S3Store(ObjectStore):
     client = ("s3fs", "s3")
 
     def default_options(self) -> dict[str, Any]:
-        """Enough connections for a stream: the client's own limit is 10."""
+        """Allow enough connections for a stream. The client's own limit is 10."""
         import fsspec
 
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -69,7 +62,7 @@ class AzureStore(ObjectStore):
             self.remove(folder)
 
     def duplicate(self, source: str, target: str) -> None:
-        """Azure may answer before it has copied. Until then the target is empty."""
+        """Copy a file and wait for it, since Azure may answer while the target is still empty."""
         super().duplicate(source, target)
         size, deadline = self.info(source).size, time.monotonic() + _SECONDS_TO_COPY
         while self.info(target).size != size:

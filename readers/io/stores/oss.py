@@ -14,12 +14,19 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from readers.io import urls
 from readers.io.stores.base import FileInfo, is_marker, naming, plain_folder
 from readers.io.stores.objects import ObjectStore, no_such_bucket
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+    from oss2 import Bucket
+    from oss2.models import PutObjectResult, SimplifiedObjectInfo
+
+T = TypeVar("T")
 
 # OSS's own tools read these, and ossfs doesn't.
 _VARIABLES = {
@@ -43,8 +50,8 @@ class OssStore(ObjectStore):
             option: os.environ[name] for option, name in _VARIABLES.items() if name in os.environ
         }
 
-    def _call(self, url: str, request: Any) -> Any:
-        """`request(bucket, key)`, tried again after a lost connection or a server's error."""
+    def _call(self, url: str, request: Callable[[Bucket, str], T]) -> T:
+        """Call `request(bucket, key)`, and try again after a lost connection or a server error."""
         fs, _ = self.filesystem(url)
         import oss2
 
@@ -60,12 +67,12 @@ class OssStore(ObjectStore):
                     raise OSError(_ERRNOS.get(error.status, errno.EIO), problem, url) from None
             time.sleep(0.1 * 2**tries)
 
-    def _list(self, folder: str, **options: Any) -> list[Any]:
-        def request(bucket: Any, key: str) -> list[Any]:
+    def _list(self, folder: str, delimiter: str = "") -> list[SimplifiedObjectInfo]:
+        def request(bucket: Bucket, key: str) -> list[SimplifiedObjectInfo]:
             import oss2
 
             prefix = key and f"{key}/"
-            return list(oss2.ObjectIterator(bucket, prefix, max_keys=_KEYS_PER_REQUEST, **options))
+            return list(oss2.ObjectIterator(bucket, prefix, delimiter, max_keys=_KEYS_PER_REQUEST))
 
         return self._call(folder, request)
 
@@ -112,7 +119,7 @@ class OssStore(ObjectStore):
         return self._call(path, lambda bucket, key: bucket.get_object(key, span, headers).read())
 
     def open_write(self, path: str) -> BinaryIO:
-        return io.BufferedWriter(_Upload(self, path))
+        return io.BufferedWriter(_OssUpload(self, path))
 
     def write_bytes(self, path: str, data: bytes) -> None:
         try:
@@ -125,7 +132,11 @@ class OssStore(ObjectStore):
             self.send_file(target, file)
 
     def send_file(self, path: str, file: BinaryIO) -> None:
-        def send(bucket: Any, key: str, upload: str, number: int, start: int, end: int) -> Any:
+        """Write an open local file to `path`, in parts if it is large."""
+
+        def send(
+            bucket: Bucket, key: str, upload: str, number: int, start: int, end: int
+        ) -> PutObjectResult:
             file.seek(start)
             return bucket.upload_part(key, upload, number, file.read(end - start))
 
@@ -138,7 +149,9 @@ class OssStore(ObjectStore):
     def duplicate(self, source: str, target: str) -> None:
         origin = self.filesystem(source)[0].split_path(source)
 
-        def copy(bucket: Any, key: str, upload: str, number: int, start: int, end: int) -> Any:
+        def copy(
+            bucket: Bucket, key: str, upload: str, number: int, start: int, end: int
+        ) -> PutObjectResult:
             return bucket.upload_part_copy(*origin, (start, end - 1), key, upload, number)
 
         if (size := self.info(source).size) > _BYTES_PER_PART:
@@ -146,8 +159,8 @@ class OssStore(ObjectStore):
         else:
             self._call(target, lambda bucket, key: bucket.copy_object(*origin, key))
 
-    def _in_parts(self, path: str, size: int, write_part: Any) -> None:
-        def request(bucket: Any, key: str) -> None:
+    def _in_parts(self, path: str, size: int, write_part: Callable[..., PutObjectResult]) -> None:
+        def request(bucket: Bucket, key: str) -> None:
             from oss2.models import PartInfo
 
             upload, parts = bucket.init_multipart_upload(key).upload_id, []
@@ -162,14 +175,8 @@ class OssStore(ObjectStore):
     def remove(self, path: str) -> None:
         self._call(path, lambda bucket, key: bucket.delete_object(key))
 
-    def remove_tree(self, folder: str) -> None:
-        keys = [entry.key for entry in self._list(folder)]
-        for start in range(0, len(keys), _KEYS_PER_REQUEST):
-            some = keys[start : start + _KEYS_PER_REQUEST]
-            self._call(folder, lambda bucket, _, some=some: bucket.batch_delete_objects(some))
 
-
-class _Upload(io.RawIOBase):
+class _OssUpload(io.RawIOBase):
     """Gathers a file on the local disk, and sends it when it is closed."""
 
     def __init__(self, store: OssStore, path: str) -> None:
@@ -182,7 +189,7 @@ class _Upload(io.RawIOBase):
     def tell(self) -> int:
         return self._file.tell()
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         with naming(tempfile.gettempdir()):
             return self._file.write(data)
 

@@ -147,7 +147,7 @@ def test_an_epoch_fetches_each_byte_once_and_a_cached_one_none(store, tmp_path):
     assert epoch(store) == 1
     cache = {"cache_dir": tmp_path / "cache"}
     assert [epoch(store, **cache), epoch(store, **cache)] == [1, 0]
-    damaged = max(cache["cache_dir"].glob("v1/*/*/*"), key=lambda path: path.stat().st_size)
+    damaged = max(cache["cache_dir"].glob("*/*/*/*"), key=lambda path: path.stat().st_size)
     damaged.write_bytes(bytes(damaged.stat().st_size))
     assert 0 < epoch(store, **cache) < 0.2
     convert(tmp_path / "bucket" / "data", seed=1)
@@ -158,7 +158,7 @@ def test_a_cache_that_is_too_small_still_serves_its_share(store, tmp_path):
     cache = {"cache_dir": tmp_path / "cache", "cache_size": "1.6MB"}
     first, *later = (epoch(store, **cache) for _ in range(3))
     assert first == 1 and max(later) < 0.6
-    assert sum(path.stat().st_size for path in cache["cache_dir"].glob("v1/*/*/*")) <= 1_600_000
+    assert sum(path.stat().st_size for path in cache["cache_dir"].glob("*/*/*/*")) <= 1_600_000
 
 
 def test_loader_workers_share_a_cache(store, tmp_path):

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from readers import CorruptDataError, open_reader
-from readers.io import storage
+from readers.io import owned, storage
 from readers.tables import binary, files, replay
 from tests.readers.tables.rows import refusal, rows, table
 
@@ -113,7 +113,7 @@ def test_urls(save, request, store):
         assert rows(f"{root}/{source}", 1) == [{"x": 1, "k": 1}, {"x": 2, "k": 1}]
     for source in ("c.csv", "j.jsonl.gz"):
         assert rows(f"{root}/{source}", 1) == [{"x": 1}, {"x": 2}]
-    storage.remove_tree(root)
+    owned.remove_files(root, stored)
 
 
 @pytest.fixture

@@ -1,0 +1,25 @@
+"""Upgrades what earlier releases stored, so that no other module asks which release wrote it."""
+
+from __future__ import annotations
+
+import collections
+
+from readers.io import owned, storage
+
+
+def export_files(folder: str) -> list[str]:
+    """List the files of an export that release 0.1 wrote, with no record. Others give none.
+
+    Such a folder holds an empty `_SUCCESS` and nothing but parts of one format, numbered from 0,
+    which lie either at the top or in one subfolder for each split.
+    """
+    success = storage.join(folder, "_SUCCESS")
+    if not storage.is_file(success) or storage.info(success).size:
+        return []
+    parts = {name for name in owned.list_entries(folder) if not storage.is_hidden(name)}
+    counts = collections.Counter(name[: name.find("/") + 1] for name in parts)
+    for suffix in ("parquet", "jsonl"):
+        numbered = {f"{at}part-{n:05}.{suffix}" for at in counts for n in range(counts[at])}
+        if parts == numbered and (len(counts) == 1 or "" not in counts):
+            return ["_SUCCESS", *parts] if parts else []
+    return []
