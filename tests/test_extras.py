@@ -24,8 +24,8 @@ from readers import open_reader
 from readers.io import storage
 from tests.archives import sorted_files, write_tar
 from tests.odps.projects import server  # noqa: F401
+from tests.readers.io.stores import servers
 from tests.stored import examples_of, read_all
-from tests.stores import servers
 from tests.test_docs import ROOT, blocks, named_files, run_block  # noqa: F401
 
 pytestmark = pytest.mark.system

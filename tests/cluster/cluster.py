@@ -12,7 +12,7 @@ import sys
 
 from tests.cluster.hosts import ADDRESSES, Host, Network
 from tests.faults import wait_for
-from tests.stores.servers import seaweedfs_command
+from tests.readers.io.stores.servers import seaweedfs_command
 
 MASTER = "spark://head:7077"
 S3_PORT = 8333

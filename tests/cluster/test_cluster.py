@@ -12,8 +12,8 @@ from tests import commands
 from tests.archives import sorted_files, write_tar
 from tests.cluster.cluster import Cluster
 from tests.cluster.hosts import why_impossible
+from tests.readers.io.stores.servers import ROOT, unavailable
 from tests.stored import examples_of, shard_records, tree
-from tests.stores.servers import ROOT, unavailable
 
 pytestmark = [pytest.mark.slow, pytest.mark.system, pytest.mark.timeout(900)]
 

@@ -2,11 +2,12 @@ import base64
 import datetime
 import decimal
 import gzip
-import io
 import json
 import math
 import os
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +18,12 @@ from hypothesis import given, settings
 import dataprep
 from dataprep import passes
 from dataprep.encoding.columns import encode_batch
-from dataprep.exporting import api
 from dataprep.exporting.api import export
 from dataprep.exporting.jsonl import json_lines
+from dataprep.exporting.writer import TableFormat, write_table
 from readers import DataprepError
 from readers.examples import decode_batch
+from readers.io.drafts import Draft
 from readers.loading.arrow import to_arrow
 from tests.dataprep.encoding import arrow_tables
 from tests.dataprep.encoding.test_columns import same
@@ -77,11 +79,12 @@ def shape_of(kind):
 @pytest.mark.skipif(pa.__version__ < "20", reason="its Parquet has no null lists of a fixed size")
 @settings(max_examples=120)
 @given(arrow_tables.tables())
-def test_every_type_and_nesting_is_written(drawn):
+def test_every_type_and_nesting_is_written(tmp_path_factory, drawn):
     table, _ = drawn
     encoded = encode_batch(table, exact=table.column_names)
     batch = decode_batch(encoded.records, encoded.schema)
-    api._write_parquet(file := io.BytesIO(), batch.schema, [batch])
+    file = str(tmp_path_factory.getbasetemp() / "drawn.parquet")
+    write_table(file, TableFormat("parquet"), batch.schema, [batch])
     assert same(pq.read_table(file).to_pylist(), table.to_pylist())
     for part in (batch, batch[1:]):
         rows = strict(json_lines(part, Counter()).tobytes().decode())
@@ -188,7 +191,7 @@ def test_a_failed_export_leaves_the_earlier_one(dataset, tmp_path, several_parts
     with pytest.raises(KeyboardInterrupt):
         export(dataset, tmp_path / name, workers=1, overwrite=True, progress=stop)
     assert (listing(tmp_path), pq.read_table(tmp_path / name)) == (before, ROWS.select(["id"]))
-    (tmp_path / f".{name}.exporting-{'0' * 16}").mkdir()  # What a kill leaves.
+    Draft(str(tmp_path), name)  # What a kill leaves.
     export(dataset / "data/data-00004.recordio", tmp_path / name, overwrite=True)
     assert (os.listdir(tmp_path), pq.read_table(tmp_path / name)) == ([name], ROWS[2800:])
 
@@ -197,9 +200,12 @@ def test_nothing_but_an_export_is_replaced(dataset, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").touch()
     (tmp_path / "link").symlink_to(dataset)
+    (tmp_path / "lake/2023").mkdir(parents=True)
+    pq.write_table(ROWS, tmp_path / "lake/2023/part-00000.parquet")
     source = dataset.parent / "in.parquet"
     refused = [
         (dataset, tmp_path / "mine", "notes.txt, which no export wrote"),
+        (dataset, tmp_path / "lake", "part-00000.parquet, which no export wrote"),
         (dataset, dataset, "holds a dataset"),
         (dataset, tmp_path / "link/data/x.parquet", "overlap"),
         (source, source, "overlap"),
@@ -212,6 +218,26 @@ def test_nothing_but_an_export_is_replaced(dataset, tmp_path):
     with pytest.raises(DataprepError, match="doesn't name jsonl"):
         export(dataset, tmp_path / "a.parquet", format="jsonl")
     assert (listing(tmp_path), listing(dataset.parent)) == before
+
+
+def test_an_export_of_the_last_release_is_replaced(dataset, tmp_path):
+    released = Path(__file__).parents[2] / "fixtures/export-unrecorded"
+    export(dataset, shutil.copytree(released, tmp_path / "out"), overwrite=True)
+    assert listing(tmp_path / "out") == [".dataprep-export", "_SUCCESS", "part-00000.parquet"]
+
+
+def test_a_mount_point_is_filled_from_inside(dataset, tmp_path, monkeypatch):
+    (tmp_path / "volume/lost+found").mkdir(parents=True)
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == str(tmp_path / "volume"))
+    identity = (tmp_path / "volume").stat().st_ino
+
+    def check(_):
+        assert os.listdir(tmp_path) == ["volume"]
+
+    for _ in range(2):
+        export(dataset, tmp_path / "volume", overwrite=True, progress=check)
+    assert pq.read_table(tmp_path / "volume") == ROWS
+    assert (tmp_path / "volume").stat().st_ino == identity
 
 
 def test_other_tools_shards_get_one_schema_from_all_their_records(tmp_path):
@@ -246,6 +272,9 @@ def test_the_stream_feeds_pandas_in_batches(dataset):
 
 @pytest.mark.slow
 def test_on_an_object_store(dataset, s3, several_parts):
+    for write in (export, dataprep.convert):
+        with pytest.raises(DataprepError, match=f"The bucket {s3}-mistyped doesn't exist"):
+            write(dataset, f"{s3}-mistyped/out", workers=1)
     for name in ("a.parquet", "folder"):
         export(dataset, f"{s3}/x/{name}", workers=1)
         done = export(

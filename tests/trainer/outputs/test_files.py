@@ -12,7 +12,7 @@ import pytest
 from dataprep.runtime.userfile import load_user_file
 from readers import DataprepError, open_reader
 from trainer.data.sources import Selection
-from trainer.outputs import Predicted, files, open_destination
+from trainer.outputs import Predicted, open_destination
 
 
 def chunk(start, end):
@@ -33,7 +33,7 @@ def csv_rows(path, **options):
 
 @pytest.mark.parametrize("name", ["p.parquet", "p.csv", "P.TSV"])
 def test_parts_come_out_in_order_and_a_retry_replaces(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(files, "_ROW_GROUP_BYTES", 50)
+    monkeypatch.setattr("dataprep.exporting.writer._ROW_GROUP_BYTES", 50)
     path = tmp_path / "new" / name
     with open_destination(path) as destination:
         parts = [(10, [chunk(7, 9)]), (0, [chunk(50, 70)]), (1, []), (2, [chunk(4, 7)])]

@@ -1,12 +1,15 @@
 import contextlib
+import shutil
+from pathlib import Path
 
 import pytest
 
 from dataprep.conversion.publishing.locking import BusyError
 from readers.errors import CorruptDataError, DataprepError
 from readers.io import storage
-from trainer.store import checkpoints
+from trainer.store import checkpoints, transfer
 from trainer.store.checkpoints import CheckpointStore, read_checkpoint
+from trainer.store.run_folder import claim_run_folder, publish_models
 
 
 def save(store, *steps):
@@ -51,11 +54,15 @@ def test_a_save_that_is_cut_short_leaves_no_checkpoint(output):
         store.save(2, {}, fail)
     assert store.latest().state == {"step": 1}
     save(store, 2)
-    assert sorted(storage.names_in(store.latest().path)) == ["checkpoint.json", "weights"]
+    assert sorted(storage.names_in(store.latest().path)) == [
+        ".dataprep-checkpoint",
+        "checkpoint.json",
+        "weights",
+    ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operations", range(5))
+@pytest.mark.parametrize("operations", range(7))
 def test_a_kill_between_any_two_requests_leaves_whole_checkpoints(
     s3, monkeypatch, caplog, operations
 ):
@@ -63,14 +70,19 @@ def test_a_kill_between_any_two_requests_leaves_whole_checkpoints(
     save(store, 1)
 
     def mortal(function):
-        return lambda *arguments: (next(left), function(*arguments))[1]
+        def request(*arguments):
+            if any(str(one).startswith(s3) for one in arguments) and next(left, None) is None:
+                raise SystemExit
+            return function(*arguments)
 
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        for name in ("open_write", "write_atomically", "remove", "remove_tree"):
+        return request
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        for name in ("upload", "write_atomically", "remove"):
             patch.setattr(storage, name, mortal(getattr(storage, name)))
         save(store, 2)
-        next(left)
-    assert store.latest().state == {"step": 2 if operations > 1 else 1}
+        raise SystemExit
+    assert store.latest().state == {"step": 2 if operations > 2 else 1}
     assert "damaged" not in caplog.text
     save(store, 3)
     assert names(store) == ["step-000000003"]
@@ -90,7 +102,7 @@ def test_a_job_that_lost_its_lease_writes_no_checkpoint(s3):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("zombie_step", [2, 9])
-@pytest.mark.parametrize("late", ["open_write", "write_atomically"])
+@pytest.mark.parametrize("late", ["upload", "write_atomically"])
 def test_a_zombies_late_request_harms_nothing_of_its_successor(
     s3, monkeypatch, caplog, late, zombie_step
 ):
@@ -145,6 +157,21 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, caplog, name
     assert "step-000000009 is damaged" in caplog.text
     save(store, 6)
     assert names(store) == ["step-000000003", "step-000000006"]
+
+
+def test_a_released_run_is_pruned_and_exported_again(tmp_path):
+    released = Path(__file__).parents[2] / "fixtures/training-v1/output"
+    store = CheckpointStore(shutil.copytree(released, tmp_path / "run"), keep=1)
+    (tmp_path / "run/saved_model/variables").mkdir(parents=True)
+    for name in ("saved_model.pb", "variables/variables.index", "notes.txt"):
+        (tmp_path / "run/saved_model" / name).touch()
+    claim_run_folder(store.output)
+    save(store, 999)
+    with transfer.local_draft(store.output) as (draft, folder):
+        (folder / "model.keras").touch()
+        publish_models(store, draft, folder, served=False)
+    assert names(store) == ["step-000000999"]
+    assert storage.names_in(f"{store.output}/saved_model") == ["notes.txt"]
 
 
 def test_training_never_starts_over_silently(output):

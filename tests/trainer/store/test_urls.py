@@ -14,7 +14,7 @@ import trainer
 from readers.errors import DataprepError
 from readers.io import storage
 from tests import commands
-from tests.stores.servers import seaweedfs
+from tests.readers.io.stores.servers import seaweedfs
 from tests.trainer.runs import (
     COUNTING,
     KEPT,

@@ -10,11 +10,12 @@ import pytest
 import dataprep
 from dataprep.conversion.publishing import locking
 from readers import DataprepError, open_reader
-from readers.io import storage
+from readers.io import owned, storage
+from readers.io.drafts import Draft
 from tests import commands, faults
 from tests.archives import sorted_files, write_tar
+from tests.readers.io.stores import servers
 from tests.stored import read_all
-from tests.stores import servers
 
 SERVERS = [
     servers.disk,
@@ -59,7 +60,7 @@ def test_what_is_missing_is_missing_and_can_be_removed(top):
     with pytest.raises(FileNotFoundError):
         storage.read_range(f"{top}/a", 0, 1)
     storage.remove(f"{top}/a")
-    storage.remove_tree(top)
+    owned.remove_tree(top)
     with pytest.raises(DataprepError, match="no such file or folder"):
         storage.expand(top)
 
@@ -92,9 +93,38 @@ def test_listings_give_whole_urls_and_see_each_change(top):
     storage.remove(paths[0])
     put(f"{top}/a/new")
     assert sorted(storage.names_in(f"{top}/a")) == ["new", "part-10"]
-    storage.remove_tree(f"{top}/a")
+    owned.remove_tree(f"{top}/a", proof=paths[3])
     assert [file.path for file in storage.walk(top)] == paths[2:]
     assert storage.is_file(f"{top}-beside/c")
+
+
+def test_a_path_that_looks_like_a_pattern_is_removed_as_it_is(top):
+    others = [put(f"{top}/r1/c/a"), put(f"{top}/r[1]/c1")]
+    owned.make_work_folder(f"{top}/r[1]/c")
+    for name in ("c/a", "c/b[0]/x", "c[1]", "c*"):
+        put(f"{top}/r[1]/{name}")
+    owned.remove_tree(f"{top}/r[1]/c")
+    owned.remove_files(f"{top}/r[1]", ["c[1]", "c*"])
+    assert [file.path for file in storage.walk(top)] == others
+    assert storage.names_in(f"{top}/r[1]") == ["c1"]
+
+
+def test_a_missing_bucket_is_refused_and_not_made(top):
+    if not top.startswith(("s3", "gs", "az")):
+        pytest.skip("this store has no buckets, or its test server takes any")
+    missing = f"{storage.root_of(top)}-mistyped"
+    storage.make_folder(f"{missing}/out")
+    assert not storage.is_folder(missing)
+
+
+def test_local_files_replace_a_published_folder(top, tmp_path):
+    for names in (["a", "old/b", "done"], ["a", "new/c", "done"]):
+        with Draft(str(tmp_path), "upload") as draft:
+            files = {name: put(draft.new_path(), names[1].encode()) for name in names}
+            old = owned.read_record(top, ".record") or ()
+            draft.publish_folder(files, top, marker="done", record=".record", replaces=old)
+    assert sorted(owned.list_entries(top)) == [".record", "a", "done", "new/c"]
+    assert storage.read_bytes(f"{top}/a") == b"new/c"
 
 
 def test_folder_markers_are_not_files(top):
@@ -138,7 +168,7 @@ def test_copying_and_publishing_can_be_repeated(top):
         assert storage.read_bytes(source) == storage.read_bytes(target) == b"new"
     for _ in range(2):
         storage.publish(source, f"{top}/data/2")
-    storage.remove_tree(f"{top}/staged")
+    owned.remove_tree(f"{top}/staged", proof=target)
     assert [storage.read_bytes(file.path) for file in storage.walk(top)] == [b"new", b"new"]
 
 

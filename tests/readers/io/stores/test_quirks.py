@@ -17,8 +17,8 @@ from readers import DataprepError, open_reader
 from readers.io import access, storage, urls
 from tests import commands
 from tests.archives import sorted_files, write_tar
+from tests.readers.io.stores import hdfs, oss, servers
 from tests.stored import read_all
-from tests.stores import hdfs, oss, servers
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ from unittest import mock
 import fsspec
 import pytest
 
-from tests.stores import hdfs, oss
+from tests.readers.io.stores import hdfs, oss
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 # SeaweedFS knows these keys too, and lets them do no more than read and write under this prefix.
 LIMITED = {"key": "limited-key", "secret": "limited-secret"}
 LIMITED_PREFIX = "bucket/granted"
@@ -192,7 +192,7 @@ def hdfs_stand_in(folder):
     plugin.mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: hdfs-stand-in\nVersion: 1\n")
     (plugin / "entry_points.txt").write_text(
-        "[fsspec.specs]\nhdfs = tests.stores.hdfs:HdfsStandIn\n"
+        "[fsspec.specs]\nhdfs = tests.readers.io.stores.hdfs:HdfsStandIn\n"
     )
     (folder / "root").mkdir()
     environment = {
