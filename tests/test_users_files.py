@@ -101,7 +101,8 @@ class World:
 
     def dataset(self):
         split = self.random.choice([None, "train=0.5,val=0.5"])
-        dataprep.convert(self.source, data := self.source.with_name(f"{self.step}"), split=split)
+        data = self.source.with_name(f"{self.step}")
+        dataprep.convert(self.source, data, split=split, split_key=split and "id", sync=False)
         return data
 
 
@@ -133,7 +134,9 @@ def predict(world):
 
 
 def report(world):
-    assert main(["stats", str(world.source), "--report", str(world.root / "out.html")]) == 0
+    arguments = ["stats", str(world.source), "--html", str(world.root / "out.html")]
+    main(arguments, standalone_mode=False)
+    assert (world.root / "out.html").is_file()
 
 
 def save_run(world):
@@ -167,7 +170,9 @@ def write_part_files(world):
     is_dynamic = world.random.random() < 0.5
     with as_part_files(str(world.out), options, folders, is_dynamic=is_dynamic) as hidden:
         sides = ",".join(f"{folders.split_of(f'k={key}')}=0.5" for key in (1, world.step + 1))
-        dataprep.convert(world.source, hidden, format="tfrecord", split=sides, sync=False)
+        dataprep.convert(
+            world.source, hidden, format="tfrecord", split=sides, split_key="id", sync=False
+        )
 
 
 COMMANDS = {

@@ -185,8 +185,8 @@ def test_training_never_starts_over_silently(output):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     store = CheckpointStore(tmp_path)
     save(store, 1, 2)
-    change(f"{store.latest().path}/checkpoint.json", lambda _: b'{"version": 2}')
-    with pytest.raises(DataprepError, match=r"version 2.*Upgrade"):
+    change(f"{store.latest().path}/checkpoint.json", lambda _: b'{"version": 99}')
+    with pytest.raises(DataprepError, match=r"version 99.*Upgrade"):
         store.latest()
 
 
