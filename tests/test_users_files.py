@@ -134,7 +134,7 @@ def predict(world):
 
 
 def report(world):
-    arguments = ["stats", str(world.source), "--html", str(world.root / "out.html")]
+    arguments = ["report", str(world.source), "--output", str(world.root / "out.html")]
     main(arguments, standalone_mode=False)
     assert (world.root / "out.html").is_file()
 
