@@ -33,7 +33,7 @@ _PEEK_FILES, _PEEK_BYTES = 64, 16 << 20
 _FEW_DOCUMENTS = 4
 
 
-class Wanted(enum.Enum):
+class SourceUse(enum.Enum):
     """What the caller will do with the source, which limits the readers that may be chosen."""
 
     ANYTHING = "whatever the source is"
@@ -42,7 +42,7 @@ class Wanted(enum.Enum):
 
 
 def detect_reader(
-    paths: list[str], wanted: Wanted = Wanted.ANYTHING, selection: FileSelection | None = None
+    paths: list[str], wanted: SourceUse = SourceUse.ANYTHING, selection: FileSelection | None = None
 ) -> str:
     """Return the name of the reader for these files and folders.
 
@@ -65,7 +65,7 @@ def detect_reader(
             "or --reader folder to take each file as one input."
         )
     kind = next(iter(found))
-    if kind in kinds.ARCHIVES and wanted is Wanted.ANYTHING:
+    if kind in kinds.ARCHIVES and wanted is SourceUse.ANYTHING:
         return (
             _table_kind_in(_sample_archives(given, kind), kind, selection or FileSelection())
             or kind
@@ -85,7 +85,7 @@ def _without_side_files(paths: list[str]) -> list[str]:
     return data if has_shards else paths
 
 
-def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
+def _kind_of_source(path: str, wanted: SourceUse, is_alone: bool) -> str:
     """Return the kind of one path that the user named. `is_alone` says that it is the only one."""
     if storage.is_folder(path):
         return _kind_of_folder(path, wanted)
@@ -100,17 +100,17 @@ def _kind_of_source(path: str, wanted: Wanted, is_alone: bool) -> str:
     return kind
 
 
-def _classify_file(wanted: Wanted, path: str, kind: str) -> str:
+def _classify_file(wanted: SourceUse, path: str, kind: str) -> str:
     """Return `kind` if its reader suits `wanted`, or else "folder", which serves the file whole."""
     if kind in kinds.ARCHIVES:
-        is_known = wanted is not Wanted.WHOLE_FILES or kind == "tar" or kinds.kind_of_name(path)
+        is_known = wanted is not SourceUse.WHOLE_FILES or kind == "tar" or kinds.kind_of_name(path)
         return kind if is_known else "folder"
-    if wanted is Wanted.WHOLE_FILES:
+    if wanted is SourceUse.WHOLE_FILES:
         return kind if kind in (*kinds.TABLES, "dataset") else "folder"
-    return "folder" if wanted is Wanted.FILES or kind in kinds.UNREAD_ALONE else kind
+    return "folder" if wanted is SourceUse.FILES or kind in kinds.UNREAD_ALONE else kind
 
 
-def _kind_of_folder(path: str, wanted: Wanted) -> str:
+def _kind_of_folder(path: str, wanted: SourceUse) -> str:
     """Return "dataset" for a folder with a manifest, or else the kind of most of its files."""
     root = dataset_root(path)
     if root == path:
@@ -120,12 +120,12 @@ def _kind_of_folder(path: str, wanted: Wanted) -> str:
         raise DataprepError(f"{path} holds no files but hidden ones. Check the path.")
     if not any(file.size for file in files):
         return "dataset" if all(kinds.RECORD_NAME.search(f.path) for f in files) else "folder"
-    if wanted is Wanted.FILES:  # Tables beside the archives may be their annotations.
+    if wanted is SourceUse.FILES:  # Tables beside the archives may be their annotations.
         files = [f for f in files if kinds.kind_of_name(f.path) not in kinds.TABLES] or files
     stored = {file.path: StoredFile(*file) for file in files if file.size}
 
     def kind_of(file: StoredFile) -> str:
-        if wanted is Wanted.WHOLE_FILES and kinds.split_suffix(file.path)[1] == "json":
+        if wanted is SourceUse.WHOLE_FILES and kinds.split_suffix(file.path)[1] == "json":
             return "folder"
         return _classify_file(wanted, file.path, kind_of_file(file))
 
@@ -137,7 +137,7 @@ def _visible_files(folder: str) -> list[storage.FileInfo]:
 
 
 def _majority_kind(
-    files: dict[str, StoredFile], kind_of: Callable[[StoredFile], str], wanted: Wanted
+    files: dict[str, StoredFile], kind_of: Callable[[StoredFile], str], wanted: SourceUse
 ) -> str:
     """Return the kind of most of the files, leaving out documents that only describe the rest."""
 
@@ -148,7 +148,7 @@ def _majority_kind(
         votes["folder"] += votes.pop(ONE_OBJECT, 0)
         return max(votes, key=lambda kind: (votes[kind], kind != "folder"))
 
-    if wanted is Wanted.WHOLE_FILES:
+    if wanted is SourceUse.WHOLE_FILES:
         return winner(list(files))
     paths = [path for path in files if kinds.is_plain(path) or not kinds.is_note(path)]
     data = [path for path in paths if kinds.is_plain(path) or not kinds.is_document(path)]
@@ -220,7 +220,7 @@ def _table_kind_of_listing(archive: Archive, listing: Listing) -> str | None:
     members = (m for m in listing.members() if m.size and not m.name.endswith("_SUCCESS"))
     files = {path_of(archive.file.path, member): member for member in members}
     stored = {path: StoredFile.of(path, member, archive) for path, member in files.items()}
-    kind = _majority_kind(stored, kind_of_file, Wanted.ANYTHING) if stored else None
+    kind = _majority_kind(stored, kind_of_file, SourceUse.ANYTHING) if stored else None
     if kind == JSON_DOCUMENT and len(stored) <= _FEW_DOCUMENTS:
         raise DataprepError(
             f"{kinds.unread_problem(next(iter(stored)), kind)}, or pass --reader {archive.kind} "

@@ -6,7 +6,7 @@ import inspect
 import os
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from readers.base import Metadata, Paths, Reader, Task, check_reader_options
 from readers.errors import DataprepError
@@ -17,11 +17,25 @@ from readers.io.sources import expand_sources, source_list
 from readers.options import parse_flag
 from readers.tables import TABLE_READERS
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
 ENTRY_POINT_GROUP = "dataprep.readers"
 
 Source = Paths | Reader
 
-_factories: dict[str, str | Callable[..., Any]] = {
+
+class ReaderLike(Protocol):
+    """Any object with the two methods that a `Reader` must have, such as an ElasticDL reader."""
+
+    def create_shards(self) -> dict[str, tuple[int, int]]: ...
+
+    def read_records(self, task: Task) -> Iterable[Any]: ...
+
+
+ReaderFactory = Callable[..., ReaderLike]
+
+_factories: dict[str, str | ReaderFactory] = {
     "dataset": "readers.datasets.dataset:DatasetReader",
     "tar": "readers.files.archive:TarReader",
     "zip": "readers.files.archive:ZipReader",
@@ -31,7 +45,7 @@ _factories: dict[str, str | Callable[..., Any]] = {
 }
 
 
-def register_reader(name: str, factory: Callable[..., Any]) -> None:
+def register_reader(name: str, factory: ReaderFactory) -> None:
     """Add a reader to this process, or replace the one of the same name.
 
     To make a reader available to the command line, declare it as an entry point in the group
@@ -124,7 +138,7 @@ def _open(
     if hasattr(uri, "read_records"):
         if reader or options or storage_options or cache_dir or cache_size:
             raise DataprepError("Reader options apply to a path or URL, not to an open reader.")
-        return _as_reader(uri)
+        return _as_reader(cast(ReaderLike, uri))
     uris = source_list(uri)
     scheme_reader = _reader_of_scheme(uris[0])
     cache = None
@@ -159,7 +173,7 @@ def _built_in_names() -> list[str]:
     return [*FORMATS, *(name for name, made in _factories.items() if isinstance(made, str))]
 
 
-def _plugins() -> dict[str, Any]:
+def _plugins() -> dict[str, EntryPoint]:
     """Return the entry points of the installed reader plugins by name, without importing them."""
     from importlib.metadata import entry_points
 
@@ -174,16 +188,16 @@ def _reader_of_scheme(uri: str) -> str | None:
 
 def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) -> str:
     """Return the name of the reader for these paths, and check that no numbered file is missing."""
-    from readers.detect import Wanted, detect_reader
+    from readers.detect import SourceUse, detect_reader
     from readers.inventory.scanning import FileSelection
 
     selection = FileSelection.parse(
         **{k: v for k, v in options.items() if hasattr(FileSelection, k)}
     )
     are_samples = parse_flag("group_by_key", options.get("group_by_key", False))
-    wanted = Wanted.WHOLE_FILES if for_file_hook else Wanted.ANYTHING
+    wanted = SourceUse.WHOLE_FILES if for_file_hook else SourceUse.ANYTHING
     if selection.nested or are_samples or options.get("annotations"):
-        wanted = Wanted.FILES
+        wanted = SourceUse.FILES
     paths = expand_sources(uris)
     name = detect_reader(paths, wanted, selection)
     if name != "folder":
@@ -196,7 +210,7 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
     return name
 
 
-def _load_factory(name: str) -> Callable[..., Any]:
+def _load_factory(name: str) -> ReaderFactory:
     """Import and return the class or function that opens the reader called `name`."""
     from readers.formats.table import FORMATS
 
@@ -220,7 +234,7 @@ def _load_factory(name: str) -> Callable[..., Any]:
 class _ForeignReader(Reader):
     """A `Reader` around an object with only `create_shards` and `read_records`, as ElasticDL's."""
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: ReaderLike) -> None:
         self._inner = inner
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
@@ -240,5 +254,5 @@ class _ForeignReader(Reader):
         return f"{type(self._inner).__module__}:{type(self._inner).__name__}"
 
 
-def _as_reader(reader: Any) -> Reader:
+def _as_reader(reader: ReaderLike) -> Reader:
     return reader if isinstance(reader, Reader) else _ForeignReader(reader)

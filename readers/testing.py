@@ -115,7 +115,7 @@ def _pickled_copy(reader: Reader) -> Reader:
     return pickle.loads(cloudpickle.dumps(reader))
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> Any:
     """Return a copy of a record that `==` can compare: arrays as lists, and NaN equal to itself."""
     if hasattr(value, "tolist") and not isinstance(value, memoryview):
         value = value.tolist()
@@ -138,7 +138,7 @@ def _read(reader: Reader, task: Any) -> list[Any]:
     return [_comparable(record) for record in records]
 
 
-def _check_shards(shards: Any) -> None:
+def _check_shards(shards: dict[str, tuple[int, int]]) -> None:
     _require(isinstance(shards, Mapping), f"it gave a {type(shards).__name__}, not a dict")
     for name, (first, count) in shards.items():
         _require(isinstance(name, str), f"the name {name!r} isn't a string")

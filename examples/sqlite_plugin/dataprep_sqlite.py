@@ -32,7 +32,7 @@ _PYTHON_TYPES: dict[pa.DataType, Any] = {
 
 
 class SqliteReader(Reader):
-    """One shard: the table's rows in rowid order. It holds no connection, so it pickles."""
+    """Serves a table's rows in rowid order, as one shard. It keeps no connection, so it pickles."""
 
     def __init__(
         self, uri: str, *, table: str | None = None, columns: Sequence[str] | None = None
@@ -93,7 +93,7 @@ class SqliteReader(Reader):
 
     @functools.cached_property
     def _index(self) -> tuple[int, list[int]]:
-        """The row count, and the rowid of every thousandth row."""
+        """The count of rows, and the rowid of every thousandth row, from which tasks start."""
         count, marks = 0, []
         for (rowid,) in self._query(f"SELECT rowid FROM {_quote(self._table)} ORDER BY rowid"):
             if count % ROWS_PER_MARK == 0:
@@ -102,6 +102,7 @@ class SqliteReader(Reader):
         return count, marks
 
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
+        """Yield the rows of a query, from a read-only connection that closes after the last."""
         try:
             # TensorFlow may move a task that it is reading from one thread to another.
             url = f"{self._path.as_uri()}?mode=ro"

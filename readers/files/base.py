@@ -92,7 +92,7 @@ class FileReader(Reader):
         annotations: str | os.PathLike[str] | None = None,
         annotation_key: str | None = None,
         annotation_label: str | None = None,
-        annotation_options: str | Mapping[str, Any] | None = None,
+        annotation_options: str | Mapping[str, object] | None = None,
     ) -> None:
         self.group_by_key = parse_flag("group_by_key", group_by_key)
         self.selection = FileSelection.parse(nested, members, name_encoding, dot_files)

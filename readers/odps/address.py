@@ -61,7 +61,7 @@ def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
 
 
 @dataclass(frozen=True)
-class OdpsSource:
+class ReadRequest:
     """What a reader reads: a table's partitions, perhaps filtered by `where`, or a `query`.
 
     `partitions` are patterns, and an empty list selects all. `instance` names an earlier run of the
@@ -77,7 +77,7 @@ class OdpsSource:
 
 def parse_source(
     uri: str | Sequence[str], partition: str | Sequence[str], **options: str | None
-) -> OdpsSource:
+) -> ReadRequest:
     """Combine URLs and reader options into one source. Each option may be given in either."""
     urls = [parse_url(url, *options) for url in source_list(uri)]
     address, first = urls[0]
@@ -95,7 +95,7 @@ def parse_source(
         if len(values := [one for one in (*first[name], value) if one is not None]) > 1:
             raise UsageError(f"{address}: give {name} once, in the URL or as an option.")
         options[name] = values[0] if values else None
-    source = OdpsSource(address, [parse_partition(spec) for spec in specs], **options)
+    source = ReadRequest(address, [parse_partition(spec) for spec in specs], **options)
     if source.instance is not None and not re.fullmatch(r"[\w-]+", source.instance, re.ASCII):
         raise UsageError(f"{source.instance!r} is not the ID of an instance.")
     if source.query is None and not address.table:

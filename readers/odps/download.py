@@ -1,4 +1,4 @@
-"""Starts download sessions, and reads exact ranges of rows from them through any failure."""
+"""Starts download sessions, and reads exact ranges of rows from them, resuming after failures."""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ from typing import Any
 import odps
 import pyarrow as pa
 import pyarrow.compute as pc
+from odps.tunnel import InstanceDownloadSession, InstanceTunnel, TableDownloadSession, TableTunnel
 
 from readers.errors import DataprepError
 
@@ -92,7 +93,7 @@ class _TunnelClient(_RestClient):  # type: ignore[misc, valid-type]
 def without_retries(tunnel_class: type) -> type:
     """Return a subclass of a tunnel that makes each request once, and fails with `NotRetried`."""
 
-    def client(tunnel: Any) -> Any:
+    def client(tunnel: TableTunnel | InstanceTunnel) -> _TunnelClient:
         theirs = _tunnel_rest.fget(tunnel)
         ours = _TunnelClient(theirs.account, theirs.endpoint)
         ours.__dict__.update(vars(theirs))
@@ -102,7 +103,9 @@ def without_retries(tunnel_class: type) -> type:
     return type(tunnel_class.__name__, (tunnel_class,), members)
 
 
-def keep_columns(session: Any, names: Sequence[str]) -> None:
+def keep_columns(
+    session: TableDownloadSession | InstanceDownloadSession, names: Sequence[str]
+) -> None:
     """Narrow a session's schema to `names`, since pyodps fails on unread columns of other types."""
     session.schema = odps.types.OdpsSchema([session.schema[name] for name in names])
 

@@ -58,7 +58,7 @@ class OdpsReader(TableReader):
             the service refuses, or a column has a type that the Arrow tunnel can't send.
 
     Example:
-        Reading needs the service, so the first two statements are not run as a test. The URL and
+        Reading needs the service, so the tests skip those two statements. The URL and
             options are checked before any connection is made.
 
         >>> from readers.odps import OdpsReader

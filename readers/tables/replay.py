@@ -19,7 +19,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -30,8 +30,9 @@ _IDLE_CURSORS = 2
 _RESTARTS_BEFORE_SPILL = 2
 _SPILLED_PIECE_BYTES = 256 << 10
 
-# A piece is `bytes` or a `RecordBatch`; positions count bytes or rows to match.
-Pieces = Callable[[], Iterator[Any]]
+# A stream comes in pieces of one of these types, and its positions count bytes or rows to match.
+Piece: TypeAlias = bytes | pa.RecordBatch
+Pieces = Callable[[], Iterator[Piece]]
 
 
 @dataclass(eq=False)
@@ -39,8 +40,8 @@ class _Cursor:
     """A paused read of a stream: the current `piece`, which begins at `start`, and the `rest`."""
 
     key: Hashable
-    rest: Iterator[Any]
-    piece: Any = b""
+    rest: Iterator[Piece]
+    piece: Piece = b""
     start: int = 0
 
 
@@ -72,10 +73,10 @@ class Replay:
         # Also at exit, while the modules that a suspended generator uses are still whole.
         weakref.finalize(self, self._idle.clear)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], Replay], tuple[str]]:
         return _replay_of_process, (self._token,)
 
-    def read(self, key: Hashable, pieces: Pieces, start: int, end: int) -> Iterator[Any]:
+    def read(self, key: Hashable, pieces: Pieces, start: int, end: int) -> Iterator[Piece]:
         """Yield the positions from `start` up to `end` of the stream that `pieces()` decodes."""
         if self._process != os.getpid():  # A forked child would share file positions.
             self._reset()
@@ -94,9 +95,9 @@ class Replay:
                 yield part
             else:
                 cursor.start += len(cursor.piece)
-                cursor.piece = next(cursor.rest, None)
-                if cursor.piece is None:
+                if (piece := next(cursor.rest, None)) is None:
                     return
+                cursor.piece = piece
 
     def _take_cursor(self, key: Hashable, pieces: Pieces, start: int) -> _Cursor | None:
         """Return a cursor at or before `start`, or None if the stream has now been spilled."""
@@ -141,7 +142,7 @@ class Replay:
         self._spilled[key] = index
         return True
 
-    def _read_spilled(self, index: list[_Spilled], start: int, end: int) -> Iterator[Any]:
+    def _read_spilled(self, index: list[_Spilled], start: int, end: int) -> Iterator[Piece]:
         assert self._file
         first = bisect.bisect_right(index, start, key=lambda entry: entry.start) - 1
         last = bisect.bisect_left(index, end, key=lambda entry: entry.start)
@@ -163,15 +164,13 @@ def _replay_of_process(token: str) -> Replay:
     return Replay(token)
 
 
-def _split_pieces(pieces: Iterator[Any]) -> Iterator[Any]:
+def _split_pieces(pieces: Iterator[Piece]) -> Iterator[Piece]:
     """Slice pieces to about `_SPILLED_PIECE_BYTES` each, so that a short range reads little."""
     for piece in pieces:
-        is_rows = isinstance(piece, pa.RecordBatch)
-        size = (
-            sum(_prune_dictionary(column).nbytes for column in piece.columns)
-            if is_rows
-            else len(piece)
-        )
+        if isinstance(piece, bytes):
+            size = len(piece)
+        else:
+            size = sum(_prune_dictionary(column).nbytes for column in piece.columns)
         step = max(1, len(piece) * _SPILLED_PIECE_BYTES // max(size, 1))
         for start in range(0, len(piece), step):
             yield piece[start : start + step]

@@ -49,7 +49,7 @@ class AnnotationFiles:
         pattern: str | os.PathLike[str] | None,
         key: str | None,
         label: str | None,
-        options: str | Mapping[str, Any] | None,
+        options: str | Mapping[str, object] | None,
     ) -> AnnotationFiles | None:
         """Check the options and look for the files. Return None if there is no `pattern`."""
         if pattern is None:

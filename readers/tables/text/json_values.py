@@ -114,7 +114,7 @@ def outline(line: bytes, offset: int) -> bytes:
     return _dump(row).encode(errors="backslashreplace") + b"\n"
 
 
-def _outline_value(value: Any) -> Any:
+def _outline_value(value: object) -> object:
     """Replace a value by a small one of the same type, range and validity."""
     if isinstance(value, _Number):
         if value.lstrip("-").isdigit():
@@ -141,7 +141,7 @@ def _object_of_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return made
 
 
-def _dump(value: Any, finite: bool = False) -> str:
+def _dump(value: object, finite: bool = False) -> str:
     """Serialize a value from `_parse_line`, writing each number as it was spelled."""
     if isinstance(value, _Number):
         return str(value)
@@ -211,7 +211,7 @@ def _keys_of_large_numbers(array: pa.Array, place: KeyPath) -> Iterator[KeyPath]
             yield place
 
 
-def _keys_of_wide_integers(value: Any, place: KeyPath) -> Iterator[KeyPath]:
+def _keys_of_wide_integers(value: object, place: KeyPath) -> Iterator[KeyPath]:
     """Yield the keys under which a JSON value has an integer past 2^53."""
     if isinstance(value, dict):
         for key, item in value.items():
