@@ -74,6 +74,7 @@ class WorkerOptions(_Checked):
     worker_timeout: float = option(
         600, "The silence after which a worker is lost.", "SECONDS", type=float
     )
+    open_ports: bool = switch("Let anyone reach TensorFlow, on a network that you trust.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

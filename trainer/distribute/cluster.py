@@ -25,7 +25,8 @@ class Cluster(NamedTuple):
                 return None
             task = config["task"]
             cluster = cls(config["cluster"], task["type"], int(task["index"]))
-            cluster.port  # noqa: B018
+            for place in (cluster, *cluster.places(*cluster.addresses)):
+                place.port  # noqa: B018
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DataprepError(
                 f"TF_CONFIG can't be used ({type(error).__name__}: {error}). It should be like "
@@ -45,8 +46,29 @@ class Cluster(NamedTuple):
         return names.get(self.role, f"worker {self.number}")
 
     @property
+    def address(self) -> str:
+        return self.addresses[self.role][self.number]
+
+    @property
+    def host(self) -> str:
+        return self.address.rpartition(":")[0].strip("[]")
+
+    @property
     def port(self) -> int:
-        return int(self.addresses[self.role][self.number].rpartition(":")[2])
+        return int(self.address.rpartition(":")[2])
+
+    def places(self, *roles: str) -> list[Cluster]:
+        """List the processes that have these roles, each as it sees the cluster."""
+        return [
+            Cluster(self.addresses, role, number)
+            for role in roles
+            for number in range(len(self.addresses.get(role, ())))
+        ]
+
+    def turn_on_host(self, *roles: str) -> tuple[int, int]:
+        """Return this process's number among its host's with these roles, and their count."""
+        here = [place for place in self.places(*roles) if place.host == self.host]
+        return here.index(self), len(here)
 
     @property
     def members(self) -> list[str]:
@@ -55,9 +77,9 @@ class Cluster(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.members.index(self.addresses[self.role][self.number])
+        return self.members.index(self.address)
 
     @property
     def on_loopback(self) -> bool:
-        hosts = {one.rpartition(":")[0] for role in self.addresses.values() for one in role}
-        return hosts <= {"127.0.0.1", "localhost", "[::1]"}
+        hosts = {place.host for place in self.places(*self.addresses)}
+        return hosts <= {"127.0.0.1", "localhost", "::1"}

@@ -17,7 +17,9 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch.confine import confined
+from trainer.distribute.network import Network
+from trainer.distribute.peering import Peering
+from trainer.distribute.watchdog import Watchdog
 from trainer.group import Group
 
 _BROADCAST_WORDS = 1 << 23
@@ -27,8 +29,9 @@ _SECONDS_PER_HEARTBEAT = 1
 class CollectiveGroup(Group):
     """Several workers that exchange values through TensorFlow's collectives."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, rank: int) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, rank: int, timeout: float) -> None:
         self._strategy = strategy
+        self._watchdog = Watchdog(timeout)
         self.rank = rank
         self.size = strategy.num_replicas_in_sync
         self._options: Any = None
@@ -39,11 +42,8 @@ class CollectiveGroup(Group):
         )
 
     @classmethod
-    def join(cls, timeout: float = 600) -> Group:
-        """The group that TF_CONFIG describes. This must be the process's first use of TensorFlow.
-
-        A sum that takes longer than `timeout` seconds fails.
-        """
+    def join(cls, peering: Peering) -> Group:
+        """Join the workers in TF_CONFIG. This must be the process's first use of TensorFlow."""
         cluster = Cluster.from_environment()
         if cluster is None:
             return Group()
@@ -55,16 +55,25 @@ class CollectiveGroup(Group):
         if len(cluster.members) == 1:
             return Group()
         has_own_gpu = _take_one_gpu(cluster)
-        options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
-        with confined(cluster):
+        network = Network(cluster, peering)
+        # Once TensorFlow waits for a peer, it heeds neither our timeout nor Ctrl-C.
+        chief, *others = cluster.places("chief", "worker")
+        network.wait_for(others if cluster == chief else [chief], serving=cluster != chief)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec(network.addresses),
+            task_type=cluster.role,
+            task_id=cluster.number,
+            num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+        )
+        with network.starting_server():
             try:
-                strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+                strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
             except RuntimeError as error:
                 raise DataprepError(
                     f"The workers in TF_CONFIG can't be joined: {error}. "
                     "Run each job in a new process that has not used TensorFlow yet."
                 ) from error
-        group = cls(strategy, cluster.rank)
+        group = cls(strategy, cluster.rank, peering.timeout)
         group.choose_transport(has_own_gpu)
         return group
 
@@ -84,7 +93,10 @@ class CollectiveGroup(Group):
                     place
                 )
         for places in packs.values():
-            pack = self._strategy.run(self._sum_replicas, args=([values[i] for i in places],))
+            terms = [values[place] for place in places]
+            self._watchdog.count_after(terms)
+            pack = self._strategy.run(self._sum_replicas, args=(terms,))
+            self._watchdog.count_after(pack)
             for place, total in zip(places, pack, strict=True):
                 sums[place] = total
         return sums
@@ -157,9 +169,9 @@ class CollectiveGroup(Group):
 def _take_one_gpu(cluster: Cluster) -> bool:
     """Workers on one host take its GPUs in turn. Tells whether this one has a GPU to itself."""
     gpus = tf.config.list_physical_devices("GPU")
-    hosts = [address.rpartition(":")[0] for address in cluster.members]
+    turn, sharers = cluster.turn_on_host("chief", "worker")
     if gpus:
-        gpu = gpus[hosts[: cluster.rank].count(hosts[cluster.rank]) % len(gpus)]
+        gpu = gpus[turn % len(gpus)]
         tf.config.set_visible_devices(gpu, "GPU")
         tf.config.experimental.set_memory_growth(gpu, True)
-    return hosts.count(hosts[cluster.rank]) <= len(gpus)
+    return sharers <= len(gpus)

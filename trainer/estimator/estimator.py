@@ -59,6 +59,7 @@ class Estimator:
         workers_per_node: The number of local workers, or of workers for each Spark executor.
         backend: `"tf"`, or Orca's name for it, `"tf2"`.
         verbose: Whether to log a line for each epoch.
+        open_ports: Whether to let anyone reach the workers' TensorFlow, on a trusted network.
 
     Raises:
         DataprepError: An argument is invalid.
@@ -94,6 +95,8 @@ class Estimator:
         workers_per_node: int = 1,
         backend: str = "tf",
         verbose: bool = False,
+        *,
+        open_ports: bool = False,
     ) -> None:
         if backend == "horovod":
             raise DataprepError(
@@ -110,6 +113,7 @@ class Estimator:
             )
         self._workers_per_node = check_integer("workers_per_node", workers_per_node, least=1)
         self._verbose = verbose
+        self._open_ports = open_ports
         config = dict(config or {})
         seed = config.get("seed")
         seed = random.getrandbits(31) if seed is None else check_integer("seed", seed) % 2**31
@@ -357,7 +361,7 @@ class Estimator:
             return launch(
                 EntryPoint("trainer.estimator.worker:carry_out"),
                 call,
-                WorkerOptions(engine=engine, workers=workers),
+                WorkerOptions(engine=engine, workers=workers, open_ports=self._open_ports),
                 run_together=spool.deal(on_spark, columns, workers) if on_spark else None,
             )[0]
         except WorkerLostError as error:

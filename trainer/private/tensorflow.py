@@ -81,6 +81,13 @@ def set_eager_seed(seed: int) -> None:
     set_seed_state(seed, random.Random(seed))
 
 
+def abort_collectives(message: str) -> None:
+    """Make this process's running and later collectives raise `DeadlineExceededError`."""
+    import tensorflow as tf
+
+    _member(_eager_context(), "abort_collective_ops")(tf.errors.DEADLINE_EXCEEDED, message)
+
+
 def skip_keras_import() -> None:
     """Halves the time of a later `import tensorflow`, in a process that will never use Keras."""
     sys.modules.setdefault("keras.src.optimizers", None)  # type: ignore[arg-type]

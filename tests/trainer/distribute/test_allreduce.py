@@ -32,7 +32,7 @@ from tests.trainer.runs import (
 from trainer.data.windows import EpochPlan, choose_layout
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import launch
-from trainer.distribute.launch.confine import listening_sockets
+from trainer.distribute.network.confine import listening_sockets
 from trainer.options import TrainOptions, WorkerOptions
 from trainer.store.checkpoints import CheckpointStore
 from trainer.training.job import ModelJob

@@ -1,8 +1,7 @@
 """Runs a function on a group of all-reduce workers, and starts the group again when one is lost.
 
-`process` starts TensorFlow's processes on one host, for parameter servers too.
-`confine` keeps TensorFlow's port private. Nothing here imports
-TensorFlow in the launching process.
+`process` starts TensorFlow's processes on one host, for parameter servers too. Nothing here
+imports TensorFlow in the launching process.
 """
 
 from __future__ import annotations
@@ -24,6 +23,7 @@ from dataprep.runtime.worker import dumps, report
 from readers.errors import DataprepError, require
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import news_of, running, take_places
+from trainer.distribute.peering import Peering
 from trainer.faults import is_lost_peer
 from trainer.group import Group
 from trainer.options import WorkerOptions
@@ -69,7 +69,7 @@ def launch(
         require("tensorflow", "train")
     with start_engine(options.engine, options.workers, options.master) as engine:
         count = options.workers or engine.default_ranks()
-        on_host = partial(run_ranks, dumps((function, payload)), count, options.worker_timeout)
+        on_host = partial(run_ranks, dumps((function, payload)), count, Peering.of(options))
         together = run_together or partial(engine.run_together, ranks=count, progress=progress)
         hosts = with_restarts(lambda: together(on_host), options.max_restarts)
     return [result for results in hosts for result in results]
@@ -88,11 +88,12 @@ def follow_cluster(
             f"TF_CONFIG makes this process one of {len(cluster.members)} workers, so it can't "
             "start others. Unset TF_CONFIG, or leave out --workers and --engine."
         )
+    peering = Peering.of(options).under_tf_config()
     require("tensorflow", "train")
     from trainer.distribute.group import CollectiveGroup
 
     try:
-        return function(payload, CollectiveGroup.join(options.worker_timeout), progress)
+        return function(payload, CollectiveGroup.join(peering), progress)
     except Exception as error:
         if not is_lost_peer(error):
             raise
@@ -102,10 +103,11 @@ def follow_cluster(
         ) from error
 
 
-def run_ranks(job: bytes, count: int, timeout: float, host: Host) -> list[Any]:
+def run_ranks(job: bytes, count: int, peering: Peering, host: Host) -> list[Any]:
     """The results of one host's workers. `job` is the pickled function and payload."""
     places = take_places(host, {"worker": count})
-    with running(places, _join_and_call, (job, timeout), host, timeout, restart_all) as finished:
+    order = (job, peering)
+    with running(places, _join_and_call, order, host, peering.timeout, restart_all) as finished:
         results = {place.number: result for place, result in finished}
         host.gather(None)  # A worker that ended early would look lost to the others.
     return [results[place.number] for place in places]
@@ -116,13 +118,12 @@ def restart_all(place: Cluster, crashes: list[Crash]) -> NoReturn:
     raise WorkerLostError(news_of(place, crashes[-1]))
 
 
-def _join_and_call(order: tuple[bytes, float], _: Cluster) -> Any:
+def _join_and_call(order: tuple[bytes, Peering], _: Cluster) -> Any:
     require("tensorflow", "train")
     from trainer.distribute.group import CollectiveGroup
 
-    job, timeout = order
-    group = CollectiveGroup.join(
-        timeout
-    )  # Before unpickling, as it must be TensorFlow's first use.
+    job, peering = order
+    # Joining must be TensorFlow's first use, so it comes before unpickling.
+    group = CollectiveGroup.join(peering)
     function, payload = pickle.loads(job)
     return function(payload, group, report)

@@ -12,8 +12,7 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress
 from trainer.data.feeds import Feed
-from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch.confine import confined
+from trainer.distribute.network import Network
 from trainer.distribute.ps import nodes
 from trainer.distribute.ps.learner import Coordinator, ServerLearner, make_evaluator
 from trainer.distribute.ps.placement import Placement
@@ -48,16 +47,16 @@ class ParameterServers:
         return make_evaluator(self._coordinator, self._options, model, self.group, spec, sample)
 
 
-def lead(job: ModelJob[TrainOptions], cluster: Cluster, progress: OnProgress | None) -> TrainResult:
+def lead(job: ModelJob[TrainOptions], network: Network, progress: OnProgress | None) -> TrainResult:
     options = job.options
     tf.config.set_visible_devices([], "GPU")
     tf.get_logger().addFilter(_in_brief)
     tf.get_logger().setLevel(logging.INFO)
-    nodes.prepare(cluster, options.worker_timeout)
+    nodes.prepare(network)
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec(cluster.addresses), task_type="chief", task_id=0, rpc_layer="grpc"
+        tf.train.ClusterSpec(network.addresses), task_type="chief", task_id=0, rpc_layer="grpc"
     )
-    with confined(cluster):
+    with network.starting_server():
         strategy = tf.distribute.ParameterServerStrategy(resolver)
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     try:

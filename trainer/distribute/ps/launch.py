@@ -21,6 +21,8 @@ from dataprep.runtime.worker import dumps, report
 from readers.errors import DataprepError, require
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import news_of, running, take_places
+from trainer.distribute.network import Network
+from trainer.distribute.peering import Peering
 from trainer.options import TrainOptions
 from trainer.private.tensorflow import skip_keras_import
 from trainer.training.job import ModelJob
@@ -47,7 +49,8 @@ def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> Any:
     counts = {"chief": 1, "ps": options.ps or 1, "worker": options.workers or 1}
     ranks = max(counts.values())
     with start_engine(options.engine, ranks, options.master) as engine:
-        limits = (dumps(job), options.worker_timeout, options.max_restarts)
+        peering = Peering.of(options)
+        limits = (dumps(job), peering, options.max_restarts)
 
         def on_host(host: Host) -> Any:
             return _run_places(take_places(host, counts), host, *limits)
@@ -63,13 +66,14 @@ def _follow(
     progress: OnProgress | None,
 ) -> Any:
     host = Host([cluster.number], usable_cores(), progress=progress)
-    limits = (dumps(job), options.worker_timeout, options.max_restarts)
+    peering = Peering.of(options).under_tf_config()
+    limits = (dumps(job), peering, options.max_restarts)
     attempt = partial(_run_places, [cluster], host, *limits)
     return attempt() if cluster.role == "worker" else with_restarts(attempt, options.max_restarts)
 
 
 def _run_places(
-    places: list[Cluster], host: Host, job: bytes, timeout: float, restarts: int
+    places: list[Cluster], host: Host, job: bytes, peering: Peering, restarts: int
 ) -> Any:
     """The chief's result, or None when the chief is elsewhere and has finished."""
     if importlib.util.find_spec("tensorflow") is None:
@@ -81,7 +85,8 @@ def _run_places(
     all_here = len(places) == sum(map(len, places[0].addresses.values()))
     chief_is_here = any(place.role == "chief" for place in places)
     policy = restart_workers_alone(places, restarts)
-    with running(places, _play_role, (job, timeout, all_here), host, timeout, policy) as finished:
+    order = (job, peering, all_here)
+    with running(places, _play_role, order, host, peering.timeout, policy) as finished:
         return next(one for place, one in finished if place.role == "chief" or not chief_is_here)
 
 
@@ -104,18 +109,19 @@ def restart_workers_alone(places: Sequence[Cluster], restarts: int) -> AfterCras
     return after_crash
 
 
-def _play_role(order: tuple[bytes, float, bool], place: Cluster) -> Any:
-    job, timeout, all_here = order
+def _play_role(order: tuple[bytes, Peering, bool], place: Cluster) -> Any:
+    job, peering, all_here = order
+    network = Network(place, peering)
     if place.role != "chief":
         skip_keras_import()  # It would double the time that a restarted worker is away.
         from trainer.distribute.ps.nodes import serve
 
-        return serve(place, timeout)
+        return serve(network)
     from trainer.distribute.ps import chief, nodes
 
-    result = chief.lead(pickle.loads(job), place, report)
+    result = chief.lead(pickle.loads(job), network, report)
     if not all_here:
-        nodes.dismiss(place)
+        nodes.dismiss(network)
     return result
 
 

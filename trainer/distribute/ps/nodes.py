@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -16,18 +15,19 @@ import tensorflow as tf
 
 from readers.errors import DataprepError
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch.confine import confined
+from trainer.distribute.network import Network
 
 _POLL_SECONDS = 0.5
 _CALL_SECONDS = 20
 _FAREWELL_SECONDS = 30
 
 
-def serve(cluster: Cluster, timeout: float) -> None:
-    """Returns when the chief has finished. Fails after `timeout` seconds without a chief."""
+def serve(network: Network) -> None:
+    """Serve until the chief has finished. Raise when it has not answered for the timeout."""
+    cluster, timeout = network.cluster, network.timeout
     # The chief introduces itself when it connects. Until then nothing here may wait for it.
-    peers = {role: cluster.addresses[role] for role in ("ps", "worker")}
-    with confined(cluster):
+    peers = {role: network.addresses[role] for role in ("ps", "worker")}
+    with network.starting_server():
         try:
             server = tf.distribute.Server(
                 tf.train.ClusterSpec(peers),
@@ -41,18 +41,18 @@ def serve(cluster: Cluster, timeout: float) -> None:
                 f"TensorFlow can't serve on port {cluster.port}: {error.message}. "
                 "Check that nothing else uses it."
             ) from None
-    chief = cluster.addresses["chief"][0]
+    (chief,) = cluster.places("chief")
     seen = time.monotonic()
     while True:
         # A new chief ends this session when it clears away its predecessor's variables.
         with contextlib.suppress(tf.errors.OpError), _queue(cluster, server.target) as opened:
             session, size, _ = opened
             while not session.run(size):
-                if _listens(chief):
+                if network.answers(chief):
                     seen = time.monotonic()
                 elif time.monotonic() - seen > timeout:
                     raise DataprepError(
-                        f"The chief at {chief} has not answered for {timeout:g} seconds "
+                        f"The chief at {chief.address} has not answered for {timeout:g} seconds "
                         "(--worker-timeout). Its log has the cause."
                     )
                 time.sleep(_POLL_SECONDS)
@@ -61,69 +61,41 @@ def serve(cluster: Cluster, timeout: float) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def prepare(cluster: Cluster, timeout: float) -> None:
-    """On the chief: waits for every server and worker, and empties them."""
-    deadline = time.monotonic() + timeout
-    for node in _nodes(cluster):
-        address = _address(node)
-        while not _listens(address):
-            if time.monotonic() > deadline:
-                raise DataprepError(
-                    f"Nothing has answered for {node.role} {node.number} at {address} in "
-                    f"{timeout:g} seconds (--worker-timeout). Start it with the same command."
-                )
-            time.sleep(_POLL_SECONDS / 5)
+def prepare(network: Network) -> None:
+    """Wait, on the chief, for every server and worker, and empty them."""
+    nodes = network.cluster.places("ps", "worker")
+    network.wait_for(nodes)
     # An earlier chief's tables would keep their memory, and be found again by name. One server
     # passes this on to all, and waits without a limit for any that has just died.
-    target = f"grpc://{cluster.addresses['ps'][0]}"
+    target = network.target(nodes[0])
     executor = concurrent.futures.ThreadPoolExecutor(1)
     try:
-        executor.submit(tf.compat.v1.Session.reset, target).result(timeout)
+        executor.submit(tf.compat.v1.Session.reset, target).result(network.timeout)
     except TimeoutError:
         raise tf.errors.DeadlineExceededError(None, None, "A node didn't answer.") from None
     finally:
         executor.shutdown(wait=False)
 
 
-def dismiss(cluster: Cluster) -> None:
-    """On the chief: ends the servers and workers, waiting a little for any that is restarting."""
+def dismiss(network: Network) -> None:
+    """End the servers and workers from the chief, waiting a little for any that is restarting."""
     deadline = time.monotonic() + _FAREWELL_SECONDS
 
     def tell(node: Cluster) -> None:
         while time.monotonic() < deadline:
-            target = f"grpc://{_address(node)}"
+            target = network.target(node)
             with contextlib.suppress(tf.errors.OpError), _queue(node, target) as opened:
                 session, _, put = opened
                 session.run(put)
                 return
             time.sleep(_POLL_SECONDS)
 
-    threads = [threading.Thread(target=tell, args=(one,), daemon=True) for one in _nodes(cluster)]
+    nodes = network.cluster.places("ps", "worker")
+    threads = [threading.Thread(target=tell, args=(node,), daemon=True) for node in nodes]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
-
-
-def _nodes(cluster: Cluster) -> list[Cluster]:
-    return [
-        Cluster(cluster.addresses, role, number)
-        for role in ("ps", "worker")
-        for number in range(len(cluster.addresses[role]))
-    ]
-
-
-def _address(node: Cluster) -> str:
-    return node.addresses[node.role][node.number]
-
-
-def _listens(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-    except OSError:
-        return False
-    return True
 
 
 def _alone(node: Cluster) -> tf.compat.v1.ConfigProto:
@@ -155,8 +127,7 @@ def _devices(cluster: Cluster) -> tf.compat.v1.ConfigProto:
     gpus = len(tf.config.list_physical_devices("GPU")) if cluster.role == "worker" else 0
     config = tf.compat.v1.ConfigProto(device_count={"GPU": min(gpus, 1)})
     if gpus:
-        hosts = [address.rpartition(":")[0] for address in cluster.addresses["worker"]]
-        turn = hosts[: cluster.number].count(hosts[cluster.number])
+        turn, _ = cluster.turn_on_host("worker")
         config.gpu_options.visible_device_list = str(turn % gpus)
         config.gpu_options.allow_growth = True
     return config

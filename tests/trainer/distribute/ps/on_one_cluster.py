@@ -15,8 +15,8 @@ from readers.errors import DataprepError
 from trainer.data.feeds import PlainFeed
 from trainer.distribute.allreduce import AllReduceLearner
 from trainer.distribute.cluster import Cluster
-from trainer.distribute.launch.confine import confined
 from trainer.distribute.launch.process import free_addresses
+from trainer.distribute.network.confine import PrivatePort
 from trainer.distribute.ps.dispatch import Dispatcher
 from trainer.distribute.ps.learner import ServerLearner, make_evaluator
 from trainer.distribute.ps.placement import Placement
@@ -33,10 +33,10 @@ def coordinator():
     addresses = {"chief": [chief], "ps": others[:2], "worker": others[2:]}
     spec, servers = tf.train.ClusterSpec(addresses), []
     for role, number in [("ps", 0), ("ps", 1), ("worker", 0), ("worker", 1)]:
-        with confined(Cluster(addresses, role, number)):
+        with PrivatePort(Cluster(addresses, role, number).port).opening():
             servers.append(tf.distribute.Server(spec, job_name=role, task_index=number))
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(spec, rpc_layer="grpc")
-    with confined(Cluster(addresses, "chief", 0)):
+    with PrivatePort(Cluster(addresses, "chief", 0).port).opening():
         strategy = tf.distribute.ParameterServerStrategy(resolver)
     yield tf.distribute.coordinator.ClusterCoordinator(strategy)
 
