@@ -164,7 +164,8 @@ def k8s() -> None:
 def render(**options: Any) -> Result:
     """Print a job's objects, for kubectl or for review.
 
-    The options of `dataprep train` go to the pods, so their paths are the pods' paths.
+    The options of `dataprep train` go to the pods, so their paths are the pods' paths. The output
+    includes the job's Secrets.
     """
     from jobs.k8s.yaml_text import to_yaml
 
@@ -181,10 +182,10 @@ def submit(kubeconfig: str | None, context: str | None, **options: Any) -> Resul
 
     The options of `dataprep train` go to the pods, so their paths are the pods' paths.
     """
-    from jobs.k8s.cluster import Cluster
+    from jobs.k8s.cluster import KubernetesApi
 
     objects = _objects(**options)
-    cluster = Cluster(namespace=options["namespace"], kubeconfig=kubeconfig, context=context)
+    cluster = KubernetesApi(namespace=options["namespace"], kubeconfig=kubeconfig, context=context)
     name, namespace = options["name"], cluster.namespace
     cluster.submit(name, objects)
     created = [f"{one['kind']}/{one['metadata']['name']}" for one in objects]
@@ -200,20 +201,20 @@ def submit(kubeconfig: str | None, context: str | None, **options: Any) -> Resul
 @reported
 def status(name: str | None, wait: bool, **connection: Any) -> Result:
     """Show a job and its pods, or list the jobs."""
-    from jobs.k8s.cluster import Cluster
+    from jobs.k8s.cluster import KubernetesApi
     from jobs.k8s.spec import check_name
     from jobs.k8s.status import FAILED, SUCCEEDED, describe, job_status, list_jobs
 
     if name is None:
         if wait:
             raise click.UsageError("--wait needs a job's name.")
-        cluster = Cluster(**connection)
+        cluster = KubernetesApi(**connection)
         states = list_jobs(cluster)
         text = "\n".join(f"{job}: {state}" for job, state in states.items())
         fields = {"namespace": cluster.namespace, "jobs": states}
         return Result(fields, text or f"No jobs in {cluster.namespace}.")
     check_name(name)
-    cluster = Cluster(**connection)
+    cluster = KubernetesApi(**connection)
     now, shown = job_status(cluster, name), None
     while wait and now["state"] not in (SUCCEEDED, FAILED):
         if now != shown:
@@ -229,12 +230,12 @@ def status(name: str | None, wait: bool, **connection: Any) -> Result:
 @_connection
 @reported
 def delete(name: str, **connection: Any) -> Result:
-    """Stop a job and remove its objects. Volumes and Secrets stay."""
-    from jobs.k8s.cluster import Cluster
+    """Stop a job and remove its objects. Volumes and your own Secrets stay."""
+    from jobs.k8s.cluster import KubernetesApi
     from jobs.k8s.spec import check_name
 
     check_name(name)
-    cluster = Cluster(**connection)
+    cluster = KubernetesApi(**connection)
     deleted = cluster.delete(name)
     fields = {"name": name, "namespace": cluster.namespace, "deleted": deleted}
     return Result(fields, f"Deleted {', '.join(deleted)}.")
@@ -246,7 +247,7 @@ def delete(name: str, **connection: Any) -> Result:
 @click.argument("command", nargs=-1, required=True)
 @reported
 def supervise(name: str, role: str, command: tuple[str, ...]) -> Result:
-    """In a pod: run COMMAND until it ends or the job does."""
+    """Run COMMAND in a pod, until it ends or the job does."""
     from jobs.k8s.supervise import supervise
 
     sys.exit(supervise(name, role, command))
@@ -285,9 +286,12 @@ def _objects(
         volumes=parse_volumes(volumes),
         tensorboard_log_dir=logs if tensorboard else None,
         upload=upload,
+        open_ports=bool(train["open_ports"]),
         **options,
     )
     objects = job_objects(spec)
+    if upload:
+        upload.announce("the pods")
     if cluster_spec:
         objects = apply_cluster_spec(cluster_spec, objects)
     for path in filter(None, (train["output"], spec.tensorboard_log_dir)):
@@ -297,7 +301,7 @@ def _objects(
 
 
 def _take_roles(options: dict[str, Any]) -> tuple[Role, ...]:
-    """Remove the options about roles from `options`, and give the roles."""
+    """Remove the options about roles from `options`, and return the roles."""
     from jobs.k8s.spec import parse_role
 
     servers, priority = options.pop("ps"), options.pop("priority")

@@ -7,10 +7,13 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jobs.k8s.objects import Object, labels
+from jobs.k8s.objects import SECRETS_ANNOTATION, Object, labels
 from readers.errors import DataprepError, require
+
+if TYPE_CHECKING:
+    from kubernetes.client import ApiException, Configuration
 
 # A kind -> its API class, and its name in that class's methods. Pods' owners come first.
 _KINDS = {
@@ -18,6 +21,7 @@ _KINDS = {
     "Deployment": ("AppsV1Api", "deployment"),
     "Service": ("CoreV1Api", "service"),
     "ConfigMap": ("CoreV1Api", "config_map"),
+    "Secret": ("CoreV1Api", "secret"),
     "RoleBinding": ("RbacAuthorizationV1Api", "role_binding"),
     "Role": ("RbacAuthorizationV1Api", "role"),
     "ServiceAccount": ("CoreV1Api", "service_account"),
@@ -43,8 +47,8 @@ class RefusedError(DataprepError):
         self.status = status
 
 
-class Cluster:
-    """One namespace of the cluster in the kubeconfig or, with none, of the one we run in."""
+class KubernetesApi:
+    """A client for one namespace of the kubeconfig's cluster, or of this pod's cluster."""
 
     def __init__(
         self,
@@ -86,10 +90,10 @@ class Cluster:
             raise
 
     def delete(self, name: str) -> list[str]:
-        """Delete the job's objects and wait for its pods to end. Gives each as "Kind/name"."""
+        """Delete the job's objects and wait for its pods to end. List each as "Kind/name"."""
         deleted = []
         for kind in _KINDS:
-            if kind in ("Pod", "Event"):
+            if kind in ("Pod", "Event", "Secret"):
                 continue
             if kind == "NetworkPolicy":
                 # Until then the ports need their guard, and a new job would meet the old pods.
@@ -102,6 +106,10 @@ class Cluster:
                     raise
                 continue
             for one in found:
+                listed = one["metadata"].get("annotations", {}).get(SECRETS_ANNOTATION, "")
+                for secret in filter(None, listed.split(",")):
+                    self._delete("Secret", secret)
+                    deleted.append(f"Secret/{secret}")
                 self._delete(kind, one["metadata"]["name"])
                 deleted.append(f"{kind}/{one['metadata']['name']}")
         if not deleted:
@@ -115,7 +123,7 @@ class Cluster:
         )
 
     def find(self, kind: str, having: Mapping[str, str], **options: str) -> list[Object]:
-        """The objects of a kind that have all these labels."""
+        """List the objects of a kind that have all the labels in `having`."""
         selector = ",".join(f"{key}={value}" for key, value in having.items())
         return self._request("list", kind, label_selector=selector, **options)["items"]
 
@@ -177,15 +185,15 @@ class Cluster:
         return self._api.sanitize_for_serialization(answer)
 
 
-def _reason(error: Any) -> str:
+def _reason(error: ApiException) -> str:
     try:
         return json.loads(error.body)["message"]
     except (TypeError, ValueError, KeyError):  # A proxy answered, not the API server.
         return str(error.reason)
 
 
-def _configure(configuration: Any, kubeconfig: str | None, context: str | None) -> str:
-    """Fill in the address and credentials, and give the namespace that comes with them."""
+def _configure(configuration: Configuration, kubeconfig: str | None, context: str | None) -> str:
+    """Fill in the address and credentials, and return the namespace that comes with them."""
     from kubernetes import config
     from kubernetes.config import incluster_config, kube_config
 

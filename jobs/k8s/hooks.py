@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 from dataprep.runtime.userfile import load_user_file, user_error
 from jobs.k8s.objects import Object
@@ -11,7 +10,7 @@ from readers.errors import DataprepError, require
 
 
 def apply_cluster_spec(path: str, objects: list[Object]) -> list[Object]:
-    """The objects after the hooks, which see the official client's `V1Pod` and `V1Service`."""
+    """Pass each pod and service through the file's hooks, as a `V1Pod` or a `V1Service`."""
     module = load_user_file(path)
     hooks = getattr(module, "cluster", module)
     if not hasattr(hooks, "with_pod") and not hasattr(hooks, "with_service"):
@@ -29,7 +28,7 @@ def apply_cluster_spec(path: str, objects: list[Object]) -> list[Object]:
     return objects
 
 
-def _altered_pod(hooks: Any, name: str, template: Object) -> Object:
+def _altered_pod(hooks: object, name: str, template: Object) -> Object:
     named = {**template, "metadata": {**template["metadata"], "name": name}}
     pod = _call(hooks, "with_pod", "V1Pod", named)
     del pod["metadata"]["name"]
@@ -41,7 +40,7 @@ def _altered_pod(hooks: Any, name: str, template: Object) -> Object:
     return {"metadata": pod["metadata"], "spec": pod["spec"]}
 
 
-def _altered_service(hooks: Any, name: str, before: Object) -> Object:
+def _altered_service(hooks: object, name: str, before: Object) -> Object:
     service = _call(hooks, "with_service", "V1Service", before)
     spec = service["spec"]
     headless = spec.get("clusterIP") == "None" and spec.get("type", "ClusterIP") == "ClusterIP"
@@ -53,7 +52,7 @@ def _altered_service(hooks: Any, name: str, before: Object) -> Object:
     return service
 
 
-def _call(hooks: Any, hook: str, model_name: str, before: Object) -> Object:
+def _call(hooks: object, hook: str, model_name: str, before: Object) -> Object:
     client = require("kubernetes.client", "k8s")
     model = getattr(client, model_name)
     metadata = before["metadata"]

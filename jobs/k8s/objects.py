@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import base64
 import json
+import secrets
 from pathlib import PurePosixPath
 from typing import Any
 
 from jobs.k8s.spec import INDEX_VARIABLE, JobSpec, Role, Volume
+from trainer.distribute.peering import KEY_VARIABLE
 
 Object = dict[str, Any]
 
@@ -18,16 +20,23 @@ JOB_LABEL = "app.kubernetes.io/instance"
 ROLE_LABEL = "app.kubernetes.io/component"
 OURS = {"app.kubernetes.io/name": "dataprep"}
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+# Names the job's Secrets, since the right to list Secrets is the right to read them all.
+SECRETS_ANNOTATION = "dataprep/secrets"
 UPLOAD_FOLDER = "/etc/dataprep/model"
 _PORT = 2222
 _TENSORBOARD_PORT = 6006
 
 
 def job_objects(spec: JobSpec) -> list[Object]:
-    """In the order of creation: no pod may start before the policy that guards its port."""
-    objects = [_network_policy(spec), _headless_service(spec)]
+    """Build a job's objects in the order of their creation, in which the pods come last."""
+    own_secrets = [] if spec.open_ports else [_secret(spec, "key", {"key": _new_key()})]
     if spec.upload:
-        objects.append(_upload(spec))
+        files = {f"file-{n}": content for n, content in enumerate(spec.upload.files.values())}
+        own_secrets.append(_secret(spec, "model", files))
+    policy = _network_policy(spec)
+    names = ",".join(one["metadata"]["name"] for one in own_secrets)
+    policy["metadata"]["annotations"] = {SECRETS_ANNOTATION: names}
+    objects = [policy, _headless_service(spec), *own_secrets]
     if spec.uses_servers and not spec.service_account:
         objects += _right_to_read_jobs(spec)
     objects += [_indexed_job(spec, role) for role in spec.roles]
@@ -41,7 +50,7 @@ def labels(name: str, role: str | None = None) -> dict[str, str]:
 
 
 def outlives_pods(path: str, objects: list[Object]) -> bool:
-    """Whether what the leading pod writes to `path` goes to a writable volume."""
+    """Return whether `path` is on a writable volume of the leading pod."""
     pod = next(one for one in objects if one["kind"] == "Job")["spec"]["template"]["spec"]
     mounts = [mount for one in pod["containers"] for mount in one.get("volumeMounts", ())]
     return any(
@@ -83,18 +92,21 @@ def _headless_service(spec: JobSpec) -> Object:
     return _object(spec, "v1", "Service", spec=service)
 
 
-def _upload(spec: JobSpec) -> Object:
-    assert spec.upload
-    files = enumerate(spec.upload.files.values())
-    data = {f"file-{number}": base64.b64encode(content).decode() for number, content in files}
-    return _object(spec, "v1", "ConfigMap", immutable=True, binaryData=data)
+def _new_key() -> bytes:
+    return secrets.token_hex(32).encode()
+
+
+def _secret(spec: JobSpec, purpose: str, contents: dict[str, bytes]) -> Object:
+    data = {name: base64.b64encode(content).decode() for name, content in contents.items()}
+    # If a second `kubectl apply` changed the key, a pod that restarts would be refused.
+    return _object(spec, "v1", "Secret", purpose, immutable=True, data=data)
 
 
 def _upload_volume(spec: JobSpec) -> Volume:
     assert spec.upload
     # Keys can't hold slashes, so each file's path is given here.
     items = [{"key": f"file-{n}", "path": path} for n, path in enumerate(spec.upload.files)]
-    source = {"configMap": {"name": spec.name, "items": items}}
+    source = {"secret": {"secretName": f"{spec.name}-model", "items": items}}
     return Volume(source, {"mountPath": UPLOAD_FOLDER, "readOnly": True})
 
 
@@ -159,6 +171,9 @@ def _training_pod(spec: JobSpec, role: Role) -> Object:
         {"name": INDEX_VARIABLE, "valueFrom": index},
         {"name": "TF_CONFIG", "value": _tf_config(spec, role)},
     ]
+    if not spec.open_ports:
+        key = {"secretKeyRef": {"name": f"{spec.name}-key", "key": "key"}}
+        env.append({"name": KEY_VARIABLE, "valueFrom": key})
     return _pod(
         spec,
         role.name,
@@ -239,7 +254,7 @@ def _pod(spec: JobSpec, role: str, container: Object, env: list[Object], **field
 
 
 def _volumes(volumes: list[Volume]) -> tuple[list[Object], list[Object]]:
-    """A pod that lists one claim twice never starts, so mounts of one source share a volume."""
+    """List a pod's volumes and mounts. A pod that lists one claim twice would never start."""
     sources: list[Object] = []
     mounts = []
     for volume in volumes:
@@ -250,7 +265,7 @@ def _volumes(volumes: list[Volume]) -> tuple[list[Object], list[Object]]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in commands and variables, and reads $$ as $."""
+    """Escape `$`, since Kubernetes expands $(NAME) in commands and variables."""
     return text.replace("$", "$$")
 
 

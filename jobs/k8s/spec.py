@@ -10,12 +10,13 @@ from typing import Any
 
 from dataprep.runtime.userfile import Bundle
 from readers.errors import DataprepError, require
+from trainer.distribute.peering import KEY_VARIABLE
 
 # With "-tensorboard" after it, a name must still fit the 63 characters of a DNS label.
 MAX_NAME_LENGTH = 50
 # TF_CONFIG lists every pod, and Linux allows 128 KiB in one environment variable.
 MAX_PODS = 1000
-# A ConfigMap holds 1 MiB.
+# A Secret holds 1 MiB.
 MAX_UPLOAD_BYTES = 1_000_000
 
 INDEX_VARIABLE = "DATAPREP_POD_INDEX"
@@ -42,7 +43,7 @@ class Role:
 
 @dataclass(frozen=True)
 class Volume:
-    """`source` and `mount` are a pod's volume and a container's mount, each without its name."""
+    """A pod's volume (`source`) and a container's `mount` of it, each without its name."""
 
     source: dict[str, Any]
     mount: dict[str, Any]
@@ -68,6 +69,7 @@ class JobSpec:
     fs_group: int | None = None
     tensorboard_log_dir: str | None = None
     upload: Bundle | None = None
+    open_ports: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -76,8 +78,8 @@ class JobSpec:
         if (pods := sum(role.count for role in self.roles)) > MAX_PODS:
             raise DataprepError(f"A job has at most {MAX_PODS} pods; this one has {pods}.")
         for key in self.env:
-            if key in ("TF_CONFIG", INDEX_VARIABLE):
-                raise DataprepError(f"--env {key}: each pod is given its own. Leave it out.")
+            if key in ("TF_CONFIG", INDEX_VARIABLE, KEY_VARIABLE):
+                raise DataprepError(f"--env {key}: the job is given its own. Leave it out.")
             if not re.fullmatch(r"[A-Za-z_][\w.-]*", key, re.ASCII):
                 raise DataprepError(f"--env: {key!r} is not a variable's name.")
         refuse_credentials("--env", self.env)
@@ -87,7 +89,7 @@ class JobSpec:
         if self.upload and (size := sum(map(len, self.upload.files.values()))) > MAX_UPLOAD_BYTES:
             raise DataprepError(
                 f"--upload-model: {', '.join(self.upload.files)} come to {size:,} bytes, and a "
-                f"ConfigMap holds {MAX_UPLOAD_BYTES:,}. Put them on a volume or in the image, "
+                f"Secret holds {MAX_UPLOAD_BYTES:,}. Put them on a volume or in the image, "
                 "and use --model."
             )
 
@@ -117,7 +119,7 @@ def refuse_credentials(option: str, keys: Iterable[str]) -> None:
 def parse_role(
     name: str, count: int, request: str | None, limit: str | None, priority_class: str | None
 ) -> Role:
-    """`request` and `limit` read like "cpu=2,memory=8Gi,gpu=1"."""
+    """Make a role from its options. `request` and `limit` are like "cpu=2,memory=8Gi,gpu=1"."""
     limits = _parse_resources(f"--{name}-resource-limit", limit or "")
     requests = {key: value for key, value in _DEFAULT_REQUESTS.items() if key not in limits}
     requests |= _parse_resources(f"--{name}-resource-request", request or "")
@@ -161,7 +163,7 @@ def _amount(quantity: str) -> Decimal:
 
 
 def parse_volumes(texts: Iterable[str]) -> tuple[Volume, ...]:
-    """Each text reads like "claim_name=data,mount_path=/data", or is several joined by ";"."""
+    """Parse texts like "claim_name=data,mount_path=/data". A text may join several with ";"."""
     return tuple(_parse_volume(one) for text in texts for one in text.split(";") if one.strip())
 
 

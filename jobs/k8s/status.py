@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
-from jobs.k8s.cluster import FORBIDDEN, Cluster, RefusedError
+from jobs.k8s.cluster import FORBIDDEN, KubernetesApi, RefusedError
 from jobs.k8s.objects import INDEX_ANNOTATION, JOB_LABEL, OURS, ROLE_LABEL, Object, labels
 
 PENDING, RUNNING, SUCCEEDED, FAILED = "Pending", "Running", "Succeeded", "Failed"
@@ -13,22 +13,23 @@ _ROLES = ("chief", "ps", "worker")
 
 
 def ending(job: Object) -> str | None:
-    """`SUCCEEDED` or `FAILED` for a Kubernetes Job that has ended."""
+    """Return `SUCCEEDED` or `FAILED` for a Kubernetes Job that has ended, and otherwise None."""
     for condition, state in (("Complete", SUCCEEDED), ("Failed", FAILED)):
         if _condition(job, condition, "True"):
             return state
     return None
 
 
-def list_jobs(cluster: Cluster) -> dict[str, str]:
-    """The state of each job in the namespace."""
+def list_jobs(cluster: KubernetesApi) -> dict[str, str]:
+    """Return the state of each job in the namespace, by name."""
     by_name: dict[str, list[Object]] = {}
     for job in cluster.find("Job", OURS):
         by_name.setdefault(job["metadata"]["labels"][JOB_LABEL], []).append(job)
     return {name: _state(jobs) for name, jobs in sorted(by_name.items())}
 
 
-def job_status(cluster: Cluster, name: str) -> dict[str, Any]:
+def job_status(cluster: KubernetesApi, name: str) -> dict[str, Any]:
+    """Fetch the state of a job, of its roles and of its pods."""
     jobs = sorted(cluster.find("Job", labels(name)), key=_role_order)
     if not jobs:
         raise cluster.no_such_job(name)
@@ -43,6 +44,7 @@ def job_status(cluster: Cluster, name: str) -> dict[str, Any]:
 
 
 def describe(status: dict[str, Any]) -> str:
+    """Format the result of `job_status` for the terminal."""
     lines = [f"{status['name']} in {status['namespace']}: {status['state']}"]
     for name, role in status["roles"].items():
         lines.append(
@@ -64,7 +66,7 @@ def _state(jobs: list[Object]) -> str:
     return ending(leader) or (RUNNING if leader.get("status", {}).get("ready") else PENDING)
 
 
-def _role_status(cluster: Cluster, job: Object) -> dict[str, Any]:
+def _role_status(cluster: KubernetesApi, job: Object) -> dict[str, Any]:
     counts = job.get("status", {})
     wanted = job["spec"]["completions"]
     problem = None
@@ -81,8 +83,8 @@ def _role_status(cluster: Cluster, job: Object) -> dict[str, Any]:
     }
 
 
-def _why_no_pods(cluster: Cluster, job: Object) -> str | None:
-    """A full quota or an unknown priority class shows nowhere but in the Job's events."""
+def _why_no_pods(cluster: KubernetesApi, job: Object) -> str | None:
+    """Explain missing pods from the Job's events, the only place where a full quota shows."""
     selector = f"involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
     try:
         events = cluster.find("Event", {}, field_selector=selector)

@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jobs.k8s.cluster import Cluster
+from jobs.k8s.cluster import KubernetesApi
 from jobs.k8s.status import FAILED, ending
 from readers.errors import DataprepError
 
@@ -22,13 +22,13 @@ _SECONDS_TO_END = 20
 log = logging.getLogger("dataprep")
 
 
-class _Verdict(NamedTuple):
+class _ReasonToStop(NamedTuple):
     why: str
     exit_status: int
 
 
 def supervise(name: str, role: str, command: Sequence[str]) -> int:
-    """Run the command, and give the status that the pod is to exit with."""
+    """Run the command, and return the status that the pod is to exit with."""
     watch = _Watch(name, role)
     verdict = watch.look()
     if verdict is None:
@@ -59,13 +59,13 @@ def _end(child: subprocess.Popen[bytes]) -> None:
 class _Watch:
     def __init__(self, name: str, role: str) -> None:
         self._name, self._role = name, role
-        self._cluster: Cluster | None = None
+        self._cluster: KubernetesApi | None = None
         self._warned = False
 
-    def look(self) -> _Verdict | None:
-        """Why to stop, if there is a reason. An API server out of reach is none."""
+    def look(self) -> _ReasonToStop | None:
+        """Look for a reason to stop this pod. An API server that is out of reach is not one."""
         try:
-            self._cluster = self._cluster or Cluster()
+            self._cluster = self._cluster or KubernetesApi()
             return self._verdict(self._cluster)
         except DataprepError as error:
             if not self._warned:
@@ -73,14 +73,14 @@ class _Watch:
                 self._warned = True
             return None
 
-    def _verdict(self, cluster: Cluster) -> _Verdict | None:
+    def _verdict(self, cluster: KubernetesApi) -> _ReasonToStop | None:
         if self._role != "chief":
             chief = cluster.read("Job", f"{self._name}-chief")
             # Any other status would have Kubernetes start this pod again.
-            return _Verdict("the chief has ended", 0) if not chief or ending(chief) else None
+            return _ReasonToStop("the chief has ended", 0) if not chief or ending(chief) else None
         for role in ("ps", "worker"):
             job = cluster.read("Job", f"{self._name}-{role}")
             # A pod that succeeded was dismissed by this chief, which is about to finish.
             if job and ending(job) == FAILED and not job["status"].get("succeeded"):
-                return _Verdict(f"the {role} pods have run out of restarts", 1)
+                return _ReasonToStop(f"the {role} pods have run out of restarts", 1)
         return None

@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
@@ -22,42 +22,48 @@ MAX_SHIPPED_FILE_BYTES = 64 << 20
 _MAX_CREDENTIAL_BYTES = 64 << 10
 _CREDENTIAL_NAME = re.compile(
     r"(?i)(?<![a-z])(credentials?|creds|secrets?|passw(or)?ds?|service[-_]?account|kubeconfig"
-    r"|(api|access|private)[-_]?keys?|id_(rsa|dsa|ecdsa|ed25519))(?![a-z])|(^|/)token(\.\w+)?$"
+    r"|(api|access|private)[-_]?keys?|id_(rsa|dsa|ecdsa|ed25519))(?![a-z])"
+    r"|(^|/)(token(\.\w+)?|kaggle\.json)$"
     r"|\.(pem|key|p12|pfx|jks|keytab|env)$"
 )
-_KEY_OR_LOGIN = rb"-----BEGIN [A-Z ]*PRIVATE KEY|\w://[\w.%-]+:[^\s/@{$]+@|"
-_SETTING = (
+_CREDENTIAL_CONTENT = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY|\w://[\w.%-]+:[^\s/@{$]+@|"
     rb"(?im:(secret|passw(or)?d|(api|access|account|private|secret)[-_]?key(_secret)?"
     rb"|(access|auth|api|refresh|session|hf)[-_]?token|(^|[\s\"'])token)[\"']?[ \t]*[:=][ \t]*"
+    # A vocabulary maps the word "password" to a number.
+    rb"[\"']?(?![\d.]+\b)[^\s\"',<\[{$]{6})"
 )
-# A vocabulary maps the word "password" to a number, and code may read one from a variable.
-_IN_DATA = re.compile(_KEY_OR_LOGIN + _SETTING + rb"[\"']?(?![\d.]+\b)[^\s\"',<\[{$]{6})")
-_IN_CODE = re.compile(_KEY_OR_LOGIN + _SETTING + rb"[\"'][^\s\"'<\[{$]{6})")
 
 log = logging.getLogger("dataprep")
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """files: the main file and the siblings that it imports or names in a string, by relative path.
-    withheld: the named files that look like credentials, and so are not among `files`.
-    path, working_folder: where the main file and the user were when this was packed.
-    zoo: the folder that was given for `model_zoo`. What it holds is packed under that name.
+    """A user's Python file, with the files from its folder that it imports or names in a string.
+
+    Attributes:
+        main: The name of the main file.
+        files: The content of each file, by its path relative to the main file's folder.
+        left_out: The reason for each file that the code names and that is not among `files`.
+        path: Where the main file was when it was packed.
+        working_folder: Where the user was at that time.
+        zoo: The folder that was given for `model_zoo`. Its files are packed under that name.
     """
 
     main: str
     files: dict[str, bytes]
-    withheld: tuple[str, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)
     path: str = ""
     working_folder: str = ""
     zoo: str | None = None
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], zoo: str | None = None) -> Bundle:
+        """Pack the file at `path`, without running it."""
         main = existing_file(path)
         roots = {"": main.parent, ZOO: zoo_of(main, zoo) or main.parent / ZOO}
         files: dict[str, bytes] = {}
-        withheld = set()
+        left_out: dict[str, str] = {}
         waiting = [("", main)]
         while waiting:
             root, file = waiting.pop()
@@ -68,47 +74,50 @@ class Bundle:
             if file == main or file.suffix == ".py":
                 texts, imports = _mentions(content)
                 folders = {file.parent} if root else {main.parent, file.parent}
-                waiting += [(root, one) for one in _siblings(texts, imports, folders)]
+                waiting += [(root, one) for one in _sibling_modules(texts, imports, folders)]
+                for text, named, obstacle in _named_files(texts, folders):
+                    if obstacle:
+                        left_out[text] = obstacle
+                    else:
+                        waiting.append((root, named))
                 waiting += [(ZOO, one) for one in _zoo_modules(imports, roots[ZOO])]
             elif _is_credential(name, content):
-                withheld.add(name)
+                left_out[name] = "looks like a credential"
                 continue
             files[name] = content
-        return cls(main.name, files, tuple(sorted(withheld)), str(main), os.getcwd(), zoo)
+        return cls(main.name, files, left_out, str(main), os.getcwd(), zoo)
 
     @property
     def code(self) -> dict[str, bytes]:
+        """The Python files, in the order of their names."""
         names = sorted(self.files)
         return {n: self.files[n] for n in names if n == self.main or n.endswith(".py")}
 
     def code_digest(self) -> str:
-        """A hash of the code alone: a hook may well write to a log file that it names."""
+        """Hash the Python files alone, since a hook may well write to a log file that it names."""
         return hashlib.sha256(b"\0".join(self.code.values())).hexdigest()[:32]
 
-    def code_with_credentials(self) -> list[str]:
-        """The Python files that spell out a credential. The code can't run without them."""
-        return [name for name, source in self.code.items() if _IN_CODE.search(source)]
-
     def announce(self, destination: str) -> None:
-        """Log what travels and what doesn't. `destination` reads like "the executors"."""
+        """Log which files go to `destination`, such as "the executors", and which do not."""
         log.info("Sending to %s: %s.", destination, ", ".join(sorted(self.files)))
-        for name in self.withheld:
+        for name, reason in sorted(self.left_out.items()):
             log.warning(
-                "%s looks like a credential, so it is not sent to %s. If the code needs it there, "
-                "provide it as your cluster provides secrets.",
-                *(name, destination),
+                "%s %s, so it is not sent to %s. If the code needs it there, provide it on a "
+                "shared volume or as your cluster provides secrets.",
+                *(name, reason, destination),
             )
 
     def mentions(self, name: str) -> bool:
-        """Whether the code has this name. It tells cheaply that loading the file is needless."""
+        """Return whether `name` is a word of the code, which is cheaper than loading the file."""
         return any(re.search(rb"\b%b\b" % name.encode(), code) for code in self.code.values())
 
     def load(self) -> ModuleType:
+        """Run the main file, and return it as a module."""
         main = self.locate()
         return load_user_file(main, self.zoo if main == Path(self.path) else None)
 
     def locate(self) -> Path:
-        """The main file for a worker to load, whose working folder this changes to suit.
+        """Return the main file for a worker to load, and change to the folder that it expects.
 
         That is the file itself, or a copy where it is out of reach or was edited during the job.
         """
@@ -127,7 +136,7 @@ class Bundle:
         return main
 
     def unpack(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the files under `folder`, and give the main one's path."""
+        """Write the files under `folder`, and return the main file's path."""
         for name, content in self.files.items():
             target = Path(folder, name)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -137,11 +146,11 @@ class Bundle:
 
 def _is_credential(name: str, content: bytes) -> bool:
     is_small = len(content) <= _MAX_CREDENTIAL_BYTES
-    return is_small and bool(_CREDENTIAL_NAME.search(name) or _IN_DATA.search(content))
+    return is_small and bool(_CREDENTIAL_NAME.search(name) or _CREDENTIAL_CONTENT.search(content))
 
 
 def _mentions(source: bytes) -> tuple[set[str], set[str]]:
-    """The strings in the code, and the names that may be modules which it imports."""
+    """Return the strings in the code, and the names that may be modules which it imports."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # Loading the file reports it, with the line.
@@ -160,7 +169,7 @@ def _zoo_modules(imports: set[str], zoo: Path) -> Iterator[Path]:
             yield from filter(os.path.isfile, files)
 
 
-def _siblings(texts: set[str], imports: set[str], folders: set[Path]) -> Iterator[Path]:
+def _sibling_modules(texts: set[str], imports: set[str], folders: set[Path]) -> Iterator[Path]:
     for folder in folders:
         for text in texts | imports:
             top = text.partition(".")[0]
@@ -169,8 +178,19 @@ def _siblings(texts: set[str], imports: set[str], folders: set[Path]) -> Iterato
                     yield folder / f"{top}.py"
                 elif text in imports or os.path.isfile(folder / top / "__init__.py"):
                     yield from (folder / top).rglob("*.py")
+
+
+def _named_files(texts: set[str], folders: set[Path]) -> Iterator[tuple[str, Path, str | None]]:
+    """Yield each string that names a file, with that file and any reason not to send it."""
+    for folder in folders:
         for text in texts:
-            file = folder / text
-            inside = not os.path.isabs(text) and not any(p[0] == "." for p in Path(text).parts)
-            if inside and os.path.isfile(file) and file.stat().st_size <= MAX_SHIPPED_FILE_BYTES:
-                yield file
+            if not os.path.isfile(file := folder / text):
+                continue
+            parts, obstacle = Path(text).parts, None
+            if os.path.isabs(text) or ".." in parts:
+                obstacle = "is not named by a path inside the code's folder"
+            elif any(part.startswith(".") for part in parts):
+                obstacle = "is hidden"
+            elif file.stat().st_size > MAX_SHIPPED_FILE_BYTES:
+                obstacle = f"is larger than {MAX_SHIPPED_FILE_BYTES >> 20} MiB"
+            yield text, file, obstacle

@@ -52,6 +52,8 @@ KEPT_BACK = {
     "database.txt": "postgres://app:correct-horse@db/shop",
     "conf/token": "abc",
     "prod.env": "",
+    "kaggle.json": "{}",
+    ".settings": "",
 }
 SENT = {
     "labels.txt": "password\nsecret\ntoken\n",
@@ -66,7 +68,7 @@ def test_credentials_stay_behind_and_all_that_travels_is_listed(tmp_path, caplog
     source = f"FILES = {[*KEPT_BACK, *SENT]}"
     bundle = Bundle.of(project(tmp_path, **{"main.py": source}, **KEPT_BACK, **SENT))
     assert set(bundle.files) == {"main.py", *SENT}
-    assert set(bundle.withheld) == set(KEPT_BACK)
+    assert set(bundle.left_out) == set(KEPT_BACK)
     with caplog.at_level("INFO", "dataprep"):
         bundle.announce("the executors")
     listed, *warnings = caplog.messages
@@ -74,12 +76,15 @@ def test_credentials_stay_behind_and_all_that_travels_is_listed(tmp_path, caplog
     assert [warning.split()[0] for warning in warnings] == sorted(KEPT_BACK)
 
 
-def test_code_that_spells_out_a_credential_is_found(tmp_path):
-    files = {
-        "main.py": "import os, config\npassword = os.environ['PASSWORD']\ntoken = '[MASK]'",
-        "config.py": "ACCESS_KEY = 'Zm9vYmFy'",
+def test_files_that_are_too_large_or_elsewhere_are_listed_as_left_out(tmp_path):
+    (tmp_path / "above.txt").touch()
+    main = project(tmp_path / "code", **{"main.py": "NAMES = '../above.txt', 'big.bin', 'none'"})
+    with open(tmp_path / "code" / "big.bin", "wb") as file:
+        file.truncate(65 << 20)
+    assert Bundle.of(main).left_out == {
+        "../above.txt": "is not named by a path inside the code's folder",
+        "big.bin": "is larger than 64 MiB",
     }
-    assert Bundle.of(project(tmp_path, **files)).code_with_credentials() == ["config.py"]
 
 
 def test_a_copy_stands_in_for_a_file_that_is_edited_or_out_of_reach(tmp_path, monkeypatch):

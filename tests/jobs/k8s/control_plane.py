@@ -171,6 +171,6 @@ class Namespace:
         self.plane.call("PATCH", path, {"status": status}, "application/merge-patch+json")
 
     def leftovers(self):
-        kinds = (*_GROUPS, "pods", "services", "configmaps", "serviceaccounts")
+        kinds = (*_GROUPS, "pods", "services", "configmaps", "secrets", "serviceaccounts")
         found = {f"{plural}/{name}" for plural in kinds for name in self.all(plural)}
         return found - {"serviceaccounts/default"}

@@ -86,7 +86,10 @@ class Node:
             data = self._namespace.all("secrets")[source["secretRef"]["name"]]["data"]
             env |= {key: base64.b64decode(value).decode() for key, value in data.items()}
         for variable in container["env"]:
-            if "valueFrom" in variable:
+            if source := variable.get("valueFrom", {}).get("secretKeyRef"):
+                data = self._namespace.all("secrets")[source["name"]]["data"]
+                env[variable["name"]] = base64.b64decode(data[source["key"]]).decode()
+            elif "valueFrom" in variable:
                 path = variable["valueFrom"]["fieldRef"]["fieldPath"]
                 part, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path).groups()
                 env[variable["name"]] = pod["metadata"][part][key]
@@ -97,12 +100,12 @@ class Node:
     def _local_folder(self, volume):
         if "hostPath" in volume:
             return volume["hostPath"]["path"]
-        if "configMap" not in volume:
+        if "secret" not in volume:
             return None
-        folder = self._folder / volume["configMap"]["name"]
+        folder = self._folder / volume["secret"]["secretName"]
         if not folder.exists():
-            data = self._namespace.all("configmaps")[folder.name]["binaryData"]
-            for item in volume["configMap"]["items"]:
+            data = self._namespace.all("secrets")[folder.name]["data"]
+            for item in volume["secret"]["items"]:
                 (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
                 (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
         return folder

@@ -1,11 +1,12 @@
 """The commands against a real API server and Job controller, with pods run as processes."""
 
+import base64
 import json
 import sys
 
 import pytest
 
-from jobs.k8s.cluster import Cluster
+from jobs.k8s.cluster import KubernetesApi
 from readers.errors import DataprepError
 from readers.io import storage
 from tests import commands
@@ -61,6 +62,7 @@ def test_submit_status_and_delete(cli, namespace, policy):
     assert namespace.leftovers() == {
         "jobs/other-worker",
         "services/other",
+        "secrets/other-key",
         "networkpolicies/other",
         f"pods/{pods['other-worker-0']['metadata']['name']}",
     }
@@ -158,7 +160,8 @@ def test_in_a_pod_with_the_documented_rights(cli, namespace, monkeypatch, tmp_pa
     groups = ["", "batch", "networking.k8s.io"]
     resources = ["jobs", "services", "networkpolicies", "pods"]
     rule = {"apiGroups": groups, "resources": resources, "verbs": ["create", "list", "delete"]}
-    namespace.create("roles", "submitter", rules=[rule])
+    blind = {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create", "delete"]}
+    namespace.create("roles", "submitter", rules=[rule, blind])
     subjects = [{"kind": "ServiceAccount", "name": "submitter"}]
     role = {"kind": "Role", "name": "submitter"}
     namespace.create("rolebindings", "submitter", subjects=subjects, roleRef=role)
@@ -174,7 +177,7 @@ def test_in_a_pod_with_the_documented_rights(cli, namespace, monkeypatch, tmp_pa
     rule["apiGroups"].append("rbac.authorization.k8s.io")
     rule["resources"] += ["serviceaccounts", "roles", "rolebindings"]
     read_jobs = {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["get"]}
-    path, rules = f"{namespace.path('roles')}/submitter", {"rules": [rule, read_jobs]}
+    path, rules = f"{namespace.path('roles')}/submitter", {"rules": [rule, blind, read_jobs]}
     namespace.plane.call("PATCH", path, rules, "application/merge-patch+json")
     eventually(lambda: cli.run("submit", *JOB, *TRAIN, "--strategy", "ps").exit_code == 0, 20)
     assert "RoleBinding/demo" in cli.succeed("delete", "demo")["deleted"]
@@ -182,20 +185,20 @@ def test_in_a_pod_with_the_documented_rights(cli, namespace, monkeypatch, tmp_pa
 
 def test_a_bad_connection_is_explained(plane, tmp_path):
     with pytest.raises(DataprepError, match="set KUBECONFIG"):
-        Cluster()
+        KubernetesApi()
     good = plane.kubeconfig("default")
     with pytest.raises(DataprepError, match="elsewhere"):
-        Cluster(kubeconfig=str(good), context="elsewhere")
+        KubernetesApi(kubeconfig=str(good), context="elsewhere")
     bad = tmp_path / "kubeconfig"
     bad.write_text(good.read_text().replace(f":{plane.port}", f":{free_ports(1)[0]}"))
     with pytest.raises(DataprepError, match="doesn't answer"):
-        Cluster(kubeconfig=str(bad)).find("Job", {})
+        KubernetesApi(kubeconfig=str(bad)).find("Job", {})
     bad.write_text(good.read_text().replace('"token": "', '"token": "expired'))
     with pytest.raises(DataprepError, match="Log in to the cluster again"):
-        Cluster(kubeconfig=str(bad)).find("Job", {})
+        KubernetesApi(kubeconfig=str(bad)).find("Job", {})
     bad.write_text("users:\n- token: hunter2: x\n")
     with pytest.raises(DataprepError, match="line 2 is not valid YAML") as raised:
-        Cluster(kubeconfig=str(bad))
+        KubernetesApi(kubeconfig=str(bad))
     assert "hunter2" not in str(raised.value)
 
 
@@ -273,5 +276,7 @@ def test_the_pods_commands_train_a_model(cli, namespace, tmp_path, s3, shape, in
     # The untrained model's loss is over 1.
     assert result["metrics"]["loss"] < 0.01
     assert storage.is_file(f"{output if in_store else volume / 'out'}/model.keras")
+    key = base64.b64decode(namespace.all("secrets")["demo-key"]["data"]["key"]).decode()
+    assert not [name for name in node.processes if key in node.log(name)]
     cli.succeed("delete", "demo")
-    assert namespace.leftovers() == set()
+    assert namespace.leftovers() == {"secrets/keys"}

@@ -37,7 +37,12 @@ def variables(job):
 
 def test_all_reduce_is_one_indexed_job_whose_pods_know_their_peers(render):
     objects = render("--workers", 2, "--epochs", 3)
-    assert list(objects) == ["NetworkPolicy/demo", "Service/demo", "Job/demo-worker"]
+    assert list(objects) == [
+        "NetworkPolicy/demo",
+        "Service/demo",
+        "Secret/demo-key",
+        "Job/demo-worker",
+    ]
     job = objects["Job/demo-worker"]
     assert container(job)["command"] == ["dataprep", "train", *TRAIN, "--epochs", "3"]
     assert json.loads(expand(variables(job)["TF_CONFIG"], {"DATAPREP_POD_INDEX": "1"})) == {
@@ -45,6 +50,22 @@ def test_all_reduce_is_one_indexed_job_whose_pods_know_their_peers(render):
         "task": {"type": "worker", "index": 1},
     }
     assert pod(job)["automountServiceAccountToken"] is False
+
+
+def test_each_job_has_its_own_key_and_only_its_secret_holds_it(render):
+    objects, other = render("--strategy", "ps"), render("--strategy", "ps")
+    encoded = objects.pop("Secret/demo-key")["data"]["key"]
+    assert encoded != other["Secret/demo-key"]["data"]["key"]
+    key = base64.b64decode(encoded).decode()
+    assert len(key) == 64
+    assert key not in json.dumps(objects) and encoded not in json.dumps(objects)
+    source = {"secretKeyRef": {"name": "demo-key", "key": "key"}}
+    for role in ("chief", "ps", "worker"):
+        env = container(objects[f"Job/demo-{role}"])["env"]
+        assert {"name": "DATAPREP_JOB_KEY", "valueFrom": source} in env
+    opened = render("--open-ports")
+    assert list(opened) == ["NetworkPolicy/demo", "Service/demo", "Job/demo-worker"]
+    assert "DATAPREP_JOB_KEY" not in variables(opened["Job/demo-worker"])
 
 
 def test_each_role_has_its_own_count_resources_and_priority(render):
@@ -115,20 +136,23 @@ def test_a_service_account_of_the_user_takes_the_place_of_ours(render):
 
 
 def test_an_uploaded_model_takes_along_what_it_imports(cli, tmp_path):
-    files = {"model.py": "from parts import head\n", "parts/head.py": "SIZE = 3\n"}
+    files = {"model.py": "from parts import head\n", "parts/head.py": "LOGIN = 'kaggle.json'\n"}
     (tmp_path / "parts").mkdir()
-    for name, text in {**files, "unrelated.py": ""}.items():
+    for name, text in {**files, "unrelated.py": "", "kaggle.json": "{}"}.items():
         (tmp_path / name).write_text(text)
     upload = ("--upload-model", tmp_path / "model.py")
-    *_, config_map, job = cli.succeed("render", *JOB, *TRAIN[2:], *upload)["items"]
-    items = pod(job)["volumes"][0]["configMap"]["items"]
-    data = config_map["binaryData"]
+    done = cli.run("render", "--json", *JOB, *TRAIN[2:], *upload)
+    assert "Sending to the pods: model.py, parts/head.py." in done.stderr
+    assert "kaggle.json looks like a credential, so it is not sent" in done.stderr
+    *_, secret, job = json.loads(done.stdout)["items"]
+    assert secret["kind"] == "Secret"
+    items, data = pod(job)["volumes"][0]["secret"]["items"], secret["data"]
     assert {one["path"]: base64.b64decode(data[one["key"]]).decode() for one in items} == files
     assert container(job)["command"][2:4] == ["--model", "/etc/dataprep/model/model.py"]
 
     assert "not both" in cli.fail("render", *JOB, *TRAIN, *upload)
     (tmp_path / "parts/head.py").write_text("#" * 1_000_001)
-    assert "a ConfigMap holds" in cli.fail("render", *JOB, *TRAIN[2:], *upload)
+    assert "a Secret holds" in cli.fail("render", *JOB, *TRAIN[2:], *upload)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +212,7 @@ def test_the_largest_job_fits_in_a_variable_and_in_host_names():
         ("--volume claim=a,mount_path=/a", "'claim' is none of"),
         ("--volume host_path=/a,mount_path=/data/", "Two volumes are mounted at /data"),
         ("--env TF_CONFIG={}", "given its own"),
+        ("--env DATAPREP_JOB_KEY=hunter2", "given its own"),
         ("--env AWS_SECRET_ACCESS_KEY=hunter2", "--secret NAME"),
         ("--reader-option access_key=hunter2", "--secret NAME"),
         ("--tensorboard", "needs --tensorboard-log-dir"),
@@ -234,7 +259,8 @@ def test_a_cluster_spec_alters_each_pod_and_service_and_nothing_else(render, tmp
         elif one["kind"] == "Service":
             one["metadata"]["annotations"] = {"team": "ranking"}
     expected["Service/demo-tensorboard"]["spec"]["type"] = "NodePort"
-    assert render(*options, "--cluster-spec", tmp_path / "spec.py") == expected
+    altered = render(*options, "--cluster-spec", tmp_path / "spec.py")
+    assert altered == expected | {"Secret/demo-key": altered["Secret/demo-key"]}
 
 
 @pytest.mark.parametrize(
