@@ -110,6 +110,17 @@ def test_each_record_counts_once_when_a_killed_job_resumes_on_other_workers(tmp_
 
 
 @pytest.mark.system
+def test_a_worker_that_lives_but_keeps_the_others_waiting_is_given_up(tmp_path, data):
+    faults = plan_faults(tmp_path / "faults", "5-1-hang")
+    options = {"workers": 2, "model_params": faults, "worker_timeout": 30, "max_restarts": 1}
+    done = run_marked(tmp_path, command(data, tmp_path / "out", **options))
+    assert done.returncode == 0, done.stderr
+    assert "Another worker has not answered for 30 seconds (--worker-timeout)" in done.stderr
+    assert "[worker 0] Resuming from step 4" in done.stderr
+    assert_each_record_counted(tmp_path / "out", epochs=2)
+
+
+@pytest.mark.system
 def test_one_workers_error_ends_the_job(tmp_path, data):
     faults = plan_faults(tmp_path / "faults", "5-1-raise")
     arguments = command(data, tmp_path / "out", workers=2, model_params=faults)

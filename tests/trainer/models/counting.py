@@ -91,7 +91,9 @@ class Faults(keras.callbacks.Callback):
             action = order.name.rpartition("-")[2]
             if action == "raise":
                 raise ValueError(f"planned for step {step}")
-            if action == "job":
+            if action == "hang":
+                signal.pause()
+            elif action == "job":
                 os.kill(os.getppid(), signal.SIGKILL)
             else:
                 os.kill(os.getpid(), signal.SIGSTOP if action == "freeze" else signal.SIGKILL)

@@ -103,7 +103,7 @@ class Network:
     def _start_link(self, public: socket.socket, private_port: int, peering: Peering) -> None:
         places, members = self.cluster.places(*sorted(self.addresses)), []
         for place, alias in zip(places, _ALIASES.hosts(), strict=False):
-            members.append(link.Member(place.name, place.host, place.port, str(alias)))
+            members.append(link.Endpoint(place.name, place.host, place.port, str(alias)))
             # The port tells TensorFlow where to listen. In a peer's address it means nothing.
             self.addresses[place.role][place.number] = f"{alias}:{private_port}"
         settings = {

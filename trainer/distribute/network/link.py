@@ -56,7 +56,7 @@ _STRANGER_REMEDY = (
 )
 
 
-class Member(NamedTuple):
+class Endpoint(NamedTuple):
     """A process of the job: its name in messages, its address, and the host that stands for it."""
 
     name: str
@@ -71,7 +71,7 @@ class Link:
     def __init__(
         self, members: list[list], own: int, private_port: int, key: str, check_hosts: bool
     ) -> None:
-        self._members = [Member(*one) for one in members]
+        self._members = [Endpoint(*one) for one in members]
         self._by_alias = {member.alias: number for number, member in enumerate(self._members)}
         self._own, self._private_port = own, private_port
         self._key, self._check_hosts = os.fsencode(key), check_hosts
@@ -126,7 +126,7 @@ class Link:
         server.settimeout(_GREETING_SECONDS / 2)
         return NOT_STARTED if server.connect_ex(("127.0.0.1", self._private_port)) else CONNECTED
 
-    def _dial(self, member: Member) -> socket.socket:
+    def _dial(self, member: Endpoint) -> socket.socket:
         """Connect to a member's link, from this process's listed address if this machine has it."""
         dial = functools.partial(
             socket.create_connection, (member.host, member.port), _GREETING_SECONDS
