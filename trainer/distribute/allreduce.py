@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress
 from readers.errors import DataprepError
-from trainer.data.batches import count_examples
+from trainer.data.batches import Spec, Tensors, count_examples
 from trainer.data.feeds import Feed
 from trainer.distribute import xla
 from trainer.distribute.replicas import has_shared_state, shared_state, spread_seeds
@@ -48,7 +49,7 @@ class AllReduce:
     def learner(self, model: keras.Model, feed: Feed) -> AllReduceLearner:
         return AllReduceLearner(model, self.group, feed, self._jit_compile)
 
-    def evaluator(self, model: keras.Model, spec: Any, sample: Any) -> Evaluator:
+    def evaluator(self, model: keras.Model, spec: Spec, sample: Tensors) -> Evaluator:
         return Evaluator(model, self.group, spec, sample)
 
 
@@ -59,7 +60,7 @@ class AllReduceLearner:
     def __init__(
         self, model: keras.Model, group: Group, feed: Feed, jit_compile: bool | None = None
     ) -> None:
-        """Without `jit_compile`, one worker uses XLA if Keras would, and the job suits it."""
+        """Build the model and its step. By default, a lone worker uses XLA where Keras would."""
         self.model, self._group, self._feed = model, group, feed
         self._own_step = overrides(model, "train_step")
         if group.size > 1:
@@ -131,7 +132,7 @@ class AllReduceLearner:
         batch = self._feed.peek()
         return 0 if batch is None else count_examples(batch)
 
-    def _compile(self, jit_compile: bool | None) -> Any:
+    def _compile(self, jit_compile: bool | None) -> Callable[..., Tensors]:
         model, spec, alone = self.model, self._feed.spec, self._group.size == 1
         if jit_compile and model.run_eagerly:
             raise xla.refusal("the model has run_eagerly=True")
@@ -147,17 +148,20 @@ class AllReduceLearner:
             return xla.with_fallback(model, step, spec)
         return compiled(model, step, spec, xla=bool(jit_compile))
 
-    def _step_alone(self, batch: Any) -> dict[str, Any]:
+    def _step_alone(self, batch: Tensors) -> dict[str, Any]:
         predictions, loss, gradients = self._backward(batch, None)
         self._apply(*gradients)
         update_metrics(self.model, batch, predictions, loss)
         return {}
 
-    def _step_together(self, batch: Any, share: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
-        """`share` is this worker's fraction of the global batch, and `following` the size of its
-        next batch. That is summed with the gradients, so that a step is one exchange."""
+    def _step_together(self, batch: Tensors, share: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
+        """Take one step with the other workers, and return the size of the next global batch.
 
-        def own_gradients(batch: Any, share: tf.Tensor) -> tuple[list, list[RowGradient]]:
+        `share` is this worker's fraction of this global batch, and `following` is the size of its
+        own next batch. That size is summed with the gradients, so that a step is one exchange.
+        """
+
+        def own_gradients(batch: Tensors, share: tf.Tensor) -> tuple[list, list[RowGradient]]:
             predictions, loss, gradients = self._backward(batch, share)
             tf.cond(
                 share > 0,
@@ -176,8 +180,10 @@ class AllReduceLearner:
         self._apply(dense, sparse)
         return upcoming
 
-    def _backward(self, batch: Any, share: tf.Tensor | None) -> tuple[Any, tf.Tensor, Any]:
-        """The predictions, the loss, and the gradients of the variables and of Embedding rows."""
+    def _backward(
+        self, batch: Tensors, share: tf.Tensor | None
+    ) -> tuple[Tensors, tf.Tensor, tuple[list, list[RowGradient]]]:
+        """Compute the predictions, the loss, and the gradients of variables and Embedding rows."""
         model, rows = self.model, self._rows
         features, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         alone = share is None
@@ -194,7 +200,8 @@ class AllReduceLearner:
         self.model.optimizer.apply(self._rows.apply(dense, sparse), self.model.trainable_variables)
 
 
-def check_distributable(model: keras.Model, spec: Any) -> None:
+def check_distributable(model: keras.Model, spec: Spec) -> None:
+    """Refuse a model that would learn something else on several workers than on one."""
     if overrides(model, "train_step"):
         raise DataprepError(
             f"{type(model).__name__} has its own train_step, which can't be run on several "

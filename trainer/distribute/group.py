@@ -10,17 +10,17 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Tensors
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.network import Network
 from trainer.distribute.peering import Peering
 from trainer.distribute.watchdog import Watchdog
-from trainer.group import Group
+from trainer.group import Group, Value
 
 _BROADCAST_WORDS = 1 << 23
 _SECONDS_PER_HEARTBEAT = 1
@@ -34,7 +34,7 @@ class CollectiveGroup(Group):
         self._watchdog = Watchdog(timeout)
         self.rank = rank
         self.size = strategy.num_replicas_in_sync
-        self._options: Any = None
+        self._options: tf.distribute.experimental.CommunicationOptions | None = None
         self._sum_words = tf.function(
             lambda words: self.all_reduce([words])[0],
             input_signature=[tf.TensorSpec([None], tf.int64)],
@@ -78,15 +78,15 @@ class CollectiveGroup(Group):
         return group
 
     def choose_transport(self, has_own_gpu: bool) -> None:
-        """TensorFlow uses NCCL only when asked, and NCCL needs a different GPU for each worker."""
+        """Ask for NCCL if every worker has a GPU to itself, which NCCL needs."""
         if all(self.gather(has_own_gpu)):
             collectives = tf.distribute.experimental
             nccl = collectives.CommunicationImplementation.NCCL
             self._options = collectives.CommunicationOptions(implementation=nccl)
 
-    def all_reduce(self, values: Sequence[Any]) -> list[Any]:
+    def all_reduce(self, values: Sequence[Tensors]) -> list[Tensors]:
         sums = list(values)
-        packs: dict[Any, list[int]] = {}
+        packs: dict[tuple[bool, tf.DType], list[int]] = {}
         for place, value in enumerate(values):
             if value is not None:
                 packs.setdefault((isinstance(value, tf.IndexedSlices), value.dtype), []).append(
@@ -104,7 +104,7 @@ class CollectiveGroup(Group):
     def sum(self, counts: Sequence[int]) -> list[int]:
         return self._sum_words(np.array(counts, np.int64)).numpy().tolist()
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Value) -> list[Value]:
         mine = json.dumps(value).encode()
         lengths = self.sum([len(mine) * (rank == self.rank) for rank in range(self.size)])
         starts = np.cumsum([0, *lengths]).tolist()
@@ -113,11 +113,11 @@ class CollectiveGroup(Group):
         merged = self._merge(everyone)
         return [json.loads(merged[at : at + n]) for at, n in zip(starts, lengths, strict=False)]
 
-    def from_chief(self, work: Callable[[], Any]) -> Any:
-        """The small JSON value that `work` gives on the chief, where alone it runs.
+    def from_chief(self, work: Callable[[], Value]) -> Value:
+        """Run `work` on the chief alone, and return its small JSON result on every worker.
 
-        Waiting for a lock or an upload may outlast the timeout of a sum, so the chief keeps telling
-        the others that it is alive. `work` must not use the group.
+        Waiting for a lock or an upload may outlast the watchdog's patience, so the chief keeps
+        telling the others that it is alive. `work` must not use the group.
         """
         self.sum([0])  # Traces the sum in this thread.
         if not self.is_chief:
@@ -152,14 +152,14 @@ class CollectiveGroup(Group):
             for array, start in zip(arrays, starts, strict=False)
         ]
 
-    def _sum_replicas(self, values: list[Any]) -> list[Any]:
+    def _sum_replicas(self, values: list[Tensors]) -> list[Tensors]:
         # A sum needs its terms to name a device, which those made outside the strategy don't.
         placed = tf.nest.map_structure(tf.identity, values, expand_composites=True)
         context = tf.distribute.get_replica_context()
         return context.all_reduce(tf.distribute.ReduceOp.SUM, placed, self._options)
 
     def _merge(self, data: bytes | bytearray) -> bytes:
-        """Sums the workers' buffers, which are equally long, and of which one fills each place."""
+        """Overlay the workers' equally long buffers. Each byte must be zero in all but one."""
         words = np.frombuffer(data + bytes(-len(data) % 8), np.int64)
         steps = range(0, len(words), _BROADCAST_WORDS)
         parts = (self._sum_words(words[at : at + _BROADCAST_WORDS]).numpy() for at in steps)
@@ -167,7 +167,7 @@ class CollectiveGroup(Group):
 
 
 def _take_one_gpu(cluster: Cluster) -> bool:
-    """Workers on one host take its GPUs in turn. Tells whether this one has a GPU to itself."""
+    """Take one of this host's GPUs in turn, and return whether no other worker shares it."""
     gpus = tf.config.list_physical_devices("GPU")
     turn, sharers = cluster.turn_on_host("chief", "worker")
     if gpus:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -18,7 +17,7 @@ SEED_STRIDE = 1_000_003
 
 
 def spread_seeds(model: keras.Model, rank: int) -> None:
-    """Moves a copy of the chief's random state, so that Dropout differs between workers."""
+    """Offset this worker's copy of the chief's seeds, so that Dropout differs between workers."""
     for variable in seed_states(model) if rank else ():
         seed, counter = variable.numpy().tolist()
         variable.assign([(seed + rank * SEED_STRIDE) % 2**31, counter])
@@ -26,7 +25,7 @@ def spread_seeds(model: keras.Model, rank: int) -> None:
 
 @contextlib.contextmanager
 def shared_state(model: keras.Model, group: Group, share: tf.Tensor) -> Iterator[None]:
-    """Wraps the tracing of a forward pass. `share` is this worker's fraction of the global batch.
+    """Wrap the tracing of a forward pass. `share` is this worker's fraction of the global batch.
 
     BatchNormalization takes its moments from the global batch. Keras's `synchronized=True` can't
     serve: it ignores masks, and would count the stand-in batch of a worker that has no data.
@@ -62,10 +61,10 @@ def _aggregated_weights(model: keras.Model) -> list[keras.Variable]:
 
 
 def _moments(
-    axis: int, group: Group, active: tf.Tensor, inputs: tf.Tensor, mask: Any
+    axis: int, group: Group, active: tf.Tensor, inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     @tf.custom_gradient
-    def total(values: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    def total(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         return group.all_reduce([values])[0], lambda gradient: group.all_reduce([gradient])[0]
 
     rank = inputs.shape.rank

@@ -9,10 +9,10 @@ from __future__ import annotations
 import atexit
 import logging
 import threading
-from typing import Any
 
 import tensorflow as tf
 
+from trainer.data.batches import Tensors
 from trainer.private.tensorflow import abort_collectives
 
 _LONGEST_POLL_SECONDS = 1
@@ -33,7 +33,7 @@ class Watchdog:
         self._thread.start()
         atexit.register(self._stop)  # A thread that is inside TensorFlow at exit aborts Python.
 
-    def count_after(self, tensors: Any) -> None:
+    def count_after(self, tensors: Tensors) -> None:
         """Count once these tensors exist. Call it on a collective's inputs, then on its outputs."""
         with tf.control_dependencies(tf.nest.flatten(tensors, expand_composites=True)):
             self._crossings.assign_add(1, read_value=False)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Spec, Tensors
 from trainer.model.predictor import compiled
 
 
-def suits(spec: Any) -> bool:
-    """XLA has no strings or ragged tensors, and compiles again for each new shape of a batch."""
+def suits(spec: Spec) -> bool:
+    """Return whether batches are dense, numeric and of one shape, as XLA needs them."""
     return all(
         isinstance(one, tf.TensorSpec)
         and one.dtype != tf.string
@@ -24,15 +24,15 @@ def suits(spec: Any) -> bool:
 
 
 def with_fallback(
-    model: keras.Model, step: Callable[[Any], Any], spec: Any
-) -> Callable[[Any], Any]:
-    """The step under XLA, or without it from the first batch that XLA fails on.
+    model: keras.Model, step: Callable[[Tensors], Tensors], spec: Spec
+) -> Callable[[Tensors], Tensors]:
+    """Compile the step with XLA, and go without XLA from the first batch that it fails on.
 
     XLA compiles before it runs anything, so the step that failed has changed no variable.
     """
     graph, plain = compiled(model, step, spec, xla=True), None
 
-    def run(batch: Any) -> Any:
+    def run(batch: Tensors) -> Tensors:
         nonlocal plain
         if plain is None:
             try:
@@ -46,7 +46,7 @@ def with_fallback(
 
 
 def gist(error: tf.errors.OpError) -> str:
-    """The line of TensorFlow's long message that says what XLA lacks."""
+    """Pick the line of TensorFlow's long message that says what XLA lacks."""
     lines = [line.strip() for line in error.message.splitlines() if "XLA" in line]
     return lines[0][:300].rstrip(".")
 

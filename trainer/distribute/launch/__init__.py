@@ -104,7 +104,7 @@ def follow_cluster(
 
 
 def run_ranks(job: bytes, count: int, peering: Peering, host: Host) -> list[Any]:
-    """The results of one host's workers. `job` is the pickled function and payload."""
+    """Run one host's workers, and return their results. `job` is a pickled function and payload."""
     places = take_places(host, {"worker": count})
     order = (job, peering)
     with running(places, _join_and_call, order, host, peering.timeout, restart_all) as finished:
@@ -114,7 +114,7 @@ def run_ranks(job: bytes, count: int, peering: Peering, host: Host) -> list[Any]
 
 
 def restart_all(place: Cluster, crashes: list[Crash]) -> NoReturn:
-    """The restart policy: the others can't sum without the lost worker."""
+    """Have the whole group started again, since the others can't sum without a lost worker."""
     raise WorkerLostError(news_of(place, crashes[-1]))
 
 

@@ -43,13 +43,15 @@ def take_places(host: Host, counts: Mapping[str, int]) -> list[Cluster]:
 def running(
     places: Sequence[Cluster],
     function: Callable[[Any, Cluster], Any],
-    shared: Any,
+    shared: object,
     host: Host,
     timeout: float,
     after_crash: AfterCrash,
 ) -> Iterator[Iterator[tuple[Cluster, Any]]]:
-    """Run `function(shared, place)` in a process for each place, and give the results as they
-    come. The processes stay until the block ends."""
+    """Run `function(shared, place)` in a new process for each place, until the block ends.
+
+    The block gets an iterator over each place with its result, in the order that they finish.
+    """
     # Each TensorFlow would otherwise start a thread for every core of the machine.
     share = host.cores // max(sum(place.role == "worker" for place in places), 1)
     threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(max(share, 1)))
@@ -74,7 +76,7 @@ class _Lines(logging.Formatter):
 
 
 def _explained(order: tuple[Callable[[Any, Cluster], Any], Any], place: Cluster) -> Any:
-    """In the worker: call the function, with our log shown and any error put in users' terms."""
+    """Call the function in a worker, with our log shown and any error put in the user's terms."""
     log, handler = logging.getLogger("dataprep"), logging.StreamHandler()
     handler.setFormatter(_Lines())
     log.handlers, log.propagate = [handler], False

@@ -6,8 +6,8 @@ The chief alone has the servers apply gradients, one update after another, so no
 counted twice.
 
 `launch` starts and watches the processes, without TensorFlow; they run `chief` or `nodes`.
-`learner` takes the loop's steps, `pacing` decides what makes an update, and `pool` hands parts to
-the workers. `gradients` has the workers' graphs, `updates` the servers', and `placement` spreads
+`learner` takes the loop's steps, `pacing` decides what makes an update, and `dispatch` hands parts
+to the workers. `gradients` has the workers' graphs, `updates` the servers', and `placement` spreads
 the variables.
 """
 

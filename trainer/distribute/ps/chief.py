@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import re
 from contextlib import AbstractContextManager
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from dataprep.progress import OnProgress
+from trainer.data.batches import Spec, Tensors
 from trainer.data.feeds import Feed
 from trainer.distribute.network import Network
 from trainer.distribute.ps import nodes
@@ -43,11 +43,12 @@ class ParameterServers:
     def learner(self, model: keras.Model, feed: Feed) -> ServerLearner:
         return ServerLearner(self._coordinator, self._options, model, self.group, feed)
 
-    def evaluator(self, model: keras.Model, spec: Any, sample: Any) -> Scorer:
+    def evaluator(self, model: keras.Model, spec: Spec, sample: Tensors) -> Scorer:
         return make_evaluator(self._coordinator, self._options, model, self.group, spec, sample)
 
 
 def lead(job: ModelJob[TrainOptions], network: Network, progress: OnProgress | None) -> TrainResult:
+    """Connect to the servers and the workers, and run the training loop."""
     options = job.options
     tf.config.set_visible_devices([], "GPU")
     tf.get_logger().addFilter(_in_brief)
@@ -68,7 +69,7 @@ def lead(job: ModelJob[TrainOptions], network: Network, progress: OnProgress | N
 
 
 def _in_brief(record: logging.LogRecord) -> bool:
-    """Puts one line in place of the coordinator's pages. What it can't handle, it raises too."""
+    """Replace the coordinator's long log records with one line. It raises fatal errors anyway."""
     if record.filename != "cluster_coordinator.py":
         return record.levelno > logging.INFO
     log, message = logging.getLogger("dataprep"), record.getMessage()

@@ -1,4 +1,4 @@
-"""Hands microbatches of batches to whichever workers are alive, and collects what they report.
+"""Hands microbatches to whichever workers are alive, and collects what they report.
 
 Each tensor that crosses between processes costs a call, so a microbatch travels as one tensor of
 strings, and a report as one of numbers.
@@ -13,13 +13,13 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.data.batches import count_examples, count_rows, slice_rows
+from trainer.data.batches import Spec, Tensors, count_examples, count_rows, slice_rows
 
 _ATTEMPTS = 3
 _CLOCK_BITS = 20
@@ -33,18 +33,18 @@ class Microbatch(NamedTuple):
     tensors: list[bytes]
 
 
-class Order(NamedTuple):
+class WorkOrder(NamedTuple):
     """What a worker's graph is told. `key` is different for every attempt at a microbatch, and
     `version` counts the updates that the weights had seen when the microbatch was handed out."""
 
-    batch: Any
+    batch: Tensors
     number: tf.Tensor
     key: tf.Tensor
     version: tf.Tensor
 
 
 class Report(NamedTuple):
-    """`counts` is what the microbatch adds to the variables of the metrics, laid end to end."""
+    """A worker's answer. `counts` is what it adds to the metrics' variables, laid end to end."""
 
     microbatch: Microbatch
     key: int
@@ -69,8 +69,8 @@ class Dispatcher:
     def __init__(
         self,
         coordinator: tf.distribute.coordinator.ClusterCoordinator,
-        work: Callable[[Order], tuple[tf.Tensor, tf.Tensor]],
-        spec: Any,
+        work: Callable[[WorkOrder], tuple[tf.Tensor, tf.Tensor]],
+        spec: Spec,
         *,
         microbatches: int,
         timeout: float,
@@ -78,7 +78,7 @@ class Dispatcher:
         self._coordinator, self._timeout = coordinator, timeout
         self._tickets = itertools.count()
         self._sent: dict[int, _Sent] = {}
-        self._answers: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[int, np.ndarray | Exception]] = queue.SimpleQueue()
 
         def run(message: tf.Tensor) -> tf.Tensor:
             order = _unpack(message, spec)
@@ -92,11 +92,11 @@ class Dispatcher:
             self._run = graph.get_concrete_function(tf.TensorSpec([None], tf.string))
 
     def __len__(self) -> int:
-        """The number of microbatches that were sent and are not yet received."""
+        """Count the microbatches that were sent and are not yet received."""
         return len(self._sent)
 
-    def cut(self, batch: Any, number: int) -> list[Microbatch]:
-        """The microbatches of the batch with this number, less any that are empty."""
+    def cut(self, batch: Tensors, number: int) -> list[Microbatch]:
+        """Cut the batch with this number into microbatches, and leave out the empty ones."""
         rows = self._cut(batch).numpy()
         bounds = _bounds(count_examples(batch), len(rows))
         return [
@@ -116,7 +116,7 @@ class Dispatcher:
         threading.Thread(target=self._await, args=(ticket, answer), daemon=True).start()
 
     def receive(self) -> Report:
-        """The next report to arrive. Each microbatch that was sent has exactly one."""
+        """Wait for the next report. Each microbatch that was sent gets exactly one."""
         while True:
             oldest = next(iter(self._sent))
             try:
@@ -131,7 +131,7 @@ class Dispatcher:
                 microbatch = self._sent.pop(ticket).microbatch
                 return Report(microbatch, int(answer[0]), int(answer[1]), answer[2:])
 
-    def _await(self, ticket: int, answer: Any) -> None:
+    def _await(self, ticket: int, answer: tf.distribute.coordinator.RemoteValue) -> None:
         try:
             self._answers.put((ticket, answer.fetch()))
         except Exception as error:
@@ -149,13 +149,13 @@ class Dispatcher:
         self.send(sent.microbatch, sent.version, sent.attempt + 1)
 
 
-def _bounds(examples: Any, microbatches: int) -> list[tuple[Any, Any]]:
+def _bounds(examples: int | tf.Tensor, microbatches: int) -> list[tuple]:
     return list(
         itertools.pairwise(examples * index // microbatches for index in range(microbatches + 1))
     )
 
 
-def _pack(batch: Any, microbatches: int) -> tf.Tensor:
+def _pack(batch: Tensors, microbatches: int) -> tf.Tensor:
     rows = []
     for start, stop in _bounds(count_rows(batch), microbatches):
         tensors = tf.nest.flatten(slice_rows(batch, start, stop), expand_composites=True)
@@ -163,7 +163,7 @@ def _pack(batch: Any, microbatches: int) -> tf.Tensor:
     return tf.stack(rows)
 
 
-def _unpack(message: tf.Tensor, spec: Any) -> Order:
+def _unpack(message: tf.Tensor, spec: Spec) -> WorkOrder:
     specs = tf.nest.flatten(spec, expand_composites=True)
     *texts, header = tf.unstack(message, len(specs) + 1)
     tensors = [
@@ -175,4 +175,4 @@ def _unpack(message: tf.Tensor, spec: Any) -> Order:
     # a gradient. The clock tells the two attempts apart.
     clock = tf.cast(tf.timestamp() * 1e6, tf.int64) % 2**_CLOCK_BITS
     batch = tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)
-    return Order(batch, number, ticket * 2**_CLOCK_BITS + clock, version)
+    return WorkOrder(batch, number, ticket * 2**_CLOCK_BITS + clock, version)

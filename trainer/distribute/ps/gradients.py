@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer.distribute.ps.dispatch import Order
+from trainer.distribute.ps.dispatch import WorkOrder
 from trainer.distribute.ps.updates import Change, Parking
 from trainer.distribute.replicas import SEED_STRIDE
 from trainer.layers.rows import RowTrainer
@@ -38,7 +37,7 @@ class Gradients:
         self._get_model_steps = get_model_steps
         self._seeds = _first_seeds(model)
 
-    def __call__(self, order: Order) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(self, order: WorkOrder) -> tuple[tf.Tensor, tf.Tensor]:
         model, rows = self._model, self._rows
         features, labels, weights = keras.utils.unpack_x_y_sample_weight(order.batch)
         version = order.version
@@ -73,21 +72,24 @@ class Scoring:
     def __init__(self, model: keras.Model, counters: Sequence[keras.Variable]) -> None:
         self._model, self._counters, self._seeds = model, counters, _first_seeds(model)
 
-    def __call__(self, order: Order) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(self, order: WorkOrder) -> tuple[tf.Tensor, tf.Tensor]:
         with _scope(self._counters, self._seeds, order, _regularized(self._model)) as scope:
             score(self._model, order.batch)
         return order.version, _counts(scope, self._counters)
 
 
 def _regularized(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
-    """In a stateless scope, Keras applies a regularizer only to a value that the scope holds."""
+    """Pair regularized weights with their values, without which a stateless scope skips them."""
     weights = model.trainable_weights
     return [(one, tf.convert_to_tensor(one)) for one in weights if one.regularizer is not None]
 
 
 def _sums(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
-    """The weights with `aggregation="sum"`, each with its value. They are read just once, since
-    another worker's update between two reads would be taken for a change made here."""
+    """Pair each weight that has `aggregation="sum"` with its value.
+
+    The value is read just once, since another worker's update between two reads would be taken for
+    a change made here.
+    """
     weights = model.non_trainable_weights
     return [(one, tf.convert_to_tensor(one)) for one in weights if one.aggregation == "sum"]
 
@@ -98,9 +100,9 @@ def _first_seeds(model: keras.Model) -> list[tuple[keras.Variable, int]]:
 
 
 def _scope(
-    counters: Sequence[keras.Variable], seeds: list, order: Order, copies: list
+    counters: Sequence[keras.Variable], seeds: list, order: WorkOrder, copies: list
 ) -> keras.StatelessScope:
-    """Metrics start from zero, and each microbatch has random numbers of its own, on any worker."""
+    """Make a microbatch's scope, with metrics at zero and seeds that follow from its number."""
     zeros = [(one, tf.zeros(one.shape, one.dtype)) for one in counters]
     states = [
         (one, tf.cast([(seed + order.number * SEED_STRIDE) % 2**31, 0], one.dtype))
@@ -117,7 +119,7 @@ def _counts(scope: keras.StatelessScope, counters: Sequence[keras.Variable]) -> 
 def _new_state(
     scope: keras.StatelessScope, variable: keras.Variable, start: tf.Tensor | None
 ) -> tf.Tensor | None:
-    """What the forward pass made of a non-trainable weight; for a sum, what it added to `start`."""
+    """Return a non-trainable weight's new value or, for a sum, what was added to `start`."""
     value = scope.get_current_value(variable)
     if value is start:
         return None
@@ -127,17 +129,17 @@ def _new_state(
 def _local_copies(
     variables: Sequence[keras.Variable], version: tf.Tensor, steps: int
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """This worker's copies of the variables and their version, fetched anew every `steps` calls.
+    """Return the version and values of this worker's copies, fetched anew every `steps` calls.
 
-    They are found by name on the worker that runs the graph, so one that restarts just fetches.
+    The copies are found by name on the worker that runs the graph, so a new worker just fetches.
     """
 
     owner = uuid.uuid4().hex
 
-    def handle(name: str, dtype: Any, shape: Any) -> tf.Tensor:
+    def handle(name: str, dtype: tf.DType | str, shape: Sequence[int]) -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=f"{owner}-{name}")
 
-    def read(resource: tf.Tensor, dtype: Any) -> tf.Tensor:
+    def read(resource: tf.Tensor, dtype: tf.DType | str) -> tf.Tensor:
         return tf.raw_ops.ReadVariableOp(resource=resource, dtype=dtype)
 
     uses, held = handle("uses", tf.int64, ()), handle("version", tf.int64, ())

@@ -25,6 +25,7 @@ from trainer.distribute.network import Network
 from trainer.distribute.peering import Peering
 from trainer.options import TrainOptions
 from trainer.private.tensorflow import skip_keras_import
+from trainer.results import TrainResult
 from trainer.training.job import ModelJob
 
 # A call holds one of a server's threads while it waits for calls that need others. With one
@@ -34,7 +35,7 @@ log = logging.getLogger("dataprep")
 
 
 def serve_if_asked(options: TrainOptions) -> bool:
-    """If TF_CONFIG makes this process a server or a worker, is one until the job has finished."""
+    """Be the server or worker that TF_CONFIG names, to the job's end. Return False otherwise."""
     cluster = _given_cluster(options)
     if cluster is None or cluster.role == "chief":
         return False
@@ -42,7 +43,8 @@ def serve_if_asked(options: TrainOptions) -> bool:
     return True
 
 
-def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> Any:
+def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> TrainResult:
+    """Train as the chief in TF_CONFIG, or start all the processes on the job's engine."""
     options = job.options
     if (cluster := _given_cluster(options)) is not None:
         return _follow(cluster, options, job, progress)
@@ -52,7 +54,7 @@ def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> Any:
         peering = Peering.of(options)
         limits = (dumps(job), peering, options.max_restarts)
 
-        def on_host(host: Host) -> Any:
+        def on_host(host: Host) -> TrainResult | None:
             return _run_places(take_places(host, counts), host, *limits)
 
         attempt = partial(engine.run_together, on_host, ranks, progress)
@@ -75,7 +77,7 @@ def _follow(
 def _run_places(
     places: list[Cluster], host: Host, job: bytes, peering: Peering, restarts: int
 ) -> Any:
-    """The chief's result, or None when the chief is elsewhere and has finished."""
+    """Run one host's processes. Return the chief's result, or None if the chief is elsewhere."""
     if importlib.util.find_spec("tensorflow") is None:
         require("tensorflow", "train")
     threads = os.environ.get("TF_NUM_INTEROP_THREADS", max(usable_cores(), _LEAST_THREADS))
@@ -91,7 +93,7 @@ def _run_places(
 
 
 def restart_workers_alone(places: Sequence[Cluster], restarts: int) -> AfterCrash:
-    """The restart policy for these processes of one host."""
+    """Make one host's restart policy: a worker restarts alone, and any other loss restarts all."""
     left = {place.number for place in places if place.role == "worker"}
 
     def after_crash(place: Cluster, crashes: list[Crash]) -> Cluster | None:
@@ -109,7 +111,7 @@ def restart_workers_alone(places: Sequence[Cluster], restarts: int) -> AfterCras
     return after_crash
 
 
-def _play_role(order: tuple[bytes, Peering, bool], place: Cluster) -> Any:
+def _play_role(order: tuple[bytes, Peering, bool], place: Cluster) -> TrainResult | None:
     job, peering, all_here = order
     network = Network(place, peering)
     if place.role != "chief":

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.data.batches import count_examples
+from trainer.data.batches import Spec, Tensors, count_examples
 from trainer.data.feeds import Feed
 from trainer.distribute import xla
 from trainer.distribute.allreduce import check_distributable
@@ -28,7 +28,7 @@ from trainer.model import variables
 from trainer.model.modelfile import overrides
 from trainer.options import TrainOptions
 from trainer.private.keras import applied_gradients
-from trainer.training.scoring import Evaluator, Scores, Tally
+from trainer.training.scoring import Evaluator, Scorer, Scores, Tally
 from trainer.usercode import blame
 
 Coordinator: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
@@ -128,7 +128,7 @@ class ServerLearner:
 
 class _WorkerEvaluator:
     def __init__(
-        self, coordinator: Coordinator, timeout: float, model: keras.Model, group: Group, spec: Any
+        self, coordinator: Coordinator, timeout: float, model: keras.Model, group: Group, spec: Spec
     ) -> None:
         self._tally = Tally(model, group)
         work = Scoring(model, self._tally.variables)
@@ -136,7 +136,7 @@ class _WorkerEvaluator:
             self._dispatcher = Dispatcher(coordinator, work, spec, microbatches=1, timeout=timeout)
         self._ahead = 2 * count_tasks("worker")
 
-    def run(self, batches: Iterable[Any]) -> Scores:
+    def run(self, batches: Iterable[Tensors]) -> Scores:
         dispatcher, records, counts = self._dispatcher, 0, _no_counts(self._tally)
 
         def collect(leaving: int) -> None:
@@ -159,16 +159,16 @@ def make_evaluator(
     options: TrainOptions,
     model: keras.Model,
     group: Group,
-    spec: Any,
-    sample: Any,
-) -> Any:
+    spec: Spec,
+    sample: Tensors,
+) -> Scorer:
     if overrides(model, "test_step"):
         # Its logs may be anything at all, so it runs on the chief.
         return Evaluator(model, group, spec, sample)
     return _WorkerEvaluator(coordinator, options.worker_timeout, model, group, spec)
 
 
-def _check(model: keras.Model, spec: Any, options: TrainOptions) -> None:
+def _check(model: keras.Model, spec: Spec, options: TrainOptions) -> None:
     check_distributable(model, spec)
     if options.jit_compile:
         raise xla.refusal("its variables are on the parameter servers")

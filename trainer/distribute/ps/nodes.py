@@ -99,7 +99,7 @@ def dismiss(network: Network) -> None:
 
 
 def _alone(node: Cluster) -> tf.compat.v1.ConfigProto:
-    """Settings for a session that needs this node only, whichever others are down."""
+    """Configure a session that needs only this node, whichever others are down."""
     return tf.compat.v1.ConfigProto(
         device_filters=[f"/job:{node.role}/task:{node.number}"],
         operation_timeout_in_ms=_CALL_SECONDS * 1000,
@@ -108,7 +108,7 @@ def _alone(node: Cluster) -> tf.compat.v1.ConfigProto:
 
 @contextlib.contextmanager
 def _queue(node: Cluster, target: str) -> Iterator[tuple]:
-    """A session with the node, the size of its queue, and the operation that adds to it."""
+    """Open a session with the node, and yield it with its queue's `size` and `put` operations."""
     graph, device = tf.Graph(), f"/job:{node.role}/task:{node.number}/cpu:0"
     # In a container of its own, which `prepare` doesn't empty.
     with graph.as_default(), graph.device(device), graph.container("dataprep"):
@@ -123,7 +123,7 @@ def _queue(node: Cluster, target: str) -> Iterator[tuple]:
 
 
 def _devices(cluster: Cluster) -> tf.compat.v1.ConfigProto:
-    """Workers on one host take its GPUs in turn. Servers take none."""
+    """Configure the devices: workers on one host take its GPUs in turn, and servers take none."""
     gpus = len(tf.config.list_physical_devices("GPU")) if cluster.role == "worker" else 0
     config = tf.compat.v1.ConfigProto(device_count={"GPU": min(gpus, 1)})
     if gpus:

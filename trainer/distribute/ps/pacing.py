@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainer.options import TrainOptions
+
+if TYPE_CHECKING:
+    from trainer.data.feeds import Feed
+    from trainer.distribute.ps.dispatch import Dispatcher, Microbatch, Report
 
 
 def microbatches_per_batch(options: TrainOptions, workers: int) -> int:
@@ -23,16 +27,16 @@ class Pacer:
 
     def __init__(
         self,
-        dispatcher: Any,
-        feed: Any,
+        dispatcher: Dispatcher,
+        feed: Feed,
         options: TrainOptions,
         workers: int,
-        drop: Callable[[Any], None],
+        drop: Callable[[Report], None],
     ) -> None:
         self._dispatcher, self._feed, self._options, self._drop = dispatcher, feed, options, drop
         # With no tolerance a gradient for a later update would be stale by the time it's wanted.
         self._ahead = workers if options.use_async or options.sync_version_tolerance else 0
-        self._unsent: collections.deque = collections.deque()
+        self._unsent: collections.deque[Microbatch] = collections.deque()
         # The number of microbatches in each batch that is taken and not yet gathered.
         self._quotas: collections.deque[int] = collections.deque()
         self.version = 0  # The number of updates made.
@@ -43,12 +47,12 @@ class Pacer:
         """Whether all that was taken from the feed has been gathered."""
         return not self._quotas
 
-    def gather(self) -> list[Any]:
-        """The reports for the next update, which the caller must make before it asks again."""
+    def gather(self) -> list[Report]:
+        """Collect the reports for the next update. Make that update before calling this again."""
         if self.idle:
             self._take()
         quota = self._quotas[0]
-        accepted: list[Any] = []
+        accepted: list[Report] = []
         while len(accepted) < quota:
             while (
                 len(self._dispatcher) < max(quota - len(accepted), self._ahead)

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.batches import Tensors
 from trainer.distribute.ps.dispatch import Report
 from trainer.layers.rows import RowGradient, RowTrainer, add_up
 from trainer.private.keras import (
@@ -65,7 +66,7 @@ class Parking:
                 tf.raw_ops.MapStage(key=key, indices=indices, values=values, **self._map(device))
 
     def take(self, keys: tf.Tensor) -> list[Change]:
-        """Removes the changes under these keys. Each of their tensors stays on its device."""
+        """Remove and return the changes under these keys. Each tensor stays on its device."""
         size = len(tf.nest.flatten(self._template, expand_composites=True))
         changes: list[list[tf.Tensor | None]] = [[None] * size for _ in range(keys.shape[0])]
         for device, held in self._held.items():
@@ -79,7 +80,7 @@ class Parking:
         return [tf.nest.pack_sequence_as(self._template, one, True) for one in changes]
 
     def clear(self) -> None:
-        """Frees what dead and frozen workers left behind."""
+        """Free the gradients that dead and frozen workers left behind."""
         for device in self._held:
             with tf.device(device):
                 tf.raw_ops.MapClear(**self._map(device))
@@ -89,13 +90,15 @@ class Parking:
 
 
 class Updates:
+    """Applies or drops parked gradients, on the servers."""
+
     def __init__(self, model: keras.Model, rows: RowTrainer, parking: Parking) -> None:
         self._model, self._rows, self._parking = model, rows, parking
         self._apply = tf.function(self._apply_parked, autograph=False)
         self._drop = tf.function(lambda keys: parking.take(keys) and None, autograph=False)
 
     def apply(self, reports: Sequence[Report], rate_factor: float) -> None:
-        """Makes one update from the mean gradient of all these microbatches' examples."""
+        """Make one update from the mean gradient of all these microbatches' examples."""
         examples = np.array([report.microbatch.examples for report in reports])
         self._apply(
             np.array([report.key for report in reports], np.int64),
@@ -124,7 +127,7 @@ class Updates:
             model.optimizer.apply(dense, model.trainable_variables)
 
 
-def _mean(gradients: list, shares: tf.Tensor) -> Any:
+def _mean(gradients: list, shares: tf.Tensor) -> Tensors:
     first = gradients[0]
     if first is None or len(gradients) == 1:
         return first
@@ -154,14 +157,17 @@ def _adopt(variable: keras.Variable, values: list, shares: tf.Tensor) -> None:
 def _scaling_rate(
     optimizer: keras.Optimizer, rate_factor: tf.Tensor
 ) -> contextlib.AbstractContextManager[None]:
-    """Scales the rate of the update traced inside. It also reads the rate and the step count just
-    once, where Keras would fetch both from the chief for every variable."""
+    """Scale the learning rate of the update that is traced inside.
+
+    The rate and the step count are read just once, where Keras would fetch both from the chief for
+    every variable.
+    """
     update_step = optimizer.update_step
     count = tf.convert_to_tensor(applied_gradients(optimizer))
     rate = tf.convert_to_tensor(optimizer.learning_rate)
     rate *= tf.cast(rate_factor, rate.dtype)
 
-    def step(gradient: Any, variable: tf.Variable, _: Any) -> None:
+    def step(gradient: Tensors, variable: tf.Variable, _: tf.Tensor) -> None:
         with assuming_applied_gradients(optimizer, count):
             update_step(gradient, variable, rate)
 
