@@ -10,6 +10,7 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -57,8 +58,8 @@ class CollectiveGroup(Group):
         has_own_gpu = _take_one_gpu(cluster)
         network = Network(cluster, peering)
         # Once TensorFlow waits for a peer, it heeds neither our timeout nor Ctrl-C.
-        chief, *others = cluster.places("chief", "worker")
-        network.wait_for(others if cluster == chief else [chief], serving=cluster != chief)
+        chief, *rest = cluster.places("chief", "worker")
+        network.wait_for(rest if cluster == chief else [chief], serving=cluster != chief)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec(network.addresses),
             task_type=cluster.role,
@@ -123,7 +124,7 @@ class CollectiveGroup(Group):
         if not self.is_chief:
             while not self.sum([0])[0]:
                 pass
-            return self.gather(None)[0]
+            return cast("Value", self.gather(None)[0])
         done = threading.Event()
 
         def send_heartbeats() -> None:

@@ -58,7 +58,7 @@ def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> TrainResu
             return _run_places(take_places(host, counts), host, *limits)
 
         attempt = partial(engine.run_together, on_host, ranks, progress)
-        return with_restarts(attempt, options.max_restarts)[0]
+        return next(filter(None, with_restarts(attempt, options.max_restarts)))
 
 
 def _follow(
@@ -118,7 +118,8 @@ def _play_role(order: tuple[bytes, Peering, bool], place: Cluster) -> TrainResul
         skip_keras_import()  # It would double the time that a restarted worker is away.
         from trainer.distribute.ps.nodes import serve
 
-        return serve(network)
+        serve(network)
+        return None
     from trainer.distribute.ps import chief, nodes
 
     result = chief.lead(pickle.loads(job), network, report)
