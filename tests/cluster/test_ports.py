@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster.hosts import ADDRESSES, Host, Network, why_impossible
 from tests.faults import wait_for
-from tests.stores.servers import unavailable
+from tests.readers.io.stores.servers import unavailable
 from trainer.distribute.cluster import Cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.system, pytest.mark.timeout(600)]
