@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import dataprep
 from dataprep.options import ConvertOptions
@@ -36,7 +37,7 @@ LOOKALIKES = {
         *("part-00007.parquet", "2023/part-00000.parquet", "part-00001.jsonl", "_SUCCESS", "val"),
         *(f".out.draft-{HEX}/notes.txt", f".out.exporting-{HEX}/notes.txt"),
     ],
-    "file": [f".out.parquet.draft-{HEX}/notes.txt", f".out.parquet.draft-{HEX}", "out.parquet.tmp"],
+    "file": [f".out.parquet.draft-{HEX}/notes.txt", f".out.parquet.draft-{HEX}", "out.html"],
     "run": [
         *("model.json", "model.keras", "history.json", "history.png", "stats.json"),
         *("saved_model/saved_model.pb", "assets/notes.txt", "checkpoints", ".partial/notes.txt"),
@@ -60,7 +61,7 @@ class World:
     def plant(self, names):
         """Add a file or a link to any folder, or move a folder away and leave a link to it."""
         folders = sorted(Path(folder) for folder, _, _ in os.walk(self.root))
-        folder = self.random.choice([*folders, self.out, self.out])
+        folder = self.random.choice([*folders, self.root, self.out, self.out])
         path = folder / self.random.choice(names * 2 + NAMES)
         away = self.home / f"{len(self.planted)}"
         kind = self.random.choice(["file"] * 3 + ["file link", "folder link", "moved folder"])
@@ -68,7 +69,7 @@ class World:
             if not any(folder in one.parents for one in self.planted):
                 folder.rename(away)
                 folder.symlink_to(away)
-                self._note(folder, *away.rglob("*"))
+                self.note(folder, *away.rglob("*"))
             return
         if os.path.lexists(path) or any(p.is_symlink() or p.is_file() for p in path.parents):
             return
@@ -81,9 +82,9 @@ class World:
             (away if kind == "file link" else path).write_text("mine")
         if "link" in kind:
             path.symlink_to(away)
-        self._note(path, *self.home.rglob("*"))
+        self.note(path, *self.home.rglob("*"))
 
-    def _note(self, *paths):
+    def note(self, *paths):
         self.planted |= {path: state_of(path) for path in paths}
 
     def run(self, command):
@@ -135,8 +136,8 @@ def predict(world):
 
 def report(world):
     arguments = ["report", str(world.source), "--output", str(world.root / "out.html")]
-    main(arguments, standalone_mode=False)
-    assert (world.root / "out.html").is_file()
+    if CliRunner().invoke(main, arguments).exit_code:
+        raise DataprepError("refused")
 
 
 def save_run(world):
@@ -199,6 +200,24 @@ def test_planted_files_survive_every_command(tmp_path, kind):
     assert outcomes[True] > outcomes.total() / 8, "refusing everything must not pass"
 
 
+def test_a_report_replaces_only_a_report(tmp_path):
+    world = World(tmp_path, 0)
+    assert world.run(report) and world.run(report)
+    (world.root / "out.html").write_text("<title>My report</title>")
+    world.note(world.root / "out.html")
+    assert not world.run(report)
+
+
+@pytest.mark.parametrize("mode", ["overwrite", "update", "append"])
+def test_a_dataset_whose_shards_are_linked_is_refused(tmp_path, mode):
+    world = World(tmp_path, 0)
+    assert world.run(lambda _: dataprep.convert(world.source, world.out))
+    (world.out / "data").rename(world.home / "data")
+    (world.out / "data").symlink_to(world.home / "data")
+    world.note(*world.home.rglob("*"))
+    assert not world.run(lambda _: dataprep.convert(world.source, world.out, **{mode: True}))
+
+
 @pytest.mark.slow
 def test_planted_files_survive_real_training(tmp_path):
     import trainer
@@ -216,7 +235,7 @@ def test_planted_files_survive_real_training(tmp_path):
     for folder in [Path(folder) for folder, _, _ in os.walk(world.root)]:
         (folder / "notes.txt").write_text("mine")
         (folder / "link").symlink_to(data)
-        world._note(folder / "notes.txt", folder / "link", *data.iterdir())
+        world.note(folder / "notes.txt", folder / "link", *data.iterdir())
     assert world.run(lambda _: trainer.train(**options, epochs=2))
     assert sorted(os.listdir(first)) == ["link", "notes.txt"]
     assert (world.out / "saved_model/saved_model.pb").is_file()

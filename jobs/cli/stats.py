@@ -11,7 +11,7 @@ import click
 from dataprep.runtime.engines import ENGINES
 from jobs.cli.command import Result, key_values, reported, with_reader_options
 from jobs.display import show_progress
-from readers.errors import DataprepError
+from readers.errors import DataprepError, OutputExistsError
 from readers.io import storage
 from readers.wording import byte_size, counted
 
@@ -144,7 +144,7 @@ def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
 def report(data: tuple[str, ...], output: str, baseline: str | None, **options: Any) -> Result:
     """Write an HTML page of statistics, sample images and rejected inputs."""
     from dataprep.statistics import api, comparison
-    from jobs.report.page import render
+    from jobs.report.page import is_report, render
     from jobs.report.phrases import verdict
 
     checks = {name: options.pop(name) for name in ("key", "ignore", "thresholds")}
@@ -154,6 +154,8 @@ def report(data: tuple[str, ...], output: str, baseline: str | None, **options: 
     # Checked first: the scan may take long, and a slip of the hand must not overwrite data.
     if not path.lower().endswith(_HTML):
         raise DataprepError(f"The report's name must end in .html, got {output!r}.")
+    if storage.is_file(path) and (old := storage.read_bytes(path)) and not is_report(old):
+        raise OutputExistsError(f"{path} exists, and is no report. Name another file with -o.")
     storage.make_folder(storage.parent(path))
     with show_progress() as progress:
         if baseline is None:

@@ -30,12 +30,18 @@ if TYPE_CHECKING:
     from dataprep.statistics.thumbnails import Thumbnail
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_TITLE_END = " · dataprep report"
 _MAX_BARS = 20
 _MAX_COLUMNS = 120
 _VALUES_SHOWN = 6
 _SMALL_IMAGE = 64
 _ERROR_CHARACTERS = 4000
 _ORIGINS_SHOWN = 10
+
+
+def is_report(content: bytes) -> bool:
+    """Return True if a page is one that `render` wrote, which a new report may replace."""
+    return f"{_TITLE_END}</title>".encode() in content
 
 
 def render(title: str, stats: Stats, comparison: Comparison | None = None) -> str:
@@ -50,7 +56,7 @@ def render(title: str, stats: Stats, comparison: Comparison | None = None) -> st
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{title} · dataprep report"),
+        tag("title", title + _TITLE_END),
         tag("style", Markup((resources.files(__package__) / "style.css").read_text("utf-8"))),
     )
     body = tag(

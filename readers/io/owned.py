@@ -28,7 +28,7 @@ RECORD_VERSION = 1
 
 def check_inside(folder: str, names: Iterable[str]) -> None:
     """Refuse relative paths that leave `folder`, by `..` or through a linked folder."""
-    parents = set()
+    parents: set[str] = set()
     for name in names:
         steps = name.split("/")
         if {"", ".", ".."}.intersection(steps):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from dataprep.runtime.userfile import user_error
 from readers.errors import DataprepError
-from trainer.outputs.columns import Predicted
+from trainer.outputs.columns import Outputs, Predicted
 from trainer.outputs.destination import Destination, Written
 
 
@@ -62,12 +62,14 @@ class _Array(np.ndarray):
     def numpy(self) -> np.ndarray:
         return np.asarray(self)
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: np.ndarray, context: object = None, return_scalar: bool = False
+    ) -> Any:
         return np.asarray(array)[()]
 
 
-def _with_numpy_method(values: Any) -> Any:
-    if isinstance(values, dict):
+def _with_numpy_method(values: Outputs) -> Outputs:
+    if isinstance(values, Mapping):
         return {name: _with_numpy_method(one) for name, one in values.items()}
     if isinstance(values, list | tuple):
         return type(values)(map(_with_numpy_method, values))
