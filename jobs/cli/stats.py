@@ -143,6 +143,7 @@ def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
 @reported
 def report(data: tuple[str, ...], output: str, baseline: str | None, **options: Any) -> Result:
     """Write an HTML page of statistics, sample images and rejected inputs."""
+    from dataprep.exporting.destination import OutputFile
     from dataprep.statistics import api, comparison
     from jobs.report.page import is_report, render
     from jobs.report.phrases import verdict
@@ -154,6 +155,7 @@ def report(data: tuple[str, ...], output: str, baseline: str | None, **options: 
     # Checked first: the scan may take long, and a slip of the hand must not overwrite data.
     if not path.lower().endswith(_HTML):
         raise DataprepError(f"The report's name must end in .html, got {output!r}.")
+    path = OutputFile(path, overwrite=True).path
     if storage.is_file(path) and (old := storage.read_bytes(path)) and not is_report(old):
         raise OutputExistsError(f"{path} exists, and is no report. Name another file with -o.")
     storage.make_folder(storage.parent(path))
