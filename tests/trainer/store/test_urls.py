@@ -56,7 +56,7 @@ def test_a_run_in_a_store_resumes_exports_predicts_and_starts_another(tmp_path, 
     assert_each_record_counted(output, epochs=1)
 
     copy = download(output, tmp_path / "copy")
-    assert sorted(os.listdir(copy)) == [
+    assert sorted(set(os.listdir(copy)) - {".dataprep-run"}) == [
         *("checkpoints", "history.json", "history.png", "model.json", "model.keras", "saved_model")
     ]
     events = EventAccumulator(str(download(f"{s3}/board", tmp_path / "board") / "train")).Reload()
