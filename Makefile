@@ -25,7 +25,7 @@ test-system: java $(VENV)/.dev
 test-oldest: java $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest $(BY_FILE) --durations 5 \
 	  tests/cluster tests/jobs/test_convert_job.py tests/dataprep/spark tests/dataprep/encoding \
-	  tests/dataprep/exporting tests/dataprep/statistics tests/dataprep/test_sources.py \
+	  tests/dataprep/exporting tests/dataprep/statistics tests/dataprep/conversion/sources \
 	  tests/readers/examples tests/readers/tables tests/readers/arrow \
 	  -k "not (train or tensorflow or packed_environment or s3 or object_store)"
 

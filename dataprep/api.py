@@ -8,16 +8,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dataprep.conversion.pipeline import announce_reasons, convert_source
-from dataprep.conversion.publishing.staging import find_dataset
+from dataprep.conversion.pipeline import run_conversion
+from dataprep.conversion.request import Request
+from dataprep.conversion.sources.opening import name_sources, open_source
 from dataprep.conversion.tasks.classes import read_classes
 from dataprep.encoding import advice
+from dataprep.history.recipe import Recipe
 from dataprep.hooks.loading import HookSource, hook_source
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress
+from dataprep.runtime.engines import start_engine
 from dataprep.summary import ConvertResult
+from readers import registry
 from readers.datasets import manifest
 from readers.io import storage
+
+_WORKER_MODULE = "dataprep.conversion.tasks.files"
 
 
 def convert(
@@ -92,29 +98,27 @@ def convert(
         "annotations": annotations and os.fspath(annotations),
     }
     opening = {**(reader_options or {}), **{k: v for k, v in for_reader.items() if v}}
-    run = _convert_dataframe if type(source).__module__.startswith("pyspark.") else convert_source
+    run: Callable[..., ConvertResult] = _convert_source
+    if type(source).__module__.startswith("pyspark."):
+        from dataprep.spark.dataframe import convert_dataframe
+
+        run = convert_dataframe
     result = run(source, output, options, hook_source(hook), opening, progress or (lambda _: None))
     return replace(result, duration_seconds=round(time.monotonic() - started, 3))
 
 
-def _convert_dataframe(
-    frame: Any,
+def _convert_source(
+    source: registry.Source,
     output: str,
     options: ConvertOptions,
     hook: HookSource | None,
     opening: dict[str, Any],
     progress: OnProgress,
 ) -> ConvertResult:
-    from dataprep.spark.dataframe import convert_dataframe
-
-    reasons = []
-    if options.dry_run or options.update:
-        exists = find_dataset(output, options) is not None
-        if options.update and exists:
-            reasons = announce_reasons(output, ["nothing tells what changed in a DataFrame"])
-        if options.dry_run:
-            action = ("append" if options.append else "overwrite") if exists else "create"
-            return ConvertResult(output=output, action=action, reasons=reasons, dry_run=True)
-        options = replace(options, update=False, overwrite=True)
-    result = convert_dataframe(frame, output, options, hook, opening, progress)
-    return replace(result, reasons=reasons, read_as="a DataFrame")
+    if options.dry_run:
+        options = replace(options, engine="local", master=None)
+    # Local workers import while we plan, and YARN gives up on a driver that is slow to start Spark.
+    with start_engine(options.engine, options.workers, options.master, _WORKER_MODULE) as engine:
+        recipe = Recipe(options, hook, opening, output)
+        request = Request(name_sources(source), output, options, hook, recipe, progress)
+        return run_conversion(request, lambda: open_source(source, opening, request), engine)

@@ -151,11 +151,6 @@ class ConvertOptions:
         return bool(self.split or self.split_folders or self.split_by)
 
     @property
-    def moves_records(self) -> bool:
-        """True if a shuffle or `dedup` takes records out of the order in which they were made."""
-        return self.shuffle or self.dedup is not None
-
-    @property
     def suffix(self) -> str:
         return FORMATS[self.format].suffix(self.compression)
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from readers.errors import DataprepError
+from readers.io import storage
+from readers.io.stamps import stamp_of
 from readers.options import check_integer
 from readers.schema import Schema
 
@@ -91,10 +93,31 @@ class Metadata:
 
 
 class Unit(NamedTuple):
-    """A shard, with a stamp that changes whenever its records do. An empty stamp says nothing."""
+    """The smallest part of a source that has a fingerprint, which is taken without reading it.
+
+    Attributes:
+        name: The name of the shard, archive or folder.
+        stamp: Stays the same only while the records do. It is empty where nothing can tell.
+        outline: The same for names, sizes and modification times alone, which a copy may keep.
+            Where it is empty, the stamp serves.
+        archive: For an archive, the number from which its members' stamps are counted.
+        root: For a folder, the path that its files' names are relative to.
+    """
 
     name: str
     stamp: str = ""
+    outline: str = ""
+    archive: int = 0
+    root: str | None = None
+
+    @classmethod
+    def of_file(cls, file: storage.FileInfo) -> Unit:
+        """Fingerprint a file. One that lies in a local archive gets the archive's stamp."""
+        holder = file.path
+        while not storage.is_remote(holder) and not os.path.exists(holder):
+            holder = storage.parent(holder)
+        stamp = stamp_of(storage.FileInfo(holder, file.size, file.stamp))
+        return cls(file.path, f"{stamp:x}", f"{file.size} {file.stamp}", stamp)
 
 
 class Reader(ABC):
@@ -201,7 +224,7 @@ class Reader(ABC):
         return digest(self.create_shards())
 
     def source_units(self) -> list[Unit]:
-        """Each shard with its stamp, by which `--update` and `--append` leave it unread."""
+        """Fingerprint each shard, so that `--update` and `--append` can leave it unread."""
         known = type(self).fingerprint is not Reader.fingerprint
         stamp = self.fingerprint() if known else ""
         return [Unit(name, stamp) for name in self.create_shards()]

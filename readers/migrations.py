@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from readers.base import Reader, digest
 from readers.errors import DataprepError, check_version
 from readers.redaction import HIDDEN, conceal, is_public, shown_source
 
@@ -47,6 +48,27 @@ def upgrade_origins(origins: list[dict[str, Any]]) -> None:
         }
         if parameters := (origin["hook"] or {}).get("parameters"):
             parameters |= conceal({n: v for n, v in parameters.items() if v != HIDDEN}, salt)
+
+
+def released_fingerprint(reader: Any) -> str:
+    """Return the fingerprint that the releases up to 0.1 gave a reader.
+
+    For archives and folders it covered only the files' base names, and so missed a file that moved
+    to another class. Today's fingerprint of such a reader never equals a released one.
+    """
+    if not hasattr(reader, "named_files"):
+        return reader.fingerprint()
+    stored = [*(file for _, file in reader.named_files()), *reader.annotation_files()]
+    files = [(file.path.rpartition("/")[2], file.size, file.stamp) for file in stored]
+    added = {k: v for k, v in reader.selection.changed().items() if k != "dot_files"}
+    return digest([reader.group_by_key, reader.selection.dot_files, files, *added.items()])
+
+
+def upgrade_settings(saved: Mapping[str, Any], readers: Sequence[Reader]) -> Mapping[str, Any]:
+    """Put today's fingerprint in a state's settings, if they have the readers' released one."""
+    if saved.get("data fingerprint") != " ".join(map(released_fingerprint, readers)):
+        return saved
+    return {**saved, "data fingerprint": " ".join(reader.fingerprint() for reader in readers)}
 
 
 class _StoredBlock(Protocol):

@@ -17,7 +17,7 @@ from readers.loading.access import open_records
 from readers.loading.epochs import EpochProgress, Epochs, Ranges, cut, divide, size_of
 from readers.loading.states import check_kind, check_settings
 from readers.loading.stream import batches_of, rows_of, windows_of
-from readers.migrations import DATASET_STATE_VERSION, upgrade_dataset_state
+from readers.migrations import DATASET_STATE_VERSION, upgrade_dataset_state, upgrade_settings
 from readers.options import check_integer
 from readers.registry import Source
 
@@ -245,7 +245,8 @@ class TaskDataset(torch.utils.data.IterableDataset):
         state = upgrade_dataset_state(state, self._sources, epochs.rank, epochs.world_size)
         # Once an epoch is over, nothing depends on how it was ordered or shared.
         if not (is_over := not any(state["left"])):
-            check_settings(state["settings"], epochs.settings)
+            readers = [source.reader for source in self._sources]
+            check_settings(upgrade_settings(state["settings"], readers), epochs.settings)
         epoch, epoch_was_set = state["epoch"], bool(self._shared[_EPOCH_WAS_SET])
         if torch.utils.data.get_worker_info() is None:
             # A StatefulDataLoader loads as its pass starts, when the next epoch may be set already.

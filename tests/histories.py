@@ -21,9 +21,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import dataprep
-from dataprep.conversion import pipeline as run
+from dataprep import api
 from dataprep.conversion.stages import shuffling  # noqa: F401
-from dataprep.history import matching, repeats, rows  # noqa: F401  Imported once, before forks.
+from dataprep.history import file_matching, row_matching, rows  # noqa: F401  Imported before forks.
 from dataprep.history.trace import trace
 from readers import DataprepError, open_reader
 from readers.tables import parquet  # noqa: F401
@@ -212,7 +212,7 @@ def in_a_process(arguments, options, changes, has_workers):
     code = 1
     try:
         if not has_workers:
-            run.start_engine = start_inline
+            api.start_engine = start_inline
         sys.addaudithook(count)
         dataprep.convert(*arguments, **options)
         code = DONE

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from dataprep.history import task
+from dataprep.conversion.tasks import task
 from dataprep.runtime.worker import dumps
 
 
@@ -18,7 +18,7 @@ class InlineEngine:
 
     def _arrived(self, shared):
         """A job is recorded from its unpickling on. Its hook stays the caller's own object."""
-        if isinstance(shared, task.Watched) and shared.job.folder not in task._recorders:
+        if isinstance(shared, task.TaskSetup) and shared.job.folder not in task._recorders:
             pickle.loads(dumps(shared))
         return shared
 
@@ -36,4 +36,4 @@ def start_inline(*_, **__):
 def inline(request, monkeypatch):
     """Where this is imported, only tests that are marked slow or system get real workers."""
     if not {"slow", "system"} & {mark.name for mark in request.node.iter_markers()}:
-        monkeypatch.setattr("dataprep.conversion.pipeline.start_engine", start_inline)
+        monkeypatch.setattr("dataprep.api.start_engine", start_inline)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from readers.base import Reader, digest
 from readers.io import owned, storage
-from readers.migrations import upgrade_origins
+from readers.migrations import released_fingerprint, upgrade_origins
 from readers.redaction import conceal, new_salt
 
 if TYPE_CHECKING:
@@ -73,11 +74,19 @@ def released_order(
     return ReleasedOrder([count for _, count in shards.values()], layout, epoch)
 
 
-def upgrade_identity(stored: dict[str, Any], optimizer: keras.Optimizer) -> dict[str, Any]:
+def upgrade_identity(
+    stored: dict[str, Any], optimizer: keras.Optimizer, data: Reader
+) -> dict[str, Any]:
     """Return a checkpoint's identity as this release would have written it for `optimizer`.
 
     The first release had no class weights, and no loss scaling for a model file's optimizer.
+    Archives and folders had another fingerprint, also inside a model file's own reader.
     """
+    counts, released = list(data.create_shards().values()), released_fingerprint(data)
+    if isinstance(inner := getattr(getattr(data, "made", None), "inner", None), Reader):
+        released = digest([data.create_shards(), released_fingerprint(inner)])
+    if stored["data"] == digest([released, counts]):
+        stored = stored | {"data": digest([data.fingerprint(), counts])}
     if stored["optimizer"] == type(getattr(optimizer, "inner_optimizer", None)).__name__:
         stored = stored | {"optimizer": type(optimizer).__name__}
     return {"class_weights": None} | stored

@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from dataprep.conversion.job import Job, Part, TaskResult
-from dataprep.conversion.publishing.driver import Driver
-from dataprep.conversion.publishing.staging import staged
-from dataprep.conversion.sources.ranges import RangeSource
-from dataprep.history.units import fingerprints
+from dataprep.conversion.job import Part, TaskResult
+from dataprep.conversion.pipeline import run_conversion
+from dataprep.conversion.request import Request
+from dataprep.conversion.sources.opening import open_source
+from dataprep.history.recipe import Recipe
 from dataprep.options import ConvertOptions
 from readers import Feature, Reader
 from readers.datasets.manifest import Shard
@@ -32,19 +32,13 @@ class PretendingEngine:
         for number, task in enumerate(tasks):
             names = [f"{task.name}.0123456789ab.0{suffix}" for suffix in ("", ".index")]
             for name in names:
-                Path(job.folder, name).touch()
+                Path(shared.job.folder, name).touch()
             part = Part(Shard(names[0], task.inputs, 120_000_000, number, None, names[1]), 0)
             schema = {f"column_{i}": Feature("int64", "int64") for i in range(40)}
-            yield number, TaskResult(task.name, [part], task.inputs, schema=schema)
+            yield number, TaskResult(task.name, [part], converted=task.inputs, schema=schema)
 
 
 options = ConvertOptions.parse(sync=False)
-with staged(out, options, {"inputs": "synthetic", "hook": None}) as staging:
-    job = Job(options, staging.folder)
-    reader, engine = Synthetic(), PretendingEngine()
-    source = RangeSource(reader, fingerprints(reader, ""), job, engine, lambda _: None)
-    source.prepare(())
-    source.open()
-    driver = Driver(job, staging, engine, lambda _: None, {})
-    result = driver.commit(driver.convert(source.tasks(), lambda: source.total), {})
-    assert result.records == shards * RECORDS_PER_SHARD
+request = Request(["synthetic"], out, options, None, Recipe(options, None, {}, out), lambda _: None)
+result = run_conversion(request, lambda: open_source(Synthetic(), {}, request), PretendingEngine())
+assert result.records == shards * RECORDS_PER_SHARD

@@ -3,88 +3,67 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from dataprep.encoding.features import SchemaConflictError
 from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
-from readers.base import Reader, Task
 from readers.datasets.manifest import Shard
+from readers.errors import DataprepError
 from readers.io import access, storage
-from readers.schema import Schema, schema_from_json, schema_to_json
+from readers.schema import Schema, merge_schemas, schema_from_json, schema_to_json
 
-if TYPE_CHECKING:
-    from readers.inventory.loader import Loader
-    from readers.inventory.samples import Item
+Content = TypeVar("Content")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
-    """All that a conversion's tasks share. Each worker gets one copy.
+    """All that the tasks of a conversion share, whatever its source. Each worker gets one copy.
 
-    folder: where tasks write, inside the output's staging folder.
-    reader, loader: where inputs come from: ranges of a reader, or the files in a task.
-    labels: each class folder's number, where the records or the hook's batches have a label.
-    renumber: gives a shard's batch the job's class numbers, where its own differ.
-    shard_splits: the split of each of the reader's shards, where the source says it.
-    folder_splits: the splits that the folders of its files name, in order.
-    named_folders: the names of source folders, where those begin their files' names.
-    stores: the settings of the stores in use, which apply wherever they are unpickled.
+    Attributes:
+        folder: Where tasks write, inside the output's staging folder.
+        source_splits: The splits that the source itself puts its inputs in, in order.
+        stores: The settings of the stores in use, which apply wherever they are unpickled.
     """
 
     options: ConvertOptions
     folder: str
     hook: HookSource | None = None
-    reader: Reader | None = None
-    loader: type[Loader] | None = None
-    labels: Any = field(default_factory=dict)
-    renumber: Callable[[str, Any], Any] | None = None
-    shard_splits: dict[str, str] = field(default_factory=dict)
-    folder_splits: list[str] = field(default_factory=list)
-    named_folders: frozenset[str] = frozenset()
+    source_splits: tuple[str, ...] = ()
     stores: list[access.Access] = field(default_factory=access.live)
 
     @property
     def splits(self) -> list[str | None]:
-        """The splits that are known before any input is read, or None for an unsplit dataset."""
-        names = [name for name, _ in self.options.split] or self.shard_splits.values()
-        return [*dict.fromkeys(names or self.folder_splits)] or [None]
+        """The splits that are known before any input is read, or `[None]` if there are none."""
+        return self.order_splits(())
 
-    def split_name(self, item: Item) -> str:
-        """The name whose hash decides a file's split: its name inside its archive or folder.
-
-        A name gains its folder's once a second folder is given, and that must move no file.
-        """
-        folder, _, inside = item.name.partition("/")
-        return inside if folder in self.named_folders else item.name
+    def order_splits(self, shards: Iterable[Shard]) -> list[str | None]:
+        """Return the splits that were known beforehand, then the others that `shards` are in."""
+        known = [name for name, _ in self.options.split] or self.source_splits
+        found = sorted({shard.split for shard in shards if shard.split})
+        return [*dict.fromkeys([*known, *found])] or [None]
 
 
-class UnitShare(NamedTuple):
-    """So many neighbouring files of a task come from one unit. See `Fingerprint.archive`."""
+class ConvertTask(NamedTuple, Generic[Content]):
+    """The inputs that one worker converts at a time.
 
-    unit: str
-    inputs: int
-    archive: int
-
-
-class ConvertTask(NamedTuple):
-    """The inputs of one task: files, or ranges of the job's reader.
-
-    crashes: the places in the task where a worker died, each with how it died.
-    continues: whether it is the rest of the task before, which was cut to share out a slow hook.
-    units: for files, where they come from.
-    stamp: for ranges, stays the same only while their rows do; empty where nothing can tell.
-    context: a digest of what the driver adds to the inputs, such as the class numbers.
-    earlier: for a task that is only checked, what an earlier run made of it.
+    Attributes:
+        inputs: How many inputs there are.
+        content: Where the inputs are, in the form that the source's `Feed` reads.
+        crashes: The places in the task where a worker died, each with how it died.
+        continues: True if the task is the rest of the one before, cut to share out a slow hook.
+        stamp: Stays the same only while the inputs do. It is empty where nothing can tell.
+        context: A digest of what the driver adds to the inputs, such as the class numbers.
+        earlier: For a task that is only checked, the result that an interrupted run left.
     """
 
     number: int
     inputs: int
-    content: list[Item] | list[Task]
+    content: Content
     crashes: tuple[tuple[int, str], ...] = ()
     continues: bool = False
-    units: tuple[UnitShare, ...] = ()
     stamp: str = ""
     context: str = ""
     earlier: TaskResult | None = None
@@ -95,15 +74,23 @@ class ConvertTask(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A finished file in the job's folder. It becomes a shard, or is packed or shuffled into some.
+    """A finished file of records in the job's folder. The stages turn parts into shards.
 
-    raw_size: about the memory that its records take.
-    continues: whether it is the first part of a task that continues the one before.
+    Attributes:
+        raw_size: About the memory that the records take.
+        task: The number of the `ConvertTask` that made the records, until a stage mixes them.
+        continues: True for the first part of a task that continues the one before.
+        is_shuffled: True if the records are in random order.
+        ranks: The name of a side file with an int64 for each record, by which the task's records
+            of all splits can be put back in order. Only stages with `needs_ranks` get one.
     """
 
     shard: Shard
     raw_size: int
+    task: int = 0
     continues: bool = False
+    is_shuffled: bool = False
+    ranks: str | None = None
 
 
 class Slice(NamedTuple):
@@ -113,43 +100,97 @@ class Slice(NamedTuple):
     start: int
     end: int
 
+    @classmethod
+    def whole(cls, part: Part) -> Slice:
+        return cls(part, 0, part.shard.records)
 
-@dataclass
-class TaskResult:
-    """What one attempt at a task wrote and counted.
 
-    schema: None with no records, and when `opaque`: some records were bytes that we didn't encode.
-    class_names: the hook's own, or the source's if its labels passed through.
-    narrowed, plain_floats: the features whose float64 values, or Python floats, became float32.
-    duplicates, cuts: the records that `--dedup` removed, and where its sorted runs are cut.
-    usage: the digest of each file, module and variable that the hook used.
-    page: the file in the job's folder that holds its page of the ledger.
-    stamp, context: its task's.
+class SideFile(NamedTuple):
+    """A finished file in the job's folder that holds no records, such as a page of the ledger.
+
+    `cuts` are the byte offsets of its sections, for later tasks that each read only one.
     """
 
     name: str
-    parts: list[Part] = field(default_factory=list)
+    crc32: int
+    cuts: tuple[int, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Totals:
+    """The counts of some inputs, and a description of the records that they became.
+
+    Attributes:
+        duplicates: The records that `--dedup` removed.
+        schema: The features of the records that we encoded, or None if there are none.
+        opaque: True if some records came as bytes, so that `schema` doesn't describe them all.
+        class_names: The names of the labels, if they are the same for all the records.
+        narrowed: The features whose float64 values became float32.
+        plain_floats: Those of `narrowed` whose values were Python floats.
+    """
+
     converted: int = 0
     dropped: int = 0
     rejected: list[dict[str, str]] = field(default_factory=list)
+    duplicates: int = 0
+    has_records: bool = False
     schema: Schema | None = None
     opaque: bool = False
-    narrowed: list[str] = field(default_factory=list)
     class_names: list[str] | None = None
+    narrowed: list[str] = field(default_factory=list)
     plain_floats: list[str] = field(default_factory=list)
-    duplicates: int = 0
-    cuts: list[list[int]] = field(default_factory=list)
-    usage: dict[str, str] = field(default_factory=dict)
-    page: str | None = None
-    stamp: str = ""
-    context: str = ""
 
     @property
     def inputs(self) -> int:
         return self.converted + self.dropped + len(self.rejected)
 
-    def share_schema(self, known: dict[Any, Any]) -> TaskResult:
-        """Use the equal values in `known`, so that a driver holds one copy, not one per task."""
+    def add(self, other: Totals) -> None:
+        """Add the totals of later inputs, and refuse records whose features conflict."""
+        self.converted += other.converted
+        self.dropped += other.dropped
+        self.rejected += other.rejected
+        self.duplicates += other.duplicates
+        self.schema = join_schemas(self.schema, other.schema)
+        self.opaque |= other.opaque
+        self.narrowed = list(dict.fromkeys(self.narrowed + other.narrowed))
+        self.plain_floats = list(dict.fromkeys(self.plain_floats + other.plain_floats))
+        if other.has_records:
+            agrees = not self.has_records or self.class_names == other.class_names
+            self.class_names, self.has_records = other.class_names if agrees else None, True
+
+
+def join_schemas(earlier: Schema | None, later: Schema | None) -> Schema | None:
+    """Merge two schemas, either of which may be missing."""
+    if earlier is None or later is None or earlier == later:
+        return later if earlier is None else earlier
+    try:
+        return merge_schemas(earlier, later)
+    except DataprepError as error:
+        raise SchemaConflictError(
+            f"Records of two tasks, or of an append, differ. {error}"
+        ) from None
+
+
+@dataclass
+class TaskResult(Totals):
+    """What one attempt at a task wrote and counted.
+
+    Attributes:
+        page: The name of the side file with the task's page of the ledger.
+        usage: The digest of each file, module and variable that the hook used.
+        stamp, context: Those of the `ConvertTask`.
+    """
+
+    name: str
+    parts: list[Part] = field(default_factory=list)
+    side_files: list[SideFile] = field(default_factory=list)
+    page: str | None = None
+    usage: dict[str, str] = field(default_factory=dict)
+    stamp: str = ""
+    context: str = ""
+
+    def share_values(self, known: dict[object, Any]) -> TaskResult:
+        """Reuse the equal values in `known`, so that a driver holds one copy, not one per task."""
         if self.class_names:
             self.class_names = known.setdefault(tuple(self.class_names), self.class_names)
         if self.usage:
@@ -159,12 +200,32 @@ class TaskResult:
         return self
 
     def save(self, folder: str) -> None:
-        """Note the task as finished. Of two attempts either note may stay: each is whole."""
+        """Write the note that marks the task as finished. Either note of two attempts may stay."""
         stored = json.dumps({**vars(self), "schema": schema_to_json(self.schema)})
         path = storage.join(folder, f"{self.name}.json")
         storage.write_atomically(path, stored.encode(), durable=False)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> TaskResult:
-        parts = [Part(Shard(*shard), *rest) for shard, *rest in stored["parts"]]
-        return cls(**{**stored, "parts": parts, "schema": schema_from_json(stored["schema"])})
+        parsed: dict[str, Any] = {
+            "parts": [Part(Shard(*shard), *rest) for shard, *rest in stored["parts"]],
+            "side_files": [SideFile(n, crc, tuple(cuts)) for n, crc, cuts in stored["side_files"]],
+            "schema": schema_from_json(stored["schema"]),
+        }
+        return cls(**stored | parsed)
+
+
+@dataclass(kw_only=True)
+class Converted(Totals):
+    """What all the `ConvertTask`s of a job made, in the tasks' order.
+
+    Attributes:
+        pages: The names of the side files with the ledger's pages.
+        used: The digest of each file, module and variable that the hook used.
+        resumed: The inputs that an interrupted run had converted.
+    """
+
+    parts: list[Part] = field(default_factory=list)
+    pages: list[str] = field(default_factory=list)
+    used: dict[str, str] = field(default_factory=dict)
+    resumed: int = 0

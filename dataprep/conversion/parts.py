@@ -1,5 +1,8 @@
-"""Writes a task's records into part files. Every attempt has names of its own, so a retried or
-speculative task can't touch another's records."""
+"""Writes and opens the files in a job's folder.
+
+Every attempt at a task has file names of its own, so a retried or speculative task can't touch
+another's records.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,15 @@ import base64
 import contextlib
 import itertools
 import os
-import zlib
-from array import array
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
 
-from dataprep.conversion.job import Job, Part, Slice
-from readers.arrow.buffers import binary_array, data_of, fixed_width, number_array, offsets_of
+from zlib_ng import zlib_ng
+
+from dataprep.conversion.job import Job, Part, SideFile, Slice
+from readers.arrow.buffers import offsets_of
+from readers.base import digest
 from readers.datasets.manifest import Shard
 from readers.formats.blocks import BlockWriter
 from readers.formats.shard import ShardFile
@@ -22,19 +26,44 @@ from readers.formats.table import FORMATS
 from readers.io import owned, storage
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
 _BLOCKS_INLINE = 8
 # An upper bound on what a record takes beside its bytes, framed in a file or indexed in memory.
-_RECORD_OVERHEAD = 24
-_BYTES_PER_GATHER = 2 << 20
-# How many splits share the memory when their number isn't known beforehand.
-_USUAL_SPLITS = 3
-# A part whose split begins with this holds the ranks of that split's records, not records.
-RANKS = "ranks/"
+RECORD_OVERHEAD = 24
 
 
-class PartWriter:
+class PartSink(ABC):
+    """Takes the records of one split. Leaving its `with` block by an error removes its files."""
+
+    @abstractmethod
+    def write(self, record: bytes) -> None: ...
+
+    @abstractmethod
+    def write_batch(self, records: pa.Array) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> list[Part]:
+        """Close the last part, and return all the parts."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Give the space back after a failure, which may well be a full disk."""
+
+    def write_slice(self, job: Job, cut: Slice) -> None:
+        for records in open_shard(job, cut.part.shard).read(cut.start, cut.end):
+            self.write_batch(records)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self.discard()
+
+
+class PartWriter(PartSink):
     """Writes records in order, starting another part wherever a shard's limits are reached."""
 
     def __init__(self, job: Job, task: str, split: str | None, *, limited: bool = True) -> None:
@@ -49,11 +78,11 @@ class PartWriter:
         self._raw_size = 0
 
     def write(self, record: bytes) -> None:
-        self._with_room_for(size := len(record) + _RECORD_OVERHEAD).write(record)
+        self._with_room_for(size := len(record) + RECORD_OVERHEAD).write(record)
         self._raw_size += size
 
     def write_batch(self, records: pa.Array) -> None:
-        bounds = _bounds(records)
+        bounds = record_bounds(records)
         first = 0
         while first < len(records):
             writer = self._with_room_for(bounds[first + 1] - bounds[first])
@@ -67,7 +96,7 @@ class PartWriter:
 
     def copy(self, part: Part) -> None:
         """Add a whole part that is known to fit, block by block."""
-        file, writer = open_part(self._job, part), self._with_room_for(0)
+        file, writer = open_shard(self._job, part.shard), self._with_room_for(0)
         for block, stored in file.stored_blocks(file.blocks):
             writer.copy_block(stored, block)
         self._raw_size += part.raw_size
@@ -81,7 +110,6 @@ class PartWriter:
         return self._parts
 
     def discard(self) -> None:
-        """Give the space back after a failure, which may well be a full disk."""
         with contextlib.suppress(OSError):
             if self._writer is not None:
                 self._writer.close()
@@ -120,95 +148,27 @@ class PartWriter:
         return self._writer
 
 
-class ShufflingWriter:
-    """Gathers runs of up to `memory` bytes, and writes each as one part in random order."""
-
-    def __init__(
-        self, job: Job, task: str, split: str | None, seed: Sequence[int], memory: float
-    ) -> None:
-        import numpy as np
-
-        self._parts = PartWriter(job, task, split, limited=False)
-        self._random = np.random.default_rng([job.options.seed, *seed])
-        self._memory = memory
-        self._data, self._offsets = bytearray(), array("q", [0])
-
-    def write(self, record: bytes) -> None:
-        self._data += record
-        self._offsets.append(len(self._data))
-        if self._room() <= 0:
-            self._write_run()
-
-    def write_batch(self, records: pa.Array) -> None:
-        while len(records):
-            count = min(int(_bounds(records).searchsorted(self._room())), len(records))
-            offsets = offsets_of(records[:count])
-            self._offsets.frombytes((offsets[1:] - offsets[0] + len(self._data)).tobytes())
-            self._data += data_of(records)[offsets[0] : offsets[-1]]
-            records = records[count:]
-            if self._room() <= 0:
-                self._write_run()
-
-    def finish(self) -> list[Part]:
-        self._write_run()
-        return self._parts.finish()
-
-    def discard(self) -> None:
-        self._parts.discard()
-
-    def _room(self) -> float:
-        return self._memory - len(self._data) - _RECORD_OVERHEAD * (len(self._offsets) - 1)
-
-    def _write_run(self) -> None:
-        records = binary_array(self._data, self._offsets)
-        step = max(len(records) * _BYTES_PER_GATHER // (len(self._data) + 1), 1)
-        order = self._random.permutation(len(records))
-        for start in range(0, len(order), step):
-            self._parts.write_batch(records.take(number_array(order[start : start + step])))
-        self._parts.end_part()
-        self._data, self._offsets = bytearray(), array("q", [0])
-
-
-Writer = PartWriter | ShufflingWriter
-
-
-def task_writer(job: Job, name: str, number: int, split: str | None) -> Writer:
-    """The writer of one split's records for the task `number`, which may begin the shuffle."""
-    options, splits = job.options, job.splits
-    if options.dedup or not options.shuffle:  # Duplicates are removed first, and in order.
-        return PartWriter(job, name, split)
-    is_known = split in splits
-    place = splits.index(split) if is_known else zlib.crc32(str(split).encode())
-    memory = options.shuffle_memory / (len(splits) if is_known else _USUAL_SPLITS)
-    return ShufflingWriter(job, name, split, (0, place, number), memory)
-
-
-def scratch_job(job: Job) -> Job:
-    """The job as it writes and reads parts that never become shards."""
-    return replace(job, options=replace(job.options, compression="none", random_access=False))
-
-
-def write_ranks(job: Job, task: str, split: str | None, ranks: array[int]) -> list[Part]:
-    """A part with a number for each record of a split, which orders it among all the task's."""
-    import numpy as np
-
-    writer = PartWriter(scratch_job(job), task, f"{RANKS}{split}", limited=False)
-    writer.write_batch(fixed_width(np.frombuffer(ranks, np.int64).astype(">i8")))
-    return writer.finish()
-
-
-def _bounds(records: pa.Array) -> Any:
-    """The room that the records take up to each one, starting at 0."""
+def record_bounds(records: pa.Array) -> np.ndarray:
+    """Return the room that the records take up to each one, starting at 0."""
     import numpy as np
 
     offsets = offsets_of(records)
-    return offsets - offsets[0] + _RECORD_OVERHEAD * np.arange(len(offsets))
+    return offsets - offsets[0] + RECORD_OVERHEAD * np.arange(len(offsets))
 
 
-def open_part(job: Job, part: Part) -> ShardFile:
-    return part.shard.open(job.folder, job.options.format, job.options.compression)
+def open_shard(job: Job, shard: Shard) -> ShardFile:
+    return shard.open(job.folder, job.options.format, job.options.compression)
 
 
-def write_slice(job: Job, cut: Slice, writer: Writer) -> None:
-    for records in open_part(job, cut.part).read(cut.start, cut.end):
-        writer.write_batch(records)
+def write_side_file(job: Job, task: str, chunks: Iterable[bytes]) -> SideFile:
+    name, crc32 = f"{task}.{os.urandom(6).hex()}.side", 0
+    with storage.open_write(storage.join(job.folder, name)) as file:
+        for chunk in chunks:
+            file.write(chunk)
+            crc32 = zlib_ng.crc32(chunk, crc32)
+    return SideFile(name, crc32)
+
+
+def name_by_slices(stage: str, slices: Iterable[Slice]) -> str:
+    """Name a task by the very files that it reads, so it never stands for another attempt's."""
+    return f"{stage}-{digest([(cut.part.shard.path, cut.start, cut.end) for cut in slices])}"

@@ -1,4 +1,4 @@
-"""Cuts inputs into tasks and parts into shards.
+"""Cuts inputs into tasks.
 
 All of it is a pure function of the data and the options, never of the workers or the engine. That
 is why they can't change a shard's bytes, and why a job can resume on other machines.
@@ -7,12 +7,15 @@ is why they can't change a shard's bytes, and why a job can resume on other mach
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-from dataprep.conversion.job import Job, Part, Slice
+from dataprep.hooks.loading import HookSource
 from dataprep.options import DEFAULT_SHARD_SIZE, ConvertOptions
-from readers.base import Reader, Task
+from readers.base import Task
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class _Growth(NamedTuple):
@@ -46,32 +49,27 @@ class _Sized(Protocol):
 S = TypeVar("S", bound=_Sized)
 
 
-def granule(job: Job, inputs: str) -> int:
-    """The number of inputs that a task should hold a multiple of, for its hook's sake."""
-    form = job.hook and job.hook.form(inputs, job.options)
+def granule(hook: HookSource | None, inputs: str, options: ConvertOptions) -> int:
+    """Return the number of inputs that a task should hold a multiple of, for its hook's sake."""
+    form = hook and hook.form(inputs, options)
     if form == "batch":
         are_files = inputs in ("files", "samples")
-        return job.options.batch_size or (FILES_PER_BATCH if are_files else 1)
-    return (job.options.batch_size or _FEWEST_PER_STREAM) if form == "stream" else 1
+        return options.batch_size or (FILES_PER_BATCH if are_files else 1)
+    return (options.batch_size or _FEWEST_PER_STREAM) if form == "stream" else 1
 
 
-def cut_for_hook(job: Job, groups: list[list[Task]]) -> list[tuple[list[Task], bool]]:
-    """The tasks of a reader's ranges, cut so that a slow hook has work for many workers.
+def cut_for_hook(
+    groups: list[list[Task]], hook: HookSource, inputs: str, options: ConvertOptions
+) -> list[tuple[list[Task], bool]]:
+    """Cut the groups of ranges that read best further, so that a slow hook has many workers.
 
-    `groups` are the cuts that read best. Each task comes with whether it continues the one before.
+    Returns:
+        Each task's ranges, and whether the task continues the one before.
     """
-    reader = job.reader
-    if job.hook is None or reader is None or not groups:
-        return [(group, False) for group in groups]
-    inputs = "rows" if reader.metadata.arrow_schema is not None else "records"
-    unit = granule(job, inputs)
-    sizes = [sum(task.end - task.start for task in group) for group in groups]
-    if type(reader).tasks is Reader.tasks:  # These cuts are fine enough already.
-        ranges = (task for group in groups for task in group)
-        return [(group, False) for group in cut_ranges(ranges, _round_up(sizes[0], unit))]
-    if job.hook.form(inputs, job.options) == "batch" and not job.options.batch_size:
+    unit = granule(hook, inputs, options)
+    if hook.form(inputs, options) == "batch" and not options.batch_size:
         unit = _FEWEST_ROWS_PER_BATCH
-    step = _round_up(max(-(-sum(sizes) // _TASKS_WANTED), 1), unit)
+    step = round_up(max(-(-sum(map(count_rows, groups)) // _TASKS_WANTED), 1), unit)
     return [
         (cut, place > 0) for group in groups for place, cut in enumerate(cut_ranges(group, step))
     ]
@@ -96,12 +94,16 @@ def join_streams(groups: list[list[Task]], streams: Collection[str]) -> list[lis
     return joined
 
 
-def _round_up(count: int, unit: int) -> int:
+def count_rows(ranges: Iterable[Task]) -> int:
+    return sum(task.end - task.start for task in ranges)
+
+
+def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
 def cut_files(files: Iterable[S], options: ConvertOptions, granule: int = 1) -> Iterator[list[S]]:
-    """Tasks of files, cut without looking far ahead, so they can start while the source is listed.
+    """Cut files into tasks without looking far ahead, so they start while the source is listed.
 
     The last ones are cut finer, so that workers finish together, unless they are shards already.
     """
@@ -112,7 +114,7 @@ def cut_files(files: Iterable[S], options: ConvertOptions, granule: int = 1) -> 
             yield last.popleft()
     for task in last:
         is_small = 2 * sum(file.size for file in task) < (options.shard_size or 0)
-        step = _round_up(max(-(-len(task) // _CUTS_OF_LAST_TASKS), _FEWEST_IN_A_CUT), granule)
+        step = round_up(max(-(-len(task) // _CUTS_OF_LAST_TASKS), _FEWEST_IN_A_CUT), granule)
         if is_small and not options.records_per_file:
             yield from (task[start : start + step] for start in range(0, len(task), step))
         else:
@@ -120,7 +122,7 @@ def cut_files(files: Iterable[S], options: ConvertOptions, granule: int = 1) -> 
 
 
 def _growing_tasks(files: Iterable[S], options: ConvertOptions, granule: int) -> Iterator[list[S]]:
-    """Past the first shard's worth, a task of large files is a shard that needs no packing."""
+    """Cut files into ever larger tasks, until each is a shard that needs no packing."""
     most_bytes = (options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16
     ramp_bytes = min(most_bytes, DEFAULT_SHARD_SIZE)
     per_file = options.records_per_file
@@ -151,7 +153,7 @@ def _growing_tasks(files: Iterable[S], options: ConvertOptions, granule: int) ->
 
 
 def records_per_task(records: int, size: int | None, options: ConvertOptions) -> int:
-    """The task size for a source of that many records and, where known, bytes."""
+    """Choose the task size for a source of that many records and, where known, bytes."""
     step = min(-(-records // _TASKS_WANTED), _MOST_RECORDS)
     if size:
         per_shard = records * ((options.shard_size or DEFAULT_SHARD_SIZE) * 15 // 16) // size
@@ -162,7 +164,7 @@ def records_per_task(records: int, size: int | None, options: ConvertOptions) ->
 
 
 def cut_ranges(ranges: Iterable[Task], step: int) -> Iterator[list[Task]]:
-    """The same records in groups of exactly `step`, but for the last."""
+    """Regroup the ranges into groups of exactly `step` records, but for the last."""
     group: list[Task] = []
     room = step
     for task in ranges:
@@ -178,8 +180,8 @@ def cut_ranges(ranges: Iterable[Task], step: int) -> Iterator[list[Task]]:
         yield group
 
 
-def chosen_ranges(task: Task, chosen: Any, first: int) -> list[Task]:
-    """The parts of a range that are true in its shard's numpy mask, which starts at row `first`."""
+def chosen_ranges(task: Task, chosen: np.ndarray, first: int) -> list[Task]:
+    """Return the parts of a range that are true in its shard's mask, which starts at `first`."""
     import numpy as np
 
     window = chosen[task.start - first : task.end - first]
@@ -191,29 +193,3 @@ def chosen_ranges(task: Task, chosen: Any, first: int) -> list[Task]:
 
 def first_records(ranges: Iterable[Task], limit: int | None) -> list[Task]:
     return list(ranges) if limit is None else next(cut_ranges(ranges, limit), [])
-
-
-def plan_shards(parts: Sequence[Part], options: ConvertOptions) -> Iterator[list[Slice]]:
-    """The slices that make up each shard, in order."""
-    if options.records_per_file:
-        ranges = (Task(str(i), 0, part.shard.records) for i, part in enumerate(parts))
-        for group in cut_ranges(ranges, options.records_per_file):
-            yield [Slice(parts[int(task.shard_name)], task.start, task.end) for task in group]
-        return
-    assert options.shard_size is not None
-    slices: list[Slice] = []
-    size = 0
-    for part in parts:
-        if slices and size + part.shard.size > options.shard_size:
-            yield slices
-            slices, size = [], 0
-        slices.append(Slice(part, 0, part.shard.records))
-        size += part.shard.size
-    if slices:
-        yield slices
-
-
-def is_shard_already(slices: Sequence[Slice], options: ConvertOptions) -> bool:
-    (part, start, end), *others = slices
-    fits = part.shard.size <= (options.shard_size or part.shard.size) or part.shard.records == 1
-    return not others and end - start == part.shard.records and fits

@@ -1,4 +1,4 @@
-"""Records what a dataset was made from, and answers from that record what work can be reused.
+"""Records what a dataset was made from, and compares a source with that record.
 
 A *unit* is the smallest part of a source that has a fingerprint of its own: an archive, a folder,
 a table's file or partition, or a dataset's shard. A *stamp* is taken without reading, and an equal
@@ -6,5 +6,5 @@ one proves that nothing changed. Where stamps differ, a *digest* of the content 
 *recipe* is all else that decides the records: the hook, what it used, and the options. The *ledger*
 lists each input of each unit and the records that it became, in one *page* for each task.
 
-`decision` is the one place that asks the record.
+`dataprep.conversion.decisions` is the one place that decides from this record what to redo.
 """

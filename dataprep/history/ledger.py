@@ -18,7 +18,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cramjam
 from zlib_ng import zlib_ng
@@ -26,6 +26,9 @@ from zlib_ng import zlib_ng
 from readers.errors import CorruptDataError, check_version
 from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage
+
+if TYPE_CHECKING:
+    import numpy as np
 
 VERSION = 1
 # An input's state. A removed one keeps its number, so that the others keep theirs.
@@ -36,7 +39,7 @@ _MAGIC = b"dataprep ledger\n"
 _LENGTH = struct.Struct("<Q")
 
 
-class Run(NamedTuple):
+class InputRun(NamedTuple):
     """Neighbouring inputs of one unit.
 
     start: the number of the first row or record in the unit. Files have names instead.
@@ -50,7 +53,7 @@ class Run(NamedTuple):
 
 
 class UnitEntry(NamedTuple):
-    """What a conversion saw of a unit. `stamp` and `root` are its fingerprint's.
+    """What a conversion saw of a unit. `stamp` and `root` are those of the reader's `Unit`.
 
     context: a digest of what else decided its records, such as the whole table's types.
     inputs: how many it has, or None if `--limit` hid the rest.
@@ -67,8 +70,8 @@ class UnitEntry(NamedTuple):
 
 
 @dataclass
-class Columns:
-    """A page's bulk. The first five have an item for each input, or are empty.
+class PageColumns:
+    """The bulk of a page. The first five fields have an item for each input, or are empty.
 
     contexts: a hash of what was joined to the file, such as its annotations.
     first, hashes: for each split ("" if none), each record's first input, and its hash.
@@ -82,7 +85,7 @@ class Columns:
     contexts: array[int]
     first: dict[str, array[int]]
     hashes: dict[str, array[int]]
-    groups: dict[str, list[Any]]
+    groups: dict[str, list[tuple[int, int, int]]]
 
     def pack(self) -> bytes:
         names = "\0".join(self.names)
@@ -100,7 +103,7 @@ class Columns:
         return _compress(b"".join(map(_frame, columns)))
 
     @classmethod
-    def unpack(cls, packed: bytes | memoryview) -> Columns:
+    def unpack(cls, packed: bytes | memoryview) -> PageColumns:
         head, names, states, *rest = map(bytes, _frames(_decompress(packed)))
         splits, groups = json.loads(head)
         digests, stamps, contexts = (array("Q", column) for column in rest[:3])
@@ -116,14 +119,14 @@ class Columns:
 
 @dataclass(frozen=True)
 class Page:
-    """One task's inputs and records. `packed` holds its `Columns`.
+    """One task's inputs and records. `packed` holds its `PageColumns`.
 
     records: how many it gave to each split.
     grouped: whether some record came of several inputs.
     schema, opaque, narrowed: as in the task's result.
     """
 
-    runs: list[Run]
+    runs: list[InputRun]
     records: dict[str, int]
     converted: int
     dropped: int
@@ -151,11 +154,11 @@ class Page:
         """Each input's state, or None if all are present."""
         return None if self.present == self.inputs else self.columns().states.tobytes()
 
-    def columns(self) -> Columns:
-        return Columns.unpack(self.packed)
+    def columns(self) -> PageColumns:
+        return PageColumns.unpack(self.packed)
 
-    def spans(self) -> Iterator[tuple[Run, int, int]]:
-        """Each run, with its first input's number in the page and the number after its last."""
+    def spans(self) -> Iterator[tuple[InputRun, int, int]]:
+        """Yield each run, with the numbers in the page at which its inputs start and end."""
         start = 0
         for run in self.runs:
             yield run, start, start + run.inputs
@@ -168,14 +171,14 @@ class Page:
     @classmethod
     def from_frames(cls, summary: memoryview, packed: memoryview) -> Page:
         stored = json.loads(_decompress(summary))
-        return cls(**stored | {"runs": [Run(*run) for run in stored["runs"]]}, packed=packed)
+        return cls(**stored | {"runs": [InputRun(*run) for run in stored["runs"]]}, packed=packed)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Page:
         return cls.from_frames(*_frames(data))
 
-    def with_groups_of(self, inputs: Any) -> Any:
-        """A mask of inputs, widened to all those that share a record with one of them."""
+    def with_groups_of(self, inputs: np.ndarray) -> np.ndarray:
+        """Widen a mask of inputs to all those that share a record with one of them."""
         import numpy as np
 
         if not (self.grouped and inputs.any()):
@@ -187,10 +190,16 @@ class Page:
         group = begins.cumsum()
         return np.isin(group, group[inputs])
 
-    def without(self, gone: Any, stamps: Any = None) -> tuple[Page, dict[str, Any]]:
-        """The page less the inputs in a mask, and for each split a mask of the records that stay.
+    def without(
+        self, gone: np.ndarray, stamps: np.ndarray | None = None
+    ) -> tuple[Page, dict[str, np.ndarray]]:
+        """Remove the inputs in the mask `gone`, and the rejected ones, which an update retries.
 
-        Its rejected inputs go too, since an update tries them again. `stamps` replaces its own.
+        Args:
+            stamps: New stamps for the page's files.
+
+        Returns:
+            The new page, and for each split a mask of the old page's records that stay.
         """
         import numpy as np
 
@@ -221,7 +230,7 @@ class Page:
 
 @dataclass(frozen=True)
 class Ledger:
-    """One conversion's record.
+    """The inputs that one conversion read, and the records that they became.
 
     recipe, used: its `Recipe.stored`, and the digest of each thing that its hook used.
     scope: a digest of what the user named, and of the files that were joined to the inputs.
@@ -252,7 +261,7 @@ class Ledger:
         return cls(**header, pages=pages)
 
     def write(self, path: str, more_pages: Iterable[bytes]) -> int:
-        """Write it, with pages that are bytes already at its end, and give the file's CRC-32."""
+        """Write the ledger with `more_pages` after its own, and return the file's CRC-32."""
         header = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "pages"}
         start = _START.pack(_MAGIC, VERSION) + _frame(_compress(json.dumps(header).encode()))
         crc = 0
@@ -263,12 +272,12 @@ class Ledger:
         return crc
 
     def entry(self, unit: str) -> UnitEntry:
-        """A blank one for a unit that an update removed, whose runs may still be in pages."""
+        """Return a unit's entry, or a blank one if an update removed it and left its runs."""
         return self.units.get(unit) or UnitEntry("", "", None, None, 0, {})
 
     @functools.cached_property
     def present(self) -> Counter[str]:
-        """How many inputs of each unit it has, but for the rejected ones."""
+        """The number of each unit's inputs that were neither rejected nor removed."""
         counts: Counter[str] = Counter()
         for page in self.pages:
             for run, start, end in page.spans():
@@ -278,7 +287,7 @@ class Ledger:
 
 
 def read_checked(root: str, conversion: dict[str, Any]) -> bytes:
-    """The bytes of a conversion's ledger, if they are those that its manifest recorded."""
+    """Read the bytes of a conversion's ledger, and check them against the manifest's CRC-32."""
     path = storage.join(root, conversion["ledger"])
     with contextlib.suppress(*storage.NO_SUCH_FILE):
         if zlib_ng.crc32(data := storage.read_bytes(path)) == conversion.get("ledger_crc32"):

@@ -5,21 +5,25 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_intdigest
 
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
 
-def content_digest(data: bytes | Mapping[str, Any]) -> int:
-    """The digest of a file's bytes, or of a sample's files."""
+
+def content_digest(data: bytes | Mapping[str, object]) -> int:
+    """Hash a file's bytes, or the files of a sample."""
     if not isinstance(data, Mapping):
         return xxh3_64_intdigest(data)
     files = sorted((k, xxh3_64_intdigest(v)) for k, v in data.items() if isinstance(v, bytes))
     return xxh3_64_intdigest(ascii(files).encode())
 
 
-def record_hashes(records: Any) -> Iterable[int]:
-    """The hash of each record in a list or an Arrow array."""
+def record_hashes(records: list[bytes] | pa.Array) -> Iterable[int]:
+    """Hash each record in a list or an Arrow array."""
     return map(xxh3_64_intdigest, records if isinstance(records, list) else records.to_pylist())
 
 
@@ -33,6 +37,7 @@ class InputLog:
     hashed: keep each record's hash too, for a job that will move records out of that order.
     first: for each split, the first input behind each of its records.
     groups: for each split, (first record, records, last input) of records made of several inputs.
+    digests, range_digests: the digest of each file that was loaded, and of each range of rows.
     streamed: whether the records depend on where the task begins and ends.
     """
 
@@ -40,6 +45,7 @@ class InputLog:
         self.hashed = hashed
         self.streamed = False
         self.digests: dict[int, int] = {}
+        self.range_digests: list[str] = []
         self.restart()
 
     def restart(self) -> None:
@@ -49,7 +55,7 @@ class InputLog:
         self.hashes: dict[str | None, array[int]] = defaultdict(lambda: array("Q"))
         self.rejections: list[int] = []
 
-    def loaded(self, number: int, data: bytes | Mapping[str, Any]) -> None:
+    def loaded(self, number: int, data: bytes | Mapping[str, object]) -> None:
         self.digests[number] = (
             xxh3_64_intdigest(data) if type(data) is bytes else content_digest(data)
         )
@@ -59,14 +65,16 @@ class InputLog:
         if self.hashed:
             self.hashes[split].append(xxh3_64_intdigest(record))
 
-    def wrote_rows(self, numbers: Any, split: str | None, records: Any) -> None:
-        """One record for each of the inputs in the numpy array `numbers`."""
+    def wrote_rows(self, numbers: np.ndarray, split: str | None, records: pa.Array) -> None:
+        """Log one record for each of the inputs `numbers`."""
         self.first[split].frombytes(numbers.astype("I").tobytes())
         if self.hashed:
             self.hashes[split].extend(record_hashes(records))
 
-    def wrote_group(self, first: int, last: int, split: str | None, records: Any) -> None:
-        """Records that may come from any of the inputs `first` to `last`."""
+    def wrote_group(
+        self, first: int, last: int, split: str | None, records: list[bytes] | pa.Array
+    ) -> None:
+        """Log records that may come from any of the inputs `first` to `last`."""
         first, last, count = int(first), int(last), len(records)
         if last > first and count:
             self.groups[split].append((len(self.first[split]), count, last))

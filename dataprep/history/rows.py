@@ -7,27 +7,30 @@ it differs with where batches are cut.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from readers.arrow.buffers import validity_of
+from readers.base import Reader, Task
 
 _OFFSETS = {
     **dict.fromkeys((pa.string().id, pa.binary().id), np.int32),
     **dict.fromkeys((pa.large_string().id, pa.large_binary().id), np.int64),
 }
 
+# The place of a column, or of a nested field, and perhaps a word for one aspect of it.
+_Key = tuple[int | str, ...]
+
 
 class RowHasher:
     """Each column's nulls, lengths and values go to hashers of their own, so cuts don't show."""
 
     def __init__(self) -> None:
-        self._hashers: dict[tuple[Any, ...], Any] = defaultdict(xxhash.xxh3_128)
-        self._counts: dict[tuple[Any, ...], int] = defaultdict(int)
-        self._ends_in_null: set[tuple[Any, ...]] = set()
+        self._hashers: dict[_Key, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+        self._counts: dict[_Key, int] = defaultdict(int)
+        self._ends_in_null: set[_Key] = set()
         self._schema: pa.Schema | None = None
 
     def add(self, batch: pa.Array | pa.RecordBatch) -> None:
@@ -42,11 +45,13 @@ class RowHasher:
                 self._add((number,), column)
 
     def digest(self) -> str:
-        parts = sorted((str(key), one.hexdigest()) for key, one in self._hashers.items())
+        parts: list[object] = sorted(
+            (str(key), one.hexdigest()) for key, one in self._hashers.items()
+        )
         parts += sorted((str(key), count) for key, count in self._counts.items() if count)
         return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
-    def _add(self, key: tuple[Any, ...], values: pa.Array) -> None:
+    def _add(self, key: _Key, values: pa.Array) -> None:
         kind = values.type
         if isinstance(kind, pa.BaseExtensionType):
             return self._add(key, values.storage)
@@ -61,8 +66,8 @@ class RowHasher:
             self._add_valid(key, values)
         return None
 
-    def _add_runs(self, key: tuple[Any, ...], before: int, values: pa.Array) -> None:
-        """Hashes the places where runs of nulls begin and end."""
+    def _add_runs(self, key: _Key, before: int, values: pa.Array) -> None:
+        """Hash the places where runs of nulls begin and end."""
         valid = validity_of(values)
         valid = np.ones(1, bool) if valid is None else valid
         hasher = self._hashers[*key, "nulls"]
@@ -71,7 +76,7 @@ class RowHasher:
         hasher.update((valid[1:] != valid[:-1]).nonzero()[0] + (before + 1))
         (self._ends_in_null.discard if valid[-1] else self._ends_in_null.add)(key)
 
-    def _add_valid(self, key: tuple[Any, ...], values: pa.Array) -> None:
+    def _add_valid(self, key: _Key, values: pa.Array) -> None:
         kind, first, count = values.type, values.offset, len(values)
         if kind.id in _OFFSETS:
             _, offsets, data = values.buffers()
@@ -95,3 +100,11 @@ class RowHasher:
         else:  # Views and unions, which few sources have.
             for value in values.to_pylist():
                 self._hashers[key].update(f"{value!a},".encode())
+
+
+def range_digest(reader: Reader, rows: Task) -> str:
+    """Read a range of rows or records, and return its digest."""
+    hasher = RowHasher()
+    for batch in reader.read_batches(rows):
+        hasher.add(batch)
+    return hasher.digest()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,11 @@ class Input(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """inputs: more than one where the hook made the record of several, or where it has equals.
-    origin: that of the conversion that made it.
+    """Where a record lies, and what it was made from.
+
+    Attributes:
+        inputs: More than one if the hook made the record of several, or if it has equals.
+        origin: The origin of the conversion that made the record.
     """
 
     shard: str
@@ -40,7 +43,7 @@ class Trace(NamedTuple):
 
 
 def trace(reader: DatasetReader, number: int) -> Trace:
-    """`number` counts from 0, in the order in which the reader serves its records."""
+    """Find the inputs of record `number`, counted from 0 in the reader's order."""
     offset = number
     for shard in reader.shards:
         if 0 <= offset < shard.records:
@@ -51,19 +54,19 @@ def trace(reader: DatasetReader, number: int) -> Trace:
         raise UsageError(f"There is no record {number:,}. The data has {total}, counted from 0.")
     root, entry, position = _place(reader.manifests, shard.path)
     ledger, split = Ledger.read(root, entry), shard.split or ""
-    options = ledger.recipe["options"]
-    if options["shuffle"] or options["dedup"]:
+    page = next(page for page in ledger.pages if page.records.get(split))
+    if page.columns().hashes[split]:  # A stage moved the records.
         (wanted,) = record_hashes(list(reader.read_records(Task(shard.path, offset, offset + 1))))
-        found = list(_with_hash(ledger, split, wanted))[: 1 if options["dedup"] else None]
+        found = list(_with_hash(ledger, split, wanted))
+        found = found[:1] if ledger.recipe["options"]["dedup"] else found
     else:
         found = list(_at_position(ledger, split, position + offset))
     inputs = [one for page, record in found for one in _inputs(page, split, record)]
     return Trace(shard.path, offset, inputs[:_MOST_LISTED], len(inputs), entry["origin"])
 
 
-def _place(manifests: Any, path: str) -> tuple[str, dict[str, Any], int]:
-    """A shard's dataset and conversion, and how many records that gave its split before it."""
-    manifest: Manifest
+def _place(manifests: Mapping[str, Manifest], path: str) -> tuple[str, dict[str, Any], int]:
+    """Return a shard's dataset, its conversion, and where it starts in that one's split."""
     for root, manifest in manifests.items():
         for entry, shards in zip(
             manifest.conversions, manifest.shards_by_conversion(), strict=True

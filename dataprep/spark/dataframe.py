@@ -4,45 +4,53 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from dataprep.conversion.job import ConvertTask, Job, TaskResult
+from dataprep.conversion.job import Converted, ConvertTask, Job, TaskResult
+from dataprep.conversion.pipeline import run_conversion
+from dataprep.conversion.request import Request
+from dataprep.conversion.runner import TaskRunner
+from dataprep.conversion.sources.base import ChooseUnread, ListedSource, Masks, Workspace
 from dataprep.conversion.tasks import spool
 from dataprep.encoding.columns import schema_of
+from dataprep.history.recipe import Recipe
 from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress, Progress
 from dataprep.spark.actions import map_frame, partition_number
 from dataprep.spark.columns import arrow_schema, is_vector, plain_column
 from dataprep.spark.engine import SparkEngine, borrowed_worker, scratch_folder
-from dataprep.spark.publishing import publish
 from dataprep.summary import ConvertResult
+from readers.base import Unit
 from readers.errors import DataprepError
 from readers.options import parse_flag, parse_list
+from readers.schema import Schema
 from readers.tables.base import check_columns, repeated
 
+_NAME = "a DataFrame"
 _OPTIONS = ("columns", "sparse_vectors")
 
 
 class Division(Protocol):
     """Sends rows to splits by their values, as `partitionBy` needs."""
 
-    def arrange(self, frame: Any) -> Any:
-        """The DataFrame with each group's rows together, and a last column that tells its group."""
+    def arrange(self, frame: DataFrame) -> DataFrame:
+        """Put each group's rows together, and add a last column that tells a row's group."""
 
     def divide(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
-        """On an executor: each group's name and rows, without that column."""
+        """Yield each group's name and rows, without that column. This runs on an executor."""
 
     def split_of(self, group: str) -> str: ...
 
 
 def convert_dataframe(
-    frame: Any,
+    frame: DataFrame,
     output: str,
     options: ConvertOptions,
     hook: HookSource | None,
@@ -52,34 +60,68 @@ def convert_dataframe(
     allow_repeat: bool = False,
     division: Division | None = None,
 ) -> ConvertResult:
+    """Run the pipeline on a DataFrame, with its own session as the engine."""
     frame = _chosen(frame, options, opening)
-    frame = division.arrange(frame) if division else frame
-    declared = None if hook else schema_of(arrow_schema(frame.schema), exact=options.exact)
+    recipe = Recipe(options, hook, {}, output)
+    request = Request([_NAME], output, options, hook, recipe, progress, allow_repeat)
+    engine = SparkEngine(frame.sparkSession.sparkContext, options.workers)
+    return run_conversion(request, lambda: FrameSource(frame, request, division), engine)
 
-    def convert(job: Job) -> list[TaskResult]:
-        done, partitions = 0, {}
-        progress(Progress("Converting", done, None, "inputs"))
-        for number, results in map_frame(frame, partial(_convert_partition, job, division)):
+
+class FrameSource(ListedSource):
+    """A DataFrame as a `Source`. It is its own listing, since Spark finds the partitions."""
+
+    is_repeatable = False
+    input_kinds = ("rows",)
+
+    def __init__(self, frame: DataFrame, request: Request, division: Division | None) -> None:
+        self._frame, self._division = division.arrange(frame) if division else frame, division
+        self.scope = request.scope
+        # Nothing tells whether a DataFrame has the rows that it had before, so each job is new.
+        self.units = {_NAME: Unit(_NAME, outline=uuid.uuid4().hex)}
+        self._schema = None
+        if request.hook is None:  # This refuses a type that can't be stored before any task runs.
+            self._schema = schema_of(arrow_schema(self._frame.schema), exact=request.options.exact)
+
+    def describe(self) -> str:
+        return _NAME
+
+    def count_skipped(self) -> dict[str, int]:
+        return {}
+
+    def list_inputs(
+        self,
+        workspace: Workspace,
+        known_classes: Sequence[str] = (),
+        choose_unread: ChooseUnread | None = None,
+    ) -> FrameSource:
+        return self
+
+    def empty_schema(self) -> Schema | None:
+        return self._schema
+
+    def convert(self, runner: TaskRunner, wanted: Masks) -> Converted:
+        done, partitions, division = 0, {}, self._division
+        runner.progress(Progress("Converting", done, None, "inputs"))
+        convert = partial(_convert_partition, runner.job, division)
+        for number, results in map_frame(self._frame, convert):
             partitions[number] = results
             done += sum(result.inputs for _, result in results)
-            progress(Progress("Converting", done, None, "inputs"))
-        progress(Progress("Converting", done, done, "inputs"))
-        groups = [group for number in sorted(partitions) for group in partitions[number]]
-        for group, result in groups if division else ():
-            split = division and division.split_of(group)
-            result.parts = [p._replace(shard=p.shard._replace(split=split)) for p in result.parts]
-        return [result for _, result in groups]
-
-    engine = SparkEngine(frame.sparkSession.sparkContext, options.workers)
-    return publish(
-        output, options, hook, declared, convert, engine, progress, allow_repeat=allow_repeat
-    )
+            runner.progress(Progress("Converting", done, None, "inputs"))
+        runner.progress(Progress("Converting", done, done, "inputs"))
+        converted = Converted()
+        for group, result in (one for number in sorted(partitions) for one in partitions[number]):
+            converted.add(result)
+            for part in result.parts:
+                split = division.split_of(group) if division else part.shard.split
+                converted.parts.append(part._replace(shard=part.shard._replace(split=split)))
+        return converted
 
 
 def _convert_partition(
     job: Job, division: Division | None, batches: Iterable[pa.RecordBatch]
 ) -> list[tuple[str, TaskResult]]:
-    """On an executor: what this attempt at the partition wrote, for one group after another."""
+    """Convert a partition on an executor, and return the result of each of its groups."""
     if division is None:
         return [("", _convert(job, 0, batches))]
     runs = (run for batch in batches for run in division.divide(batch))
@@ -90,7 +132,7 @@ def _convert_partition(
 
 
 def _convert(job: Job, place: int, batches: Iterable[pa.RecordBatch]) -> TaskResult:
-    task = ConvertTask(partition_number(), place, [])
+    task = ConvertTask(partition_number(), place, None)
     if job.hook is None:
         return spool.convert_here(job, task, batches)
     with (
@@ -100,8 +142,8 @@ def _convert(job: Job, place: int, batches: Iterable[pa.RecordBatch]) -> TaskRes
         return spool.convert_in_worker(job, task, batches, worker, file)
 
 
-def _chosen(frame: Any, options: ConvertOptions, opening: dict[str, Any]) -> DataFrame:
-    """The columns and rows to convert, with ML vectors in plain types."""
+def _chosen(frame: object, options: ConvertOptions, opening: dict[str, Any]) -> DataFrame:
+    """Select the columns and rows to convert, with ML vectors in plain types."""
     if not isinstance(frame, DataFrame) or ".connect." in type(frame).__module__:
         raise DataprepError(
             f"A Spark source must be a DataFrame of a classic session, not {type(frame)}. "

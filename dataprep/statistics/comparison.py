@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +17,7 @@ from dataprep.progress import OnProgress
 from dataprep.statistics import drift
 from dataprep.statistics.api import build_stats, scan
 from dataprep.statistics.drift import Categories, Measure
-from dataprep.statistics.overlap import KeyBuckets, Overlap, overlap
+from dataprep.statistics.overlap import Overlap, key_buckets, overlap
 from dataprep.statistics.plain import PlainValue
 from dataprep.statistics.results import Distribution, Stats, distribution
 from dataprep.statistics.scan import MANY_VALUES, FeatureTotals, ScanPlan, Totals
@@ -174,14 +173,14 @@ def compare(
     limits, ignored = _parse_thresholds(thresholds or {}), set(parse_list(ignore))
     with (
         Runner(engine, workers, master) as runner,
-        tempfile.TemporaryDirectory(prefix="dataprep-") as scratch,
+        key_buckets() as old_keys,
+        key_buckets() as new_keys,
     ):
         readers = [open_reader(one, **(reader_options or {})) for one in (baseline, data)]
         plans = [ScanPlan(with_folder_keys(reader), label, key, MANY_VALUES) for reader in readers]
-        keys = [KeyBuckets(tempfile.mkdtemp(dir=scratch)) for _ in plans]
-        old = _require_examples("baseline", scan(plans[0], runner, progress, 0, keys[0].add))
-        new = _require_examples("data", scan(plans[1], runner, progress, thumbnails, keys[1].add))
-        shared = None if key is None else overlap(key, *keys)
+        old = _require_examples("baseline", scan(plans[0], runner, progress, 0, old_keys.add))
+        new = _require_examples("data", scan(plans[1], runner, progress, thumbnails, new_keys.add))
+        shared = None if key is None else overlap(key, old_keys, new_keys)
     names = list(old.features | new.features)
     _require_features([*ignored, *(feature for feature, _ in limits if feature)], names)
     found = [
@@ -197,7 +196,9 @@ def compare(
     checks = [_apply_threshold(name, measure, limits) for name, measure in found]
     failed = list(dict.fromkeys(check.feature for check in checks if check.failed))
     notes = list(_unchecked_notes(old, new, ignored | {key}))
-    for side, totals, buckets in zip(("baseline", "data"), (old, new), keys, strict=True):
+    for side, totals, buckets in zip(
+        ("baseline", "data"), (old, new), (old_keys, new_keys), strict=True
+    ):
         if key is not None and (without := totals.records - buckets.count):
             notes.append(f"The key is missing from {counted(without, 'record')} of the {side}.")
     shares = {name: _chart_shares(name, old, new) for name in names}

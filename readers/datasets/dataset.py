@@ -27,7 +27,7 @@ from readers.io import storage
 from readers.io.sources import expand_sources, source_list
 from readers.options import parse_list
 from readers.redaction import stored_rejection
-from readers.schema import Schema, merge_schemas
+from readers.schema import Schema, merge_schemas, schema_to_json
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -319,9 +319,21 @@ class DatasetReader(Reader):
                     ) from None
 
     def source_units(self) -> list[Unit]:
-        """A listed shard is stamped by its checksum. Other files are left to the caller."""
-        stamps = {path: digest([s.records, s.size, s.crc32]) for path, _, s in self._listed()}
-        return [Unit(path, stamps.get(path, "")) for path in self._entries]
+        checksums = {path: digest([s.records, s.size, s.crc32]) for path, _, s in self._listed()}
+        # The same bytes may get another meaning from their manifest or their side files.
+        splits, classes = self.shard_splits(), self.shard_classes()
+        schemas = digest([schema_to_json(one.schema) for one in self._manifests.values()])
+        numberings = {
+            key: digest(names) for key, names in {id(n): n for n in classes.values()}.items()
+        }
+        units = []
+        for path in self._entries:
+            stamp = outline = checksums.get(path, "")
+            if not stamp:
+                _, stamp, outline, *_ = Unit.of_file(storage.info(path))
+            meaning = [splits.get(path), numberings[id(classes[path])], schemas]
+            units.append(Unit(path, digest([stamp, meaning]), outline))
+        return units
 
     def fingerprint(self) -> str:
         return digest(

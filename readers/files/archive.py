@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from readers.base import Unit
 from readers.files.base import FileReader
 from readers.inventory import kinds
 from readers.inventory.scanning import SourceScanner
@@ -58,6 +59,13 @@ class ArchiveReader(FileReader):
             self._left_out["files beside the archives"] += 1
             return False
         return True
+
+    def named_files(self) -> list[tuple[str, storage.FileInfo]]:
+        names = self._folder_names.items()
+        return [(name or storage.basename(path), storage.info(path)) for path, name in names]
+
+    def source_units(self) -> list[Unit]:
+        return [Unit.of_file(file) for _, file in self.named_files()]
 
     def _scan(self, source: str, scanner: SourceScanner) -> None:
         kind = kinds.kind_of_name(source)

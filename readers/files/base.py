@@ -76,7 +76,6 @@ class FileReader(Reader):
     """
 
     kind: ClassVar[str]
-    loader: ClassVar[type[Loader]] = Loader
     # Set where the reader was detected, and no hook takes the files: see `Catalog`.
     is_strict = False
 
@@ -114,8 +113,9 @@ class FileReader(Reader):
     def _scan(self, source: str, scanner: SourceScanner) -> None:
         """Pass the files of one source to `scanner`."""
 
-    def _source_files(self) -> Iterable[storage.FileInfo]:
-        return map(storage.info, self.sources)
+    @abstractmethod
+    def named_files(self) -> Iterable[tuple[str, storage.FileInfo]]:
+        """Return each stored file, with as much of its path as gives names and classes."""
 
     def scan(self, source: str, listing: Listing, spool: Callable[[], str]) -> None:
         """Fill the empty `listing` with the files of one source.
@@ -263,8 +263,6 @@ class FileReader(Reader):
         return dict(sum((one.skipped for one in self._listed.listings.values()), Counter()))
 
     def fingerprint(self) -> str:
-        stored = (*self._source_files(), *self.annotation_files())
-        files = [(storage.basename(file.path), file.size, file.stamp) for file in stored]
-        added = {k: v for k, v in self.selection.changed().items() if k != "dot_files"}
-        # Without the later options, this is the fingerprint that the first release recorded.
-        return digest([self.group_by_key, self.selection.dot_files, files, *added.items()])
+        annotations = [(storage.basename(file.path), file) for file in self.annotation_files()]
+        files = [(name, *file[1:3]) for name, file in (*self.named_files(), *annotations)]
+        return digest([self.group_by_key, self.selection.changed(), files])

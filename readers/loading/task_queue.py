@@ -14,6 +14,7 @@ from readers.base import Task, digest
 from readers.errors import DataprepError, check_version
 from readers.loading.order import permutation
 from readers.loading.states import check_kind, check_settings
+from readers.migrations import upgrade_settings
 from readers.options import check_integer
 from readers.registry import Source, open_reader
 
@@ -206,7 +207,7 @@ class TaskQueue:
         """
         check_kind(state, "TaskQueue")
         check_version("This TaskQueue state", state["version"], _STATE_VERSION)
-        check_settings(state["settings"], self._settings)
+        check_settings(upgrade_settings(state["settings"], [self.reader]), self._settings)
         if state["next"] > self._total:
             raise DataprepError("The state is past this queue's last epoch. Raise `epochs`.")
         with self._lock:

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
-from readers.base import Paths, Task, check_count, check_range, digest
+from readers.base import Paths, Task, Unit, check_count, check_range, digest
 from readers.errors import DataprepError
 from readers.inventory.scanning import FileSelection
 from readers.inventory.stored import StoredFile
@@ -191,6 +191,9 @@ class FileTableReader(TableReader, Generic[F]):
     @property
     def skipped(self) -> Mapping[str, int]:
         return self._plan.skipped
+
+    def source_units(self) -> list[Unit]:
+        return [Unit.of_file(storage.FileInfo(*file[:3])) for file in self.input_files()]
 
     def fingerprint(self) -> str:
         files = [file.info[:3] for file in self._plan.files.values()]

@@ -1,5 +1,7 @@
 import textwrap
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.archives import sorted_files, write_tar
@@ -29,5 +31,17 @@ def hook_file(tmp_path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"import os, time\nHERE = {str(tmp_path)!r}\n{textwrap.dedent(text)}")
         return path
+
+    return write
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    """Writes a Parquet file from a table or a dict of columns."""
+
+    def write(columns, name="in.parquet", **options):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table(columns), tmp_path / name, **options)
+        return tmp_path / name
 
     return write

@@ -66,7 +66,9 @@ def run_training(
             assembly = Assembly(job)
             model = assembly.model
             assembly.file.compile(model, training=True)
-        earlier = upgrade_identity(resume.state["identity"], model.optimizer) if resume else None
+        earlier = None
+        if resume:
+            earlier = upgrade_identity(resume.state["identity"], model.optimizer, job.data)
         pipeline = assembly.pipeline(job.data, Mode.TRAINING)
         class_weights = _weigh_classes(pipeline, group, options, earlier, progress)
         feed = WindowFeed(pipeline, group, options)

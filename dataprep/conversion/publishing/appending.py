@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 
 from dataprep.encoding.features import SchemaConflictError
@@ -9,6 +10,8 @@ from dataprep.options import ConvertOptions
 from readers.datasets.manifest import Manifest
 from readers.datasets.origin import origins
 from readers.errors import DataprepError
+from readers.io import storage
+from readers.redaction import stored_rejection
 from readers.schema import DECIMAL, Feature, Schema, merge_schemas
 
 _SPLIT_RULE = ("split", "split_key", "split_by")
@@ -19,7 +22,7 @@ _log = logging.getLogger("dataprep")
 
 
 def check_options(output: str, base: Manifest, options: ConvertOptions) -> None:
-    """The checks that need no record."""
+    """Refuse another format, compression or split rule than the dataset's."""
     pairs: list[tuple[str, object, object]] = [
         ("format", base.format, options.format),
         ("compression", base.compression, options.compression),
@@ -44,6 +47,14 @@ def _split_rule(typed: dict[str, object]) -> str:
     return " ".join(f"--{n.replace('_', '-')} {typed[n]}" for n in _SPLIT_RULE if n in typed)
 
 
+def read_rejections(output: str, base: Manifest | None) -> list[dict[str, str]]:
+    """Return the rejected inputs that the dataset lists already."""
+    if base is None or base.rejected is None:
+        return []
+    lines = storage.read_bytes(storage.join(output, base.rejected)).splitlines()
+    return [stored_rejection(**json.loads(line)) for line in lines]
+
+
 def check_splits(output: str, base: Manifest, splits: list[str]) -> None:
     if bool(base.splits) != bool(splits) and (base.splits or base.shards):
         raise SchemaConflictError(
@@ -54,6 +65,7 @@ def check_splits(output: str, base: Manifest, splits: list[str]) -> None:
 def check_records(
     output: str, base: Manifest, schema: Schema | None, class_names: list[str] | None
 ) -> None:
+    """Refuse records whose classes or features would change how the old ones read."""
     old_names, new_names = base.class_names or [], class_names or []
     if new_names and new_names[: len(old_names)] != old_names:
         raise SchemaConflictError(
@@ -83,7 +95,7 @@ def check_records(
 
 
 def _reads_the_same(old: Feature, merged: Feature) -> bool:
-    """Whether the old records would still be decoded with their own type and shape."""
+    """Return True if the old records would still be decoded with their own type and shape."""
     is_wider_decimal = all(DECIMAL.fullmatch(f.dtype or "") for f in (old, merged))
     keeps_type = old.dtype == merged.dtype or old.dtype in _AS_STORED or is_wider_decimal
     # One size that varies is found from the count of the values. Two can't be.

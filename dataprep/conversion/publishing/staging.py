@@ -6,24 +6,27 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from zlib_ng import zlib_ng
+
 from dataprep.conversion.job import TaskResult
 from dataprep.conversion.publishing import appending, commit
 from dataprep.conversion.publishing.locking import locked
+from dataprep.conversion.request import Request
 from dataprep.encoding.features import SchemaConflictError
 from dataprep.history.recipe import differences
+from dataprep.history.units import unit_name
 from dataprep.options import ConvertOptions
-from readers.base import digest
+from readers.base import Unit, digest
 from readers.datasets.manifest import (
     COMMIT_FILE,
     JOB_FILE,
     STAGING,
     Manifest,
-    Shard,
     flat_shards,
     has_manifest,
     read_manifest,
@@ -31,10 +34,9 @@ from readers.datasets.manifest import (
 from readers.errors import ChangedError, DataprepError, OutputExistsError, UsageError
 from readers.formats.table import DEFAULT_FORMAT
 from readers.io import owned, storage
-from readers.schema import Schema
 
 # Goes up whenever the same job would be cut into other tasks, or staged in another form.
-VERSION = 3
+VERSION = 4
 # All that a job puts in the staging folder, with the drafts of its files.
 _OURS = re.compile(r"lock|lease-.*|job\.json|commit\.json|[0-9a-f]{16}|\..*\.(tmp|next)|\.nfs\w+")
 
@@ -51,6 +53,7 @@ class Staging:
 
     existing: the dataset that is there.
     base: the same, if the job appends to it.
+    finished: the tasks that earlier runs of the job finished, by their names.
     check_lock: raises if another job has taken the output over.
     """
 
@@ -58,6 +61,7 @@ class Staging:
     job_id: str
     existing: Manifest | None
     base: Manifest | None
+    finished: Mapping[str, TaskResult]
     check_lock: Callable[[], None]
 
     @property
@@ -66,7 +70,7 @@ class Staging:
 
     @property
     def inside(self) -> str:
-        """The same folder, from the output."""
+        """The job's folder, as a path from the output."""
         return f"{STAGING}/{self.job_id}"
 
     def holds_records(self) -> bool:
@@ -81,53 +85,68 @@ class Staging:
         """Take back the notes of these finished tasks."""
         owned.remove_files(self.folder, [f"{name}.json" for name in tasks])
 
-    def finished_tasks(self) -> dict[str, TaskResult]:
-        """The tasks whose parts are all there and whole. All other files are removed."""
-        files = {storage.basename(file.path): file for file in storage.walk(self.folder)}
-        schemas: dict[Any, Schema] = {}
 
-        def load(name: str) -> TaskResult | None:
-            with contextlib.suppress(ValueError):  # A power cut may leave a note empty.
-                result = TaskResult.from_json(json.loads(storage.read_bytes(files[name].path)))
-                has_page = result.page is None or result.page in files
-                if has_page and all(self._is_whole(part.shard, files) for part in result.parts):
-                    return result.share_schema(schemas)
-            return None
+def _read_finished(folder: str) -> dict[str, TaskResult]:
+    """Return the tasks whose files are all there and whole, and remove all other files."""
+    files = {storage.basename(file.path): file for file in storage.walk(folder)}
+    shared: dict[object, Any] = {}
 
-        with ThreadPoolExecutor(8) as threads:
-            loaded = threads.map(load, [name for name in files if name.endswith(".json")])
-            results = {result.name: result for result in loaded if result is not None}
-            shards = [part.shard for result in results.values() for part in result.parts]
-            kept = {f"{name}.json" for name in results}
-            kept.update(result.page for result in results.values() if result.page)
-            kept.update(path for shard in shards for path in (shard.path, shard.index_path) if path)
-        found = (name for name in owned.list_entries(self.folder) if not name.endswith("/"))
-        owned.remove_files(self.folder, set(found) - kept)
-        return results
+    def load(name: str) -> TaskResult | None:
+        with contextlib.suppress(ValueError):  # A power cut may leave a note empty.
+            result = TaskResult.from_json(json.loads(storage.read_bytes(files[name].path)))
+            if _is_whole(folder, result, files):
+                return result.share_values(shared)
+        return None
 
-    def _is_whole(self, shard: Shard, files: dict[str, storage.FileInfo]) -> bool:
-        if shard.path not in files or files[shard.path].size != shard.size:
-            return False
-        try:
-            file = shard.open(self.folder, DEFAULT_FORMAT, "none")  # Only its bytes are read.
-        except DataprepError:
-            return False
-        # Local parts aren't synced as they are written, so a power cut may have left holes.
-        return storage.is_remote(self.folder) or file.crc32() == shard.crc32
+    with ThreadPoolExecutor(8) as threads:
+        loaded = threads.map(load, [name for name in files if name.endswith(".json")])
+        results = {result.name: result for result in loaded if result is not None}
+    kept = {name for result in results.values() for name in _files_of(result)}
+    found = (name for name in owned.list_entries(folder) if not name.endswith("/"))
+    owned.remove_files(folder, set(found) - kept)
+    return results
+
+
+def _files_of(result: TaskResult) -> list[str]:
+    shards = (name for part in result.parts for name in (part.shard.path, part.shard.index_path))
+    return [f"{result.name}.json", *(one.name for one in result.side_files), *filter(None, shards)]
+
+
+def _is_whole(folder: str, result: TaskResult, files: Mapping[str, storage.FileInfo]) -> bool:
+    shards = [part.shard for part in result.parts]
+    if not all(name in files for name in _files_of(result)) or any(
+        files[shard.path].size != shard.size for shard in shards
+    ):
+        return False
+    try:
+        opened = [shard.open(folder, DEFAULT_FORMAT, "none") for shard in shards]  # Never decoded.
+    except DataprepError:
+        return False
+    # Local files aren't synced as they are written, so a power cut may have left holes.
+    return storage.is_remote(folder) or (
+        [file.crc32() for file in opened] == [shard.crc32 for shard in shards]
+        and all(
+            zlib_ng.crc32(storage.read_bytes(files[one.name].path)) == one.crc32
+            for one in result.side_files
+        )
+    )
 
 
 @contextlib.contextmanager
-def staged(output: str, options: ConvertOptions, identity: dict[str, Any]) -> Iterator[Staging]:
-    """Lock the output and begin or resume a job in it. If it fails, its finished tasks stay."""
-    check_folder(output)
+def staged(request: Request, units: Mapping[str, Unit], *, can_resume: bool) -> Iterator[Staging]:
+    """Lock the output and begin or resume a job in it.
+
+    If the job fails, its finished tasks stay, provided that a later job `can_resume` from them.
+    """
+    output = request.output
     with locked(output) as check_lock:
-        staging = begin(output, options, identity, check_lock)
+        staging = _begin(request, units, check_lock)
         try:
             yield staging
         except BaseException as error:
             with contextlib.suppress(OSError, DataprepError):
                 check_lock()
-                useful = not isinstance(error, SchemaConflictError | FutileError)
+                useful = can_resume and not isinstance(error, SchemaConflictError | FutileError)
                 if not (commit.is_pending(output) or (useful and _has_notes(staging.folder))):
                     commit.clear_staging(output)
                 elif not isinstance(error, ChangedError):
@@ -162,20 +181,14 @@ def _parsed(text: bytes) -> dict[str, Any]:
     return {}
 
 
-def begin(
-    output: str,
-    options: ConvertOptions,
-    identity: dict[str, Any],
-    check_lock: Callable[[], None],
-) -> Staging:
-    """`identity` has the job's `Recipe.stored`, and as "inputs" the outline of each unit."""
-    job = {"version": VERSION, "options": options.identity(), **identity, "append": options.append}
+def _begin(request: Request, units: Mapping[str, Unit], check_lock: Callable[[], None]) -> Staging:
+    """Name the job by its recipe and its units' outlines, and clear away any other job's work."""
+    output, options = request.output, request.options
+    inputs = {unit_name(name): unit.outline or unit.stamp for name, unit in units.items()}
+    job = {"version": VERSION, "inputs": inputs, **request.recipe.stored, "append": options.append}
     job = json.loads(json.dumps(job))
     commit.finish_pending(output, check_lock)
     existing = find_dataset(output, options)
-    staging = Staging(
-        output, digest(job)[:16], existing, existing if options.append else None, check_lock
-    )
     job_file = storage.join(output, JOB_FILE)
     earlier = _parsed(storage.read_bytes(job_file)) if storage.is_file(job_file) else {}
     if digest(earlier) != digest(job):
@@ -183,12 +196,13 @@ def begin(
             allow_restart(output, options, _changes(earlier, job))
         commit.clear_staging(output)
         storage.write_atomically(job_file, json.dumps(job).encode(), durable=options.sync)
-    storage.make_folder(staging.folder)
-    return staging
+    job_id, base = digest(job)[:16], existing if options.append else None
+    storage.make_folder(folder := storage.join(output, STAGING, job_id))
+    return Staging(output, job_id, existing, base, _read_finished(folder), check_lock)
 
 
 def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
-    """The dataset in the output, if the job may write there. What would stop it shows now."""
+    """Return the dataset in the output, if any, and refuse an output that the job can't use."""
     if options.overwrite:
         commit.dataset_files(output, options)
     if (options.overwrite or options.append or options.update) and has_manifest(output):
@@ -211,7 +225,7 @@ def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
 
 
 def _has_notes(folder: str) -> bool:
-    """Whether some task has finished."""
+    """Return True if some task has finished."""
     return any(name.endswith(".json") for name in storage.names_in(folder))
 
 
@@ -220,7 +234,7 @@ def _changes(earlier: dict[str, Any], job: dict[str, Any]) -> list[str]:
         return ["it was begun by another version of dataprep"]
     old, new = earlier["inputs"], job["inputs"]
     changes = ["the inputs changed"] * (old != new) + differences(earlier, job)
-    if isinstance(old, dict) and isinstance(new, dict) and old != new:
+    if old != new:
         unit = next(name for name in (*new, *old) if old.get(name) != new.get(name))
         changes.append(f"{unit} is {'new' if unit not in old else 'not as it was'}")
     if earlier["append"] != job["append"]:

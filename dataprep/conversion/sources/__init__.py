@@ -1,1 +1,5 @@
-"""Decides what a conversion must do: lists the source, and cuts it into tasks."""
+"""What a conversion reads. `base` has the one protocol, and `opening` chooses who implements it.
+
+`files` is for archives and folders, `ranges` for tables, datasets and plugins, and
+`dataprep.spark.dataframe` for DataFrames.
+"""

@@ -1,8 +1,4 @@
-"""The driver's view of a source of files: its units, its tasks, and what it skipped.
-
-A source is made without reading anything. `prepare` and `open` then list it, and `tasks` may be
-called any number of times after that.
-"""
+"""Tars, zips and folders as sources. Tasks carry their files' places, so no worker lists them."""
 
 from __future__ import annotations
 
@@ -11,121 +7,155 @@ import itertools
 import os
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dataprep.conversion import planning
-from dataprep.conversion.job import ConvertTask, Job, UnitShare
+from dataprep.conversion.job import Converted, ConvertTask
+from dataprep.conversion.runner import TaskRunner
+from dataprep.conversion.sources import places
+from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
+from dataprep.conversion.sources.planned import PlannedSource
+from dataprep.conversion.sources.reading import ReaderSource
 from dataprep.conversion.tasks.classes import merge_classes
-from dataprep.history.task import file_digests
-from dataprep.history.units import Fingerprint, unit_name
-from dataprep.progress import OnProgress, Progress
-from dataprep.runtime.engines import ENGINES, Engine
-from readers.base import digest
-from readers.datasets.manifest import JOB_FILE
+from dataprep.conversion.tasks.files import FileFeed, TaskFiles, UnitShare
+from dataprep.history.ledger import Ledger
+from dataprep.history.stamps import file_digests
+from dataprep.history.units import unit_name
+from dataprep.progress import Progress
+from dataprep.runtime.engines import ENGINES
+from readers.base import Unit, digest
+from readers.errors import ChangedError, UsageError
 from readers.files.base import FileReader
 from readers.files.catalog import Catalog
-from readers.files.folder import FolderReader
 from readers.inventory.listing import Listing, ListingFullError, Member, Members
 from readers.inventory.samples import Grouper, Item, split_name
-from readers.io import owned, storage
-from readers.schema import Schema
+from readers.io import access, owned, storage
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from dataprep.history.matching import Match
 
 
-class FileSource:
-    """Tars, zips and folders: each task carries its files' places, so no worker lists anything.
+class FileSource(ReaderSource[FileReader]):
+    """The files or samples of archives or folders."""
 
-    One archive is listed here, by a thread that tasks follow closely. Several are listed by the
-    engine.
+    input_kinds = ("files", "samples")
 
-    wanted: where only some inputs are to be converted, a mask of them for each unit.
+    @staticmethod
+    def name_reader(reader: FileReader) -> list[str]:
+        return reader.sources
+
+    def check_places(self) -> None:
+        if self.request.options.split_key:
+            raise UsageError("Files are split by their names, so leave --split-key out.")
+        places.check_output_is_apart(self.request.output, self.reader.folders, may_be_one=False)
+
+    def make_scope(self, reader_options: Mapping[str, Any]) -> str:
+        joined = [Unit.of_file(file).stamp for file in self.reader.annotation_files()]
+        return digest([self.request.scope, joined, reader_options.get("annotations")])
+
+    def count_skipped(self) -> Mapping[str, int]:
+        return {}
+
+    def list_inputs(
+        self,
+        workspace: Workspace,
+        known_classes: Sequence[str] = (),
+        choose_unread: ChooseUnread | None = None,
+    ) -> ListedFiles:
+        return ListedFiles(self, workspace, known_classes, choose_unread)
+
+
+class ListedFiles(PlannedSource):
+    """The files of the units that are to be read.
+
+    One archive is listed here, by a thread that the tasks follow closely. Several are listed by
+    the engine. Only the `Catalog`, of classes, split folders and annotations, waits for all files.
     """
+
+    feed: FileFeed
 
     def __init__(
         self,
-        reader: FileReader,
-        units: dict[str, Fingerprint],
-        job: Job,
-        engine: Engine,
-        progress: OnProgress,
+        source: FileSource,
+        workspace: Workspace,
+        known_classes: Sequence[str],
+        choose_unread: ChooseUnread | None,
     ) -> None:
-        self.units = units
-        self.wanted: Mapping[str, Any] | None = None
-        self.class_names: list[str] | None = None
-        self.unmatched: dict[str, int] = {}
-        self._reader, self._job, self._engine, self._progress = reader, job, engine, progress
+        super().__init__(source.request)
+        reader, hook, options = source.reader, self.request.hook, self.request.options
+        self.units, self._reader, self._engine = source.units, reader, workspace.engine
+        self._folders, self._fingerprint = set(reader.folders), reader.fingerprint()
         self._inputs = "samples" if reader.group_by_key else "files"
-        self._has_labels = job.hook is None or job.hook.form(self._inputs, job.options) == "batch"
-        self._needs_catalog = self._has_labels or reader.needs_catalog or job.options.split_folders
-        self._scratch = storage.join(job.folder, "inflated")
-        if storage.is_remote(job.folder) and not ENGINES[job.options.engine].is_remote:
-            self._scratch = reader.temporary_file()
-        self._threads = ThreadPoolExecutor(1)
-        self._scanning: Future[None] | None = None
-        self._catalog: Catalog | None = None
-        self._listings: dict[str, Listing] = {}
         self._samples: dict[str, int] = {}
-        self._known_classes: Sequence[str] = ()
-        self._is_annotated = reader.has_annotations
-        self._folders = set(reader.folders)
 
-    def can_open_some(self, *, is_append: bool) -> bool:
-        """Whether the records of some units can be made without listing the others."""
-        is_joined = self._is_annotated or self._job.options.split_folders
-        return not (is_joined if is_append else self._needs_catalog)
+        has_labels = hook is None or hook.form(self._inputs, options) == "batch"
+        is_joined = reader.has_annotations or options.split_folders
+        needs_catalog = is_joined or has_labels or reader.needs_catalog
+        # An append knows the old units' classes already.
+        if choose_unread and not (is_joined if options.append else needs_catalog):
+            self.unread = choose_unread(self.context, None)
+        self._listings = {name: Listing(name) for name in self.units if name not in self.unread}
+        self._scanning = self._start_listing(workspace)
 
-    def prepare(self, known_classes: Sequence[str]) -> None:
-        """Classes that the dataset has already keep their numbers."""
-        self._known_classes = known_classes
-
-    def open(self, only: Collection[str] | None = None) -> None:
-        """List these units, or all."""
-        reader, job = self._reader, self._job
-        job.loader = reader.loader
-        job.named_folders = frozenset(
-            storage.basename(unit)
-            for unit, one in self.units.items()
-            if unit in self._folders and one.root not in (None, unit)
+        self._catalog = catalog = self._make_catalog() if needs_catalog and self._listings else None
+        if catalog:
+            self.splits, self.unmatched = tuple(catalog.splits), catalog.unmatched
+        if catalog and has_labels and (catalog.class_names or not reader.group_by_key):
+            known, fixed = options.classes or known_classes, options.classes is not None
+            self.class_names = merge_classes(catalog.class_names, known, fixed=fixed) or None
+        named_folders = frozenset(
+            storage.basename(name)
+            for name, unit in self.units.items()
+            if name in self._folders and unit.root not in (None, name)
         )
-        storage.make_folder(self._scratch)
-        sources = [source for source in reader.sources if only is None or source in only]
-        self._listings = {source: Listing(source) for source in sources}
-        if len(sources) <= 1 or job.options.limit or isinstance(reader, FolderReader):
-            self._scanning = self._threads.submit(self._scan_here)
-        else:
-            listed = self._engine.run(_list_source, (reader, self._scratch), sources)
-            for done, (number, listing) in enumerate(listed, 1):
-                self._listings[sources[number]] = listing
-                self._progress(Progress("Listing", done, len(sources), "archives"))
-        if self._needs_catalog and sources:
-            self._make_catalog()
+        labels = {name: label for label, name in enumerate(self.class_names or ())}
+        self.feed = FileFeed(labels, named_folders)
 
-    def _make_catalog(self) -> None:
-        job, options = self._job, self._job.options
+    def _start_listing(self, workspace: Workspace) -> Future[None] | None:
+        """List the units on the engine, or return the thread's work if that lists them here."""
+        options, sources = self.request.options, list(self._listings)
+        scratch = storage.join(workspace.folder, "inflated")
+        if storage.is_remote(scratch) and not ENGINES[options.engine].is_remote:
+            scratch = self._reader.temporary_file()
+        owned.make_work_folder(scratch)
+        workspace.cleanup.callback(owned.remove_tree, scratch)
+        are_folders = all(unit.root is not None for unit in self.units.values())
+        if len(sources) <= 1 or options.limit or are_folders:
+            thread = workspace.cleanup.enter_context(ThreadPoolExecutor(1))
+            workspace.cleanup.callback(self._stop_listing)
+            return thread.submit(self._scan_here, scratch)
+        listed = self._engine.run(_list_source, (self._reader, scratch), sources)
+        for done, (number, listing) in enumerate(listed, 1):
+            self._listings[sources[number]] = listing
+            self.request.progress(Progress("Listing", done, len(sources), "archives"))
+        return None
+
+    def _stop_listing(self) -> None:
+        for listing in self._listings.values():
+            listing.limit = 0
+
+    def _make_catalog(self) -> Catalog:
+        options = self.request.options
         while not self._listed(0.2):
-            self._progress(Progress("Listing", self._files_listed(), None, "files"))
-        self._catalog = catalog = self._reader.catalog(
+            self.request.progress(Progress("Listing", self._files_listed(), None, "files"))
+        return self._reader.catalog(
             self._listings, split_folders=options.split_folders, keep_splits=options.is_split
         )
-        job.folder_splits, self.unmatched = catalog.splits, catalog.unmatched
-        if self._has_labels and (catalog.class_names or not self._reader.group_by_key):
-            fixed = options.classes is not None
-            known = options.classes or self._known_classes
-            names = merge_classes(catalog.class_names, known, fixed=fixed)
-            job.labels = {name: label for label, name in enumerate(names)}
-            self.class_names = names or None
 
-    def _scan_here(self) -> None:
-        limit, inputs = self._job.options.limit, 0
+    def _scan_here(self, scratch: str) -> None:
+        limit, inputs = self.request.options.limit, 0
         with contextlib.suppress(ListingFullError):
             for source, listing in self._listings.items():
                 # A sample's files may lie anywhere in its source, so that is listed whole.
                 if limit and not self._reader.group_by_key:
                     listing.limit = limit
-                self._reader.scan(source, listing, _spool_in(self._scratch))
+                self._reader.scan(source, listing, _spool_in(scratch))
                 inputs += self._inputs_in(listing) if limit else 0
-                if limit and inputs >= limit and not self._is_annotated:
+                if limit and inputs >= limit and not self._reader.has_annotations:
                     return
 
     def _files_listed(self) -> int:
@@ -137,7 +167,7 @@ class FileSource:
         return len({split_name(member.name)[0] for member in listing.members()})
 
     def _listed(self, seconds: float | None) -> bool:
-        """Wait that long for the listing to end. Its error is raised here."""
+        """Wait up to `seconds`, and return True if the listing has ended. Raise its error."""
         try:
             return self._scanning is None or self._scanning.result(seconds) is None
         except TimeoutError:
@@ -145,47 +175,42 @@ class FileSource:
                 return self._listed(None)
             return False
 
-    @property
-    def total(self) -> int | None:
-        """Samples are counted unit by unit, so until the last their number is an estimate."""
-        if self.wanted is not None:
-            return sum(int(mask.sum()) for mask in self.wanted.values())
+    def estimate_inputs(self) -> int | None:
         if self._scanning is not None and not self._scanning.done():
             return None
         count = self._files_listed()
-        if self._reader.group_by_key:
+        if self._reader.group_by_key:  # Samples are counted unit by unit.
             samples = self._samples.copy()
             files = sum(len(self._listings[source]) for source in samples)
             count = sum(samples.values()) * count // max(files, 1)
-        return min(count, self._job.options.limit or count) or None
+        return min(count, self.request.options.limit or count) or None
 
-    def counts(self) -> dict[str, int]:
-        """The inputs of each unit that was opened, once `items` has given them all."""
+    def count_by_unit(self) -> dict[str, int]:
         if self._reader.group_by_key:
             return self._samples
         return {source: len(listing) for source, listing in self._listings.items()}
 
     def context(self, unit: str) -> str:
-        """What decides the names and splits of a unit's files, beside their own paths."""
+        """Return what decides the names and splits of a unit's files, beside their own paths."""
         root = self.units[unit].root
         return "" if root is None else f"{root != unit:d}{unit in self._folders:d}"
 
     def items(self) -> Iterator[tuple[str, Iterable[Item]]]:
-        """Each unit with its inputs, wanted or not."""
+        """Yield each listed unit with its files or samples."""
         # Other machines see an inflated copy only once it is closed.
-        is_remote = ENGINES[self._job.options.engine].is_remote
+        is_remote = ENGINES[self.request.options.engine].is_remote
         if self._reader.group_by_key or len(self._listings) > 1 or is_remote:
             self._listed(None)
-        grouper, left = Grouper(), self._job.options.limit
+        grouper, left = Grouper(), self.request.options.limit
         for source, listing in self._listings.items():
             items: Iterable[Item] = self._members(listing)
             if self._reader.group_by_key:
                 items = grouper.group(listing.members(), source)
                 self._samples[source] = len(items)
-            if self._catalog and (self._catalog.splits or self._is_annotated):
+            if self._catalog and (self._catalog.splits or self._reader.has_annotations):
                 items = map(self._catalog.join, items, itertools.repeat(source))
             yield source, items if left is None else itertools.islice(items, left)
-            if left is not None and (left := left - self.counts()[source]) <= 0:
+            if left is not None and (left := left - self.count_by_unit()[source]) <= 0:
                 return
 
     def _members(self, listing: Listing) -> Iterator[Item]:
@@ -194,9 +219,7 @@ class FileSource:
             finished = self._listed(0.005 if given == len(listing) else 0)
             yield from listing.members(given, given := len(listing))
 
-    def _cut(
-        self, wanted: Mapping[str, Any] | None, granule: int
-    ) -> Iterator[tuple[list[Item], tuple[UnitShare, ...]]]:
+    def _cut(self, wanted: Masks, granule: int) -> Iterator[TaskFiles]:
         starts: deque[tuple[int, str]] = deque()  # The number of each unit's first file.
 
         def files() -> Iterator[Item]:
@@ -208,7 +231,7 @@ class FileSource:
                     yield item
 
         end = 0
-        for task in planning.cut_files(files(), self._job.options, granule):
+        for task in planning.cut_files(files(), self.request.options, granule):
             at, end, shares = end, end + len(task), []
             while at < end:
                 while len(starts) > 1 and starts[1][0] <= at:
@@ -218,39 +241,45 @@ class FileSource:
                 at = stop
             content: Any = task
             content = Members(content) if isinstance(task[0], Member) else task
-            yield content, tuple(shares)
+            yield TaskFiles(content, shares)
         self._listed(None)
 
-    def digests(self, chosen: Mapping[str, Any]) -> array[int]:
-        """The digests of the files in a mask for each unit."""
-        tasks = (files for files, _ in self._cut(chosen, 1))
+    def digests(self, chosen: Mapping[str, np.ndarray]) -> array[int]:
+        """Read the files in a mask for each unit on the workers, and return their digests."""
+        tasks = (files.items for files in self._cut(chosen, 1))
         found, total = {}, sum(int(mask.sum()) for mask in chosen.values())
         done = 0
-        for number, digests in self._engine.run(file_digests, self._job.stores, tasks):
+        for number, digests in self._engine.run(file_digests, access.live(), tasks):
             found[number], done = digests, done + len(digests)
-            self._progress(Progress("Comparing", done, total, "inputs"))
+            self.request.progress(Progress("Comparing", done, total, "inputs"))
         return array("Q", b"".join(found[number] for number in sorted(found)))
 
-    def tasks(self) -> Iterator[ConvertTask]:
-        cuts = self._cut(self.wanted, planning.granule(self._job, self._inputs))
-        context = digest([self.class_names, sorted(self._job.named_folders)])
-        for number, (files, shares) in enumerate(cuts):
-            yield ConvertTask(number, len(files), files, units=shares, context=context)
+    def tasks(self, wanted: Masks) -> Iterator[ConvertTask[TaskFiles]]:
+        granule = planning.granule(self.request.hook, self._inputs, self.request.options)
+        context = digest([self.class_names, sorted(self.feed.named_folders)])
+        for number, files in enumerate(self._cut(wanted, granule)):
+            yield ConvertTask(number, len(files.items), files, context=context)
 
-    def skipped(self) -> dict[str, Mapping[str, int]]:
-        """What was passed over, by unit and reason."""
+    def skipped_by_unit(self) -> dict[str, Counter[str]]:
         return {source: +Counter(one.skipped) for source, one in self._listings.items()}
 
-    def empty_schema(self) -> Schema | None:
-        return None
+    def convert(self, runner: TaskRunner, wanted: Masks) -> Converted:
+        converted = super().convert(runner, wanted)
+        if self._reader.fingerprint() != self._fingerprint:
+            raise ChangedError(
+                "A source changed while it was read. Convert again with --overwrite."
+            )
+        return converted
 
-    def close(self) -> None:
-        for listing in self._listings.values():
-            listing.limit = 0
-        self._threads.shutdown()
-        # Outside staging, the folder goes with the temporary folder that it lies in.
-        job_file = storage.join(storage.parent(self._job.folder), storage.basename(JOB_FILE))
-        owned.remove_tree(self._scratch, proof=job_file)
+    def find_new(self, ledgers: list[Ledger]) -> Match:
+        from dataprep.history.file_matching import new_files
+
+        return new_files(self, ledgers)
+
+    def find_changed(self, ledgers: list[Ledger]) -> Match:
+        from dataprep.history.file_matching import changed_files
+
+        return changed_files(self, ledgers, set(map(unit_name, self.unread)))
 
 
 def _spool_in(folder: str) -> Callable[[], str]:

@@ -18,9 +18,9 @@ def _holds(folder: str, path: str) -> bool:
 
 
 def lies_in(output: str, paths: Iterable[str]) -> bool:
-    """Whether one of the paths is the output, or inside it."""
+    """Return True if one of the paths is the output, or is inside it."""
     real = _real(output)
-    return any(_holds(real, _real(path)) for path in paths)
+    return any(_holds(real, _real(path)) for path in paths if os.path.isabs(path) or "://" in path)
 
 
 def check_output_is_apart(output: str, folders: Iterable[str], *, may_be_one: bool) -> None:
@@ -41,7 +41,7 @@ def check_output_is_apart(output: str, folders: Iterable[str], *, may_be_one: bo
 
 
 def _reached_from(folder: str) -> Iterator[str]:
-    """The folder and the targets of the links to folders below it. The reader has refused loops."""
+    """Yield the folder and the targets of its links to folders. The reader has refused loops."""
     yield _real(folder)
     waiting = [] if storage.is_remote(folder) else [folder]
     while waiting:

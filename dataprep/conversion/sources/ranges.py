@@ -1,187 +1,298 @@
-"""The driver's view of a table, a dataset or a plugin, with the methods of `FileSource`."""
+"""Tables, datasets and plugins as sources: workers get the reader, and each task ranges of it."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from dataprep.conversion import planning
-from dataprep.conversion.job import ConvertTask, Job
-from dataprep.conversion.tasks.inputs import record_editor
-from dataprep.history.task import rows_digest
-from dataprep.history.units import Fingerprint, TableFiles
-from dataprep.progress import OnProgress, Progress
+from dataprep.conversion.job import ConvertTask
+from dataprep.conversion.sources import places
+from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
+from dataprep.conversion.sources.planned import PlannedSource
+from dataprep.conversion.sources.reading import R, ReaderSource
+from dataprep.conversion.tasks.classes import unify_classes
+from dataprep.conversion.tasks.rows import RangeFeed
+from dataprep.history.ledger import Ledger
+from dataprep.history.units import unit_name
+from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES, Engine
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
+from readers.datasets.folder_keys import folder_keys
+from readers.errors import UsageError
 from readers.files import split_folders
+from readers.io import access, storage
+from readers.io.sources import expand_sources
 from readers.schema import Schema, schema_to_json
 
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-class RangeSource:
-    """Tables, datasets and plugins: workers get the reader, and each task ranges of it.
+    from dataprep.history.matching import Match
+    from readers.tables.files import FileTableReader
 
-    wanted: where only some inputs are to be converted, a mask of them for each unit.
-    """
+S = TypeVar("S")
+T = TypeVar("T")
+V = TypeVar("V")
+
+
+@runtime_checkable
+class TableFiles(Protocol):
+    """Recognises a table in files, whose class would import pyarrow into every conversion."""
+
+    def input_files(self) -> object: ...
+
+    def streams(self) -> object: ...
+
+
+class RangeSource(ReaderSource[R]):
+    """Any reader, through the interface that all readers have."""
+
+    input_kinds = ("rows", "records")
+
+    def list_inputs(
+        self,
+        workspace: Workspace,
+        known_classes: Sequence[str] = (),
+        choose_unread: ChooseUnread | None = None,
+    ) -> ListedRanges:
+        feed = self.make_feed(workspace.engine, known_classes)
+        return ListedRanges(self, feed, workspace.engine, choose_unread)
+
+    def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
+        """Settle the reader's types and classes, and return what the workers read it with."""
+        by_folders = self.request.options.split_folders
+        splits = split_folders.shard_splits(list(self.units)) if by_folders else {}
+        return RangeFeed(self.reader, splits)
+
+    def unit_facts(self) -> list[Mapping[str, object]]:
+        """Return whatever else decides a unit's records, each as a mapping from the units."""
+        return []
+
+    def group_ranges(self, groups: list[list[Task]]) -> list[tuple[list[Task], bool]]:
+        """Turn the reader's tasks into ours. Return each with whether it continues the last."""
+        hook, options = self.request.hook, self.request.options
+        inputs = "records" if self.reader.metadata.arrow_schema is None else "rows"
+        if type(self.reader).tasks is Reader.tasks:  # Other readers know which cuts read well.
+            rows = sum(map(planning.count_rows, groups))
+            step = planning.records_per_task(rows, self.estimate_bytes(rows), options)
+            step = planning.round_up(step, planning.granule(hook, inputs, options))
+            groups = list(planning.cut_ranges(itertools.chain(*groups), step))
+        elif hook:
+            return planning.cut_for_hook(groups, hook, inputs, options)
+        return [(group, False) for group in groups]
+
+    def estimate_bytes(self, rows: int) -> int | None:
+        """Return about the size that so many of the source's records have in shards, if known."""
+        return None
+
+    def check_folders(self, *, may_be_output: bool) -> None:
+        if not self.is_callers:
+            folders = filter(storage.is_folder, expand_sources(self.request.source_names))
+            places.check_output_is_apart(self.request.output, folders, may_be_one=may_be_output)
+
+
+class TableSource(RangeSource["FileTableReader"]):
+    """A table in files, whose types may have to be found by surveying them all."""
+
+    @staticmethod
+    def name_reader(reader: FileTableReader) -> list[str]:
+        return [file.path for file in reader.input_files()]
+
+    def check_places(self) -> None:
+        self.check_folders(may_be_output=False)
+
+    def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
+        options = self.request.options
+        # A lone file is surveyed sooner by this process's threads than by one local worker.
+        is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
+        self.reader.prepare(functools.partial(self._survey, engine) if is_shared else None)
+        if not options.is_split:
+            split_folders.warn_of_split_folders(list(self.units))
+        return super().make_feed(engine, known_classes)
+
+    def _survey(
+        self, engine: Engine, function: Callable[[S, T], V], shared: S, items: Iterable[T]
+    ) -> Iterator[tuple[int, V]]:
+        items, call = list(items), functools.partial(_call_with_stores, function)
+        for done, result in enumerate(engine.run(call, (access.live(), shared), items), 1):
+            self.request.progress(Progress("Surveying", done, len(items), "tasks"))
+            yield result
+
+    def group_ranges(self, groups: list[list[Task]]) -> list[tuple[list[Task], bool]]:
+        if self.request.hook is None:
+            groups = planning.join_streams(groups, self.reader.streams())
+        return super().group_ranges(groups)
+
+
+def _call_with_stores(function: Callable[[S, T], V], shared: tuple[object, S], item: T) -> V:
+    """Call the function. The stores' settings, first in `shared`, applied when it was unpickled."""
+    return function(shared[1], item)
+
+
+class DatasetSource(RangeSource[DatasetReader]):
+    """Shards, whose records bring their own splits and class numbers."""
+
+    @staticmethod
+    def name_reader(reader: DatasetReader) -> list[str]:
+        return list(reader.manifests or reader.checksums())
+
+    def check_places(self) -> None:
+        self.check_folders(may_be_output=True)
+        output = self.request.output
+        if not places.lies_in(output, self.reader.checksums()):
+            return
+        if self.request.options.update and self.reader.manifests:
+            raise UsageError(f"{output} can't be updated from itself. Give --overwrite.")
+        if not places.lies_in(output, self.request.source_names):
+            raise UsageError(
+                f"The source's pattern also matches the output {output}, which would be read "
+                "back in. Put the output elsewhere."
+            )
+
+    def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
+        reader, fixed = self.reader, self.request.options.classes
+        edits = [
+            unify_classes(reader, fixed or known_classes, fixed=fixed is not None),
+            folder_keys(reader),
+            reader.columns and functools.partial(_select_columns, reader),
+        ]
+        splits = self._own_splits() or super().make_feed(engine, known_classes).shard_splits
+        return RangeFeed(reader, splits, [edit for edit in edits if callable(edit)])
+
+    def _own_splits(self) -> dict[str, str]:
+        reader, options = self.reader, self.request.options
+        if not reader.splits:
+            return {}
+        if options.split_folders or not (options.is_split or options.flat):
+            splits = reader.shard_splits()
+            if unsplit := [name for name in self.units if name not in splits]:
+                raise split_folders.in_no_split(unsplit[0])
+            return splits
+        logging.getLogger("dataprep").warning(
+            "The source's own splits (%s) are not kept, since %s is given.",
+            *(", ".join(reader.splits), "--flat" if options.flat else "another rule"),
+        )
+        return {}
+
+    def unit_facts(self) -> list[Mapping[str, object]]:
+        cached = functools.cache(digest)
+        classes = {k: cached(tuple(v or ())) for k, v in self.reader.shard_classes().items()}
+        return [classes, self.reader.folder_values()]
+
+    def estimate_bytes(self, rows: int) -> int | None:
+        if not rows or self.request.options.limit is not None:
+            return None
+        shards = self.reader.shards
+        return sum(shard.size for shard in shards) * rows // sum(one.records for one in shards)
+
+
+def _select_columns(reader: DatasetReader, shard: str, records: pa.Array) -> pa.Array:
+    from dataprep.encoding.columns import select_columns
+    from readers.examples import infer_schema
+
+    if (schema := reader.metadata.schema) is None:
+        schema = {n: f for n, f in infer_schema(records).items() if n in (reader.columns or ())}
+    return select_columns(records, schema)
+
+
+class ListedRanges(PlannedSource):
+    """The ranges of the units that are to be read."""
+
+    feed: RangeFeed
 
     def __init__(
         self,
-        reader: Reader,
-        units: dict[str, Fingerprint],
-        job: Job,
+        source: RangeSource[Any],
+        feed: RangeFeed,
         engine: Engine,
-        progress: OnProgress,
+        choose_unread: ChooseUnread | None,
     ) -> None:
-        self.units = units
-        self.wanted: Mapping[str, Any] | None = None
-        self.class_names: list[str] | None = None
-        self.unmatched: dict[str, int] = {}
-        self._reader, self._job, self._engine, self._progress = reader, job, engine, progress
-        self._ranges: list[Task] = []
+        super().__init__(source.request)
+        self.feed, self.units, self._source, self._engine = feed, source.units, source, engine
+        reader, metadata = feed.reader, feed.reader.metadata
+        self.class_names = metadata.class_names
+        self.splits = tuple(dict.fromkeys(feed.shard_splits.values()))
+        types = [(field.name, str(field.type)) for field in metadata.arrow_schema or ()]
+        self._types = digest([types, schema_to_json(metadata.schema)])
+        self._facts = [feed.shard_splits, *source.unit_facts()]
         self._digests: dict[Task, str] = {}
-        self._only: Collection[str] | None = None
-        self._total = 0
+        self.unread = choose_unread(self.context, self.class_names) if choose_unread else ()
+        if self.unread:
+            reader.expect_only(self.units.keys() - self.unread)
+        ranges = (task for task in reader.tasks() if task.shard_name not in self.unread)
+        self._ranges = planning.first_records(ranges, self.request.options.limit)
+        self._rows = planning.count_rows(self._ranges)
 
-    def can_open_some(self, *, is_append: bool) -> bool:
-        return True
-
-    def prepare(self, known_classes: Sequence[str]) -> None:
-        """Find the types and the classes. Those that the dataset has already keep their numbers."""
-        reader, job, options = self._reader, self._job, self._job.options
-        if isinstance(reader, TableFiles):
-            # A lone file is surveyed sooner by this process's threads than by one local worker.
-            is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
-            reader.prepare(self._run if is_shared else None)
-        if isinstance(reader, DatasetReader):
-            fixed = options.classes is not None
-            job.renumber = record_editor(reader, options.classes or known_classes, fixed=fixed)
-        job.reader, job.shard_splits = reader, self._shard_splits()
-        self.class_names = reader.metadata.class_names
-
-    def _run(
-        self, function: Callable[[Any, Any], Any], shared: Any, items: Iterable[Any]
-    ) -> Iterator[tuple[int, Any]]:
-        items, call = list(items), functools.partial(_with_stores, function)
-        for done, result in enumerate(self._engine.run(call, (self._job.stores, shared), items), 1):
-            self._progress(Progress("Surveying", done, len(items), "tasks"))
-            yield result
-
-    def open(self, only: Collection[str] | None = None) -> None:
-        """Plan these units, or all."""
-        if only is not None:
-            self._reader.expect_only(only)
-        ranges = (task for task in self._reader.tasks() if only is None or task.shard_name in only)
-        self._ranges, self._only = planning.first_records(ranges, self._job.options.limit), only
-
-    def _shard_splits(self) -> dict[str, str]:
-        reader, options = self._reader, self._job.options
-        if isinstance(reader, DatasetReader) and reader.splits:
-            if options.split_folders or not (options.is_split or options.flat):
-                splits = reader.shard_splits()
-                if unsplit := [name for name in self.units if name not in splits]:
-                    raise split_folders.in_no_split(unsplit[0])
-                return splits
-            logging.getLogger("dataprep").warning(
-                "The source's own splits (%s) are not kept, since %s is given.",
-                *(", ".join(reader.splits), "--flat" if options.flat else "another rule"),
-            )
-        elif options.split_folders:
-            return split_folders.shard_splits(list(self.units))
-        elif isinstance(reader, TableFiles) and not options.is_split:
-            split_folders.warn_of_split_folders(list(self.units))
-        return {}
+    def context(self, unit: str) -> str:
+        return digest([self._types, *(facts.get(unit) for facts in self._facts)])
 
     def spans(self) -> dict[str, tuple[int, int]]:
-        """The first row's number and the count of each unit that was opened."""
-        spans = {name: (0, 0) for name in self.units if self._only is None or name in self._only}
+        """Return the first row's number and the row count of each listed unit."""
+        spans = {name: (0, 0) for name in self.units if name not in self.unread}
         for task in self._ranges:
             first, count = spans.get(task.shard_name, (0, 0))
             spans[task.shard_name] = first if count else task.start, count + task.end - task.start
         return spans
 
-    def counts(self) -> dict[str, int]:
+    def count_by_unit(self) -> dict[str, int]:
         return {name: count for name, (_, count) in self.spans().items()}
 
-    def context(self, unit: str) -> str:
-        """A digest of what decides a unit's records beside its rows."""
-        common, own = self._contexts
-        return digest([common, self._job.shard_splits.get(unit), *(one.get(unit) for one in own)])
+    def estimate_inputs(self) -> int:
+        return self._rows
 
-    @functools.cached_property
-    def _contexts(self) -> tuple[str, list[Mapping[str, Any]]]:
-        reader, metadata = self._reader, self._reader.metadata
-        types = [(field.name, str(field.type)) for field in metadata.arrow_schema or ()]
-        own: list[Mapping[str, Any]] = []
-        if isinstance(reader, DatasetReader):
-            classes = functools.cache(digest)
-            own = [{k: classes(tuple(v or ())) for k, v in reader.shard_classes().items()}]
-            own.append(reader.folder_values())
-        return digest([types, schema_to_json(metadata.schema)]), own
-
-    def digests(self, ranges: Iterable[Task]) -> Mapping[Task, str]:
-        """The digests of these ranges as they are now, among others."""
-        if unread := [task for task in dict.fromkeys(ranges) if task not in self._digests]:
-            for done, (at, value) in enumerate(self._engine.run(rows_digest, self._reader, unread)):
-                self._digests[unread[at]] = value
-                self._progress(Progress("Comparing", done + 1, len(unread), "ranges"))
-        return self._digests
-
-    @property
-    def total(self) -> int | None:
-        return self._total
-
-    def tasks(self) -> Iterator[ConvertTask]:
-        reader, options, spans = self._reader, self._job.options, self.spans()
+    def tasks(self, wanted: Masks) -> Iterator[ConvertTask[list[Task]]]:
         groups = [[task] for task in self._ranges]
-        if self.wanted is not None:
+        if wanted is not None:
+            spans = self.spans()
             groups = [
-                planning.chosen_ranges(task, self.wanted[name], spans[name][0])
+                planning.chosen_ranges(task, wanted[task.shard_name], spans[task.shard_name][0])
                 for task in self._ranges
-                if (name := task.shard_name) in self.wanted
             ]
-        self._total = sum(task.end - task.start for group in groups for task in group)
-        if type(reader).tasks is Reader.tasks:  # Other readers know which cuts read well.
-            size = None
-            if isinstance(reader, DatasetReader) and self._total:
-                records = sum(shard.records for shard in reader.shards)
-                if options.limit is None:
-                    size = sum(shard.size for shard in reader.shards) * self._total // records
-            step = planning.records_per_task(self._total, size, options)
-            groups = list(planning.cut_ranges(itertools.chain(*groups), step))
-        elif isinstance(reader, TableFiles) and self._job.hook is None:
-            groups = planning.join_streams(groups, reader.streams())
-        cuts = planning.cut_for_hook(self._job, list(filter(None, groups)))
         classes = digest(self.class_names)
+        cuts = self._source.group_ranges(list(filter(None, groups)))
         for number, (ranges, continues) in enumerate(cuts):
             names = list(dict.fromkeys(task.shard_name for task in ranges))
             stamps = [self.units[name].stamp if name in self.units else "" for name in names]
             yield ConvertTask(
-                *(number, sum(task.end - task.start for task in ranges), ranges),
+                *(number, planning.count_rows(ranges), ranges),
                 continues=continues,
                 stamp=digest([stamps, ranges]) if all(stamps) else "",
                 context=digest([classes, *map(self.context, names)]),
             )
 
-    def skipped(self) -> dict[str, Mapping[str, int]]:
-        """What was passed over, by unit and reason. What belongs to no unit is under ""."""
-        return {"": self._reader.skipped}
+    def digests(self, ranges: Iterable[Task]) -> Mapping[Task, str]:
+        """Read these ranges on the workers, and return their digests among earlier ones."""
+        from dataprep.history.rows import range_digest
+
+        if unread := [task for task in dict.fromkeys(ranges) if task not in self._digests]:
+            found = self._engine.run(range_digest, self.feed.reader, unread)
+            for done, (at, value) in enumerate(found, 1):
+                self._digests[unread[at]] = value
+                self.request.progress(Progress("Comparing", done, len(unread), "ranges"))
+        return self._digests
+
+    def find_new(self, ledgers: list[Ledger]) -> Match:
+        from dataprep.history.row_matching import new_rows
+
+        return new_rows(self, ledgers)
+
+    def find_changed(self, ledgers: list[Ledger]) -> Match:
+        from dataprep.history.row_matching import changed_rows
+
+        return changed_rows(self, ledgers, set(map(unit_name, self.unread)))
+
+    def table_schema(self) -> pa.Schema | None:
+        return self.feed.reader.metadata.arrow_schema
 
     def empty_schema(self) -> Schema | None:
-        """A table with no rows still has its columns."""
-        metadata, options = self._reader.metadata, self._job.options
-        if self._job.hook is not None or metadata.arrow_schema is None or self._ranges:
-            return None if self._job.hook else metadata.schema
+        metadata, options = self.feed.reader.metadata, self.request.options
+        if self.request.hook is not None or metadata.arrow_schema is None or self._ranges:
+            return None if self.request.hook else metadata.schema
         from dataprep.encoding.columns import schema_of
 
         return schema_of(metadata.arrow_schema, exact=options.exact, raw_arrays=options.raw_arrays)
-
-    def close(self) -> None:
-        """It holds nothing."""
-
-
-def _with_stores(function: Callable[[Any, Any], Any], shared: tuple[Any, Any], item: Any) -> Any:
-    """The stores' settings, which come first in `shared`, applied as they were unpickled."""
-    return function(shared[1], item)

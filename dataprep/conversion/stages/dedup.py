@@ -1,9 +1,11 @@
 """`--dedup`: keeps the first record of each value, across all tasks and splits, in bounded memory.
 
-1. Each record that has the feature gives a *key*: its value's SHA-256, its rank among all records,
-   and its position in the parts. The records that an append finds have the lowest rank.
-2. The keys are sorted. Of those with one digest, all but the first are duplicates.
-3. The duplicates' positions are sorted, and the parts that hold any are written again without them.
+1. `_Hash` gives each record that has the feature a *key*: its value's SHA-256, its rank among all
+   records, and its position in the parts. The records that an append finds have the lowest rank.
+   The keys are written in the order of their hash buckets.
+2. `_Compare` reads some buckets of all those files. Of the keys with one digest, all but the
+   first are duplicates.
+3. `_Filter` writes the parts that hold duplicates again without them.
 
 Every step is a task with a note, so a job that is killed resumes in the midst of any of them.
 """
@@ -12,300 +14,278 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from dataprep.conversion.job import Job, Part, Slice, TaskResult
-from dataprep.conversion.parts import RANKS, Writer, open_part, task_writer
-from dataprep.conversion.stages import sorting
-from dataprep.conversion.stages.sorting import (
-    Merge,
-    Run,
-    read_entries,
-    runs_of,
-    sort_entries,
-    write_run,
-)
+from dataprep.buckets import BUCKETS, HashBuckets, bucket_numbers
+from dataprep.conversion.job import Job, Part, SideFile, TaskResult
+from dataprep.conversion.parts import PartWriter, open_shard, write_side_file
+from dataprep.conversion.stages.base import Stage, StageContext, count_records
 from dataprep.encoding.columns import select_features
 from dataprep.encoding.features import SchemaConflictError
-from readers.arrow.buffers import number_array
+from readers.arrow.buffers import number_array, offsets_from
 from readers.base import digest
-from readers.datasets.manifest import Manifest
+from readers.datasets.manifest import Shard
 from readers.examples import infer_schema
+from readers.io import storage
 from readers.schema import Schema
 
-_KEYS, _DUPLICATES = "keys", "duplicates"
-_KEY = np.dtype([("digest", "V32"), ("task", ">u4"), ("rank", ">i8"), ("position", ">i8")])
-_DIGESTS, _POSITIONS = (0, 2**64), 8
+# The numbers are big-endian, so that keys sort as bytes.
+_FIELDS = np.dtype([("digest", "V32"), ("group", ">u4"), ("rank", ">i8"), ("position", ">i8")])
+_KEY, _POSITION = np.dtype(f"S{_FIELDS.itemsize}"), np.dtype(np.int64)
 _STORED = -1  # The position of a record that the dataset has already.
 _NO_FEATURES = b"\x0a\x00"
-# A key takes 76 bytes as parts count them, and sorting and filtering copy it once.
-_BYTES_PER_KEY, _COPIES = 76, 2
+_COPIES = 3  # Sorting and filtering the keys copy them twice.
 _FEWEST_KEYS = 64
 
-# Takes a stage's name, its unit, a function, its tasks and their inputs in all, and gives results.
-RunTasks = Callable[
-    [str, str, Callable[[Job, Any], TaskResult], Iterable[Any], int], list[TaskResult]
-]
+
+class _Section(NamedTuple):
+    """Bytes `start` up to `end` of a side file."""
+
+    name: str
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, file: SideFile, first: int, last: int) -> _Section:
+        return cls(file.name, file.cuts[first], file.cuts[last])
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    def read(self, job: Job, dtype: np.dtype) -> np.ndarray:
+        path = storage.join(job.folder, self.name)
+        return np.frombuffer(storage.read_range(path, self.start, self.size), dtype)
 
 
-class _Index(NamedTuple):
-    """A task that writes the keys of some parts in `folder`, the first record's at `position`.
+@dataclass(frozen=True)
+class Dedup(Stage):
+    """Removes the records whose `feature` an earlier record has, within `memory` bytes a worker."""
 
-    features: those that hold the value, or None if the records came without a schema.
-    ranks: where the parts are of several splits, the parts with each record's rank.
+    feature: str
+    memory: int
+    hindrance = "--dedup compares all records"
+    needs_ranks = True
+
+    @property
+    def key_memory(self) -> int:
+        """The bytes of keys that a task may hold at a time."""
+        return max(self.memory // _COPIES, _FEWEST_KEYS * _KEY.itemsize)
+
+    def apply(self, parts: list[Part], context: StageContext) -> list[Part]:
+        groups = [list(mine) for _, mine in itertools.groupby(parts, lambda part: part.task)]
+        starts = list(itertools.accumulate(map(count_records, groups), initial=0))
+        keys, within = zip(*self._hash(groups, starts, context), strict=True)
+        across = self._compare(keys, starts, context)
+        filters = {}
+        for at, mine in enumerate(groups):
+            found = [_Section.of(within[at], 0, 1), *(_Section.of(f, at, at + 1) for f in across)]
+            if found := [section for section in found if section.size]:
+                filters[at] = _Filter(mine, starts[at], found)
+        total = sum(task.inputs for task in filters.values())
+        results = context.runner.run_stage("Removing duplicates", filters.values(), total)
+        for at, result in zip(filters, results, strict=True):
+            groups[at] = result.parts
+        return list(itertools.chain(*groups))
+
+    def _hash(
+        self, groups: list[list[Part]], starts: list[int], context: StageContext
+    ) -> list[list[SideFile]]:
+        """Return the file of keys and the file of duplicates of each group of parts."""
+        features, staging = self._choose_features(context), context.runner.staging
+        tasks = [
+            _Hash(self, features, staging.folder, [(p.shard, p.ranks) for p in mine], at + 1, start)
+            for at, (mine, start) in enumerate(zip(groups, starts, strict=False))
+        ]
+        for shard in staging.base.shards if staging.base else ():
+            tasks.append(_Hash(self, features, staging.output, [(shard, None)], 0, _STORED))
+        results = context.runner.run_stage("Hashing", tasks, sum(task.inputs for task in tasks))
+        return [result.side_files for result in results]
+
+    def _compare(
+        self, keys: Sequence[SideFile], starts: list[int], context: StageContext
+    ) -> list[SideFile]:
+        """Return files of duplicates' positions, each with a section for every group."""
+        if not (size := sum(file.cuts[-1] for file in keys)):
+            raise SchemaConflictError(f"--dedup names {self.feature!r}, which no record has.")
+        count = min(-(-size // self.key_memory), BUCKETS)
+        tasks = (
+            _Compare(self, [_Section.of(file, first, last) for file in keys], starts)
+            for first, last in itertools.pairwise(BUCKETS * n // count for n in range(count + 1))
+        )
+        filled, total = (task for task in tasks if task.inputs), size // _KEY.itemsize
+        results = context.runner.run_stage("Finding duplicates", filled, total, "keys")
+        return [result.side_files[0] for result in results]
+
+    def _choose_features(self, context: StageContext) -> Schema | None:
+        """Return the features that hold the value, or None if some records have no schema."""
+        schema, base = context.schema, context.runner.staging.base
+        if schema is None or (base is not None and base.shards and base.schema is None):
+            return None
+        if not (features := self.select(schema)):
+            raise SchemaConflictError(
+                f"--dedup names {self.feature!r}, which no record has. It applies to what the hook "
+                f"gives, whose features are: {', '.join(schema):.500}."
+            )
+        for narrowed in features.keys() & context.narrowed:
+            raise SchemaConflictError(
+                f"{narrowed!r} is rounded to float32, so --dedup would take different values for "
+                f"equal. Keep every bit with --exact {narrowed}."
+            )
+        # A mask is only in the records that need one, which may all be the dataset's.
+        stored = self.select(base.schema or {}) if base is not None else {}
+        own = {name: one for name, one in features.items() if one.kind or name not in stored}
+        return dict(sorted((stored | own).items()))
+
+    def select(self, schema: Schema) -> Schema:
+        """Return the feature, or for a nested column all the features that it became."""
+        return {n: f for n, f in sorted(schema.items()) if f"{n}.".startswith(f"{self.feature}.")}
+
+
+class _Hash(NamedTuple):
+    """A task that writes the keys of some shards in `folder`, and the duplicates among them.
+
+    Attributes:
+        shards: Each with its `Part.ranks`.
+        group: Ranks these keys among those of other tasks.
+        position: The position of the first record, or `_STORED`.
     """
 
-    folder: str
-    parts: list[Part]
-    ranks: list[Part]
-    number: int
-    position: int
-    total: int
+    stage: Dedup
     features: Schema | None
+    folder: str
+    shards: list[tuple[Shard, str | None]]
+    group: int
+    position: int
 
     @property
     def name(self) -> str:
-        files = [(part.shard.path, part.shard.crc32) for part in self.parts]
-        return f"keys-{digest([files, self.number, self.position, self.total, self.features])}"
+        files = [(shard.path, shard.crc32) for shard, _ in self.shards]
+        return f"keys-{digest([files, self.group, self.position, self.features])}"
 
     @property
     def inputs(self) -> int:
-        return _records(self.parts)
+        return sum(shard.records for shard, _ in self.shards)
+
+    def run(self, job: Job) -> TaskResult:
+        duplicates: list[np.ndarray] = []
+        counts = np.zeros(BUCKETS, np.int64)
+
+        def counted() -> Iterator[bytes]:
+            for firsts in _keep_firsts(self._keys(job), self.stage.key_memory, 0, duplicates):
+                counts[:] += np.bincount(bucket_numbers(firsts), minlength=BUCKETS)
+                yield firsts.tobytes()
+
+        keys = write_side_file(job, name := self.name, counted())
+        keys = keys._replace(cuts=tuple(offsets_from(counts * _KEY.itemsize).tolist()))
+        ends = [0, self.position + self.inputs]
+        return TaskResult(name, side_files=[keys, _write_positions(job, name, duplicates, ends)])
+
+    def _keys(self, job: Job) -> Iterator[np.ndarray]:
+        position, where = self.position, replace(job, folder=self.folder)
+        for shard, rank_file in self.shards:
+            ranks, done = np.broadcast_to(np.int64(0), shard.records), 0
+            if rank_file:
+                ranks = _Section(rank_file, 0, ranks.nbytes).read(job, ranks.dtype)
+            for records in open_shard(where, shard).read(0, shard.records):
+                features = self.features or self.stage.select(infer_schema(records))
+                values = select_features(records, features).to_pylist()
+                rows = done + np.flatnonzero([value != _NO_FEATURES for value in values])
+                digests = [hashlib.sha256(v).digest() for v in values if v != _NO_FEATURES]
+                keys = np.zeros(len(rows), _FIELDS)
+                keys["digest"] = np.frombuffer(b"".join(digests), "V32")
+                keys["group"], keys["rank"] = self.group, ranks[rows]
+                keys["position"] = _STORED if self.position == _STORED else position + rows
+                done += len(records)
+                yield keys.view(_KEY)
+            position += shard.records
+
+
+class _Compare(NamedTuple):
+    """A task that finds the duplicates in some buckets. `starts` are the groups' positions."""
+
+    stage: Dedup
+    keys: list[_Section]
+    starts: list[int]
+
+    @property
+    def name(self) -> str:
+        return f"compare-{digest([self.keys, self.starts])}"
+
+    @property
+    def inputs(self) -> int:
+        return sum(section.size for section in self.keys) // _KEY.itemsize
+
+    def run(self, job: Job) -> TaskResult:
+        duplicates: list[np.ndarray] = []
+        keys = (section.read(job, _KEY) for section in self.keys)
+        # These keys may all have one first byte, so they are dealt by their second.
+        for _ in _keep_firsts(keys, self.stage.key_memory, 1, duplicates):
+            pass
+        name = self.name
+        return TaskResult(name, side_files=[_write_positions(job, name, duplicates, self.starts)])
+
+
+def _keep_firsts(
+    batches: Iterable[np.ndarray], memory: int, byte: int, duplicates: list[np.ndarray]
+) -> Iterator[np.ndarray]:
+    """Yield the first key of each digest, and add the others' positions to `duplicates`."""
+    with HashBuckets(_KEY, memory, byte) as buckets:
+        for batch in batches:
+            buckets.add(batch)
+        for pieces in buckets.read_groups():
+            firsts = np.zeros(0, _KEY)
+            for piece in pieces:  # One at a time, since one value may fill any amount of memory.
+                firsts, later = _separate(np.concatenate([firsts, piece]))
+                duplicates.append(later)
+            yield firsts
+
+
+def _separate(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sort the keys, and return the first of each digest and the positions of the others."""
+    keys.sort()
+    fields, is_first = keys.view(_FIELDS), np.ones(len(keys), bool)
+    is_first[1:] = fields["digest"][1:] != fields["digest"][:-1]
+    positions = fields["position"][~is_first].astype(_POSITION)
+    return keys[is_first], positions[positions != _STORED]
+
+
+def _write_positions(job: Job, name: str, found: list[np.ndarray], ends: list[int]) -> SideFile:
+    """Write the positions in order, with a cut before each of `ends`."""
+    positions = np.sort(np.concatenate(found))
+    cuts = positions.searchsorted(ends) * _POSITION.itemsize
+    return write_side_file(job, name, [positions.tobytes()])._replace(cuts=tuple(cuts.tolist()))
 
 
 class _Filter(NamedTuple):
-    """A task that writes the parts of the task `number` again, less their duplicates."""
+    """A task that writes the parts again, less their duplicates. They begin at `position`."""
 
     parts: list[Part]
-    number: int
     position: int
-    duplicates: list[Slice]
+    duplicates: list[_Section]
 
     @property
     def name(self) -> str:
         files = [part.shard.path for part in self.parts]
-        places = [(cut.part.shard.path, cut.start, cut.end) for cut in self.duplicates]
-        return f"filter-{digest([files, self.number, self.position, places])}"
+        return f"filter-{digest([files, self.position, self.duplicates])}"
 
     @property
     def inputs(self) -> int:
-        return _records(self.parts)
+        return count_records(self.parts)
 
-
-def deduplicate(
-    job: Job,
-    results: list[TaskResult],
-    schema: Schema | None,
-    base: tuple[str, Manifest] | None,
-    run: RunTasks,
-) -> list[TaskResult]:
-    """The same results with no duplicate in their parts. `base` is the dataset appended to."""
-    parts = [[p for p in r.parts if not (p.shard.split or "").startswith(RANKS)] for r in results]
-    *positions, total = itertools.accumulate(map(_records, parts), initial=0)
-    if not total:
-        return results
-    features = _features(job, results, schema, base and base[1])
-    indexes = [
-        _Index(job.folder, mine, [p for p in r.parts if p not in mine], number, at, total, features)
-        for number, (r, mine, at) in enumerate(zip(results, parts, positions, strict=True), 1)
-        if mine
-    ]
-    if base is not None:
-        indexes += (
-            _Index(base[0], [Part(shard, 0)], [], 0, _STORED, total, features)
-            for shard in base[1].shards
-        )
-    duplicates = _find_duplicates(job, indexes, total, run)
-    filters = []
-    for number, (mine, at) in enumerate(zip(parts, positions, strict=True)):
-        end = at + _records(mine)
-        slices = [r.covering(at, end) for r in duplicates if r.low < end and at < r.high]
-        slices = [cut for cut in slices if cut.start < cut.end]
-        if mine and (slices or job.options.shuffle):
-            filters.append(_Filter(mine, number, at, slices))
-    results = [replace(result, parts=mine) for result, mine in zip(results, parts, strict=True)]
-    if filters:
-        records = sum(task.inputs for task in filters)
-        done = run("Removing duplicates", "records", _filter, filters, records)
-        for task, result in zip(filters, done, strict=True):
-            results[task.number].parts = result.parts
-            results[task.number].duplicates = result.duplicates
-    return results
-
-
-def _features(
-    job: Job, results: list[TaskResult], schema: Schema | None, base: Manifest | None
-) -> Schema | None:
-    name = job.options.dedup
-    if schema is None or (base is not None and base.shards and base.schema is None):
-        return None
-    if not (features := _named(schema, name)):
-        raise SchemaConflictError(
-            f"--dedup names {name!r}, which no record has. It applies to what the hook gives, "
-            f"whose features are: {', '.join(schema):.500}."
-        )
-    for narrowed in features.keys() & {n for result in results for n in result.narrowed}:
-        raise SchemaConflictError(
-            f"{narrowed!r} is rounded to float32, so --dedup would take different values for "
-            f"equal. Keep every bit with --exact {narrowed}."
-        )
-    # A mask is only in the records that need one, which may all be the dataset's.
-    stored = _named(base.schema or {}, name) if base is not None else {}
-    return dict(
-        sorted((stored | {n: f for n, f in features.items() if f.kind or n not in stored}).items())
-    )
-
-
-def _named(schema: Schema, name: str | None) -> Schema:
-    """A nested column is all the features that it became."""
-    return {n: f for n, f in sorted(schema.items()) if n == name or n.startswith(f"{name}.")}
-
-
-def _find_duplicates(job: Job, indexes: list[_Index], total: int, run: RunTasks) -> list[Run]:
-    """Sorted runs of the duplicates' positions."""
-    memory = _most_keys(job) * _BYTES_PER_KEY
-    records = sum(task.inputs for task in indexes)
-    results = run("Hashing", "records", _index, indexes, records)
-    if not runs_of(results, _KEYS):
-        raise SchemaConflictError(f"--dedup names {job.options.dedup!r}, which no record has.")
-    duplicates = runs_of(results, _DUPLICATES)
-
-    def merge_keys(tasks: Iterator[Merge], count: int) -> list[list[Run]]:
-        merges = (_KeyMerge(task, total) for task in tasks)
-        merged = run("Finding duplicates", "keys", _merge_keys, merges, count)
-        duplicates.extend(runs_of(merged, _DUPLICATES))
-        return [runs_of([result], _KEYS) for result in merged]
-
-    def merge_positions(tasks: Iterator[Merge], count: int) -> list[list[Run]]:
-        merged = run("Sorting duplicates", "records", _merge_positions, tasks, count)
-        return [runs_of([result], _DUPLICATES) for result in merged]
-
-    sorting.sort(runs_of(results, _KEYS), memory, merge_keys)
-    return sorting.sort(duplicates, memory, merge_positions)
-
-
-class _KeyMerge(NamedTuple):
-    merge: Merge
-    total: int
-
-    @property
-    def name(self) -> str:
-        return self.merge.name
-
-    @property
-    def inputs(self) -> int:
-        return self.merge.inputs
-
-
-def _index(job: Job, task: _Index) -> TaskResult:
-    result = TaskResult(task.name, converted=task.inputs)
-    keys, count = np.empty(min(_most_keys(job), task.inputs), _KEY), 0
-    for batch in _keys(job, task):
-        while len(batch):
-            taken, batch = batch[: len(keys) - count], batch[len(keys) - count :]
-            keys[count : (count := count + len(taken))] = taken
-            if count == len(keys):
-                _write_keys(job, result, _as_entries(keys), _DIGESTS, task.total)
-                count = 0
-    _write_keys(job, result, _as_entries(keys[:count]), _DIGESTS, task.total)
-    result.save(job.folder)
-    return result
-
-
-def _keys(job: Job, task: _Index) -> Iterator[np.ndarray]:
-    whole = [Slice(part, 0, part.shard.records) for part in task.ranks]
-    ranks = read_entries(job, whole, 8).view(">i8").ravel()
-    done, where = 0, replace(job, folder=task.folder)
-    for part in task.parts:
-        for records in open_part(where, part).read(0, part.shard.records):
-            features = task.features or _named(infer_schema(records), job.options.dedup)
-            values = select_features(records, features).to_pylist()
-            rows = done + np.flatnonzero([value != _NO_FEATURES for value in values])
-            digests = [hashlib.sha256(v).digest() for v in values if v != _NO_FEATURES]
-            keys = np.zeros(len(rows), _KEY)
-            keys["digest"], keys["task"] = np.frombuffer(b"".join(digests), "V32"), task.number
-            keys["rank"] = ranks[rows] if task.ranks else 0
-            keys["position"] = _STORED if task.position == _STORED else task.position + rows
-            done += len(records)
-            yield keys
-
-
-def _merge_keys(job: Job, task: _KeyMerge) -> TaskResult:
-    result, merge = TaskResult(task.name, converted=task.inputs), task.merge
-    entries = read_entries(job, merge.slices, _KEY.itemsize)
-    span = None if merge.is_last else (merge.low, merge.high)
-    _write_keys(job, result, entries, span, task.total)
-    result.save(job.folder)
-    return result
-
-
-def _write_keys(
-    job: Job, result: TaskResult, entries: np.ndarray, span: tuple[int, int] | None, total: int
-) -> None:
-    """Write the later keys of each digest as duplicates, and the first as a run of `span`."""
-    sort_entries(entries)
-    keys = entries.view(_KEY).ravel()
-    is_first = np.ones(len(keys), bool)
-    is_first[1:] = keys["digest"][1:] != keys["digest"][:-1]
-    positions = np.sort(keys["position"][~is_first].astype(np.int64))
-    duplicates = positions[positions != _STORED].astype(">i8")
-    write_run(job, result, _DUPLICATES, _as_entries(duplicates), 0, total)
-    if span is not None:
-        write_run(job, result, _KEYS, entries[is_first], *span)
-
-
-def _merge_positions(job: Job, task: Merge) -> TaskResult:
-    result = TaskResult(task.name, converted=task.inputs)
-    entries = read_entries(job, task.slices, _POSITIONS)
-    sort_entries(entries)
-    write_run(job, result, _DUPLICATES, entries, task.low, task.high)
-    result.save(job.folder)
-    return result
-
-
-def _filter(job: Job, task: _Filter) -> TaskResult:
-    is_kept = np.ones(task.inputs, bool)
-    for cut in task.duplicates:
-        rows = read_entries(job, [cut], _POSITIONS).view(">i8").ravel() - task.position
-        is_kept[rows[(rows >= 0) & (rows < len(is_kept))]] = False
-    result = TaskResult(task.name, converted=task.inputs, duplicates=int((~is_kept).sum()))
-    if not result.duplicates and not job.options.shuffle:
-        result.parts = task.parts
-    else:
-        result.parts = _write_kept(
-            replace(job, options=replace(job.options, dedup=None)), task, is_kept
-        )
-    result.save(job.folder)
-    return result
-
-
-def _write_kept(job: Job, task: _Filter, is_kept: np.ndarray) -> list[Part]:
-    writers: dict[str | None, Writer] = {}
-    try:
-        for part in task.parts:
-            if (split := part.shard.split) not in writers:
-                writers[split] = task_writer(job, task.name, task.number, split)
-            for records in open_part(job, part).read(0, part.shard.records):
-                mine, is_kept = is_kept[: len(records)], is_kept[len(records) :]
-                writers[split].write_batch(records.take(number_array(np.flatnonzero(mine))))
-        return [part for writer in writers.values() for part in writer.finish()]
-    except BaseException:
-        for writer in writers.values():
-            writer.discard()
-        raise
-
-
-def _most_keys(job: Job) -> int:
-    return max(job.options.shuffle_memory // (_COPIES * _BYTES_PER_KEY), _FEWEST_KEYS)
-
-
-def _as_entries(values: np.ndarray) -> np.ndarray:
-    return values.view(np.uint8).reshape(len(values), values.itemsize)
-
-
-def _records(parts: Sequence[Part]) -> int:
-    return sum(part.shard.records for part in parts)
+    def run(self, job: Job) -> TaskResult:
+        is_kept, result = np.ones(self.inputs, bool), TaskResult(self.name)
+        for section in self.duplicates:
+            is_kept[section.read(job, _POSITION) - self.position] = False
+        for split, parts in itertools.groupby(self.parts, lambda part: part.shard.split):
+            with PartWriter(job, result.name, split) as writer:
+                for part in parts:
+                    for records in open_shard(job, part.shard).read(0, part.shard.records):
+                        mine, is_kept = is_kept[: len(records)], is_kept[len(records) :]
+                        writer.write_batch(records.take(number_array(np.flatnonzero(mine))))
+                result.parts += (one._replace(task=part.task) for one in writer.finish())
+        return result

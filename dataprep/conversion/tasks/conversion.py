@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
-from dataprep.conversion.tasks.inputs import File, RowBatch
+from dataprep.conversion.stages import stages_for
+from dataprep.conversion.tasks.inputs import RowBatch
 from dataprep.conversion.tasks.output import Output
 from dataprep.conversion.tasks.rejection import ErrorPolicy, crash_error
 from dataprep.conversion.tasks.splitting import ABSENT, Splitter
@@ -16,9 +18,7 @@ from dataprep.hooks.loading import Hook
 from dataprep.runtime import journal
 from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
 from dataprep.runtime.userfile import UserCodeError, user_error
-from readers.errors import DataprepError, UnreadableFileError
-from readers.inventory.loader import Loader
-from readers.inventory.samples import Item, Sample
+from readers.errors import DataprepError
 from readers.io import storage
 
 _SINGLE = (dict, bytes)  # The usual results, which need no further look.
@@ -27,22 +27,23 @@ _RECORDS_AT_ONCE = 1024
 
 
 class Conversion:
-    """Leaving it by an error removes what it wrote.
+    """One attempt at a task. Leaving its `with` block by an error removes what it wrote.
 
     unsplit: the split of an input that has none: None, or `ABSENT` under `--split-by`.
     labels_passed: whether the hook's batches have all kept the source's labels.
     """
 
-    def __init__(self, job: Job, task: ConvertTask, log: InputLog) -> None:
+    def __init__(self, job: Job, task: ConvertTask) -> None:
         if not storage.is_remote(job.folder) and not storage.is_folder(job.folder):
             raise DataprepError(
                 f"A worker can't see {job.folder}. Write to storage that all machines share."
             )
         options = job.options
-        self.job, self.task, self.log = job, task, log
+        self.job, self.task = job, task
+        self.log = InputLog(hashed=any(stage.hindrance for stage in stages_for(options)))
         self.hook: Hook | None = None
         self.result = TaskResult(task.name)
-        self.output = Output(job, task, log)
+        self.output = Output(job, task, self.log)
         self.policy = ErrorPolicy(options)
         self.splitter = Splitter(options.split, options.split_key) if options.split else None
         self.labels_passed = True
@@ -59,7 +60,7 @@ class Conversion:
             self.output.discard()
 
     def load_hook(self, inputs: str) -> str | None:
-        """Load the hook for such inputs, and give its form."""
+        """Load the hook for such inputs, and return its form."""
         if self.job.hook is None:
             return None
         self.hook = self.job.hook.load(inputs, self.job.options)
@@ -95,14 +96,14 @@ class Conversion:
         self.log.rejected(number)
 
     def enter_hook(self, name: str) -> None:
-        """The user's code is about to run. Calls come in the same order in each attempt."""
+        """Note that the user's code is about to run. Each attempt calls this in the same order."""
         place, self._place = self._place, self._place + 1
         if place in self._crashes:
             raise crash_error(name, self._crashes[place])
         leave_breadcrumb(place, name)
 
     def call_hook(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """The caller removes the breadcrumb, since a generator has yet to run."""
+        """Call the hook. The caller removes the breadcrumb, since a generator has yet to run."""
         self.enter_hook(name)
         if journal.current is None:
             return self._call(name, arguments, keywords)
@@ -120,25 +121,27 @@ class Conversion:
         except (Exception, SystemExit) as error:
             raise user_error(f"{self.hook.name} failed on {name}", error) from error
 
-    def split_of(self, item: Item) -> Any:
-        if self.splitter is None:
-            return getattr(item, "split", None) or self.unsplit
-        return self.splitter.names[self.splitter.of_name(self.job.split_name(item))]
-
-    def load(self, number: int, item: Item, loader: Loader) -> File | None:
-        """None for a file that can't be read, and was rejected."""
-        try:
-            data = loader.load_sample(item) if isinstance(item, Sample) else loader.load(item)
-        except UnreadableFileError as error:
-            self.reject(number, item.name, error)
-            return None
-        self.log.loaded(number, data)
-        if not item.name.isascii():
-            self.output.encoder.name_letters.update(item.name)
-        return File(number, item, data, self.split_of(item))
+    def takes_annotations(self, *, are_given: bool) -> bool:
+        """Return True if the hook is to get annotations. Refuse a hook that doesn't fit them."""
+        if (hook := self.hook) is None:
+            return False
+        if are_given and hook.annotations is None and hook.form != "batch":
+            raise DataprepError(
+                f"{hook.name} can't get the rows of --annotations. Give it a parameter named "
+                "annotations, or leave the option out."
+            )
+        if (
+            not are_given
+            and hook.annotations
+            and hook.annotations.default is inspect.Parameter.empty
+        ):
+            raise DataprepError(
+                f"{hook.name} takes annotations. Name their file with --annotations."
+            )
+        return are_given and hook.annotations is not None
 
     def each_row(self, batch: RowBatch) -> Iterator[tuple[int, str, Any, Any]]:
-        """The number, name, value and split of each row or record."""
+        """Yield the number, name, value and split of each row or record."""
         output, column = self.output, self.job.options.split_by
         prefix, offset = f"{batch.shard} {batch.noun}", batch.offset
         split = batch.split or self.unsplit
@@ -188,7 +191,7 @@ class Conversion:
 
 
 def outputs(result: Any, name: str) -> Iterable[Any]:
-    """Each value in what a hook gave."""
+    """Return the values in what a hook returned: none, one or several."""
     if isinstance(result, list | tuple | Iterator):
         return _each(result, name)
     return () if result is None else (result,)
@@ -202,7 +205,7 @@ def _each(results: Iterable[Any], name: str) -> Iterator[Any]:
 
 
 def named(error: DataprepError, name: str) -> DataprepError:
-    """The error with the input's name in its message."""
+    """Put the input's name in the error's message, and return the error."""
     if not isinstance(error, UserCodeError):
         error.args = (f"{name}: {error}",)
     return error

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from dataprep.conversion.job import Job
-from dataprep.conversion.tasks.classes import unify_classes
 from dataprep.conversion.tasks.splitting import Splitter
 from readers.arrow.buffers import number_array
-from readers.base import Task, check_count
-from readers.datasets.dataset import DatasetReader
-from readers.datasets.folder_keys import folder_keys
 from readers.errors import DataprepError
-from readers.inventory.samples import Item, Sample
+from readers.inventory.samples import Item
 from readers.schema import Schema
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
 
@@ -29,12 +25,12 @@ class File:
 
     number: int
     item: Item
-    data: Any
+    data: bytes | dict[str, Any]
     split: str | None
 
     def arguments(self) -> tuple[Any, ...]:
-        """What `prepare_data` is called with."""
-        if isinstance(self.item, Sample):
+        """Return the arguments for `prepare_data`."""
+        if isinstance(self.data, dict):
             return (self.data,)
         return io.BytesIO(self.data), self.item.name
 
@@ -62,7 +58,7 @@ class FileBatch:
     def numbers(self) -> Sequence[int]:
         return [file.number for file in self.files]
 
-    def where(self, chosen: Any, split: str | None) -> FileBatch:
+    def where(self, chosen: np.ndarray, split: str | None) -> FileBatch:
         files, rows = itertools.compress(self.files, chosen), itertools.compress(self.rows, chosen)
         return FileBatch(list(files), list(rows), split)
 
@@ -94,14 +90,14 @@ def _column(name: str, values: list[Any]) -> pa.Array:
 class RowBatch:
     """Rows of a table, or records of a dataset, from one of the source's shards.
 
-    numbers: a numpy array with each one's place among the task's inputs.
+    numbers: each one's place among the task's inputs.
     offset: what to add to that to get its place in the shard.
     schema: the features of the records, where they are known.
     """
 
-    values: Any
+    values: pa.RecordBatch | pa.Array
     shard: str
-    numbers: Any
+    numbers: np.ndarray
     offset: int
     split: str | None = None
     schema: Schema | None = None
@@ -134,56 +130,16 @@ class RowBatch:
         schema = infer_schema(self.values) if self.schema is None else self.schema
         return decode_batch(self.values, schema)
 
-    def where(self, chosen: Any, split: str | None) -> RowBatch:
-        """The inputs for which the numpy array `chosen` is true, as inputs of `split`."""
+    def where(self, chosen: np.ndarray, split: str | None) -> RowBatch:
+        """Return the inputs in the mask `chosen`, as inputs of `split`."""
         values = self.values.take(number_array(chosen.nonzero()[0]))
         return replace(self, values=values, numbers=self.numbers[chosen], split=split)
 
 
-@dataclass(frozen=True)
-class RecordEditor:
-    """Called with a shard's name and a batch of its records, it applies each edit in turn."""
-
-    edits: list[Callable[[str, pa.Array], pa.Array]]
-
-    def __call__(self, shard: str, records: pa.Array) -> pa.Array:
-        for edit in self.edits:
-            records = edit(shard, records)
-        return records
-
-
-def record_editor(
-    reader: DatasetReader, classes: Sequence[str] = (), *, fixed: bool = False
-) -> RecordEditor | None:
-    """What gives a dataset's records their folders' keys and the job's class numbers.
-
-    It sets the reader's class names, as `unify_classes` says, so call it before `metadata`.
-    """
-    edits = [
-        edit for edit in (unify_classes(reader, classes, fixed=fixed), folder_keys(reader)) if edit
-    ]
-    return RecordEditor(list(edits)) if edits else None
-
-
-def read_ranges(job: Job, ranges: Iterable[Task]) -> Iterator[RowBatch]:
-    """The inputs in these ranges of the job's reader."""
-    reader, first = job.reader, 0
-    assert reader is not None
-    for task in ranges:
-        name, count = task.shard_name, 0
-        for batch in numbered(reader.read_batches(task), name, first, task.start - first):
-            values, schema = batch.values, reader.metadata.schema if batch.are_records else None
-            if job.renumber is not None:
-                values = job.renumber(name, values)
-            if batch.are_records and getattr(reader, "columns", None):
-                values = _selected(values, schema, reader.columns)  # type: ignore[attr-defined]
-            yield replace(batch, values=values, schema=schema, split=job.shard_splits.get(name))
-            count += len(batch)
-        check_count(task, count)
-        first += count
-
-
-def numbered(batches: Iterable[Any], shard: str, first: int, offset: int) -> Iterator[RowBatch]:
+def numbered(
+    batches: Iterable[pa.RecordBatch | pa.Array], shard: str, first: int, offset: int
+) -> Iterator[RowBatch]:
+    """Yield the batches that aren't empty, with their inputs numbered from `first`."""
     import numpy as np
 
     for values in batches:
@@ -192,17 +148,8 @@ def numbered(batches: Iterable[Any], shard: str, first: int, offset: int) -> Ite
             first += len(values)
 
 
-def _selected(records: pa.Array, schema: Schema | None, columns: Sequence[str]) -> pa.Array:
-    from dataprep.encoding.columns import select_columns
-    from readers.examples import infer_schema
-
-    if schema is None:
-        schema = {name: f for name, f in infer_schema(records).items() if name in columns}
-    return select_columns(records, schema)
-
-
 def resized(batches: Iterable[RowBatch], size: int | None) -> Iterator[RowBatch]:
-    """Batches of `size` inputs, but for the last of each shard."""
+    """Yield batches of `size` inputs, but for the last of each shard."""
     if size is None:
         yield from batches
         return
@@ -236,7 +183,7 @@ def _joined(batches: list[RowBatch]) -> RowBatch:
 
 
 def by_split(batches: Iterable[RowBatch], splitter: Splitter | None) -> Iterator[RowBatch]:
-    """Each batch divided by `--split`, so that a hook never mixes the inputs of two splits."""
+    """Divide each batch by `--split`, so that a hook never mixes the inputs of two splits."""
     for batch in batches:
         if splitter is None or batch.split is not None:
             yield batch

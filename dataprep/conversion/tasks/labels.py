@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import logging
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dataprep.conversion.job import TaskResult
 from dataprep.conversion.tasks.classes import LABEL
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
@@ -51,8 +50,8 @@ class LabelNumbers:
     def of_row(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**row, LABEL: self.of_value(row[LABEL])} if LABEL in row else row
 
-    def of_table(self, table: Any) -> Any:
-        """An error about one row has that row's index as `row`."""
+    def of_table(self, table: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+        """Turn the table's labels into numbers. A `RowError` names the row at fault."""
         import pyarrow as pa
 
         if LABEL not in table.schema.names:
@@ -73,7 +72,7 @@ class LabelNumbers:
 
 
 def check_labels(schema: Schema) -> None:
-    """Say so if `--classes` had nothing to number."""
+    """Warn if `--classes` had no label to number, and refuse labels that stayed text."""
     if LABEL not in schema:
         logging.getLogger("dataprep").warning(
             "--classes names the values of the feature 'label', and no record has one. If the "
@@ -86,8 +85,16 @@ def check_labels(schema: Schema) -> None:
         )
 
 
-def keeps_labels(given: Any, made: Any, records_in: pa.Array | None, records_out: pa.Array) -> bool:
-    """`given` and `made` are the hook's batch and its result, and the others their records."""
+def keeps_labels(
+    given: pa.RecordBatch,
+    made: pa.RecordBatch | pa.Table,
+    records_in: pa.Array | None,
+    records_out: pa.Array,
+) -> bool:
+    """Return True if each row that a batch hook `made` has the label of a row that it was `given`.
+
+    `records_in` and `records_out` are the two tables as records.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -109,8 +116,8 @@ def keeps_labels(given: Any, made: Any, records_in: pa.Array | None, records_out
     return False
 
 
-def rows_keep_labels(given: Any, rows: list[Any]) -> bool:
-    """The same for a hook that gave rows: one for each input, in order."""
+def rows_keep_labels(given: pa.RecordBatch, rows: list[object]) -> bool:
+    """Return True if a batch hook gave one row for each input, in order and with its label."""
     labels = [row.get(LABEL) if isinstance(row, Mapping) else None for row in rows]
     return (
         LABEL in given.schema.names
@@ -118,9 +125,3 @@ def rows_keep_labels(given: Any, rows: list[Any]) -> bool:
         and not any(isinstance(label, bool) for label in labels)
         and labels == given[LABEL].to_pylist()
     )
-
-
-def agreed_class_names(results: Iterable[TaskResult]) -> list[str] | None:
-    """The class names, if every task that wrote records reports the same."""
-    names = [result.class_names for result in results if result.parts]
-    return names[0] if names and all(one == names[0] for one in names) else None

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
-from dataprep.conversion.parts import Writer, task_writer, write_ranks
-from dataprep.conversion.tasks.labels import LabelNumbers, check_labels
+from dataprep.conversion.parts import PartSink, write_side_file
+from dataprep.conversion.stages import stages_for
+from dataprep.conversion.tasks.labels import LabelNumbers
 from dataprep.conversion.tasks.splitting import SplitColumn
 from dataprep.encoding.features import SchemaBuilder
 from dataprep.encoding.rows import RowEncoder, describe_example
@@ -21,6 +21,7 @@ from readers.formats.blocks import check_record_size
 from readers.schema import Schema
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
     from dataprep.encoding.declared import DeclaredTypes
@@ -68,15 +69,16 @@ class Output:
         self._job, self._task, self._log = job, task, log
         self._encode = self.encoder.encode
         self._declared: DeclaredTypes | None = None
-        self._writers: dict[str | None, Writer] = {}
+        self._writers: dict[str | None, PartSink] = {}
         self._opaque = self._has_source_schema = False
-        # De-duplication keeps the first record, so it must know the order across splits.
-        self._is_ranked = bool(options.dedup and (options.is_split or job.shard_splits))
+        self._stages = stages_for(options)
+        has_splits = bool(options.is_split or job.source_splits)
+        self._is_ranked = has_splits and any(stage.needs_ranks for stage in self._stages)
         self._ranks: dict[str | None, array[int]] = defaultdict(lambda: array("q"))
         self._ranked = 0
 
     def rows_of(self, batch: pa.RecordBatch) -> Iterable[dict[str, Any]]:
-        """The rows as dicts. Their values keep the table's types if they come back."""
+        """Return the rows as dicts. Their values keep the table's types if they come back."""
         if self._declared is None:
             from dataprep.encoding.declared import DeclaredTypes
 
@@ -86,7 +88,10 @@ class Output:
         return self._declared.rows(batch)
 
     def serialize(self, value: Any, split: Any) -> Serialized:
-        """Under `--split-by`, `split` is the input's own value of that column, or `ABSENT`."""
+        """Encode one value that the hook gave.
+
+        Under `--split-by`, `split` is the input's own value of that column, or `ABSENT`.
+        """
         features: Any
         if type(value) is dict or isinstance(value, Mapping):
             record, features = self._encode(self.labels.of_row(value) if self.labels else value)
@@ -113,13 +118,13 @@ class Output:
         return type(example).FromString(self.given) == example
 
     def write(self, number: int, serialized: Serialized) -> None:
-        """A record made of the input `number`."""
+        """Write a record made of the input `number`."""
         record, features, split = serialized
         self._write(number, record, features, split)
         self._log.wrote(number, split, record)
 
     def write_group(self, first: int, last: int, group: Iterable[tuple[int, Serialized]]) -> None:
-        """Records made of the inputs `first` to `last`, each with the one that ranks it."""
+        """Write records made of the inputs `first` to `last`, each with the input that ranks it."""
         written = defaultdict(list)
         for number, (record, features, split) in group:
             self._write(number, record, features, split)
@@ -143,9 +148,9 @@ class Output:
             self._ranked += 1
 
     def write_batch(
-        self, numbers: Sequence[int], split: Any, records: Records, *, one_to_one: bool
+        self, numbers: Sequence[int] | np.ndarray, split: Any, records: Records, *, one_to_one: bool
     ) -> None:
-        """Records made of the inputs `numbers`. With `one_to_one`, each of the one in its place."""
+        """Write records made of the inputs `numbers`: with `one_to_one`, one record of each."""
         import numpy as np
 
         count, inputs = len(records.values), np.asarray(numbers)
@@ -177,20 +182,26 @@ class Output:
         else:
             self.features.add_schema(schema, inherited)
 
-    def _open(self, split: str | None) -> Writer:
+    def _open(self, split: str | None) -> PartSink:
         if self.split_column is not None:
             self.split_column.check_count([*self._writers, split])
-        self._writers[split] = task_writer(self._job, self._task.name, self._task.number, split)
+        task = self._task
+        self._writers[split] = self._stages[0].open_sink(self._job, task.name, task.number, split)
         return self._writers[split]
 
     def finish(self, result: TaskResult) -> None:
         """Close the parts, and note them and their schema in `result`."""
-        for writer in self._writers.values():
-            parts = writer.finish()
-            parts[0] = parts[0]._replace(continues=self._task.continues)
-            result.parts += parts
-        for split, ranks in self._ranks.items():
-            result.parts += write_ranks(self._job, self._task.name, split, ranks)
+        task = self._task
+        for split, writer in self._writers.items():
+            ranks = self._ranks[split]
+            for at, part in enumerate(writer.finish()):
+                part = part._replace(task=task.number, continues=task.continues and not at)
+                if self._is_ranked:
+                    mine, ranks = ranks[: part.shard.records], ranks[part.shard.records :]
+                    result.side_files.append(write_side_file(self._job, task.name, [bytes(mine)]))
+                    part = part._replace(ranks=result.side_files[-1].name)
+                result.parts.append(part)
+        result.has_records = bool(result.parts)
         schema, plain_floats = self.features.schema(), self.features.plain_floats
         if schema is not None and self._declared is not None:
             schema, unchanged = self._declared.restore(schema)
@@ -205,27 +216,3 @@ class Output:
     def discard(self) -> None:
         for writer in self._writers.values():
             writer.discard()
-
-
-def complete_schema(job: Job, schema: Schema | None) -> Schema | None:
-    """The schema of all tasks together, with the types of the columns that had only nulls."""
-    if job.options.classes and schema is not None:
-        check_labels(schema)
-    if job.hook is None or schema is None or all(feature.kind for feature in schema.values()):
-        return schema
-    import pyarrow as pa
-
-    from dataprep.encoding.columns import schema_of
-    from dataprep.encoding.declared import fill_null_columns
-
-    table = job.reader.metadata.arrow_schema if job.reader else None
-    options = job.options
-
-    def declared(column: str) -> Schema:
-        with contextlib.suppress(DataprepError):
-            if table is not None and column in table.names:
-                only = pa.schema([table.field(column)])
-                return schema_of(only, exact=options.exact, raw_arrays=options.raw_arrays)
-        return {}
-
-    return fill_null_columns(schema, declared)

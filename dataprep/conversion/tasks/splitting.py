@@ -10,13 +10,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from dataprep.conversion.job import Job, Part
 from dataprep.encoding.features import SchemaConflictError
 from readers.errors import DataprepError
 from readers.inventory.listing import encode_name
 from readers.schema import Schema
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
 # The value of a column that a record doesn't have.
@@ -45,8 +45,8 @@ class Splitter:
     def of_name(self, name: str) -> int:
         return self.of_key(encode_name(name.removeprefix("./")))
 
-    def of_batch(self, batch: pa.Array | pa.RecordBatch) -> Any:
-        """A numpy array with the split of each row, or of each record."""
+    def of_batch(self, batch: pa.Array | pa.RecordBatch) -> np.ndarray:
+        """Return the place in `names` of the split of each row or record."""
         import numpy as np
         import pyarrow as pa
 
@@ -90,7 +90,7 @@ class SplitColumn:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def of_value(self, value: Any) -> str:
+    def of_value(self, value: object) -> str:
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -104,8 +104,8 @@ class SplitColumn:
             )
         return str(value)
 
-    def of_output(self, output: Mapping[str, Any] | bytes, own: Any, given: bytes | None) -> str:
-        """The record's value, or else its input's: `own`, or that in the record `given`."""
+    def of_output(self, output: Mapping[str, Any] | bytes, own: object, given: bytes | None) -> str:
+        """Return a record's split, or else its input's: `own`, or that of the record `given`."""
         value = self._in_record(output) if isinstance(output, bytes) else output.get(self.name, own)
         if value is ABSENT:
             value = self._in_record(given) if own is ABSENT and given is not None else own
@@ -113,8 +113,8 @@ class SplitColumn:
             raise self._missing(self._features(output) if isinstance(output, bytes) else output)
         return self.of_value(value)
 
-    def of_table(self, table: Any) -> list[str]:
-        """An error about one row has that row's index as `row`."""
+    def of_table(self, table: pa.RecordBatch | pa.Table) -> list[str]:
+        """Return each row's split. A `RowError` names the row at fault."""
         from readers.examples.errors import RowError
 
         if self.name not in table.schema.names:
@@ -158,12 +158,10 @@ class SplitColumn:
         )
 
 
-def split_names(job: Job, parts: Iterable[Part]) -> list[str | None]:
-    """The job's splits: those known beforehand, then those that the parts turned out to have."""
-    found = sorted({part.shard.split for part in parts if part.shard.split})
-    names = list(dict.fromkeys([*filter(None, job.splits), *found]))
-    if job.options.split_by:
-        SplitColumn(job.options.split_by).check_count(names)
+def check_split_names(names: Sequence[str], split_by: str | None) -> None:
+    """Refuse too many splits, and two whose names differ only in case."""
+    if split_by:
+        SplitColumn(split_by).check_count(names)
     folded: dict[str, str] = {}
     for name in names:
         if folded.setdefault(name.lower(), name) != name:
@@ -171,11 +169,10 @@ def split_names(job: Job, parts: Iterable[Part]) -> list[str | None]:
                 f"The splits {folded[name.lower()]!r} and {name!r} differ only in case, which "
                 "not every file system tells apart. Have a hook give one of them."
             )
-    return [*names] or [None]
 
 
 def decode_feature(records: pa.Array, name: str, schema: Schema | None) -> pa.RecordBatch:
-    """The feature as a column, or all features if there is none of that name."""
+    """Decode the feature as a column, or all features if there is none of that name."""
     from readers.examples import decode_batch, infer_schema
 
     schema = infer_schema(records) if schema is None else schema

@@ -13,21 +13,26 @@ from typing import IO
 import pyarrow as pa
 
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
+from dataprep.conversion.tasks.conversion import Conversion
+from dataprep.conversion.tasks.inputs import numbered
 from dataprep.conversion.tasks.rejection import after_crash
-from dataprep.conversion.tasks.task import convert_batches
+from dataprep.conversion.tasks.rows import add_rows
 from dataprep.runtime.processes import Call, Worker
 from dataprep.runtime.supervisor import run_task
 from dataprep.runtime.worker import dumps
 
 
 def convert_here(job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch]) -> TaskResult:
-    return convert_batches(job, task, batches, f"partition {task.number}")
+    """Convert the rows in this process."""
+    with Conversion(job, task) as conversion:
+        add_rows(conversion, numbered(batches, f"partition {task.number}", 0, 0), has_classes=False)
+        return conversion.finish()
 
 
 def convert_in_worker(
     job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch], worker: Worker, file: IO[bytes]
 ) -> TaskResult:
-    """`file` is an empty temporary file with a name."""
+    """Copy the rows to `file`, an empty temporary file with a name, and convert them there."""
     batches = iter(batches)
     if (first := next(batches, None)) is None:
         return convert_here(job, task, [])

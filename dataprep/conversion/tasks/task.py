@@ -1,195 +1,140 @@
-"""The task function, which both engines run: it reads the inputs and gives them to the hook."""
+"""The functions that both engines run: convert a task, or check one that an earlier run left."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, cast
+import pickle
+from array import array
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
-from dataprep.conversion.job import ConvertTask, Job, TaskResult
-from dataprep.conversion.planning import FILES_PER_BATCH
+from dataprep.conversion.job import Content, ConvertTask, Job, TaskResult
+from dataprep.conversion.parts import write_side_file
 from dataprep.conversion.tasks.conversion import Conversion
-from dataprep.conversion.tasks.inputs import (
-    FileBatch,
-    RowBatch,
-    by_split,
-    numbered,
-    read_ranges,
-    resized,
-)
-from dataprep.conversion.tasks.splitting import ABSENT, MissingSplitError
-from dataprep.conversion.tasks.stream import Input, Stream, add_streams
+from dataprep.history.ledger import REJECTED, InputRun, Page, PageColumns
 from dataprep.history.log import InputLog
-from readers.base import Task
-from readers.errors import DataprepError
-from readers.files.base import file_row
-from readers.inventory.loader import Loader
-from readers.inventory.samples import Item, Sample
+from dataprep.hooks import usage
+from dataprep.hooks.loading import HookFile
+from readers.io import storage
+from readers.schema import schema_to_json
 
-if TYPE_CHECKING:
-    import pyarrow as pa
+# A hook may open a file for each input, so only this many are repeated in every task's result.
+_USAGE_REPEATED = 256
 
-_BYTES_PER_BATCH = 64 << 20
-
-
-def convert_task(job: Job, task: ConvertTask, log: InputLog | None = None) -> TaskResult:
-    with Conversion(job, task, log or InputLog()) as conversion:
-        if job.loader is not None:
-            with contextlib.closing(job.loader()) as loader:
-                _add_files(conversion, cast("list[Item]", task.content), loader)
-            return conversion.finish(list(job.labels) or None)
-        assert job.reader is not None
-        classes = job.reader.metadata.class_names
-        _add_rows(conversion, read_ranges(job, cast("list[Task]", task.content)), bool(classes))
-        return conversion.finish(classes)
+_recorders: dict[str, usage.Recorder] = {}
 
 
-def convert_batches(
-    job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch], source: str
-) -> TaskResult:
-    """A task whose rows come from elsewhere than a reader, as a DataFrame's partition does."""
-    with Conversion(job, task, InputLog()) as conversion:
-        _add_rows(conversion, numbered(batches, source, 0, 0), has_classes=False)
-        return conversion.finish()
+class InputIdentities(NamedTuple):
+    """How a page knows its inputs. The fields are those of `Page` and `PageColumns`."""
+
+    runs: list[InputRun]
+    names: list[str]
+    digests: array[int]
+    stamps: array[int]
+    contexts: array[int]
 
 
-def _add_files(conversion: Conversion, items: list[Item], loader: Loader) -> None:
-    form = conversion.load_hook("samples" if isinstance(items[0], Sample) else "files")
-    annotated = _takes_annotations(conversion, getattr(items[0], "rows", None) is not None)
-    if form == "stream":
-        add_streams(conversion, _file_streams(conversion, items, loader, annotated))
-    elif form == "batch":
-        from dataprep.conversion.tasks.batches import add_batch
+class Feed(Protocol[Content]):
+    """The workers' side of a source. It must pickle."""
 
-        for batch in _file_batches(conversion, items, loader):
-            add_batch(conversion, batch, has_classes=bool(conversion.job.labels))
-    else:
-        labels = conversion.job.labels
-        for number, item in enumerate(items):
-            if (file := conversion.load(number, item, loader)) is not None:
-                arguments = file.arguments() if form else (file_row(item, file.data, labels),)
-                keywords = {"annotations": getattr(item, "rows", None)} if annotated else {}
-                conversion.add_input(number, item.name, arguments, file.split, keywords)
+    def convert(self, conversion: Conversion, content: Content) -> TaskResult:
+        """Give a task's inputs to `conversion`, and finish it."""
+
+    def identify(self, content: Content, log: InputLog) -> InputIdentities:
+        """Describe the inputs that were just converted, for the ledger."""
+
+    def find_change(self, content: Content, page: Page) -> str | None:
+        """Return the name of the first input that is not as `page` recorded it, if any."""
+
+    def select(self, content: Content, numbers: list[int]) -> Content:
+        """Return only the inputs with these rising numbers."""
 
 
-def _takes_annotations(conversion: Conversion, are_given: bool) -> bool:
-    """Refuse annotations that the hook can't get, and a hook that needs some and gets none."""
-    if (hook := conversion.hook) is None:
-        return False
-    if are_given and hook.annotations is None and hook.form != "batch":
-        raise DataprepError(
-            f"{hook.name} can't get the rows of --annotations. Give it a parameter named "
-            "annotations, or leave the option out."
-        )
-    if not are_given and hook.annotations and hook.annotations.default is inspect.Parameter.empty:
-        raise DataprepError(f"{hook.name} takes annotations. Name their file with --annotations.")
-    return are_given and hook.annotations is not None
+class TaskSetup(NamedTuple):
+    """What the converting tasks share. `named` is the job's `Recipe.named`.
+
+    In a worker, what the hook uses is recorded from before the hook is unpickled, since that may
+    import the hook's module, and the module may read files.
+    """
+
+    job: Job
+    feed: Feed
+    named: Mapping[str, str]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        import cloudpickle
+
+        if (hook := self.job.hook) is None:
+            return TaskSetup, tuple(self)
+        home = storage.parent(hook.bundle.path) if isinstance(hook, HookFile) else None
+        return _arrive, (self.job.folder, home, cloudpickle.dumps(tuple(self)))
 
 
-def _batch_labels(conversion: Conversion) -> Mapping[str, int]:
-    """The hook's `class_names` number the class folders, unless they are other names for them."""
-    folders = conversion.job.labels
-    names = (conversion.hook and conversion.hook.class_names) or []
-    if folders.keys().isdisjoint(names):
-        return folders
-    if missing := [name for name in folders if name not in names]:
-        raise DataprepError(f"The hook's class_names lack the class {missing[0]!r}. Add it.")
-    return {name: label for label, name in enumerate(names)}
+def _arrive(job_folder: str, home: str | None, pickled: bytes) -> TaskSetup:
+    if job_folder not in _recorders:
+        while _recorders:
+            _recorders.popitem()[1].stop()
+        _recorders[job_folder] = usage.start(home, all_modules=True)
+    return TaskSetup(*pickle.loads(pickled))
 
 
-def _file_batches(conversion: Conversion, items: list[Item], loader: Loader) -> Iterator[FileBatch]:
-    labels, size = _batch_labels(conversion), conversion.job.options.batch_size
-    waiting: dict[Any, FileBatch] = {}
-    count = total_bytes = 0
-    for number, item in enumerate(items):
-        if (file := conversion.load(number, item, loader)) is not None:
-            split = None if file.split is ABSENT else file.split
-            batch = waiting.setdefault(split, FileBatch([], [], split))
-            batch.files.append(file)
-            batch.rows.append(file_row(item, file.data, labels))
-        count, total_bytes = count + 1, total_bytes + item.size
-        is_large = size is None and total_bytes >= _BYTES_PER_BATCH
-        if is_large or count == (size or FILES_PER_BATCH) or number == len(items) - 1:
-            yield from waiting.values()
-            waiting, count, total_bytes = {}, 0, 0
+def run_task(setup: TaskSetup, task: ConvertTask) -> TaskResult:
+    """Convert a task's inputs, and write its page of the ledger and then its note."""
+    job, feed, named = setup
+    with Conversion(job, task) as conversion:
+        result = feed.convert(conversion, task.content)
+    page = _make_page(feed.identify(task.content, conversion.log), conversion.log, result)
+    result.side_files.append(file := write_side_file(job, task.name, [page.to_bytes()]))
+    result.page, result.stamp, result.context = file.name, task.stamp, task.context
+    if job.hook is not None:
+        result.usage = {**named, **_recorders[job.folder].collect(_USAGE_REPEATED)}
+    result.save(job.folder)
+    return result
 
 
-def _file_streams(
-    conversion: Conversion, items: list[Item], loader: Loader, annotated: bool
-) -> list[Stream]:
-    def read(numbers: list[int], start: int, end: int) -> Iterator[Input]:
-        rejected = set(conversion.log.rejections)
-        for number in numbers:
-            is_wanted = start <= number < end and number not in rejected
-            if is_wanted and (file := conversion.load(number, items[number], loader)):
-                arguments = file.arguments()
-                value = arguments if len(arguments) > 1 else arguments[0]
-                yield number, file.item.name, value, file.split
-
-    splits: dict[Any, list[int]] = {}
-    for number, item in enumerate(items):
-        splits.setdefault(conversion.split_of(item), []).append(number)
-    return [
-        Stream(
-            functools.partial(read, numbers),
-            split,
-            {"annotations": {items[n].name: getattr(items[n], "rows", None) for n in numbers}}
-            if annotated
-            else {},
-        )
-        for split, numbers in splits.items()
-    ]
+def _make_page(inputs: InputIdentities, log: InputLog, result: TaskResult) -> Page:
+    states = array("B", bytes(sum(run.inputs for run in inputs.runs)))
+    for number in log.rejections:
+        states[number] = REJECTED
+    columns = PageColumns(
+        *(states, inputs.names, inputs.digests, inputs.stamps, inputs.contexts),
+        {split or "": first for split, first in log.first.items()},
+        {split or "": hashes for split, hashes in log.hashes.items()},
+        {split or "": groups for split, groups in log.groups.items()},
+    )
+    return Page(
+        runs=inputs.runs,
+        records={split: len(first) for split, first in columns.first.items()},
+        converted=result.converted,
+        dropped=result.dropped,
+        rejected=len(result.rejected),
+        grouped=any(columns.groups.values()),
+        schema=schema_to_json(result.schema),
+        opaque=result.opaque,
+        narrowed=result.narrowed,
+        packed=columns.pack(),
+    )
 
 
-def _add_rows(conversion: Conversion, batches: Iterator[RowBatch], has_classes: bool) -> None:
-    if (first := next(batches, None)) is None:
-        return
-    form = conversion.load_hook("records" if first.are_records else "rows")
-    _takes_annotations(conversion, False)
-    size = conversion.job.options.batch_size if form == "batch" else None
-    batches = by_split(resized(itertools.chain([first], batches), size), conversion.splitter)
-    if form == "stream":
-        _add_row_streams(conversion, batches)
-    elif form == "data":
-        for batch in batches:
-            for number, name, value, split in conversion.each_row(batch):
-                conversion.add_input(number, name, (value,), split)
-    else:
-        from dataprep.conversion.tasks.batches import add_batch
+class Recheck(NamedTuple):
+    """Whether an earlier run's result still holds, and the first of its inputs that changed."""
 
-        for batch in batches:
-            add_batch(conversion, batch, has_classes=has_classes)
+    holds: bool
+    changed: str | None = None
 
 
-def _add_row_streams(conversion: Conversion, batches: Iterable[RowBatch]) -> None:
-    """The batches are held only if they may be needed twice, or out of order."""
-
-    def read(mine: Iterable[RowBatch], start: int, end: int) -> Iterator[Input]:
-        for batch in mine:
-            first, last = batch.numbers.searchsorted([start, end])
-            if first < last:
-                yield from conversion.each_row(batch[first:last])
-
-    def streams(batches: Iterable[RowBatch]) -> list[Stream]:
-        splits: dict[Any, list[RowBatch]] = {}
-        for batch in batches:
-            splits.setdefault(batch.split or conversion.unsplit, []).append(batch)
-        return [Stream(functools.partial(read, mine), split) for split, mine in splits.items()]
-
-    job = conversion.job
-    if job.splits == [None] and not (conversion.policy.skips or job.options.split_by):
-        add_streams(conversion, [Stream(functools.partial(read, batches), None)])
-        return
-    batches = list(batches)
-    try:
-        add_streams(conversion, streams(batches))
-    except MissingSplitError:
-        from dataprep.conversion.tasks.batches import divided
-
-        if job.options.split_by not in batches[0].table().schema.names:
-            raise
-        conversion.restart()
-        add_streams(conversion, streams(part for b in batches for part in divided(conversion, b)))
+def check_task(setup: TaskSetup, task: ConvertTask) -> Recheck:
+    """Check that the task's inputs are as they were, and that those which failed still fail."""
+    (job, feed, _), earlier = setup, task.earlier
+    assert earlier is not None and earlier.page is not None
+    if task.context != earlier.context:
+        return Recheck(False, "the source's classes or types")
+    page = Page.from_bytes(storage.read_bytes(storage.join(job.folder, earlier.page)))
+    is_stamped = task.stamp and task.stamp == earlier.stamp
+    if not is_stamped and (changed := feed.find_change(task.content, page)):
+        return Recheck(False, changed)
+    if not earlier.rejected:
+        return Recheck(True)
+    failed = [number for number, state in enumerate(page.columns().states) if state == REJECTED]
+    with Conversion(job, task) as conversion:
+        result = feed.convert(conversion, feed.select(task.content, failed))
+    return Recheck(len(result.rejected) == len(failed))

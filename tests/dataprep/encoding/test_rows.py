@@ -115,7 +115,8 @@ def test_two_values_cannot_share_a_name():
 
 def test_a_worker_that_encodes_dicts_imports_nothing_heavy():
     script = (
-        "import sys, dataprep.conversion.tasks.task, dataprep.encoding.rows as t;"
+        "import sys, dataprep.conversion.tasks.files, dataprep.conversion.stages.packing;"
+        "import dataprep.encoding.rows as t;"
         "t.RowEncoder().encode({'a': b'1', 'b': [1.5], 'c': 300});"
         "print(*{'numpy', 'pyarrow', 'tensorflow', 'fsspec'} & set(sys.modules))"
     )

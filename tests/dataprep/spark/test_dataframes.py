@@ -205,22 +205,16 @@ def test_writes_append_or_overwrite_and_a_failed_one_changes_nothing(spark, tmp_
         write(spark.range(1), "append", record_per_file=3)
 
 
-def test_only_the_accepted_attempt_is_committed(tmp_path):
-    from dataprep.conversion.job import ConvertTask
-    from dataprep.conversion.tasks import spool
-    from dataprep.options import ConvertOptions
-    from dataprep.runtime.engines import start_engine
-    from dataprep.spark.publishing import publish
+def test_only_the_accepted_attempt_is_committed(spark, tmp_path, monkeypatch):
+    from dataprep.spark import dataframe
 
-    def convert(job):
-        accepted, _speculative = (
-            spool.convert_here(job, ConvertTask(0, 0, []), [pa.record_batch({"id": ids})])
-            for ids in ([3, 4], [5, 6])
-        )
-        return [accepted]
+    def twice(frame, convert):
+        accepted, _speculative = (convert([pa.record_batch({"id": x})]) for x in ([3, 4], [5, 6]))
+        yield 0, accepted
 
-    with start_engine("local", 1, None) as engine:
-        publish(str(tmp_path), ConvertOptions.parse(), None, None, convert, engine, lambda _: None)
+    monkeypatch.setattr(dataframe, "map_frame", twice)
+    monkeypatch.setattr(dataframe, "partition_number", lambda: 0)
+    dataprep.convert(spark.range(1), tmp_path)
     assert ids_of(tmp_path) == [3, 4]
 
 

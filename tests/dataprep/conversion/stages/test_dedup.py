@@ -37,13 +37,13 @@ def ids_of(dataset, split=None):
 def test_the_first_of_each_value_stays_with_far_more_keys_than_memory(
     parquet, out, keys, monkeypatch
 ):
-    sizes, sort = [], dedup.sort_entries
-    monkeypatch.setattr(dedup, "sort_entries", lambda e: (sizes.append(e.nbytes), sort(e)))
+    sizes, sort = [], dedup._separate
+    monkeypatch.setattr(dedup, "_separate", lambda e: sizes.append(len(e)) or sort(e))
     table = parquet({"id": range(len(keys)), "key": keys})
     result = dataprep.convert(table, out, dedup="key", hook=lambda row: row, **TINY)
     assert ids_of(out) == firsts(keys)
     assert (result.converted, result.records + result.duplicates) == (len(keys), len(keys))
-    assert max(sizes) <= 2 * 64 * 76
+    assert max(sizes) <= 2 * 64
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_key_that_is_missing_or_rounded_is_refused(parquet, out):
 def test_kills_in_the_midst_of_it_change_nothing(parquet, tmp_path, out):
     keys = keys_of(12_000, 7000)
     table = parquet({"id": range(len(keys)), "key": keys})
-    options = ("--dedup", "key", "--shuffle-memory", 152 * 500, "--workers", 1, "--no-sync")
+    options = ("--dedup", "key", "--shuffle-memory", 156 * 500, "--workers", 1, "--no-sync")
     commands.succeed("convert", table, tmp_path / "undisturbed", *options)
     assert ids_of(tmp_path / "undisturbed") == firsts(keys)
 
@@ -149,6 +149,6 @@ def test_kills_in_the_midst_of_it_change_nothing(parquet, tmp_path, out):
         assert any(out.glob(notes)) and not (out / "manifest.json").exists()
 
     kill_after("keys")
-    kill_after("merge")
+    kill_after("compare")
     commands.succeed("convert", table, out, *options)
     assert tree(out / "data") == tree(tmp_path / "undisturbed" / "data")

@@ -123,7 +123,7 @@ def test_a_container_is_never_one_record_unless_asked(save, out, name, data):
 
 @pytest.mark.parametrize(
     "files",
-    [{"t.jsonl.zst": zstd(LINES)}, {"t/a.json.gz": gzip.compress(LINES)}, {"t/a.json": LINES}],
+    [{"t/a.json.gz": gzip.compress(LINES)}, {"t/a.json": LINES}],
     ids=lambda files: next(iter(files)),
 )
 def test_a_hook_for_files_still_gets_whole_files(save, out, files):

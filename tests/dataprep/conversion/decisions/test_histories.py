@@ -15,7 +15,7 @@ import pytest
 def test_random_histories_equal_the_model(arguments):
     command = [sys.executable, "-m", "tests.histories", *arguments]
     done = subprocess.run(
-        command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=250
+        command, cwd=Path(__file__).parents[4], capture_output=True, text=True, timeout=250
     )
     assert done.returncode == 0, done.stdout + done.stderr
     counts = json.loads(done.stdout)

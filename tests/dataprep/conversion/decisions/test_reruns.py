@@ -16,7 +16,7 @@ from tests import commands
 from tests.archives import write_tar
 from tests.stored import examples_of, manifest_of, read_all, records_of, tree
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 PETS = {f"{kind}/{n}.jpg": f"{kind}{n}" for kind in ("cat", "dog") for n in range(20)}
 LABELLING = """
     {}

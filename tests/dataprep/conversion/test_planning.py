@@ -1,19 +1,14 @@
-import collections
 import itertools
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dataprep.conversion import planning
-from dataprep.conversion.job import Part
-from dataprep.conversion.stages import shuffling
 from dataprep.conversion.tasks.splitting import Splitter
 from dataprep.options import ConvertOptions
 from readers import DataprepError, Task
-from readers.datasets.manifest import Shard
 from readers.options import parse_size
 
 options = st.builds(
@@ -59,42 +54,6 @@ def test_ranges_are_regrouped_exactly(shards, step):
     groups = [records(group) for group in planning.cut_ranges(ranges, step)]
     assert list(itertools.chain(*groups)) == records(ranges)
     assert {len(group) for group in groups[:-1]} <= {step}
-
-
-@given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 9000))), options)
-def test_shards_take_each_record_once_within_their_limits(sizes, options):
-    parts = [Part(Shard(str(i), count, size, 0), size) for i, (count, size) in enumerate(sizes)]
-    plans = list(planning.plan_shards(parts, options))
-    taken = [[(s.part, i) for s in plan for i in range(s.start, s.end)] for plan in plans]
-    assert list(itertools.chain(*taken)) == [(p, i) for p in parts for i in range(p.shard.records)]
-    if options.records_per_file:
-        assert {len(shard) for shard in taken[:-1]} <= {options.records_per_file}
-    else:
-        for plan in plans:
-            assert len(plan) == 1 or sum(s.part.shard.size for s in plan) <= options.shard_size
-
-
-def test_every_permutation_is_as_likely_when_memory_holds_two_records():
-    def shuffled(seed):
-        contents, names = {}, itertools.count()
-
-        def run_of(records, key):
-            part = Part(Shard(str(next(names)), len(records), 1, 0), len(records))
-            contents[part] = np.random.default_rng([seed, *key]).permutation(records).tolist()
-            return part
-
-        def run(tasks, _):
-            read = [([r for p, a, b in t.slices for r in contents[p][a:b]], t.seed) for t in tasks]
-            assert all(len(records) <= 2 for records, _ in read)
-            return [[run_of(records, key)] for records, key in read]
-
-        runs = [run_of([0, 1], (0, 0, 0)), run_of([2, 3], (0, 0, 1))]
-        return tuple(r for part in shuffling.shuffle(runs, seed, 0, 2, run) for r in contents[part])
-
-    counts = collections.Counter(map(shuffled, range(2400)))
-    assert set(counts) == set(itertools.permutations(range(4)))
-    # Chi-squared with 23 degrees of freedom is over 50 once in a thousand times.
-    assert sum((count - 100) ** 2 / 100 for count in counts.values()) < 50
 
 
 def test_the_sides_of_keys_never_change():

@@ -18,7 +18,7 @@ from tests.archives import write_tar
 from tests.odps.projects import server  # noqa: F401
 from tests.stored import examples_of, manifest_of, read_all, records_of, tree
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 LOGGING = """
     def prepare_data(file, name):
         with open(f"{HERE}/calls", "a") as calls:

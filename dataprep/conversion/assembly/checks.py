@@ -1,0 +1,105 @@
+"""Refuses, before the stages run, converted records that must not become the dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from typing import NamedTuple
+
+from dataprep.conversion.assembly.kept import count_kept
+from dataprep.conversion.decisions.decision import Decision
+from dataprep.conversion.job import Converted, Job
+from dataprep.conversion.publishing import appending
+from dataprep.conversion.publishing.staging import FutileError
+from dataprep.conversion.runner import TaskRunner
+from dataprep.conversion.sources.base import ListedSource
+from dataprep.conversion.tasks.labels import check_labels
+from dataprep.conversion.tasks.rejection import check_rejected
+from dataprep.conversion.tasks.splitting import check_split_names
+from readers.errors import DataprepError
+from readers.schema import Schema
+from readers.wording import counted
+
+
+class RecordTypes(NamedTuple):
+    """The features and class names of the new records, and of those that an update keeps."""
+
+    schema: Schema | None
+    class_names: list[str] | None
+
+
+def check_fruitful(converted: Converted, decision: Decision, runner: TaskRunner) -> None:
+    """Refuse too many rejected inputs, and a job that would replace records by none."""
+    staging, options, inputs = runner.staging, runner.job.options, converted.inputs
+    check_rejected(converted.rejected, options)
+    if decision.unchanged or converted.converted or converted.parts:
+        return
+    if converted.rejected:
+        first = converted.rejected[0]["error"]
+        raise DataprepError(f"Every input was rejected or dropped. The first: {first}")
+    if (inputs or options.update) and not options.append and staging.holds_records():
+        cause = (
+            f"The hook gave no record for {counted(inputs, 'input')}: does it return one?"
+            if inputs
+            else "The source is empty."
+        )
+        raise FutileError(
+            f"{cause} The dataset in {staging.output} stays as it is. To have an empty one "
+            "there, delete it first."
+        )
+
+
+def check_records(converted: Converted, decision: Decision, runner: TaskRunner) -> RecordTypes:
+    """Check the records against the options and against the dataset, and return their types."""
+    job, base, output = runner.job, runner.staging.base, runner.staging.output
+    totals = count_kept(decision)
+    totals.add(converted)
+    class_names = totals.class_names if job.hook else decision.listed.class_names
+    class_names = class_names or list(job.options.classes or ()) or None
+    _check_features(totals.schema or {}, job)
+    schema = None if totals.opaque else totals.schema
+    if schema is not None and job.options.classes:
+        check_labels(schema)
+    if schema is not None and job.hook and not all(feature.kind for feature in schema.values()):
+        schema = _fill_null_columns(schema, decision.listed, job)
+    shards = [part.shard for part in converted.parts]
+    kept = decision.kept.manifest.shards if decision.kept else []
+    splits = list(filter(None, job.order_splits(kept + shards)))
+    check_split_names(splits, job.options.split_by)
+    if base and base.shards and shards:
+        appending.check_records(output, base, schema, class_names)
+    if base and (shards or splits):
+        appending.check_splits(output, base, splits)
+    return RecordTypes(schema, class_names)
+
+
+def _check_features(schema: Schema, job: Job) -> None:
+    for name in job.options.exact if schema else ():
+        if not any(f"{feature}.".startswith(f"{name}.") for feature in schema):
+            raise DataprepError(f"--exact names {name!r}, which no record has. Check the name.")
+    for name, feature in schema.items():
+        if feature.shape.count(None) > 1:
+            logging.getLogger("dataprep").warning(
+                "%r has arrays of differing shapes, and is stored flat. To rebuild them, "
+                "store each one's shape as another feature.",
+                name,
+            )
+
+
+def _fill_null_columns(schema: Schema, listed: ListedSource, job: Job) -> Schema:
+    """Give the features for which a hook had only nulls the types that the source declares."""
+    import pyarrow as pa
+
+    from dataprep.encoding.columns import schema_of
+    from dataprep.encoding.declared import fill_null_columns
+
+    table, options = listed.table_schema(), job.options
+
+    def declared(column: str) -> Schema:
+        with contextlib.suppress(DataprepError):
+            if table is not None and column in table.names:
+                only = pa.schema([table.field(column)])
+                return schema_of(only, exact=options.exact, raw_arrays=options.raw_arrays)
+        return {}
+
+    return fill_null_columns(schema, declared)

@@ -1,0 +1,104 @@
+"""Tells, once an append has run its tasks, whether it only repeats what the dataset has.
+
+The records themselves are compared where the inputs can't tell: for a DataFrame, for a conversion
+that kept no ledger, and for inputs that a changed hook has had before.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from dataprep.conversion.decisions.decision import Decision
+from dataprep.conversion.job import Converted, Job
+from dataprep.conversion.parts import open_shard
+from dataprep.conversion.publishing.appending import read_rejections
+from dataprep.conversion.publishing.staging import FutileError
+from dataprep.conversion.request import Request
+from dataprep.conversion.runner import TaskRunner
+from dataprep.conversion.sources.base import Source
+from dataprep.history.log import record_hashes
+from readers.datasets.manifest import Shard
+from readers.wording import counted
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Repeat(NamedTuple):
+    """Whether the dataset has the new records already, and their digest if one was taken."""
+
+    is_known: bool
+    digest: str | None = None
+
+
+def find_repeat(
+    converted: Converted, request: Request, source: Source, decision: Decision, runner: TaskRunner
+) -> Repeat:
+    """Compare what an append converted with its dataset. No other job is a repeat."""
+    if (base := runner.staging.base) is None:
+        return Repeat(False)
+    output, parts = request.output, [part.shard for part in converted.parts]
+    if decision.unchanged and len(converted.rejected) == converted.inputs:
+        listed = {tuple(entry.items()) for entry in read_rejections(output, base)}
+        if all(tuple(entry.items()) in listed for entry in converted.rejected):
+            return Repeat(True)
+    if request.options.dedup or not (records := _count(parts)):
+        return Repeat(False)
+    if decision.is_second_pass and (stored := _count_stored(runner, parts, base.shards)):
+        if stored < records:
+            raise FutileError(
+                f"{output} has had these inputs with another hook or other options, and "
+                f"{stored:,} of the {counted(records, 'record')} would be repeated. "
+                "Give --update to replace the old records, or name only new inputs."
+            )
+        return Repeat(True)
+    digest = None
+    for entry, shards in zip(base.conversions, base.shards_by_conversion(), strict=True):
+        if records == _count(shards) and not (source.is_repeatable and "ledger" in entry):
+            digest = digest or _digest(runner, runner.job.folder, parts)
+            # The manifest keeps each digest, so that none is taken twice.
+            entry["digest"] = entry.get("digest") or _digest(runner, output, shards)
+            if entry["digest"] == digest and request.allow_repeat:
+                logging.getLogger("dataprep").warning(
+                    "%s has these very records already, and gets them again.", output
+                )
+            if entry["digest"] == digest:
+                return Repeat(not request.allow_repeat, digest)
+    return Repeat(False, digest)
+
+
+def _count(shards: list[Shard]) -> int:
+    return sum(shard.records for shard in shards)
+
+
+def _count_stored(runner: TaskRunner, parts: list[Shard], shards: list[Shard]) -> int:
+    """Count the records in the job's `parts` that the dataset's `shards` have too."""
+    import numpy as np
+
+    hashes = np.concatenate(list(_hash_shards(runner, runner.job.folder, parts)))
+    new, counts = np.unique(hashes, return_counts=True)
+    is_stored = np.zeros(len(new), bool)
+    for old in _hash_shards(runner, runner.staging.output, shards):
+        places = new.searchsorted(old) % len(new)
+        is_stored[places[new[places] == old]] = True
+    return int(counts[is_stored].sum())
+
+
+def _digest(runner: TaskRunner, folder: str, shards: list[Shard]) -> str:
+    """Return a digest of the records that doesn't depend on their order."""
+    return f"{sum(int(one.sum()) for one in _hash_shards(runner, folder, shards)) % 2**64:016x}"
+
+
+def _hash_shards(runner: TaskRunner, folder: str, shards: list[Shard]) -> Iterator[np.ndarray]:
+    where = replace(runner.job, folder=folder, hook=None)
+    return (hashes for _, hashes in runner.engine.run(_hash_shard, where, shards))
+
+
+def _hash_shard(job: Job, shard: Shard) -> np.ndarray:
+    import numpy as np
+
+    batches = open_shard(job, shard).read(0, shard.records)
+    return np.fromiter((one for batch in batches for one in record_hashes(batch)), np.uint64)

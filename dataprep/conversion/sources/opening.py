@@ -1,0 +1,55 @@
+"""Opens what the user named. This is the one place that asks which kind of reader it is."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dataprep.conversion.request import Request
+from dataprep.conversion.sources.base import Source
+from dataprep.conversion.sources.files import FileSource
+from dataprep.conversion.sources.ranges import DatasetSource, RangeSource, TableFiles, TableSource
+from dataprep.conversion.sources.reading import ReaderSource
+from readers import registry
+from readers.datasets.dataset import DatasetReader
+from readers.files.base import FileReader
+from readers.io import storage
+from readers.io.sources import source_list
+
+_SOURCES: dict[type, type[ReaderSource]] = {
+    FileReader: FileSource,
+    TableFiles: TableSource,
+    DatasetReader: DatasetSource,
+    object: RangeSource,
+}
+
+
+def open_source(
+    given: registry.Source, reader_options: Mapping[str, Any], request: Request
+) -> Source:
+    """Open and fingerprint a path, glob or URL, a list of those, or a reader."""
+    takes_files = request.hook and request.hook.takes_files(request.options)
+    opener = registry.open_for_file_hook if takes_files else registry.open_reader
+    reader = opener(given, **reader_options)
+    is_callers = hasattr(given, "read_records")
+    if request.options.limit and reader is not given:  # The caller's may be read again.
+        reader.expect_at_most(request.options.limit)
+    return _source_type(reader)(reader, request, reader_options, is_callers=is_callers)
+
+
+def name_sources(given: registry.Source) -> list[str]:
+    """Return the names of what the user gave, with files by their whole paths."""
+    if hasattr(given, "read_records"):
+        return _source_type(given).name_reader(given)
+    return [
+        storage.normalize(one)
+        if "://" not in one and (glob.has_magic(one) or os.path.exists(os.path.expanduser(one)))
+        else one.rstrip("/")
+        for one in source_list(given)
+    ]
+
+
+def _source_type(reader: object) -> type[ReaderSource]:
+    return next(source for kind, source in _SOURCES.items() if isinstance(reader, kind))

@@ -1,0 +1,71 @@
+"""What all sources that are readers share: their fingerprints, and where the output may lie."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from dataprep.conversion.request import Request
+from dataprep.conversion.sources import places
+from dataprep.conversion.sources.base import ChooseUnread, ListedSource, Workspace
+from readers import registry
+from readers.base import Reader, Unit, digest
+
+R = TypeVar("R", bound=Reader)
+
+
+class ReaderSource(Generic[R]):
+    """A `Source` whose units are the reader's `source_units`.
+
+    `is_callers` says that the caller opened the reader, with options that we don't see.
+    """
+
+    is_repeatable = True
+    input_kinds: Sequence[str]
+
+    def __init__(
+        self, reader: R, request: Request, reader_options: Mapping[str, Any], *, is_callers: bool
+    ) -> None:
+        self.reader, self.request, self.is_callers = reader, request, is_callers
+        self.check_places()
+        self.scope = self.make_scope(reader_options)
+        units = reader.source_units()
+        # A plugin's fingerprint may say no more than how its own source changed.
+        if type(reader).source_units is Reader.source_units:
+            units = _restamp(units, lambda stamp: [request.scope, stamp])
+        if is_callers:
+            own = reader.fingerprint()
+            units = _restamp(units, lambda stamp: [stamp, own])
+        self.units: Mapping[str, Unit] = {unit.name: unit for unit in units}
+        places.check_distinct(self.units)
+
+    @staticmethod
+    def name_reader(reader: R) -> list[str]:
+        """Return the names of the sources behind a reader that the caller opened."""
+        return [f"a {type(reader).__qualname__}"]
+
+    def check_places(self) -> None:
+        """Refuse an output that would be read back in."""
+
+    def make_scope(self, reader_options: Mapping[str, Any]) -> str:
+        return self.request.scope
+
+    def describe(self) -> str:
+        return registry.read_as(self.reader)
+
+    def count_skipped(self) -> Mapping[str, int]:
+        return self.reader.skipped
+
+    @abstractmethod
+    def list_inputs(
+        self,
+        workspace: Workspace,
+        known_classes: Sequence[str] = (),
+        choose_unread: ChooseUnread | None = None,
+    ) -> ListedSource: ...
+
+
+def _restamp(units: list[Unit], facts: Callable[[str], list[str]]) -> list[Unit]:
+    """Replace each stamp by a digest of `facts(stamp)`. An empty stamp stays empty."""
+    return [unit._replace(stamp=unit.stamp and digest(facts(unit.stamp))) for unit in units]

@@ -1,0 +1,191 @@
+"""Feeds the files of archives and folders to a hook: one by one, in batches or as a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dataprep.conversion.job import TaskResult
+from dataprep.conversion.planning import FILES_PER_BATCH
+from dataprep.conversion.tasks.conversion import Conversion
+from dataprep.conversion.tasks.inputs import File, FileBatch
+from dataprep.conversion.tasks.splitting import ABSENT
+from dataprep.conversion.tasks.stream import Input, Stream, add_streams
+from dataprep.conversion.tasks.task import InputIdentities
+from dataprep.history.ledger import InputRun, Page
+from dataprep.history.log import InputLog
+from dataprep.history.stamps import contexts_of, file_digests, stamps_of
+from readers.errors import DataprepError, UnreadableFileError
+from readers.files.base import file_row
+from readers.inventory.loader import Loader
+from readers.inventory.samples import Item, Sample
+
+_BYTES_PER_BATCH = 64 << 20
+
+
+class UnitShare(NamedTuple):
+    """So many neighbouring files of a task come from one unit. `archive` is the `Unit`'s."""
+
+    unit: str
+    inputs: int
+    archive: int
+
+
+class TaskFiles(NamedTuple):
+    """The content of a task: the places of its files or samples, and the units that they are in."""
+
+    items: Sequence[Item]
+    shares: Sequence[UnitShare] = ()
+
+    def runs(self) -> list[InputRun]:
+        return [InputRun(share.unit, share.inputs) for share in self.shares]
+
+    def stamps(self) -> array[int]:
+        stamps = array("Q")
+        for share in self.shares:
+            stamps += stamps_of(self.items[len(stamps) : len(stamps) + share.inputs], share.archive)
+        return stamps
+
+
+@dataclass(frozen=True)
+class FileFeed:
+    """The `Feed` of files.
+
+    Attributes:
+        labels: Each class folder's number, where the records or the hook's batches have a label.
+        named_folders: The names of the source folders, where those begin their files' names.
+    """
+
+    labels: Mapping[str, int]
+    named_folders: frozenset[str]
+
+    def convert(self, conversion: Conversion, content: TaskFiles) -> TaskResult:
+        with contextlib.closing(Loader()) as loader:
+            _FileTask(self, conversion, content.items, loader).run()
+        return conversion.finish(list(self.labels) or None)
+
+    def identify(self, content: TaskFiles, log: InputLog) -> InputIdentities:
+        items = content.items
+        digests = array("Q", map(log.digests.get, range(len(items)), itertools.repeat(0)))
+        names = [item.name for item in items]
+        return InputIdentities(content.runs(), names, digests, content.stamps(), contexts_of(items))
+
+    def find_change(self, content: TaskFiles, page: Page) -> str | None:
+        if page.runs != content.runs():
+            return content.shares[0].unit
+        old, contexts = page.columns(), contexts_of(content.items)
+        for number, (item, stamp) in enumerate(zip(content.items, content.stamps(), strict=True)):
+            if item.name != old.names[number]:
+                return old.names[number]
+            if contexts[number : number + 1] != old.contexts[number : number + 1] or (
+                stamp != old.stamps[number] and file_digests(None, [item])[0] != old.digests[number]
+            ):
+                return item.name
+        return None
+
+    def select(self, content: TaskFiles, numbers: list[int]) -> TaskFiles:
+        return TaskFiles([content.items[number] for number in numbers])
+
+
+class _FileTask(NamedTuple):
+    """One attempt at converting `items`."""
+
+    feed: FileFeed
+    conversion: Conversion
+    items: Sequence[Item]
+    loader: Loader
+
+    def run(self) -> None:
+        conversion, first, labels = self.conversion, self.items[0], self.feed.labels
+        form = conversion.load_hook("samples" if isinstance(first, Sample) else "files")
+        annotated = conversion.takes_annotations(are_given=first.rows is not None)
+        if form == "stream":
+            add_streams(conversion, self._streams(annotated))
+        elif form == "batch":
+            from dataprep.conversion.tasks.batches import add_batch
+
+            for batch in self._batches():
+                add_batch(conversion, batch, has_classes=bool(labels))
+        else:
+            for number, item in enumerate(self.items):
+                if (file := self._load(number, item)) is not None:
+                    arguments = file.arguments() if form else (file_row(item, file.data, labels),)
+                    keywords = {"annotations": item.rows} if annotated else {}
+                    conversion.add_input(number, item.name, arguments, file.split, keywords)
+
+    def _load(self, number: int, item: Item) -> File | None:
+        """Load a file or sample, or reject it and return None if it can't be read."""
+        conversion, loader = self.conversion, self.loader
+        try:
+            data = loader.load_sample(item) if isinstance(item, Sample) else loader.load(item)
+        except UnreadableFileError as error:
+            conversion.reject(number, item.name, error)
+            return None
+        conversion.log.loaded(number, data)
+        if not item.name.isascii():
+            conversion.output.encoder.name_letters.update(item.name)
+        return File(number, item, data, self._split_of(item))
+
+    def _split_of(self, item: Item) -> Any:
+        if (splitter := self.conversion.splitter) is None:
+            return item.split or self.conversion.unsplit
+        # A name gains its folder's once a second folder is given, and that must move no file.
+        folder, _, inside = item.name.partition("/")
+        name = inside if folder in self.feed.named_folders else item.name
+        return splitter.names[splitter.of_name(name)]
+
+    def _batch_labels(self) -> Mapping[str, int]:
+        """Give the class folders their numbers in the hook's `class_names`, if it has them."""
+        folders, hook = self.feed.labels, self.conversion.hook
+        names = (hook and hook.class_names) or []
+        if folders.keys().isdisjoint(names):
+            return folders
+        if missing := [name for name in folders if name not in names]:
+            raise DataprepError(f"The hook's class_names lack the class {missing[0]!r}. Add it.")
+        return {name: label for label, name in enumerate(names)}
+
+    def _batches(self) -> Iterator[FileBatch]:
+        labels, size = self._batch_labels(), self.conversion.job.options.batch_size
+        waiting: dict[str | None, FileBatch] = {}
+        count = total_bytes = 0
+        for number, item in enumerate(self.items):
+            if (file := self._load(number, item)) is not None:
+                split = None if file.split is ABSENT else file.split
+                batch = waiting.setdefault(split, FileBatch([], [], split))
+                batch.files.append(file)
+                batch.rows.append(file_row(item, file.data, labels))
+            count, total_bytes = count + 1, total_bytes + item.size
+            is_large = size is None and total_bytes >= _BYTES_PER_BATCH
+            if is_large or count == (size or FILES_PER_BATCH) or number == len(self.items) - 1:
+                yield from waiting.values()
+                waiting, count, total_bytes = {}, 0, 0
+
+    def _streams(self, annotated: bool) -> list[Stream]:
+        items = self.items
+        splits: dict[object, list[int]] = {}
+        for number, item in enumerate(items):
+            splits.setdefault(self._split_of(item), []).append(number)
+        return [
+            Stream(
+                functools.partial(self._read, numbers),
+                split,
+                {"annotations": {items[n].name: items[n].rows for n in numbers}}
+                if annotated
+                else {},
+            )
+            for split, numbers in splits.items()
+        ]
+
+    def _read(self, numbers: list[int], start: int, end: int) -> Iterator[Input]:
+        rejected = set(self.conversion.log.rejections)
+        for number in numbers:
+            is_wanted = start <= number < end and number not in rejected
+            if is_wanted and (file := self._load(number, self.items[number])):
+                arguments = file.arguments()
+                value = arguments if len(arguments) > 1 else arguments[0]
+                yield number, file.item.name, value, file.split

@@ -1,0 +1,196 @@
+"""Finds the files of archives and folders in a dataset's ledgers."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Protocol
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from dataprep.history.ledger import PRESENT, REJECTED, Ledger, Page
+from dataprep.history.matching import Match
+from dataprep.history.stamps import contexts_of, stamps_of
+from dataprep.history.units import unit_name
+from readers.base import Unit
+from readers.inventory.listing import encode_name
+from readers.inventory.samples import Item
+
+_FILES_AT_ONCE = 1 << 16
+# Odd, so that multiplying by one loses nothing.
+_MIX = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F))
+_NO_CONTEXT = np.uint64(0)
+
+
+class ComparableFiles(Protocol):
+    units: Mapping[str, Unit]
+
+    def items(self) -> Iterator[tuple[str, Iterable[Item]]]:
+        """Yield each listed unit with its files or samples."""
+
+    def context(self, unit: str) -> str:
+        """Return what decides the records of a unit beside its files."""
+
+    def digests(self, chosen: Mapping[str, np.ndarray]) -> array[int]:
+        """Read the files in a mask for each unit, and return their digests."""
+
+
+def _hashes(prefix: str, names: Iterable[str]) -> bytes:
+    return array("Q", (xxh3_64_intdigest(encode_name(prefix + name)) for name in names)).tobytes()
+
+
+def _mixed(
+    names: np.ndarray, values: np.ndarray, contexts: np.ndarray | np.uint64 = _NO_CONTEXT
+) -> np.ndarray:
+    return names + values * _MIX[0] + contexts * _MIX[1]
+
+
+def _pair(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Return for each new key the place of an equal old one that no other key got, or -1."""
+    places = np.full(len(new), -1)
+    if len(old):
+        new_order, old_order = new.argsort(kind="stable"), old.argsort(kind="stable")
+        new, old = new[new_order], old[old_order]
+        at = old.searchsorted(new) + np.arange(len(new)) - new.searchsorted(new)
+        found = (at < len(old)) & (old[at % len(old)] == new)
+        places[new_order[found]] = old_order[at[found]]
+    return places
+
+
+class _FileColumns:
+    """Files as columns of 64-bit numbers."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, bytearray] = defaultdict(bytearray)
+
+    def add(self, count: int, **columns: bytes | array[int] | np.ndarray) -> None:
+        for name, values in columns.items():
+            self._columns[name] += bytes(values) or bytes(8 * count)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.frombuffer(self._columns[name], np.uint64)
+
+
+def _listed(
+    source: ComparableFiles, prefixes: Callable[[str], dict[str, str]]
+) -> tuple[_FileColumns, dict[str, int]]:
+    """Return the source's files, and how many each unit has.
+
+    `prefixes(unit)` maps each column of hashed names to the text that goes before the names.
+    """
+    files, counts = _FileColumns(), {}
+    for unit, items in source.items():
+        counts[unit], rest = 0, iter(items)
+        while some := list(itertools.islice(rest, _FILES_AT_ONCE)):
+            counts[unit] += len(some)
+            names = [item.name for item in some]
+            files.add(
+                len(some),
+                stamps=stamps_of(some, source.units[unit].archive),
+                contexts=contexts_of(some),
+                **{key: _hashes(prefix, names) for key, prefix in prefixes(unit).items()},
+            )
+    return files, counts
+
+
+def _by_unit(mask: np.ndarray, counts: dict[str, int]) -> dict[str, np.ndarray]:
+    return dict(
+        zip(counts, np.split(mask, np.cumsum(list(counts.values()), dtype=int)), strict=False)
+    )
+
+
+def _digests(source: ComparableFiles, chosen: np.ndarray, counts: dict[str, int]) -> np.ndarray:
+    digests = np.zeros(len(chosen), np.uint64)
+    if chosen.any():
+        digests[chosen] = source.digests(_by_unit(chosen, counts))
+    return digests
+
+
+def _file_pages(ledgers: list[Ledger]) -> Iterator[tuple[Ledger, Page]]:
+    return ((one, page) for one in ledgers for page in one.pages if page.has_files)
+
+
+def new_files(source: ComparableFiles, ledgers: list[Ledger]) -> Match:
+    """Find the files that no ledger has under the same name or path, with the same content."""
+    old = _FileColumns()
+    for ledger, page in _file_pages(ledgers):
+        columns = page.columns()
+        for run, start, end in page.spans():
+            names, root = columns.names[start:end], ledger.entry(run.unit).root
+            old.add(end - start, names=_hashes("", names), paths=_hashes(f"{root}/", names))
+        present = np.asarray(columns.states) == PRESENT
+        old.add(0, stamps=columns.stamps, digests=columns.digests, present=present.astype("u8"))
+    new, counts = _listed(
+        source, lambda unit: {"names": "", "paths": f"{source.units[unit].root}/"}
+    )
+    present = old["present"].astype(bool)
+
+    def is_known(new_values: np.ndarray, old_values: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduce(
+            [
+                np.isin(_mixed(new[key], new_values), _mixed(old[key], old_values)[present])
+                for key in ("names", "paths")
+            ]
+        )
+
+    known = is_known(new["stamps"], old["stamps"])
+    doubtful = ~known & is_known(np.zeros_like(new["stamps"]), np.zeros_like(old["stamps"]))
+    known |= doubtful & is_known(_digests(source, doubtful, counts), old["digests"])
+    return Match(_by_unit(~known, counts), changes=Counter(added=int((~known).sum())))
+
+
+def changed_files(source: ComparableFiles, ledgers: list[Ledger], same: Collection[str]) -> Match:
+    """Pair the listed files with the ledgers' entries. The units in `same` weren't listed."""
+    old, pages, states, unlisted = _FileColumns(), [], bytearray(), bytearray()
+    for ledger, page in _file_pages(ledgers):
+        if all(run.unit in same for run in page.runs):
+            continue
+        pages.append(page)
+        columns = page.columns()
+        for run, start, end in page.spans():
+            prefix = f"{run.unit}\0{ledger.entry(run.unit).context}\0"
+            old.add(end - start, names=_hashes(prefix, columns.names[start:end]))
+            unlisted += bytes([run.unit in same]) * run.inputs
+        old.add(page.inputs, stamps=columns.stamps, digests=columns.digests)
+        old.add(page.inputs, contexts=columns.contexts)
+        states += columns.states
+    new, counts = _listed(source, lambda u: {"names": f"{unit_name(u)}\0{source.context(u)}\0"})
+    state = np.frombuffer(states, np.uint8)
+    free = (state == PRESENT) & ~np.frombuffer(unlisted, bool)
+    pairs = np.full(len(new["names"]), -1)
+
+    def pair(chosen: np.ndarray, values: np.ndarray, column: str) -> None:
+        numbers, places = np.flatnonzero(chosen), np.flatnonzero(free)
+        found = _pair(
+            _mixed(new["names"], values, new["contexts"])[numbers],
+            _mixed(old["names"], old[column], old["contexts"])[places],
+        )
+        pairs[numbers[found >= 0]] = places[found[found >= 0]]
+        free[pairs[pairs >= 0]] = False
+
+    pair(pairs < 0, new["stamps"], "stamps")
+    doubtful = (pairs < 0) & np.isin(new["names"], old["names"][free])
+    pair(doubtful, _digests(source, doubtful, counts), "digests")
+
+    match, stamps = Match(), old["stamps"].copy()
+    stamps[pairs[pairs >= 0]] = new["stamps"][pairs >= 0]
+    ends = np.cumsum([page.inputs for page in pages], dtype=int)
+    for page, gone, own in zip(pages, np.split(free, ends), np.split(stamps, ends), strict=False):
+        gone[:] = page.with_groups_of(gone)
+        match.gone[id(page)], match.stamps[id(page)] = gone, own
+    free &= state == PRESENT
+    wanted = np.append(free, True)[pairs]
+    changed = int((_pair(new["names"][wanted], old["names"][free]) >= 0).sum())
+    retried = int((_pair(new["names"][wanted], old["names"][state == REJECTED]) >= 0).sum())
+    match.wanted = _by_unit(wanted, counts)
+    match.changes.update(
+        added=max(int(wanted.sum()) - changed - retried, 0),
+        changed=changed,
+        retried=retried,
+        removed=int(free.sum()) - changed,
+    )
+    match.remove_pages(page for one in ledgers for page in one.pages if not page.has_files)
+    return match

@@ -1,0 +1,1 @@
+from tests.inline import inline  # noqa: F401
