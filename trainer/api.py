@@ -1,4 +1,4 @@
-"""`train`, `evaluate` and `predict`: they check a job, open its data and launch its workers."""
+"""`train`, `evaluate` and `predict`, which check a job, open its data and launch its workers."""
 
 from __future__ import annotations
 
@@ -50,9 +50,42 @@ def train(
     progress: OnProgress | None = None,
     **options: Any,
 ) -> TrainResult:
-    """Trains the model of the file `model` into the folder `output`, or resumes doing so.
+    r"""Train a Keras model into the folder `output`, or resume the training that is there.
 
-    The options are those of `dataprep train`, with underscores: `epochs=3, batch_size=64`.
+    Args:
+        model: The Python file that defines `custom_model`, and usually `optimizer`, `loss` and
+            `dataset_fn`.
+        data: A dataset, one of its splits, a table, a URL, a list of those, or a reader.
+        output: The folder or URL for the checkpoints, the history and the exported model.
+        eval_data: Data to evaluate on after each epoch. For a split dataset, the default is its
+            validation split.
+        progress: A function that is called with the progress of each stage.
+        **options: Any option of `dataprep train`, with underscores, such as `epochs`, `batch_size`,
+            `label`, `model_params`, `workers` and `engine`. `reader_options` and `storage_options`
+            take dicts of settings for the reader and for the stores.
+
+    Returns:
+        The counts of examples and steps, the metrics of each epoch, and the paths of the exports.
+
+    Raises:
+        DataprepError: An option or the data is invalid, the model file's code failed, `output`
+            holds another run, the training diverged, or a metric fell short of `require`.
+
+    Example:
+        >>> import pathlib
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> import trainer
+        >>> pq.write_table(pa.table({"x": [0.0, 1.0], "y": [1.0, 3.0]}), "line.parquet")
+        >>> _ = pathlib.Path("line.py").write_text(
+        ...     "import keras\n"
+        ...     "optimizer, loss = 'sgd', 'mse'\n"
+        ...     "def custom_model(): return keras.Sequential([keras.layers.Dense(1)])\n"
+        ... )
+        >>> result = trainer.train(
+        ...     "line.py", "line.parquet", "run", label="y", epochs=3, saved_model=False
+        ... )
+        >>> result.epochs, result.records, list(result.metrics)
+        (3, 6, ['loss'])
     """
     checked = TrainOptions(model=model, output=output, **options)
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
@@ -96,7 +129,38 @@ def evaluate(
     progress: OnProgress | None = None,
     **options: Any,
 ) -> EvaluateResult:
-    """The loss and the metrics over every record of `data`. `checkpoint` is `train`'s output."""
+    r"""Compute a trained model's loss and metrics over every record of `data`.
+
+    Args:
+        model: The Python file that the model was trained with.
+        checkpoint: The output folder of `train`, one of its checkpoints, or a Keras file.
+        data: A dataset or one of its splits, a table, a URL, a list of those, or a reader.
+        progress: A function that is called with the progress of each stage.
+        **options: Any option of `dataprep evaluate`, with underscores, such as `batch_size`, `hook`
+            and `workers`. `label` and `model_params` default to those of the training.
+
+    Returns:
+        The number of examples, and the loss and each metric by name.
+
+    Raises:
+        DataprepError: An option or the data is invalid, the model file's code failed, or the
+            weights or the preprocessing differ from the training's.
+
+    Example:
+        >>> import pathlib
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> import trainer
+        >>> pq.write_table(pa.table({"x": [0.0, 1.0], "y": [1.0, 3.0]}), "line.parquet")
+        >>> _ = pathlib.Path("line.py").write_text(
+        ...     "import keras\n"
+        ...     "optimizer, loss = 'sgd', 'mse'\n"
+        ...     "def custom_model(): return keras.Sequential([keras.layers.Dense(1)])\n"
+        ... )
+        >>> _ = trainer.train("line.py", "line.parquet", "run", label="y", saved_model=False)
+        >>> result = trainer.evaluate("line.py", "run", "line.parquet")
+        >>> result.records, list(result.metrics)
+        (2, ['loss'])
+    """
     checked = EvaluateOptions(model=model, checkpoint=checkpoint, **options)
     with reaching(checked, data, checked.checkpoint):
         checked, card = _as_trained(checked)
@@ -118,8 +182,41 @@ def predict(
     progress: OnProgress | None = None,
     **options: Any,
 ) -> PredictResult:
-    """Writes the model's outputs for `data`, in its order, to a Parquet or CSV file or an ODPS
-    table; with no `output`, gives them to the model file's `PredictionOutputsProcessor`."""
+    r"""Write a trained model's outputs for every record of `data`, in the order of the data.
+
+    Args:
+        model: The Python file that the model was trained with.
+        checkpoint: The output folder of `train`, one of its checkpoints, or a Keras file.
+        data: A dataset or one of its splits, a table, a URL, a list of those, or a reader.
+        output: A Parquet, CSV or TSV file, or an `odps://` table. Without it, the outputs go to the
+            model file's `PredictionOutputsProcessor`.
+        progress: A function that is called with the progress of each stage.
+        **options: Any option of `dataprep predict`, with underscores, such as `key_columns`,
+            `class_names`, `overwrite` and `workers`.
+
+    Returns:
+        The number of predictions, and of CSV cells that were escaped to keep them text.
+
+    Raises:
+        DataprepError: An option or the data is invalid, the model file's code failed, the weights
+            or the preprocessing differ from the training's, or `output` exists already.
+
+    Example:
+        >>> import pathlib
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> import trainer
+        >>> pq.write_table(pa.table({"x": [0.0, 1.0], "y": [1.0, 3.0]}), "line.parquet")
+        >>> _ = pathlib.Path("line.py").write_text(
+        ...     "import keras\n"
+        ...     "optimizer, loss = 'sgd', 'mse'\n"
+        ...     "def custom_model(): return keras.Sequential([keras.layers.Dense(1)])\n"
+        ... )
+        >>> _ = trainer.train("line.py", "line.parquet", "run", label="y", saved_model=False)
+        >>> trainer.predict("line.py", "run", "line.parquet", "y.parquet", key_columns="x").records
+        2
+        >>> pq.read_table("y.parquet").column_names
+        ['x', 'prediction']
+    """
     checked = PredictOptions(model=model, checkpoint=checkpoint, output=output, **options)
     if Cluster.from_environment() is not None:
         raise DataprepError(
@@ -166,7 +263,7 @@ def _scoring_job(options: Scoring, data: Reader, card: Card, code: Bundle) -> Mo
 
 
 def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
-    """The options, with those that are not given taken from the training."""
+    """Fill in the options that weren't given from the trained model's card, and return both."""
     weights = find_weights(str(options.checkpoint))
     card = Card.beside(weights)
     if missing := [name for name in card.withheld_params if name not in options.params]:
@@ -190,6 +287,7 @@ def _code(options: ModelOptions) -> Bundle:
 
 
 def _shipped(options: ModelOptions, code: Bundle) -> Bundle | None:
+    """Return the code to send to workers on other machines, or None if all are local."""
     if not ENGINES[options.engine].is_remote:
         return None
     code.announce("the executors")

@@ -9,7 +9,7 @@ _ABOUT_PEERS = re.compile(r"[Cc]ollective ops is aborted|[Cc]oordination ?[Ss]er
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether TensorFlow raised this because of another process."""
+    """Return True if TensorFlow raised `error` because another process failed."""
     tf = sys.modules.get("tensorflow")
     if tf is None or not isinstance(error, tf.errors.OpError):
         return False

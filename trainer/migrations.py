@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 def upgrade_card(stored: dict[str, Any]) -> None:
     """Bring the parsed JSON of a `model.json` up to date in place, and remove its version."""
     if stored.pop("version") < 3:
+        stored.setdefault("stats", False)
+        stored["model_params"] = stored["model_params"] or "None"
         for dataset in stored.get("origin", ()):
             upgrade_origins(dataset["conversions"])
 

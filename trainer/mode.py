@@ -4,7 +4,13 @@ from enum import StrEnum
 
 
 class Mode(StrEnum):
-    """The `mode` that `dataset_fn` gets. Each equals its lower-case name as a string."""
+    """The `mode` that `dataset_fn` gets. Each member equals its lower-case name as a string.
+
+    Example:
+        >>> from trainer import Mode
+        >>> Mode.TRAINING == "training"
+        True
+    """
 
     TRAINING = "training"
     EVALUATION = "evaluation"

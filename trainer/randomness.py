@@ -15,9 +15,9 @@ from trainer.private import tensorflow as private_tf
 
 @contextlib.contextmanager
 def preserving_random_state() -> Iterator[None]:
-    """Puts back the global random state of Python, NumPy, TensorFlow and Keras.
+    """Restore the global random state of Python, NumPy, TensorFlow and Keras after the block.
 
-    It imports neither of the last two. One that is first imported inside is left unseeded.
+    This imports neither TensorFlow nor Keras. If the block imports them, they are left unseeded.
     """
     python, numpy = random.getstate(), np.random.get_state()
     seed, generator = private_tf.get_seed_state() if sys.modules.get("tensorflow") else (None, None)

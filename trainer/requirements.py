@@ -25,7 +25,7 @@ class Requirement(NamedTuple):
 
 
 def parse_requirements(given: str | Iterable[str | Requirement] | None) -> tuple[Requirement, ...]:
-    """One text may hold several, with commas or semicolons between them."""
+    """Parse the values of `--require`. A value may hold several, between commas or semicolons."""
     requirements = []
     for text in [given] if isinstance(given, str) else map(str, given or ()):
         for one in re.split("[,;]", text):
@@ -39,6 +39,7 @@ def parse_requirements(given: str | Iterable[str | Requirement] | None) -> tuple
 
 
 def check_names(requirements: Iterable[Requirement], names: Collection[str]) -> None:
+    """Refuse a requirement on a metric that is not among `names`."""
     for one in requirements:
         if one.metric not in names:
             lacks_data = one.metric.startswith("val_") and "val_loss" not in names
@@ -49,6 +50,7 @@ def check_names(requirements: Iterable[Requirement], names: Collection[str]) -> 
 
 
 def check_met(requirements: Collection[Requirement], metrics: Mapping[str, Any]) -> None:
+    """Raise an error that lists each requirement that `metrics` fall short of."""
     check_names(requirements, metrics)
     shortfalls = []
     for one in requirements:

@@ -14,7 +14,7 @@ from trainer.faults import is_lost_peer
 
 @contextlib.contextmanager
 def blame(what: str) -> Iterator[None]:
-    """Shows a failure as the user's, with their frames. `what` reads like "loss failed"."""
+    """Report a failure in the block as the user's, with their frames and the message `what`."""
     try:
         yield
     except DataprepError:
@@ -26,6 +26,7 @@ def blame(what: str) -> Iterator[None]:
 
 
 def required_parameters(function: Callable[..., Any]) -> list[str]:
+    """Return the names of the positional parameters of `function` that have no default."""
     return [
         name
         for name, one in inspect.signature(function).parameters.items()

@@ -1,7 +1,6 @@
 """ElasticDL's callbacks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
@@ -13,6 +12,6 @@ class LearningRateScheduler(keras.callbacks.Callback):
         super().__init__()
         self._schedule = schedule
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         optimizer = self.model.optimizer
         optimizer.learning_rate = float(self._schedule(int(optimizer.iterations)))

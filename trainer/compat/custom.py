@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from dataprep.runtime.userfile import Bundle, user_error
+from dataprep.runtime.userfile import Bundle
 from readers.base import Metadata, Reader, Task, digest
 from readers.errors import DataprepError
+from readers.registry import Source
 from trainer.compat.readers import CoveredReader
+from trainer.usercode import blame
 
 ROLE = "custom_data_reader"
+_FAILED = f"The {ROLE} failed"
 # ElasticDL's readers cut their shards by this. Ours are cut again, so any size serves.
 _RECORDS_PER_TASK = 4096
 
 
-def open_custom(bundle: Bundle, origin: Any, options: Mapping[str, Any]) -> Reader:
+def open_custom(bundle: Bundle, origin: Source, options: Mapping[str, Any]) -> Reader:
+    """Open `origin` with the model file's `custom_data_reader`, as one of our readers."""
     if not isinstance(origin, str | os.PathLike):
         raise DataprepError(f"{ROLE} takes one source, and {len(origin)} are given.")
     reader = _CustomReader(bundle, os.fspath(origin), options)
@@ -32,11 +35,11 @@ def open_custom(bundle: Bundle, origin: Any, options: Mapping[str, Any]) -> Read
 
 
 class _CustomReader(Reader):
-    """The user's reader needn't pickle: each process makes its own from the model file."""
+    """Wraps the user's reader, which needn't pickle: each process makes its own."""
 
     def __init__(self, bundle: Bundle, origin: str, options: Mapping[str, Any]) -> None:
         self._bundle, self._origin, self._options = bundle, origin, dict(options)
-        with _blamed():
+        with blame(_FAILED):
             shards = self.made.create_shards()
             # ElasticDL's last readers give a list of (name, start, count).
             if not isinstance(shards, Mapping):
@@ -50,7 +53,7 @@ class _CustomReader(Reader):
     @functools.cached_property
     def made(self) -> Any:
         make = getattr(self._bundle.load(), ROLE)
-        with _blamed():
+        with blame(_FAILED):
             made = make(self._origin, **{"records_per_task": _RECORDS_PER_TASK, **self._options})
         if not all(hasattr(made, name) for name in ("create_shards", "read_records")):
             raise DataprepError(
@@ -66,7 +69,7 @@ class _CustomReader(Reader):
         name = task.shard_name.partition("\0")[0]
         shard = SimpleNamespace(name=name, start=task.start, end=task.end, indices=None)
         theirs = SimpleNamespace(shard_name=name, start=task.start, end=task.end, shard=shard)
-        with _blamed():
+        with blame(_FAILED):
             for record in self.made.read_records(theirs):
                 yield record.tolist() if isinstance(record, np.ndarray) else record
 
@@ -75,7 +78,7 @@ class _CustomReader(Reader):
         return self._metadata
 
     @property
-    def splits(self) -> Any:
+    def splits(self) -> Sequence[str]:
         return getattr(getattr(self.made, "inner", None), "splits", ())
 
     def fingerprint(self) -> str:
@@ -83,7 +86,7 @@ class _CustomReader(Reader):
         return digest([self._shards, isinstance(inner, Reader) and inner.fingerprint()])
 
     def _describe(self) -> Metadata:
-        """Rows that come as lists are named by the reader's columns, or else by position."""
+        """Name the cells of rows that come as lists, by the reader's columns or by position."""
         tasks = (Task(name, at, at + 1) for name, (at, count) in self._shards.items() if count)
         first = next((record for task in tasks for record in self.read_records(task)), None)
         if not isinstance(first, list | tuple):
@@ -91,13 +94,3 @@ class _CustomReader(Reader):
         names = getattr(getattr(self.made, "metadata", None), "column_names", None) or ()
         self.as_vector = all(isinstance(cell, int | float) for cell in first)
         return Metadata(list(names if len(names) == len(first) else map(str, range(len(first)))))
-
-
-@contextlib.contextmanager
-def _blamed() -> Iterator[None]:
-    try:
-        yield
-    except DataprepError:
-        raise
-    except Exception as error:
-        raise user_error(f"The {ROLE} failed", error) from error

@@ -33,7 +33,7 @@ def is_odps_configured() -> bool:
 
 
 def table_url(project: str | None, table: str, **login: str | None) -> str:
-    """The URL of `table` or `project.table`. `login` must be what the environment holds."""
+    """Return the URL of `table` or `project.table`, if `login` agrees with the environment."""
     for setting, value in login.items():
         names = [getattr(config, setting.upper()) for config in (ODPSConfig, MaxComputeConfig)]
         if value and value.strip() not in (os.environ.get(name, "").strip() for name in names):
@@ -69,7 +69,7 @@ class ODPSWriter:
         self._table: Any = None
 
     def from_iterator(self, records_iter: Iterable[Any], worker_index: int) -> None:
-        """Each item is a row, or a list of rows. They are committed together."""
+        """Write the rows in one commit. Each item is a row, or a list of rows."""
         from readers.odps.upload import TableUpload
 
         rows = [row for item in records_iter for row in _rows_of(item)]

@@ -19,7 +19,7 @@ class Metadata:
 
 
 class AbstractDataReader:
-    """Subclasses write `create_shards` and `read_records`."""
+    """ElasticDL's base class. Subclasses write `create_shards` and `read_records`."""
 
     def __init__(self, **options: Any) -> None:
         self._kwargs = options
@@ -77,7 +77,7 @@ TextDataReader = CSVDataReader
 
 
 def create_data_reader(data_origin: str, records_per_task: Any = None, **options: Any) -> Any:
-    """The reader for a path or a URL or, with ODPS's variables set, for a table's name."""
+    """Open a path or a URL or, when ODPS's variables are set, a table by its name."""
     is_name = "://" not in data_origin and not os.path.exists(data_origin)
     if data_origin.startswith("odps://") or (is_name and is_odps_configured()):
         return ODPSDataReader(table=data_origin, **options)
@@ -89,5 +89,5 @@ def vector_columns(reader: Reader) -> list[str]:
 
 
 def as_string(value: Any) -> str | bytes:
-    """A cell as ElasticDL's later readers gave it. A null is "None"."""
+    """Format a cell as ElasticDL's later readers did. A null becomes "None"."""
     return value if isinstance(value, bytes) else str(value)

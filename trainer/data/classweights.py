@@ -5,17 +5,17 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Tensors
 
 
 def by_number(weights: Mapping[str, float], class_names: Sequence[str] | None) -> dict[int, float]:
-    """Where the data's classes have names, such as folders, a name comes before a number."""
+    """Key the weights by class number. A key is taken as a class's name before a number."""
     names = list(class_names or ())
     numbered = {}
     for key, weight in weights.items():
@@ -29,7 +29,7 @@ def by_number(weights: Mapping[str, float], class_names: Sequence[str] | None) -
     return numbered
 
 
-def count_classes(batches: Iterable[Any]) -> collections.Counter[int]:
+def count_classes(batches: Iterable[Tensors]) -> collections.Counter[int]:
     counts: collections.Counter[int] = collections.Counter()
     for batch in batches:
         check_labels(batch)
@@ -38,13 +38,13 @@ def count_classes(batches: Iterable[Any]) -> collections.Counter[int]:
 
 
 def balance(counts: Mapping[int, int]) -> dict[int, float]:
-    """Each class weighs the same in all, and the mean weight of an example is 1."""
+    """Return weights that give each class the same total, and a mean of 1 over the examples."""
     total = sum(counts.values())
     return {number: total / (len(counts) * count) for number, count in sorted(counts.items())}
 
 
-def check_labels(batch: Any) -> None:
-    """Refuses a batch whose labels aren't one class for each example."""
+def check_labels(batch: Tensors) -> None:
+    """Refuse a batch whose labels aren't one class for each example."""
     labels = batch[1] if isinstance(batch, tuple) and len(batch) > 1 else None
     values = np.asarray(labels if hasattr(labels, "__array__") else None)
     if values.ndim in (1, 2) and values.dtype.kind in "biuf":
@@ -59,14 +59,16 @@ def check_labels(batch: Any) -> None:
     )
 
 
-def weigher(weights: Mapping[int, float]) -> Callable[..., Any]:
-    """For `Dataset.map`: adds the weights to a batch, or multiplies those that it has.
+def weigher(weights: Mapping[int, float]) -> Callable[..., Tensors]:
+    """Return a function for `Dataset.map` that weighs each example by its class.
 
-    A class that isn't listed weighs 1, as in Keras.
+    It multiplies any weights that a batch has. A class that isn't listed weighs 1, as in Keras.
     """
     numbers = sorted(weights)
 
-    def weigh(features: Any, labels: Any, own: Any = None) -> tuple[Any, Any, Any]:
+    def weigh(
+        features: Tensors, labels: Tensors, own: Tensors = None
+    ) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
         classes, listed = _classes(labels), tf.constant(numbers, tf.int64)
         values = tf.constant([weights[number] for number in numbers], keras.config.floatx())
         places = tf.minimum(tf.searchsorted(listed, classes), len(numbers) - 1)
@@ -78,7 +80,7 @@ def weigher(weights: Mapping[int, float]) -> Callable[..., Any]:
     return tf.autograph.experimental.do_not_convert(weigh)
 
 
-def _classes(labels: Any) -> Any:
+def _classes(labels: tf.Tensor) -> tf.Tensor:
     rows = tf.reshape(labels, [tf.shape(labels)[0], -1])
     return tf.cond(
         tf.shape(rows)[1] > 1, lambda: tf.argmax(rows, 1), lambda: tf.cast(rows[:, 0], tf.int64)

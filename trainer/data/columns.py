@@ -11,7 +11,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import keras
 import numpy as np
@@ -24,8 +23,9 @@ from readers.errors import DataprepError
 from readers.examples import decode_batch
 from readers.schema import Feature, Schema
 from readers.tables.base import check_columns
-from readers.tensorflow import from_batches
+from readers.tensorflow import Batch, from_batches
 from trainer.data import stored
+from trainer.data.batches import Tensors
 from trainer.data.matching import inputs_of, match, names_of
 from trainer.data.pipeline import Chunks, Pipeline
 from trainer.data.sources import columns_of, schema_of_reader
@@ -40,12 +40,13 @@ _FILE_NAMES = ("filename", "__key__")
 
 
 def feature_columns(reader: Reader, label: str) -> Schema:
+    """Return the features of the reader's data that a model may take: all but the label."""
     schema = schema_of_reader(reader)
     return {name: feature for name, feature in schema.items() if name != label and feature.kind}
 
 
 class _ExampleReader(Reader):
-    """A reader's records as Examples that hold at least the features of `schema`."""
+    """Serves another reader's records as Examples with at least the features of `schema`."""
 
     def __init__(self, source: Reader, schema: Schema) -> None:
         self._source, self._schema, self._columns = source, schema, columns_of(schema)
@@ -57,7 +58,7 @@ class _ExampleReader(Reader):
     def create_shards(self) -> dict[str, tuple[int, int]]:
         return self._source.create_shards()
 
-    def encode(self, batch: Any) -> pa.Array:
+    def encode(self, batch: Batch) -> pa.Array:
         if isinstance(batch, pa.RecordBatch):
             return encode_batch(batch.select(self._columns)).records
         return batch
@@ -71,7 +72,7 @@ class _ExampleReader(Reader):
 
 
 class LabelPipeline(Pipeline):
-    """`columns` are those that the training data had, beside the label."""
+    """Parses Examples into the model's inputs and the label. `columns` are the training data's."""
 
     reader: _ExampleReader
 
@@ -89,7 +90,7 @@ class LabelPipeline(Pipeline):
         self._fill_nulls = fill_nulls
         found = schema_of_reader(source)
         check_columns([self._label] if self._label else [], list(found))
-        self._inputs = _Inputs(model, columns, label)
+        self._inputs = _InputColumns(model, columns, label)
         names = [*self._inputs.columns, *([self._label] if self._label else [])]
         check_columns(names, list(found))
         self._schema = {name: _agreed(name, found[name], columns.get(name)) for name in names}
@@ -98,7 +99,7 @@ class LabelPipeline(Pipeline):
         self._file_names = {n: found[n] for n in _FILE_NAMES if n in found and self._inputs.images}
         super().__init__(source, _ExampleReader(source, self._file_names | self._schema), mode)
 
-    def parsable(self, batch: Any) -> Any:
+    def parsable(self, batch: Batch) -> pa.Array:
         return self.reader.encode(batch)
 
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
@@ -113,6 +114,7 @@ class LabelPipeline(Pipeline):
         return from_batches(wanted, self.reader, size).map(parse, threads)
 
     def labelled(self, records: pa.Array) -> pa.Array:
+        """Leave out the records whose label is null, with a warning the first time."""
         if self._label is None or not self._schema[self._label].nullable:
             return records
         labels = decode_batch(records, {self._label: self._schema[self._label]}).column(0)
@@ -125,8 +127,8 @@ class LabelPipeline(Pipeline):
             )
         return records.filter(labels.is_valid())
 
-    def parse(self, records: tf.Tensor) -> Any:
-        """The features of a batch of serialized Examples, with the labels unless predicting."""
+    def parse(self, records: tf.Tensor) -> Tensors:
+        """Parse serialized Examples into features, with the labels unless predicting."""
         specs = {name: self._spec(name, feature) for name, feature in self._schema.items()}
         values = tf.io.parse_example(records, specs)
         for name, feature in self._schema.items():
@@ -138,7 +140,7 @@ class LabelPipeline(Pipeline):
             return features
         return features, _as_trained(values[self._label], self._schema[self._label])
 
-    def _spec(self, name: str, feature: Feature) -> Any:
+    def _spec(self, name: str, feature: Feature) -> tf.io.FixedLenFeature | tf.io.RaggedFeature:
         if feature.raw and not feature.fixed:
             return tf.io.FixedLenFeature((), tf.string, b"")
         kind, feature, default = feature.kind or "float", _as_stored(feature), None
@@ -166,7 +168,7 @@ class LabelPipeline(Pipeline):
         return f"The {self.mode} data doesn't parse as its schema says: {problem}"
 
     def _first_bad_image(self, chunks: Chunks) -> str | None:
-        """TensorFlow's error names no record, so this decodes them again one by one."""
+        """Decode the images one by one to name the bad one, which TensorFlow's error doesn't."""
         images = self._inputs.images
         schema = self._file_names | {name: self._schema[name] for name in images}
         for records in map(self.labelled, chunks()):
@@ -189,7 +191,7 @@ def _as_stored(feature: Feature) -> Feature:
 
 
 def _agreed(name: str, found: Feature, trained: Feature | None) -> Feature:
-    """How to parse a column, given how it was in the training data."""
+    """Return the feature to parse a column as, unless its type clashes with the training's."""
     if trained is None:
         return found
     if found.kind is None:
@@ -209,6 +211,7 @@ def _agreed(name: str, found: Feature, trained: Feature | None) -> Feature:
 
 
 def _unmark(values: tf.Tensor, feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
+    """Replace the marks of nulls with zeros, and return the values with a mask of the nulls."""
     kind = feature.kind or "float"
     absent = tf.math.is_nan(values) if kind == "float" else tf.equal(values, _MARKS[kind])
     filled = tf.where(absent, tf.constant(_ZEROS[kind], values.dtype), values)
@@ -217,14 +220,17 @@ def _unmark(values: tf.Tensor, feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
     return filled, tf.cast(absent, tf.float32)
 
 
-class _Inputs:
-    """Which columns a model takes, and in what form.
+class _InputColumns:
+    """Decides which columns a model takes, and in what form.
 
-    Inputs named after columns get those. One input of another name gets all the columns side by
-    side, as does a Sequential model; if it takes images, it gets the column of image files.
-    A subclassed model gets a dict of all of them.
+    Inputs named after columns get those columns. A single input of another name gets all the
+    columns side by side, as does a Sequential model, or the column of image files if it takes
+    images. A subclassed model gets a dict of all the columns.
 
-    images: for each column of image files, the input that takes their pixels.
+    Attributes:
+        columns: The columns to parse.
+        masked: The columns for which the model has an input that marks the nulls.
+        images: For each column of image files, the input that takes their pixels.
     """
 
     def __init__(self, model: keras.Model, schema: Schema, label: str) -> None:
@@ -232,7 +238,7 @@ class _Inputs:
         self._targets = inputs_of(model)
         known = {label, *schema, *(name + MISSING for name in schema)}
         self._names = list(schema)
-        self.images: dict[str, Any] = {}
+        self.images: dict[str, keras.KerasTensor] = {}
         if self._targets is not None:
             names = keras.tree.flatten(names_of(self._targets, known))
             if label in names:
@@ -261,7 +267,7 @@ class _Inputs:
                     f"Remove the input {name + MISSING!r}."
                 )
 
-    def _for_one_input(self, target: Any) -> list[str]:
+    def _for_one_input(self, target: keras.KerasTensor) -> list[str]:
         features = self._schema.items()
         files = [n for n, f in features if stored.may_be_image(f) and n not in _FILE_NAMES]
         if len(files) == 1 and stored.takes_images(target):
@@ -277,7 +283,7 @@ class _Inputs:
             )
         return list(self._schema)
 
-    def arrange(self, values: dict[str, Any]) -> Any:
+    def arrange(self, values: dict[str, Tensors]) -> Tensors:
         columns = {name: values[name] for name in self._names}
         columns |= {n: stored.decode_images(columns[n], one) for n, one in self.images.items()}
         if self._targets is None:
@@ -285,12 +291,12 @@ class _Inputs:
         return match(columns, self._targets, _fitted)
 
 
-def _as_trained(values: Any, trained: Feature) -> Any:
+def _as_trained(values: Tensors, trained: Feature) -> Tensors:
     return values if values.dtype == tf.string else tf.cast(values, stored.model_dtype(trained))
 
 
-def _fitted(values: Any, target: Any) -> Any:
-    """A column in the type and shape of the `keras.Input` that takes it."""
+def _fitted(values: Tensors, target: keras.KerasTensor) -> Tensors:
+    """Convert a column to the type and shape of the `keras.Input` that takes it."""
     if (values.dtype == tf.string) != (target.dtype == "string"):
         raise DataprepError(
             f"The input {target.name!r} is {target.dtype}, and its column is {values.dtype.name}. "

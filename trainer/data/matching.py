@@ -16,7 +16,7 @@ MATRIX = keras.KerasTensor((None, None), name="the model's matrix")
 
 
 def inputs_of(model: keras.Model) -> Any:
-    """The nest of the model's inputs; None for a subclass, which declares none."""
+    """Return the nest of the model's inputs, or None for a subclass, which declares none."""
     inputs = getattr(model, "inputs", None)
     if isinstance(model, keras.Sequential):
         return inputs[0] if inputs else MATRIX
@@ -28,7 +28,7 @@ def outputs_of(model: keras.Model) -> Any:
 
 
 def names_of(targets: Any, known: Collection[str]) -> Any:
-    """The same nest, of the names that these inputs or outputs ask for."""
+    """Replace each input or output in the nest `targets` with the column name that it asks for."""
     if isinstance(targets, dict):
         # A key may hold what a layer's name can't, such as a slash.
         return {key: key if key in known else names_of(one, ()) for key, one in targets.items()}
@@ -38,7 +38,7 @@ def names_of(targets: Any, known: Collection[str]) -> Any:
 def match(
     columns: Mapping[str, Any], targets: Any, fit: Callable[[Any, Any], Any] | None = None
 ) -> Any:
-    """The columns as `targets` takes them: by name, else side by side if it is one, else in order.
+    """Arrange the columns as `targets` takes them: by name, else side by side, else in order.
 
     `fit(values, target)` gives each target's values their final type and shape.
     """

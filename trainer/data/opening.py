@@ -1,4 +1,4 @@
-"""How a job reaches what its options name: stores, the model file's own reader, and a hook."""
+"""Opens what a job's options name: stores, the model file's own reader, and a hook."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ log = logging.getLogger("dataprep")
 
 @contextlib.contextmanager
 def reaching(options: ModelOptions, data: Source, *places: Location | None) -> Iterator[Access]:
-    """Inside, `storage_options` apply to the job's own folders and files too."""
+    """Apply the job's `storage_options` to its own folders and files, within the block."""
     if hasattr(data, "read_records") and (options.cache_dir or options.cache_size):
         raise UsageError("The data is an open reader. Give cache_dir to open_reader instead.")
     access = Access(filter(None, places), options.storage_options)
@@ -38,6 +38,7 @@ def reaching(options: ModelOptions, data: Source, *places: Location | None) -> I
 
 
 def job_opener(options: ModelOptions, code: Bundle) -> Opener:
+    """Return the function that opens the job's sources: ours, or the model file's."""
     if code.mentions(custom.ROLE) and hasattr(code.load(), custom.ROLE):
         return functools.partial(custom.open_custom, code, options=_reader_options(options))
     return functools.partial(open_reader, **_reader_options(options))
@@ -52,7 +53,7 @@ def _reader_options(options: ModelOptions) -> dict[str, Any]:
 def scored_source(
     data: Source, options: InferenceOptions, trained: Card, progress: OnProgress | None
 ) -> Iterator[Source]:
-    """The data to evaluate or predict: `data` itself, or the records that `--hook` makes of it."""
+    """Yield the data to evaluate or predict: `data`, or the records that `--hook` makes of it."""
     if options.hook is None:
         yield data
         return
@@ -80,7 +81,7 @@ def scored_source(
 
 
 def _shared_folder(options: InferenceOptions) -> str:
-    """A folder that every executor must be able to reach in any case."""
+    """Return a folder that the job's executors must be able to reach in any case."""
     output = getattr(options, "output", None)
     if output is not None and not os.fspath(output).startswith("odps://"):
         return storage.parent(storage.normalize(output))

@@ -31,6 +31,7 @@ Chunks = Callable[[], Iterator[Batch]]  # Gives Arrow batches, as `Reader.read_b
 
 
 def read_tasks(reader: Reader, tasks: Iterable[Task]) -> Iterator[Batch]:
+    """Yield the batches of the tasks in order, and refuse a read that is short or long."""
     for task in tasks:
         count = 0
         for batch in reader.read_batches(task):
@@ -75,9 +76,13 @@ class Batches:
 
 
 class Pipeline(ABC):
-    """`source` is the reader that the user named; `reader` gives the records that are parsed.
+    """Turns a reader's records into batches of tensors.
 
-    `map_batches`, if it is set, changes each batch as the last stage."""
+    Attributes:
+        source: The reader that the user named.
+        reader: The reader whose records are parsed, which may be a view of `source`.
+        map_batches: If it is set, a function that changes each batch as the last stage.
+    """
 
     map_batches: Callable[..., Tensors] | None = None
 
@@ -85,7 +90,7 @@ class Pipeline(ABC):
         self.source, self.reader, self.mode = source, reader, mode
 
     def batches(self, chunks: Chunks, size: int, *, skip: int = 0, seed: int = 0) -> Batches:
-        """The examples of these records, less the first `skip`. A seed fixes their order."""
+        """Start a pass over `chunks`, less the first `skip` examples. `seed` fixes its order."""
         random.seed(seed)
         np.random.seed(seed)
         private_tf.set_eager_seed(seed)
@@ -100,11 +105,11 @@ class Pipeline(ABC):
         return self.batches(lambda: read_tasks(self.reader, tasks), size)
 
     def parsable(self, batch: Batch) -> Batch:
-        """A batch of `source` as one of `reader`."""
+        """Convert a batch of `source` into the batch that `reader` would give."""
         return batch
 
     def sample(self, size: int) -> tuple[Spec, Tensors]:
-        """The description of all batches, and the first one."""
+        """Return the spec that describes all the batches, and the first batch."""
         shards = self.reader.create_shards().items()
         batches = self.in_order([Task(name, at, at + n) for name, (at, n) in shards if n], size)
         for batch in batches:
@@ -115,7 +120,7 @@ class Pipeline(ABC):
         )
 
     def _prepared(self, batches: Iterator[Batch]) -> Iterator[Any]:
-        """The work in Python that comes before `tf.data`, whose errors reach the user as raised."""
+        """Process the records in Python before `tf.data`, which would turn errors into text."""
         return batches
 
     @abstractmethod
@@ -123,11 +128,11 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _explain(self, problem: str, chunks: Chunks) -> str:
-        """The message for TensorFlow's `problem` with one of the records of `chunks`."""
+        """Return the message for TensorFlow's `problem` with one of the records of `chunks`."""
 
 
 class UserPipeline(Pipeline):
-    """`inputs` is how many tensors the model took in training, where that is known."""
+    """Applies a `dataset_fn`. `inputs` is the number of tensors that the model took in training."""
 
     def __init__(
         self,
@@ -151,7 +156,7 @@ class UserPipeline(Pipeline):
         self._as_strings = False
 
     def _examples(self, chunks: Chunks) -> tf.data.Dataset:
-        """A function that fails on rows as dicts may be ElasticDL's, which had them as strings."""
+        """Apply `dataset_fn` to rows as dicts or, if that fails, as ElasticDL's string vectors."""
         if self._as_strings:
             return self._apply(string_rows(chunks, self.reader))
         records = from_batches(chunks, self.reader, fill_nulls=self._fill_nulls)
@@ -197,7 +202,10 @@ class UserPipeline(Pipeline):
         return batches
 
     def _unknown_key(self, features: Spec) -> str | None:
-        """Keras 2 gave a dict's only value to a model's only input, whatever their names."""
+        """Return the key of a dict of one feature that the model's only input doesn't match.
+
+        Keras 2, for which ElasticDL's files were written, gave the input that value all the same.
+        """
         target = self._targets
         target = target[0] if isinstance(target, list) and len(target) == 1 else target
         is_one = isinstance(target, keras.KerasTensor) and target is not MATRIX
@@ -212,7 +220,7 @@ class UserPipeline(Pipeline):
 
 
 def _check_stages(examples: tf.data.Dataset, records: tf.data.Dataset, mode: Mode) -> None:
-    """Refuses the stages that would lose, repeat or reorder records unnoticed."""
+    """Refuse the stages that would lose, repeat or reorder records unnoticed."""
     if examples.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise DataprepError("dataset_fn repeats without end. Remove repeat(), and use --epochs.")
     unordered = examples.options().deterministic is False
@@ -236,7 +244,7 @@ def _check_stages(examples: tf.data.Dataset, records: tf.data.Dataset, mode: Mod
 
 
 def _gist(message: str) -> str:
-    """TensorFlow's message without the names of its own functions and nodes."""
+    """Remove the names of TensorFlow's own functions and nodes from its message."""
     noise = (
         r"\{\{function_node [^}]*\}\}|\[\[[^\n]*?\]\]|\[Op:\w+\]( name:)?|Error in user-[^\n]*?: "
     )

@@ -1,4 +1,4 @@
-"""Opens the data of a job, and tells and picks its columns. Nothing here imports TensorFlow."""
+"""Opens the data of a job, and lists and picks its columns. Nothing here imports TensorFlow."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ log = logging.getLogger("dataprep")
 
 
 def open_data(source: Source, opener: Opener = open_reader) -> Reader:
-    """`opener` opens a source that is not a reader yet."""
+    """Open `source` with `opener`, unless it is a reader already, and refuse it if it is empty."""
     reader = open_reader(source) if hasattr(source, "read_records") else opener(source)
     if not count_records(reader.create_shards()):
         raise DataprepError(f"{_name(source)} has no records. Check the source.")
@@ -38,6 +38,7 @@ def open_data(source: Source, opener: Opener = open_reader) -> Reader:
 
 
 def open_for_scoring(source: Source, opener: Opener = open_reader) -> Reader:
+    """Open the data to evaluate on, and refuse a dataset that has several splits."""
     reader = open_data(source, opener)
     if len(_splits(reader)) > 1:
         raise _name_a_split(source, reader)
@@ -45,7 +46,7 @@ def open_for_scoring(source: Source, opener: Opener = open_reader) -> Reader:
 
 
 def open_for_training(source: Source, opener: Opener = open_reader) -> tuple[Reader, str | None]:
-    """The training data. Of a split dataset that is one split, with the validation split's path."""
+    """Open the training data. Of a split dataset, also return the validation split's path."""
     reader = open_data(source, opener)
     if len(splits := _splits(reader)) < 2:
         return reader, None
@@ -64,7 +65,7 @@ def first_batch(reader: Reader, records: int = _INFERRED_RECORDS) -> pa.Array | 
 
 
 def schema_of_reader(reader: Reader) -> Schema:
-    """The features of a dataset's Examples, or those that a table's rows would become."""
+    """Return the features of a dataset's Examples, or those that a table's rows would become."""
     metadata = reader.metadata
     if metadata.schema is not None:
         return metadata.schema
@@ -75,7 +76,7 @@ def schema_of_reader(reader: Reader) -> Schema:
 
 
 def column_names(reader: Reader) -> list[str]:
-    """The columns of a table, or those that a dataset's features were made from."""
+    """Return the columns of a table, or those that a dataset's features were made from."""
     return reader.metadata.column_names or columns_of(schema_of_reader(reader))
 
 

@@ -1,35 +1,36 @@
-"""Tensors from the features that Examples store as bytes: exact numbers, raw arrays and images."""
+"""Decodes the features that Examples store as bytes: exact numbers, raw arrays and images."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from readers.schema import RAW_DTYPES, Feature
+from trainer.data.batches import Tensors
 
 _EXACT = {"double": tf.float64, "uint64": tf.uint64}
 _CHANNELS = (1, 3, 4)
 
 
 def kind_of(feature: Feature) -> str | None:
-    """What a feature holds, however it is stored: "int64" or "float" numbers, or "bytes"."""
+    """Return what a feature holds, however it is stored: "int64", "float" or "bytes"."""
     if feature.raw or (feature.kind == "bytes" and feature.dtype in _EXACT):
         return "float" if np.dtype(RAW_DTYPES[feature.dtype or ""]).kind == "f" else "int64"
     return feature.kind
 
 
 def model_dtype(feature: Feature) -> tf.DType:
-    """The type of a feature's tensor, for a model that declares none."""
+    """Return the type of a feature's tensor for a model that declares no input types."""
     if feature.kind == "bytes" and feature.dtype in _EXACT:
         return _EXACT[feature.dtype] if feature.fixed or feature.raw else tf.string
     return {"int64": tf.int64, "bytes": tf.string}.get(kind_of(feature) or "", tf.float32)
 
 
-def numbers(stored: Any, feature: Feature) -> Any:
-    """A batch of a feature as it was parsed, with bytes that stand for numbers made numbers.
+def numbers(stored: Tensors, feature: Feature) -> Tensors:
+    """Decode a parsed batch of a feature whose bytes stand for numbers. Others pass unchanged.
 
     A raw array whose size varies becomes a flat ragged list, as an array in the default layout is.
     """
@@ -54,7 +55,7 @@ def numbers(stored: Any, feature: Feature) -> Any:
 
 
 def _viewed(data: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """`data` has the bytes of each number along its last axis."""
+    """Reinterpret the bytes along the last axis of `data` as numbers of `dtype`."""
     return tf.bitcast(data if dtype.size > 1 else data[..., 0], dtype)
 
 
@@ -62,17 +63,19 @@ def may_be_image(feature: Feature) -> bool:
     return kind_of(feature) == "bytes" and feature.shape == () and feature.dtype != "string"
 
 
-def takes_images(target: Any) -> bool:
-    """Whether a `keras.Input` has the shape (height, width) or (height, width, channels)."""
+def takes_images(target: keras.KerasTensor) -> bool:
+    """Return True if a `keras.Input` has the shape (height, width), with or without channels."""
     shape = target.shape[1:]
     return target.dtype != "string" and (
         len(shape) == 2 or (len(shape) == 3 and shape[2] in _CHANNELS)
     )
 
 
-def decode_image(data: Any, target: Any) -> tf.Tensor:
-    """An image file's pixels from 0 to 255, resized as Keras's `image_dataset_from_directory`
-    does to the shape of the `keras.Input` that takes them."""
+def decode_image(data: tf.Tensor | bytes, target: keras.KerasTensor) -> tf.Tensor:
+    """Decode an image file into pixels from 0 to 255, in the shape of the input `target`.
+
+    The image is resized as Keras's `image_dataset_from_directory` would resize it.
+    """
     height, width, *channels = target.shape[1:]
     pixels = tf.io.decode_image(data, channels[0] if channels else 1, expand_animations=False)
     if height or width:
@@ -83,7 +86,7 @@ def decode_image(data: Any, target: Any) -> tf.Tensor:
     return tf.cast(pixels if channels else pixels[..., 0], target.dtype)
 
 
-def decode_images(files: tf.Tensor, target: Any) -> tf.Tensor:
+def decode_images(files: tf.Tensor, target: keras.KerasTensor) -> tf.Tensor:
     decode = tf.autograph.experimental.do_not_convert(lambda data: decode_image(data, target))
     spec = tf.TensorSpec(target.shape[1:], target.dtype)
     return tf.ensure_shape(tf.map_fn(decode, files, fn_output_signature=spec), target.shape)

@@ -43,7 +43,7 @@ def new_model(maker: ModelMaker) -> keras.Model:
 
 
 def build(model: keras.Model, features: Tensors, maker: ModelMaker) -> None:
-    """Make the weights of a model that waits for its first batch to do so."""
+    """Make the weights of a model that would otherwise wait for its first batch."""
     if not model.built and overrides(model, "call"):
         random.seed(maker.seed)  # Keras's initializers take their seeds from this.
         variables.build_weights(model, features)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import random
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -17,6 +17,8 @@ from readers.options import check_integer
 from trainer.layers.initial import distribution, uniform_rows
 from trainer.layers.table import Table, shard_devices
 from trainer.private.keras import pass_inputs_unconverted
+
+Ids: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
 FORMAT_VERSION = 1
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -40,17 +42,32 @@ current_lookups: contextvars.ContextVar[Lookups | None] = contextvars.ContextVar
 
 @keras.saving.register_keras_serializable(package="trainer")
 class Embedding(keras.Layer):
-    """Maps any int64 ID to a trainable row of its own.
+    """Maps any int64 ID to a trainable row of its own, with no vocabulary and no collisions.
+
+    IDs may be dense, ragged or sparse. `trainer.train` and `trainer.Estimator` train the rows, which
+    `model.fit` can't.
 
     Args:
         output_dim: The length of a row.
         embeddings_initializer: A uniform, normal, truncated normal or constant Keras initializer.
-        mask_zero: ID 0 is padding: a combiner leaves it out, and otherwise it is masked.
-        combiner: `"sum"`, `"mean"` or `"sqrtn"` reduces the last axis of the IDs to one row.
-        seed: Fixes the rows' first values. By default it follows the initializer's or Keras's.
-        input_dim, input_length: Taken for ElasticDL's model files, and without effect.
+        mask_zero: Whether ID 0 is padding. A combiner leaves it out, and otherwise it is masked.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`, to reduce the last axis of the IDs to one row.
+        seed: Fixes the rows' first values. The default is the initializer's or Keras's seed.
+        input_dim: Accepted for ElasticDL's model files, and without effect.
+        input_length: Accepted for ElasticDL's model files, and without effect.
+        **kwargs: The arguments of `keras.Layer`, such as `name`.
 
-    IDs may be dense, ragged or sparse. `trainer`'s loops train the rows; `model.fit` can't.
+    Raises:
+        DataprepError: `output_dim`, the initializer or the combiner is not supported.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainer.layers import Embedding
+        >>> ids = np.array([[7, 2**62, 0], [7, 0, 0]])
+        >>> Embedding(4)(ids).shape
+        TensorShape([2, 3, 4])
+        >>> Embedding(1, embeddings_initializer="ones", mask_zero=True, combiner="sum")(ids).numpy()
+        array([[2.], [1.]], dtype=float32)
     """
 
     def __init__(
@@ -104,10 +121,10 @@ class Embedding(keras.Layer):
 
     @property
     def row_count(self) -> int:
-        """How many IDs have been trained."""
+        """The number of IDs that have been trained."""
         return sum(self.table.sizes())
 
-    def call(self, ids: Any, training: bool = False) -> tf.Tensor | tf.RaggedTensor:
+    def call(self, ids: Ids, training: bool = False) -> tf.Tensor | tf.RaggedTensor:
         def embed(flat: tf.Tensor) -> tf.Tensor:
             return self._embed(flat, training)
 
@@ -126,7 +143,7 @@ class Embedding(keras.Layer):
         return tf.cast(output, self.compute_dtype)
 
     def fill_unwritten(self, ids: tf.Tensor, rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        """`rows` as read from the table, with first values for the IDs it doesn't hold."""
+        """Give first values to those of `rows` whose IDs the table doesn't hold yet."""
         places = tf.where(tf.equal(rows[:, 0], _UNWRITTEN))
         first = self._draw(uniform_rows(tf.gather_nd(ids, places), seed, self.output_dim))
         return tf.tensor_scatter_nd_update(rows, places, first)
@@ -163,7 +180,7 @@ class Embedding(keras.Layer):
         shape = tf.concat([tf.shape(ids), [self.output_dim]], 0)
         return tf.reshape(embed(tf.reshape(ids, [-1])), shape)
 
-    def _combine(self, ids: Any, embed: Callable) -> tf.Tensor | tf.RaggedTensor:
+    def _combine(self, ids: Ids, embed: Callable) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(ids, tf.RaggedTensor) and ids.shape.rank > 2:
             return ids.with_values(self._combine(ids.values, embed))
         flat, bags, outer = _bags(ids)
@@ -179,7 +196,7 @@ class Embedding(keras.Layer):
         output = tf.reshape(output, tf.concat([outer, [self.output_dim]], 0))
         return tf.ensure_shape(output, self.compute_output_shape(ids.shape))
 
-    def compute_mask(self, ids: Any, mask: Any = None) -> Any:
+    def compute_mask(self, ids: Ids, mask: Any = None) -> Any:
         if not self.mask_zero or self.combiner:
             return None
         if isinstance(ids, keras.KerasTensor):
@@ -189,11 +206,11 @@ class Embedding(keras.Layer):
             ids = tf.sparse.to_dense(tf.sparse.reorder(ids))
         return tf.not_equal(ids, 0)
 
-    def compute_output_shape(self, ids_shape: Any) -> tuple:
+    def compute_output_shape(self, ids_shape: Iterable[int | None]) -> tuple:
         shape = tuple(ids_shape)
         return (*(shape[:-1] if self.combiner and len(shape) > 1 else shape), self.output_dim)
 
-    def compute_output_spec(self, ids: Any, training: bool = False) -> keras.KerasTensor:
+    def compute_output_spec(self, ids: Ids, training: bool = False) -> keras.KerasTensor:
         shape = self.compute_output_shape(ids.shape)
         ragged = bool(getattr(ids, "ragged", False)) and len(shape) > 2
         return keras.KerasTensor(shape, dtype=self.compute_dtype, ragged=ragged)
@@ -229,7 +246,7 @@ class Embedding(keras.Layer):
             self.table.write(store[f"ids_{number}"], rows)
 
 
-def _as_int64(ids: Any, layer: str) -> Any:
+def _as_int64(ids: Ids, layer: str) -> Ids:
     if isinstance(ids, tf.SparseTensor):
         return ids.with_values(_as_int64(ids.values, layer))
     if isinstance(ids, tf.RaggedTensor):
@@ -253,8 +270,8 @@ def _as_int64(ids: Any, layer: str) -> Any:
         return tf.cast(ids, tf.int64)
 
 
-def _bags(ids: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The IDs in a line, the number of the output row each goes to, and the output's outer shape.
+def _bags(ids: Ids) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Return the flattened IDs, the output row of each, and the output's outer shape.
 
     With one axis only, that axis is the batch, and each ID is a bag of its own.
     """

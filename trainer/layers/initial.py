@@ -37,13 +37,13 @@ def _scramble(bits: tf.Tensor) -> tf.Tensor:
 
 
 def shard_of(ids: tf.Tensor, shards: int) -> tf.Tensor:
-    """Each ID's shard. It is hashed first, since real IDs are often all even or all round."""
+    """Return each ID's shard, by a hash, since real IDs are often all even or all round."""
     spread = tf.bitwise.right_shift(tf.bitcast(ids, tf.uint64) * _unsigned(_STRIDE), _unsigned(33))
     return tf.cast(spread, tf.int32) % shards
 
 
 def uniform_rows(ids: tf.Tensor, seed: tf.Tensor, width: int) -> tf.Tensor:
-    """`width` numbers for each ID, uniform and strictly between 0 and 1."""
+    """Draw `width` numbers for each ID, uniform and strictly between 0 and 1."""
     start = _scramble(tf.bitcast(ids, tf.uint64) + _scramble(tf.bitcast(seed, tf.uint64)))
     # From an array, because a graph would round a list of such large integers through float64.
     offsets = tf.constant(np.arange(1, width + 1, dtype=np.uint64) * np.uint64(_STRIDE))
@@ -53,7 +53,7 @@ def uniform_rows(ids: tf.Tensor, seed: tf.Tensor, width: int) -> tf.Tensor:
 
 
 def distribution(initializer: keras.Initializer, width: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """The function that turns uniform rows into what `initializer` would draw."""
+    """Return the function that turns uniform rows into what `initializer` would draw."""
     kinds = keras.initializers
     match initializer:
         case kinds.RandomUniform(minval=low, maxval=high):

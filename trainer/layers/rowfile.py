@@ -22,7 +22,7 @@ def write(path: Path, table: Table) -> None:
 
 
 def read(path: Path, table: Table, layer: str) -> None:
-    """Replaces the contents of `table`."""
+    """Replace the contents of `table` with the rows in the file at `path`."""
     if not path.exists():
         raise DataprepError(
             f"{path.parent} has no {path.name} for Embedding {layer!r}. "

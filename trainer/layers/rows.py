@@ -31,7 +31,7 @@ class RowGradient(NamedTuple):
 
 
 def add_up(parts: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> RowGradient:
-    """The sum of gradients whose IDs may overlap."""
+    """Sum gradients, given as pairs of IDs and values, whose IDs may overlap."""
     if len(parts) == 1:
         return RowGradient(*parts[0])
     return _sum_by_id(*(tf.concat(column, 0) for column in zip(*parts, strict=True)))
@@ -43,7 +43,11 @@ def _sum_by_id(ids: tf.Tensor, values: tf.Tensor) -> RowGradient:
 
 
 class RowTrainer:
-    """Row gradients travel as a list with one `RowGradient` for each entry of `shards`."""
+    """Computes, applies and stores the gradients and rows of a model's Embedding layers.
+
+    Row gradients travel as a list with one `RowGradient` for each entry of `shards`. With
+    `all_reduce`, each worker holds all the rows and applies every worker's gradients.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,6 @@ class RowTrainer:
         *,
         all_reduce: Callable[[list], list] | None = None,
     ) -> None:
-        """With `all_reduce`, each worker holds all rows and applies every worker's gradients."""
         self._all_reduce = all_reduce
         self.layers = [layer for layer in layers_of(model) if isinstance(layer, Embedding)]
         self._optimizer: Any = optimizer
@@ -78,7 +81,7 @@ class RowTrainer:
 
     @contextlib.contextmanager
     def recording(self, tape: tf.GradientTape) -> Iterator[Lookups]:
-        """Makes `tape` watch the rows that the model reads."""
+        """Make `tape` watch the rows that the model reads within the block."""
         lookups = Lookups(tape, tf.compat.v1.get_default_graph())
         token = current_lookups.set(lookups)
         try:
@@ -89,7 +92,7 @@ class RowTrainer:
     def gradients(
         self, tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence, lookups: Lookups
     ) -> tuple[list, list[RowGradient]]:
-        """The gradients of `variables`, and those of the rows."""
+        """Return the gradients of `variables`, and the gradients of the rows."""
         reads = lookups.reads
         dense, of_reads = tape.gradient(loss, (list(variables), [rows for _, _, rows in reads]))
         anchors = {id(layer.anchor) for layer in self.layers}
@@ -111,7 +114,7 @@ class RowTrainer:
     def apply(
         self, dense: list, sparse: list[RowGradient], rate_factor: float | tf.Tensor = 1.0
     ) -> list:
-        """Updates the rows, and gives the gradients for the `optimizer.apply` that must follow.
+        """Update the rows, and return the gradients for the `optimizer.apply` that must follow.
 
         Under all-reduce `dense` is already summed over the workers, and `sparse` is not.
         """
@@ -125,7 +128,7 @@ class RowTrainer:
         return dense
 
     def _clip(self, dense: list, sparse: list[RowGradient]) -> tuple[list, list[RowGradient]]:
-        """Unscales and clips as the optimizer would if each table were one of its variables."""
+        """Unscale and clip as the optimizer would if each table were one of its variables."""
         optimizer = self._optimizer
         scale = optimizer.loss_scale_factor or 1.0
         limit = optimizer.clipnorm or optimizer.global_clipnorm
@@ -175,14 +178,13 @@ class RowTrainer:
                 if slots:
                     slots.write_shard(index, ids, tf.concat(state, 1))
 
-    def save(self, folder: str | os.PathLike) -> list[str]:
-        """Writes the rows and their optimizer state into `folder`, and gives the files' names."""
+    def save(self, folder: str | os.PathLike) -> None:
+        """Write the rows and their optimizer state into `folder`."""
         for name, table, _ in self._files(with_optimizer=True):
             rowfile.write(Path(folder, name), table)
-        return [name for name, _, _ in self._files(with_optimizer=True)]
 
     def restore(self, folder: str | os.PathLike, *, with_optimizer: bool = True) -> None:
-        """Replaces the rows with those that `save` wrote, from any number of servers."""
+        """Replace the rows with those that `save` wrote, from any number of servers."""
         for table in self._state.values():
             table.clear()
         for name, table, layer in self._files(with_optimizer):

@@ -16,14 +16,14 @@ _CHUNK_BYTES = 32 << 20
 
 
 def shard_devices() -> list[str | None]:
-    """Where a table made now keeps its shards: on each server, or else in this process."""
+    """Return the devices for a new table's shards: each server, or None for this process."""
     if not isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         return [None]
     return [f"/job:ps/replica:0/task:{index}/device:CPU:0" for index in range(count_tasks("ps"))]
 
 
 def count_tasks(role: str) -> int:
-    """How many processes of the cluster that we are connected to have this role."""
+    """Count the processes of the connected cluster that have this role."""
     specs = [tf.DeviceSpec.from_string(one.name) for one in tf.config.list_logical_devices("CPU")]
     return len({spec.task for spec in specs if spec.job == role})
 
@@ -33,7 +33,7 @@ def placed_on(device: str | None) -> contextlib.AbstractContextManager:
 
 
 class Table:
-    """Reads give `default` for an ID that was never written."""
+    """A sharded map from ID to row. An ID that was never written reads as `default`."""
 
     def __init__(self, default: Sequence[float], devices: Sequence[str | None]) -> None:
         self.width = len(default)
@@ -50,7 +50,7 @@ class Table:
         return shard
 
     def split(self, ids: tf.Tensor, *columns: tf.Tensor) -> list[tuple[tf.Tensor, ...]]:
-        """For each shard, its IDs and their entries in each of `columns`."""
+        """Return, for each shard, its IDs and their entries in each of `columns`."""
         count = len(self.shards)
         if count == 1:
             return [(ids, *columns)]
@@ -81,7 +81,7 @@ class Table:
             self.write_shard(index, owned, values)
 
     def sizes(self) -> list[int]:
-        """The number of rows in each shard."""
+        """Return the number of rows in each shard."""
         return [int(shard.size()) for shard in self.shards]
 
     def clear(self) -> None:
@@ -90,7 +90,7 @@ class Table:
                 _empty(shard.resource_handle, self.width)
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """All IDs and their rows, a bounded chunk at a time and in no particular order."""
+        """Yield all the IDs and their rows, in chunks of bounded size and in no fixed order."""
         step = max(1, _CHUNK_BYTES // (8 + 4 * self.width))
         for shard, device, size in zip(self.shards, self.devices, self.sizes(), strict=True):
             with placed_on(device):

@@ -1,1 +1,1 @@
-"""The user's model: its file, its loss and metrics, its state, and what is exported."""
+"""The user's model: its file, its loss and metrics, its weights, and its SavedModel."""

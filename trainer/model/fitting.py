@@ -23,7 +23,7 @@ log = logging.getLogger("dataprep")
 def starting_card(
     options: TrainOptions, code: Bundle, data: Reader, progress: OnProgress | None
 ) -> Card:
-    """What a training starts from: the record of the run that it resumes, or new statistics."""
+    """Return what a training knows at its start: the resumed run's record, or new statistics."""
     try:
         weights = find_weights(str(options.output))
     except DataprepError:
@@ -42,7 +42,7 @@ def starting_card(
 
 
 def _with_inherited(stats: FittedStats, init_from: str) -> FittedStats:
-    """The rows of a trained embedding stand for the vocabulary that it was trained with."""
+    """Prefer the statistics of `init_from`, whose embedding rows stand for its vocabularies."""
     inherited = Card.beside(find_weights(init_from)).stats
     if inherited is None:
         return stats
@@ -51,7 +51,10 @@ def _with_inherited(stats: FittedStats, init_from: str) -> FittedStats:
 
 
 def _asks_for_stats(code: Bundle, options: TrainOptions) -> bool:
-    """Whether `custom_model` has a parameter `stats`; if that can't be told, whether any has."""
+    """Return True if `custom_model` has a parameter `stats`.
+
+    If the function's definition can't be found, any function with such a parameter counts.
+    """
     if "stats" in (options.model_params or {}) or not code.mentions("stats"):
         return False
     try:

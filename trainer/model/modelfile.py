@@ -26,6 +26,8 @@ _ACTIVATIONS = ("relu", "relu6", "elu", "selu", "sigmoid", "tanh", "softplus", "
 
 
 class ModelFile:
+    """A loaded model file, whose functions are found by their roles or by the options' names."""
+
     def __init__(
         self, module: ModuleType, options: ModelOptions, stats: FittedStats | None
     ) -> None:
@@ -34,7 +36,7 @@ class ModelFile:
         self.dataset_fn = self._find("dataset_fn", "feed")
 
     def model(self, schema: Schema | None) -> keras.Model:
-        """`schema` has the columns other than the label, for a `custom_model` that asks for it."""
+        """Call `custom_model`, with `schema` and the statistics if it has such parameters."""
         make = self._find("custom_model", "CustomModel")
         if make is None:
             raise self._missing("custom_model", "returns a Keras model")
@@ -75,8 +77,10 @@ class ModelFile:
         }
 
     def compile(self, model: keras.Model, *, training: bool) -> None:
-        """Gives the model this file's optimizer, loss and metrics. What the file lacks may come
-        from a `compile` inside `custom_model`."""
+        """Give the model this file's optimizer, loss and metrics.
+
+        What the file lacks may come from a `compile` inside `custom_model`.
+        """
         optimizer = self._optimizer() if training else None
         loss = self._loss()
         own_loss = any(overrides(model, name) for name in ("compute_loss", "train_step"))
@@ -120,12 +124,13 @@ class ModelFile:
         return loss
 
     def _made(self, role: str) -> Any:
-        """What the function of that role returns. The file may hold the object itself instead."""
+        """Call the file's function for `role`. The file may hold the object itself instead."""
         found = self._find(role)
         with blame(f"{role} failed"):
             return found() if callable(found) else found
 
     def _find(self, role: str, *other_names: str) -> Any:
+        """Return the file's object for `role`, under the name that the options give, or None."""
         chosen = getattr(self._options, role, None)
         if chosen:
             if not hasattr(self._module, chosen):
@@ -148,7 +153,7 @@ class ModelFile:
 
 
 def _use_keras_activations(model: keras.Model) -> None:
-    """Keras 3 saves a model that has `tf.nn.relu`, as ElasticDL's do, and then won't load it."""
+    """Replace ElasticDL's `tf.nn.relu` and the like, with which a saved model won't load."""
     for layer in layers_of(model):
         for name in _ACTIVATIONS:
             if getattr(layer, "activation", None) is getattr(tf.nn, name):
@@ -156,4 +161,5 @@ def _use_keras_activations(model: keras.Model) -> None:
 
 
 def overrides(model: keras.Model, method: str) -> bool:
+    """Return True if the model has its own version of a method of `keras.Model`."""
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Tensors
 from trainer.private.keras import set_compiled_loss, set_compiled_metrics
 from trainer.usercode import required_parameters
 
@@ -26,7 +27,7 @@ def compile_model(
     loss: Callable[..., Any] | None,
     eval_metrics_fn: Callable[..., Any] | None,
 ) -> None:
-    """Gives the model those of the three that aren't None, and leaves it the rest of its own."""
+    """Set the model's optimizer, loss and metrics. For one that is None, it keeps its own."""
     if not model.compiled:
         model.compile(optimizer=optimizer)
     elif optimizer is not None:
@@ -40,7 +41,7 @@ def compile_model(
 
 
 def _scaling_like(model: keras.Model, optimizer: keras.Optimizer) -> keras.Optimizer:
-    """Wraps the optimizer for loss scaling where the model's own `compile` did so, or would."""
+    """Wrap the optimizer for loss scaling where the model's own `compile` did so, or would."""
     scaling, own = keras.optimizers.LossScaleOptimizer, model.optimizer
     if isinstance(optimizer, scaling):
         return optimizer
@@ -51,7 +52,7 @@ def _scaling_like(model: keras.Model, optimizer: keras.Optimizer) -> keras.Optim
 
 
 def _meaning(name: str) -> int:
-    """1 for a name that means labels, -1 for predictions, 0 if it doesn't tell."""
+    """Return 1 for a parameter's name that means labels, -1 for predictions, and else 0."""
     words = {word.removesuffix("s") for word in name.lower().split("_")}
     if words & _PREDICTION_WORDS:
         # "predicted_labels" are predictions, but "output_labels" may be either.
@@ -60,7 +61,7 @@ def _meaning(name: str) -> int:
 
 
 def labels_first(function: Callable[..., Any]) -> bool | None:
-    """Whether the first two parameters are (labels, predictions); None if the names don't tell."""
+    """Return whether `function` takes labels before predictions; None if its names don't tell."""
     names = list(inspect.signature(function).parameters)[:2]
     if len(names) < 2:
         return None
@@ -68,8 +69,10 @@ def labels_first(function: Callable[..., Any]) -> bool | None:
     return None if first == second else first > second
 
 
-def _in_order(role: str, function: Callable[..., Any], default: bool | None = None) -> Any:
-    """The function, wrapped if need be to take (labels, predictions) in that order."""
+def _in_order(
+    role: str, function: Callable[..., Any], default: bool | None = None
+) -> Callable[..., Any]:
+    """Wrap `function`, if need be, so that it takes (labels, predictions) in that order."""
     first = labels_first(function)
     first = default if first is None else first
     if first is None:
@@ -82,7 +85,7 @@ def _in_order(role: str, function: Callable[..., Any], default: bool | None = No
 
 
 class FileLoss:
-    """The mean loss of a batch."""
+    """A model file's `loss`, as a function that gives the weighted mean loss of a batch."""
 
     metrics = ()
 
@@ -91,7 +94,7 @@ class FileLoss:
         self._loss = _in_order("loss", loss)
         self._weighs = "sample_weight" in inspect.signature(loss).parameters
 
-    def __call__(self, labels: Any, predictions: Any, weights: Any = None) -> tf.Tensor:
+    def __call__(self, labels: Tensors, predictions: Tensors, weights: Tensors = None) -> tf.Tensor:
         if not isinstance(self._loss, keras.Loss):
             predictions = tf.nest.map_structure(_in_full_precision, predictions)
         if self._weighs:
@@ -113,8 +116,8 @@ class FileLoss:
         return _mean(values * weights)
 
 
-def _in_full_precision(output: Any) -> Any:
-    """Keras's losses do this for themselves. Under mixed precision a function would underflow."""
+def _in_full_precision(output: Tensors) -> Tensors:
+    """Cast a 16-bit output up, as Keras's losses do, so that a user's loss doesn't underflow."""
     is_half = getattr(output, "dtype", None) in (tf.float16, tf.bfloat16)
     return tf.cast(output, keras.config.floatx()) if is_half else output
 
@@ -157,7 +160,7 @@ class FileMetrics:
             if isinstance(metric, keras.Metric):
                 self._metrics[name] = metric
 
-    def update_state(self, labels: Any, predictions: Any, weights: Any = None) -> None:
+    def update_state(self, labels: Tensors, predictions: Tensors, weights: Tensors = None) -> None:
         count = tf.shape(tf.nest.flatten(predictions)[0])[0]
         if self._values_of is not None:
             for name, values in _named(self._values_of(labels, predictions)).items():
@@ -202,7 +205,7 @@ class FileMetrics:
             metric.reset_state()
 
 
-def _named(metrics: Any) -> Mapping[str, Any]:
+def _named(metrics: object) -> Mapping[str, Any]:
     if not isinstance(metrics, Mapping):
         raise DataprepError(
             f"eval_metrics_fn must return a dict by name; it gave a {type(metrics).__name__}."

@@ -48,7 +48,7 @@ def _numpy(tensor: tf.Tensor) -> np.ndarray:
 def compiled(
     model: keras.Model, function: Callable[..., Any], *specs: Spec, xla: bool = False
 ) -> Callable[..., Any]:
-    """The function as a graph, traced once."""
+    """Trace `function` into a graph for arguments of `specs`, unless the model runs eagerly."""
     if model.run_eagerly:
         return function
     graph = tf.function(function, autograph=True, jit_compile=xla)
@@ -57,10 +57,10 @@ def compiled(
 
 
 def infer(model: keras.Model, features: Tensors) -> Tensors:
-    """The model's outputs in inference mode.
+    """Compute the model's outputs in inference mode.
 
-    Keras's own steps say nothing of `training` to a `call` that lacks the parameter, and the
-    augmentation layers inside it then stay on.
+    Keras's own steps don't pass `training` to a `call` that lacks the parameter, and the
+    augmentation layers inside such a `call` then stay on.
     """
     if overrides(model, "predict_step"):
         return model.predict_step((features,))

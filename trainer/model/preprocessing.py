@@ -36,7 +36,7 @@ log = logging.getLogger("dataprep")
 
 
 class UsageRecord:
-    """What the model file in `folder` reads. It refuses files that differ from the training's."""
+    """Records what the model file in `folder` reads, and refuses files changed since training."""
 
     def __init__(self, folder: str, trained: Card) -> None:
         self._folder, self._trained = folder, trained.used
@@ -72,6 +72,8 @@ class UsageRecord:
 
 @contextlib.contextmanager
 def _noting_native_reads(recorder: usage.Recorder) -> Iterator[None]:
+    """Tell `recorder` of the files that TensorFlow's C++ code opens within the block."""
+
     def noting(read: Callable[..., Any], keyword: str, place: int) -> Callable[..., Any]:
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(read)
@@ -93,7 +95,7 @@ def _noting_native_reads(recorder: usage.Recorder) -> Iterator[None]:
 
 
 def check_layers(model: keras.Model, trained: Card) -> list[str]:
-    """A digest for each preprocessing layer. Refuses one that differs from the training's."""
+    """Return a digest of each preprocessing layer, and refuse one that changed since training."""
     layers = [(layer, _constants(layer)) for layer in layers_of(model)]
     found = [(layer, digest(constants)) for layer, constants in layers if constants is not None]
     for (layer, now), then in zip(found, trained.preprocessing, strict=False):
@@ -107,7 +109,7 @@ def check_layers(model: keras.Model, trained: Card) -> list[str]:
 
 
 def _constants(layer: keras.Layer) -> Any:
-    """What a preprocessing layer holds outside its weights; None for any other layer."""
+    """Return what a preprocessing layer holds outside its weights, or None for another layer."""
     if isinstance(layer, _LOOKUPS):
         keys, indices = (one.numpy() for one in layer.lookup_table.export())
         return keys[np.argsort(indices)].tolist()
@@ -119,7 +121,7 @@ def _constants(layer: keras.Layer) -> Any:
 
 
 def warn_of_unadapted(model: keras.Model) -> None:
-    """`model` is built, and has its first weights."""
+    """Warn of each lookup or Normalization layer of a built model that was never adapted."""
     for layer in layers_of(model):
         if isinstance(layer, _LOOKUPS) and not _constants(layer):
             effect, arguments = "all values are unknown to it", "vocabulary=stats[NAME].vocabulary"

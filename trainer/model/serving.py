@@ -10,15 +10,16 @@ from __future__ import annotations
 import keyword
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data.batches import Spec, Tensors
 from trainer.model.predictor import infer
 from trainer.outputs import Predicted
 from trainer.private.keras import layers_of, without_training_state
@@ -32,18 +33,23 @@ _COARSE_TOLERANCE = 2e-2
 _CALLS_TO_SHOW_RANDOMNESS = 20
 
 
-class Examples(NamedTuple):
-    """`parse` turns serialized Examples into features. `records` is a real batch of them, and
-    `features` what training made of it."""
+class ExampleEndpoint(NamedTuple):
+    """What the endpoint `serve_examples` is made from and checked on.
 
-    parse: Callable[[tf.Tensor], Any]
+    Attributes:
+        parse: Turns serialized Examples into features.
+        records: A real batch of serialized Examples.
+        features: The features that the training pipeline made of `records`.
+    """
+
+    parse: Callable[[tf.Tensor], Tensors]
     records: tf.Tensor
-    features: Any
+    features: Tensors
 
 
-def export(model: keras.Model, spec: Any, examples: Examples | None, folder: Path) -> None:
-    """`spec` describes a batch of features."""
-    inputs = _Inputs(model, spec)
+def export(model: keras.Model, spec: Spec, examples: ExampleEndpoint | None, folder: Path) -> None:
+    """Write the model to `folder` as a SavedModel, for batches of features of `spec`."""
+    inputs = _NamedInputs(model, spec)
     endpoints = {
         "serve": (lambda features: infer(model, features), [inputs.named_spec]),
         "serving_default": (
@@ -66,20 +72,24 @@ def export(model: keras.Model, spec: Any, examples: Examples | None, folder: Pat
         archive.write_out(str(folder), verbose=False)
 
 
-def _check_needs_no_python(graph: Any) -> None:
-    """Such an export would pass every check in this process, and run in no other."""
+def _check_needs_no_python(graph: tf.compat.v1.GraphDef) -> None:
+    """Refuse a graph that calls Python, which would run in this process and in no other."""
     nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
     if any("PyFunc" in node.op for node in nodes):
         raise ValueError("it calls Python through tf.py_function or tf.numpy_function.")
 
 
 def check_export(
-    folder: Path, model: keras.Model, spec: Any, features: Any, examples: Examples | None
+    folder: Path,
+    model: keras.Model,
+    spec: Spec,
+    features: Tensors,
+    examples: ExampleEndpoint | None,
 ) -> None:
-    """Loads the SavedModel, and compares each endpoint with `model` on a real batch."""
+    """Load the SavedModel, and compare each endpoint with `model` on a real batch."""
     with blame("The SavedModel doesn't load or run, so nothing was exported"):
         loaded = tf.saved_model.load(str(folder))
-        tensors = _Inputs(model, spec).tensors(features)
+        tensors = _NamedInputs(model, spec).tensors(features)
         answers = [
             ("serve", features, _named(loaded.serve(features))),
             ("serving_default", features, loaded.signatures["serving_default"](**tensors)),
@@ -106,8 +116,9 @@ def check_export(
 
 
 def _first_difference(
-    found: Mapping[str, Any], expected: Mapping[str, Any], model: keras.Model
+    found: Mapping[str, Tensors], expected: Mapping[str, Tensors], model: keras.Model
 ) -> str | None:
+    """Return the name of the first output that differs by more than rounding, or None."""
     half = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers_of(model))
     coarse = half or tf.config.get_visible_devices("GPU")
     tolerance = _COARSE_TOLERANCE if coarse else _TOLERANCE
@@ -126,17 +137,17 @@ def _agree(found: tf.Tensor, expected: tf.Tensor, tolerance: float) -> bool:
     return np.allclose(ours, theirs, rtol=0, atol=largest * tolerance, equal_nan=True)
 
 
-def _named(outputs: Any) -> dict[str, tf.Tensor]:
-    """The outputs, under the names of the columns that `predict` writes."""
+def _named(outputs: Tensors) -> dict[str, tf.Tensor]:
+    """Key the outputs by the names of the columns that `predict` writes."""
     tensors = tf.nest.flatten(outputs)
     places = tf.nest.pack_sequence_as(outputs, list(np.arange(len(tensors))[:, None]))
     return {name: tensors[place[0]] for name, place in Predicted(places).named_arrays()}
 
 
-class _Inputs:
+class _NamedInputs:
     """A model's features as a flat list of dense tensors, each with a name."""
 
-    def __init__(self, model: keras.Model, spec: Any) -> None:
+    def __init__(self, model: keras.Model, spec: Spec) -> None:
         self._spec = spec
         self.tensor_specs: list[tf.TensorSpec] = []
         named = []
@@ -149,15 +160,15 @@ class _Inputs:
             named.append(self.tensor_specs[-1] if isinstance(one, tf.TensorSpec) else one)
         self.named_spec = tf.nest.pack_sequence_as(spec, named)
 
-    def features(self, tensors: Any) -> Any:
+    def features(self, tensors: Sequence[tf.Tensor]) -> Tensors:
         return tf.nest.pack_sequence_as(self._spec, list(tensors), expand_composites=True)
 
-    def tensors(self, features: Any) -> dict[str, tf.Tensor]:
+    def tensors(self, features: Tensors) -> dict[str, tf.Tensor]:
         values = tf.nest.flatten(features, expand_composites=True)
         return {spec.name: value for spec, value in zip(self.tensor_specs, values, strict=True)}
 
     def _unique(self, name: str) -> str:
-        """TensorFlow takes only names that a Python parameter could have, and ignores case."""
+        """Make `name` a Python identifier that no other input has in any letter case."""
         name = re.sub(r"\W", "_", name, flags=re.ASCII)
         name = name if name[:1].isalpha() else f"input_{name}"
         taken = {spec.name.lower() for spec in self.tensor_specs}
@@ -166,8 +177,8 @@ class _Inputs:
         return name
 
 
-def _names(model: keras.Model, spec: Any) -> list[str]:
-    """A feature is named by its key, or else by its `keras.Input`, or else by its place."""
+def _names(model: keras.Model, spec: Spec) -> list[str]:
+    """Name each feature by its key, or else by its `keras.Input`, or else by its place."""
     by_path = list(_paths(spec, ()))
     declared = [one.name for one in getattr(model, "inputs", None) or ()]
     if isinstance(spec, Mapping) or len(declared) != len(by_path):
@@ -178,8 +189,8 @@ def _names(model: keras.Model, spec: Any) -> list[str]:
     ]
 
 
-def _paths(spec: Any, path: tuple[str, ...]) -> Iterator[str]:
-    """In the order of `tf.nest.flatten`."""
+def _paths(spec: Spec, path: tuple[str, ...]) -> Iterator[str]:
+    """Yield the path of each leaf of `spec` as a name, in the order of `tf.nest.flatten`."""
     if isinstance(spec, Mapping):
         for key in sorted(spec):
             yield from _paths(spec[key], (*path, str(key)))
@@ -190,7 +201,7 @@ def _paths(spec: Any, path: tuple[str, ...]) -> Iterator[str]:
         yield "_".join(path) or "features"
 
 
-def _suffixes(spec: Any) -> list[str]:
+def _suffixes(spec: Spec) -> list[str]:
     if isinstance(spec, tf.SparseTensorSpec):
         return ["_indices", "_values", "_dense_shape"]
     if isinstance(spec, tf.RaggedTensorSpec) and spec.ragged_rank:

@@ -22,7 +22,7 @@ OPTIMIZER_FILE = "optimizer.npz"
 
 
 def build(model: keras.Model, sample: Tensors) -> None:
-    """Makes every variable of a compiled model, those of its metrics and optimizer too."""
+    """Make every variable of a compiled model, including those of its metrics and optimizer."""
     features, labels, weights = keras.utils.unpack_x_y_sample_weight(sample)
     if overrides(model, "train_step"):
         # Such a model may have no `call`, or no use for labels: its own step shows what it needs.
@@ -58,7 +58,7 @@ def build_if_lazy(model: keras.Model, features: Tensors) -> None:
 
 
 def seed_states(model: keras.Model) -> list[keras.Variable]:
-    """The (seed, counter) of each layer that draws random numbers, such as Dropout."""
+    """Return the (seed, counter) variable of each layer that draws random numbers."""
     weights = {id(weight) for weight in model.weights}
     return [variable for variable in model.variables if id(variable) not in weights]
 
@@ -69,7 +69,7 @@ def optimizer_variables(model: keras.Model) -> list[keras.Variable]:
 
 
 def get_state(model: keras.Model) -> list[np.ndarray]:
-    """The weights, the random state of layers such as Dropout, and the optimizer's variables."""
+    """Read the weights, the layers' random state and the optimizer's variables as arrays."""
     return read([*model.variables, *optimizer_variables(model)])
 
 
@@ -97,6 +97,7 @@ def read(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
 
 
 def assign(variables: Sequence[keras.Variable], arrays: Sequence[np.ndarray]) -> None:
+    """Set each variable to its array, or change none if their number or a shape differs."""
     if len(variables) != len(arrays):
         raise DataprepError(
             f"The model has {len(variables)} variables, and the stored state has {len(arrays)}. "

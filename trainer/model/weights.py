@@ -23,13 +23,13 @@ from trainer.store.transfer import local_copy
 
 
 def load_weights(model: keras.Model, path: str) -> None:
-    """`path` is what `checkpoints.find_weights` gave."""
+    """Load all the weights from `path`, which `checkpoints.find_weights` gave."""
     with _visible(path) as local:
         _load_all(model, local, path)
 
 
 def load_fitting_weights(model: keras.Model, path: str) -> None:
-    """Loads the layers that the stored model has in the same place and shape; lists the rest."""
+    """Load the layers that the stored model has in the same place and shape, and list the rest."""
     first = variables.read(model.variables)
     with _visible(path) as local:
         try:
@@ -83,8 +83,10 @@ def _load_all(model: keras.Model, local: Path, path: str) -> None:
 
 
 def _from_checkpoint(model: keras.Model, folder: Path) -> set[int]:
-    """Gives the `id` of each variable that it loaded. A checkpoint's arrays have no names, so
-    they are taken in order, as far as the first layer that doesn't fit."""
+    """Load the layers that fit from a checkpoint, and return the `id` of each loaded variable.
+
+    A checkpoint's arrays have no names, so they go in order up to the first layer that doesn't fit.
+    """
     arrays = iter(variables.load_arrays(folder / variables.MODEL_FILE))
     loaded: set[int] = set()
     for own in _by_layer(model.variables):
@@ -98,8 +100,10 @@ def _from_checkpoint(model: keras.Model, folder: Path) -> set[int]:
 
 
 def _from_keras_file(model: keras.Model, file: Path) -> set[int]:
-    """Gives the `id` of each variable that it loaded. The file may hold the whole model, or a
-    backbone that is nested in it: the reading that fills more weights wins."""
+    """Load the layers that fit from a Keras file, and return the `id` of each loaded variable.
+
+    The file may hold the whole model or a backbone inside it. The reading that fills more wins.
+    """
     first = variables.read(model.variables)
 
     def filled(target: keras.Model) -> int:
@@ -112,7 +116,7 @@ def _from_keras_file(model: keras.Model, file: Path) -> set[int]:
 
 
 def _load_layers(model: keras.Model, file: Path) -> set[int]:
-    """Keras's `skip_mismatch`, which alone neither says what it loaded nor undoes half a layer."""
+    """Load with Keras's `skip_mismatch`, but undo half-loaded layers and report the loaded ones."""
     loaded: set[int] = set()
 
     def load(layer: keras.Layer, load_own_variables: Callable[[Any], None], store: Any) -> None:

@@ -16,7 +16,7 @@ from readers.errors import DataprepError
 
 
 def member(library: str, owner: Any, name: str) -> Any:
-    """The attribute `name` of an object of `library`, or of the module that `owner` names."""
+    """Return the attribute `name` of `owner`, an object or a module's name, or blame `library`."""
     try:
         return getattr(_import(owner) if isinstance(owner, str) else owner, name)
     except (AttributeError, ImportError):

@@ -7,15 +7,19 @@ import functools
 import random
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.private import member
+
+if TYPE_CHECKING:
+    from tensorflow import TypeSpec
+    from tensorflow.data import Dataset
 
 _member = functools.partial(member, "tensorflow")
 
 
-def stages(dataset: Any, source: Any = None) -> Iterator[Any]:
-    """The dataset and all those that it is made from, short of `source`."""
+def stages(dataset: Dataset, source: Dataset | None = None) -> Iterator[Dataset]:
+    """Yield the dataset and all the datasets that it is made from, short of `source`."""
     waiting = [dataset]
     while waiting:
         if (stage := waiting.pop()) is not source:
@@ -23,13 +27,13 @@ def stages(dataset: Any, source: Any = None) -> Iterator[Any]:
             yield stage
 
 
-def stage_kind(stage: Any) -> str:
-    """The name of a stage's class, such as `_ShuffleDataset`."""
+def stage_kind(stage: Dataset) -> str:
+    """Return the name of a stage's class, such as `_ShuffleDataset`."""
     return type(stage).__name__
 
 
-def is_unordered(stage: Any) -> bool:
-    """Whether the stage was made with `deterministic=False`."""
+def is_unordered(stage: Dataset) -> bool:
+    """Return True if the stage was made with `deterministic=False`."""
     if "ParallelInterleave" not in stage_kind(stage):
         return "Parallel" in stage_kind(stage) and _member(stage, "_deterministic") == "false"
     import tensorflow as tf
@@ -41,29 +45,29 @@ def is_unordered(stage: Any) -> bool:
     return any(node.attr["deterministic"].s == b"false" for node in nodes)
 
 
-def cache_file(stage: Any) -> bytes:
-    """The file of a `cache` stage. Empty for a cache in memory, and for any other stage."""
+def cache_file(stage: Dataset) -> bytes:
+    """Return the file of a `cache` stage, or b"" for a cache in memory or any other stage."""
     return _member(stage, "_filename").numpy() if "Cache" in stage_kind(stage) else b""
 
 
-def stage_graphs(stage: Any) -> list[Any]:
-    """The `GraphDef` of each function that the stage calls."""
+def stage_graphs(stage: Dataset) -> list[Any]:
+    """Return the `GraphDef` of each function that the stage calls."""
     wrappers = _member(stage, "_functions")()
     return [_member(wrapper, "function").graph.as_graph_def() for wrapper in wrappers]
 
 
-def flat_structure(dataset: Any) -> dict[str, Any]:
-    """The `output_shapes` and `output_types` that the raw dataset operations take."""
+def flat_structure(dataset: Dataset) -> dict[str, Any]:
+    """Return the `output_shapes` and `output_types` that the raw dataset operations take."""
     return _member(dataset, "_flat_structure")
 
 
-def any_batch_size(spec: Any) -> Any:
-    """The spec of a dense, ragged or sparse batch, with its first dimension left open."""
+def any_batch_size(spec: TypeSpec) -> TypeSpec:
+    """Leave the first dimension open in the spec of a dense, ragged or sparse batch."""
     return _member(_member(spec, "_unbatch")(), "_batch")(None)
 
 
 def get_seed_state() -> tuple[int | None, random.Random | None]:
-    """The global seed, and a copy of the generator that gives each operation its own seed."""
+    """Return the global seed, and a copy of the generator that seeds each operation."""
     context = _eager_context()
     seed = _member(context, "_seed")
     return seed, None if seed is None else copy.copy(_member(context, "_rng"))
@@ -76,8 +80,10 @@ def set_seed_state(seed: int | None, generator: random.Random | None) -> None:
 
 
 def set_eager_seed(seed: int) -> None:
-    """`tf.random.set_seed` without its emptying of the kernel cache, after which every
-    `tf.function` would be optimized again."""
+    """Set the global seed as `tf.random.set_seed` does, but keep the kernel cache.
+
+    With the cache emptied, every `tf.function` would be optimized again.
+    """
     set_seed_state(seed, random.Random(seed))
 
 
@@ -89,7 +95,7 @@ def abort_collectives(message: str) -> None:
 
 
 def skip_keras_import() -> None:
-    """Halves the time of a later `import tensorflow`, in a process that will never use Keras."""
+    """Halve the time of a later `import tensorflow`, in a process that will never use Keras."""
     sys.modules.setdefault("keras.src.optimizers", None)  # type: ignore[arg-type]
 
 

@@ -23,12 +23,17 @@ STATS = "stats.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
-    """columns: with a label, the other columns. inputs: how many tensors the model takes.
-    model_params: those that may be stored. withheld_params: the names of the others.
-    origin: the datasets that it was trained on, and what each was made from.
-    used: a digest of each file, module and variable that the model file read.
-    preprocessing: a digest of each preprocessing layer's vocabulary or constants.
-    stats: what `custom_model` got under that name.
+    """The content of `model.json`.
+
+    Attributes:
+        model_params: The parameters of `custom_model` that may be stored.
+        withheld_params: The names of the other parameters.
+        columns: With a label, the other columns of the training data.
+        inputs: The number of tensors that the model takes.
+        origin: The datasets that the model was trained on, and what each was made from.
+        used: A digest of each file, module and variable that the model file read.
+        preprocessing: A digest of each preprocessing layer's vocabulary or constants.
+        stats: The statistics that `custom_model` got.
     """
 
     custom_model: str | None = None
@@ -60,7 +65,7 @@ class Card:
 
     @classmethod
     def beside(cls, weights: str) -> Card:
-        """The card for a Keras file in an output folder, or for a checkpoint; else a blank one."""
+        """Read the card of the run that wrote `weights`, or return a blank one if it has none."""
         folder = storage.parent(weights)
         if storage.basename(folder) == FOLDER:
             folder = storage.parent(folder)
@@ -70,9 +75,9 @@ class Card:
             stored = json.loads(storage.read_bytes(path))
             check_version(path, stored["version"], VERSION)
             upgrade_card(stored)
-            stored["model_params"] = ast.literal_eval(stored["model_params"] or "None")
+            stored["model_params"] = ast.literal_eval(stored["model_params"])
             stored["columns"] = schema_from_json(stored["columns"])
-            stats = _read_stats(storage.join(folder, STATS)) if stored.pop("stats", False) else None
+            stats = _read_stats(storage.join(folder, STATS)) if stored.pop("stats") else None
             return cls(**stored, stats=stats)
         except (ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
             raise CorruptDataError(
@@ -92,7 +97,10 @@ def _read_stats(path: str) -> FittedStats:
 
 
 def check_classes(trained: list[str] | None, reader: Reader) -> None:
-    """Labels number the folders of each source, so a missing folder shifts all that follow it."""
+    """Refuse data whose labels stand for other classes than the `trained` ones.
+
+    Labels number the folders of each source, so a missing folder shifts all that follow it.
+    """
     found = reader.metadata.class_names
     if trained and found and found != trained[: len(found)]:
         number = next(i for i, name in enumerate(found) if trained[i : i + 1] != [name])

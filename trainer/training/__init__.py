@@ -1,1 +1,1 @@
-"""A run, as its workers carry it out: the loop, callbacks, evaluation and checkpoints."""
+"""A job as its workers carry it out: the loop, callbacks, evaluation, prediction and exports."""

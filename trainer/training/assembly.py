@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -17,6 +16,7 @@ from readers.base import Reader
 from readers.datasets.origin import data_origin
 from readers.errors import DataprepError
 from readers.schema import Schema
+from trainer.data.batches import Spec, Tensors
 from trainer.data.columns import LabelPipeline, feature_columns
 from trainer.data.pipeline import Pipeline, UserPipeline
 from trainer.mode import Mode
@@ -29,7 +29,7 @@ from trainer.training.job import ModelJob
 
 
 class Assembly:
-    """A model and its input pipelines, from the user's file, which lies at `path`."""
+    """The model and the input pipelines that a job's model file, at `path`, describes."""
 
     def __init__(self, job: ModelJob[ModelOptions]) -> None:
         if keras.backend.backend() != "tensorflow":
@@ -55,7 +55,7 @@ class Assembly:
         self.rebuild()
 
     def rebuild(self) -> None:
-        """Makes `model` anew."""
+        """Make `model` anew from the file, and check its preprocessing against the card."""
         with elasticdl_imports(), self._record.recording():
             self.model = self.file.model(self.columns)
         self._digests = preprocessing.check_layers(self.model, self._card)
@@ -69,14 +69,15 @@ class Assembly:
         dataset_fn = self._recorded(self.file.dataset_fn)
         return UserPipeline(reader, mode, dataset_fn, self.model, self._card.inputs, fill_nulls)
 
-    def load(self, weights: str, features: Any) -> None:
+    def load(self, weights: str, features: Tensors) -> None:
+        """Load the stored `weights`, after building the model on a batch of `features`."""
         variables.build_if_lazy(self.model, features)
         load_weights(self.model, weights)
 
-    def card(self, data: Reader, features_spec: Any) -> Card:
-        """What a later job needs to assemble this model again. `data` is the training data.
+    def card(self, data: Reader, features_spec: Spec) -> Card:
+        """Describe the model, which trains on `data`, so that a later job can assemble it again.
 
-        The chief asks for it once, with the model built, so warnings about the model come here.
+        The chief calls this once with the model built, so warnings about the model are given here.
         """
         preprocessing.warn_of_unadapted(self.model)
         params = self.file.storable_params(self.model)
@@ -95,12 +96,14 @@ class Assembly:
             stats=self._card.stats,
         )
 
-    def _recorded(self, dataset_fn: Callable[..., Any]) -> Callable[..., Any]:
-        """The function runs for each window. Recording its first call is enough."""
+    def _recorded(
+        self, dataset_fn: Callable[..., tf.data.Dataset]
+    ) -> Callable[..., tf.data.Dataset]:
+        """Wrap `dataset_fn` to record what its first call reads. Later windows read the same."""
         is_first = True
 
         @functools.wraps(dataset_fn)
-        def recorded(*arguments: Any) -> Any:
+        def recorded(*arguments: object) -> tf.data.Dataset:
             nonlocal is_first
             with elasticdl_imports(), self._record.recording() if is_first else nullcontext():
                 examples = dataset_fn(*arguments)

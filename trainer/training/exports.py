@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from readers.base import Reader
 from readers.errors import DataprepError
+from trainer.data.batches import Spec, Tensors
 from trainer.data.columns import LabelPipeline
 from trainer.data.pipeline import read_tasks
 from trainer.mode import Mode
@@ -27,7 +27,7 @@ _CHECKED_EXAMPLES = 32
 
 
 def check_saveable(model: keras.Model) -> None:
-    """Finds before the training what would otherwise fail after it."""
+    """Refuse, before the training, a model that could not be saved after it."""
     with blame(f"The model can't be saved as {MODEL}"), without_training_state(model):
         keras.saving.serialize_keras_object(model)
 
@@ -35,7 +35,7 @@ def check_saveable(model: keras.Model) -> None:
 def export(
     model: keras.Model, store: CheckpointStore, write_saved_model: Callable[[Path], bool] | None
 ) -> bool:
-    """Replaces the earlier exports, once both new ones are made. Tells if there is a SavedModel.
+    """Replace the earlier exports once both new ones are made. Return True if one is a SavedModel.
 
     `write_saved_model` is given the local folder that holds the new `model.keras`.
     """
@@ -50,12 +50,12 @@ def export(
 
 
 def write_saved_model(
-    assembly: Assembly, data: Reader, spec: Any, features: Any, draft: Path, *, rebuild: bool
+    assembly: Assembly, data: Reader, spec: Spec, features: Tensors, draft: Path, *, rebuild: bool
 ) -> bool:
-    """Writes it into `draft`, and checks it on `features`, a real batch that `spec` describes.
+    """Write the SavedModel into `draft`, and check it on `features`, a real batch of `spec`.
 
     `rebuild` exports a copy of the model, for variables that live on other machines. A model that
-    can't be a SavedModel is still trained, so that only warns; one that differs is an error.
+    can't be a SavedModel gets a warning and False. One whose SavedModel differs is an error.
     """
     trained = assembly.model
     if rebuild:
@@ -75,10 +75,11 @@ def write_saved_model(
     return True
 
 
-def _examples(assembly: Assembly, data: Reader) -> serving.Examples | None:
+def _examples(assembly: Assembly, data: Reader) -> serving.ExampleEndpoint | None:
+    """Return what the endpoint `serve_examples` needs, or None for a run without `--label`."""
     training, prediction = (assembly.pipeline(data, m) for m in (Mode.TRAINING, Mode.PREDICTION))
     if not (isinstance(training, LabelPipeline) and isinstance(prediction, LabelPipeline)):
         return None
     batches = map(training.labelled, read_tasks(training.reader, training.reader.tasks()))
     records = tf.constant(next(filter(len, batches))[:_CHECKED_EXAMPLES].to_pylist())
-    return serving.Examples(prediction.parse, records, training.parse(records)[0])
+    return serving.ExampleEndpoint(prediction.parse, records, training.parse(records)[0])

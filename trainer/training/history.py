@@ -27,8 +27,13 @@ _MAX_PLOTS = 12
 class TrainState:
     """The run's counters and scores, as a checkpoint stores them.
 
-    epoch: the number of finished epochs. records, epoch_records: the examples trained on.
-    history: one entry for each epoch. evaluations: one for each evaluation inside an epoch.
+    Attributes:
+        epoch: The number of finished epochs.
+        step, records: The updates made and the examples trained on, in all.
+        epoch_step, epoch_records: The same counts within the current epoch.
+        stopped: Whether a callback has ended the training.
+        history: One entry for each epoch.
+        evaluations: One entry for each evaluation inside an epoch.
     """
 
     epoch: int = 0
@@ -49,7 +54,7 @@ def describe(metrics: Mapping[str, Any]) -> str:
 
 
 class History:
-    """`step` is the step that the run resumed from, up to which TensorBoard has its events."""
+    """Writes a run's metrics. TensorBoard already has those up to `step`, where the run resumed."""
 
     def __init__(self, store: CheckpointStore, tensorboard_dir: str | None, step: int) -> None:
         self._store, self._tensorboard_dir, self._logged_step = store, tensorboard_dir, step
@@ -113,7 +118,7 @@ def _write(folder: str, name: str, content: bytes) -> None:
 
 
 def _curves(state: TrainState) -> dict[str, dict[str, list[tuple[int, float]]]]:
-    """Metric -> "train" or "validation" -> its (step, value) points."""
+    """Return the (step, value) points of each metric, for "train" and for "validation"."""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for entry in sorted([*state.history, *state.evaluations], key=lambda entry: entry["step"]):
         for name, value in entry["metrics"].items():

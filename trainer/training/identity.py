@@ -26,7 +26,7 @@ _MUST_MATCH = {
 
 
 def identify(model: keras.Model, path: str, data: Reader, options: TrainOptions) -> dict[str, Any]:
-    """`model` is built, and `path` is its file."""
+    """Describe what is being trained: the data, the built `model`, and its file at `path`."""
     layers = [(type(layer).__name__, _settings(layer)) for layer in layers_of(model)]
     weights = [(tuple(one.shape), one.dtype, one.trainable) for one in model.weights]
     data_digest = digest([data.fingerprint(), list(data.create_shards().values())])
@@ -44,6 +44,7 @@ def identify(model: keras.Model, path: str, data: Reader, options: TrainOptions)
 def check_same(
     stored: dict[str, Any], current: dict[str, Any], options: TrainOptions, output: str
 ) -> None:
+    """Refuse to resume from a checkpoint whose `stored` identity is that of another run."""
     params = upgrade_model_params(stored["model_params"])
     if params is None or are_same(params, options.params):
         stored = stored | {"model_params": current["model_params"]}
@@ -62,9 +63,9 @@ def check_same(
 
 
 def _settings(layer: keras.Layer) -> list[Any]:
-    """The settings of one of Keras's layers that change its function and not its weights' shapes.
+    """Return the settings that change a Keras layer's function and not its weights' shapes.
 
-    They are named here, so that a setting which a later Keras adds doesn't refuse old checkpoints.
+    They are listed by name, so that a setting which a later Keras adds refuses no old checkpoint.
     """
     values = (getattr(layer, name, None) for name in ("activation", "strides", "padding", "axis"))
     return [

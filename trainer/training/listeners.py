@@ -28,8 +28,11 @@ _REMEMBERED = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch"
 
 
 class Listeners:
-    """Every worker runs the callbacks, so all make the same changes to their models. Those that
-    write files, and any with `chief_only = True`, run on the chief alone."""
+    """The callbacks that one worker runs.
+
+    Every worker runs the callbacks, so that all make the same changes to their models. Callbacks
+    that write files, and any with `chief_only = True`, run on the chief alone.
+    """
 
     def __init__(
         self,
@@ -83,6 +86,7 @@ class Listeners:
 
 
 def _memory(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    """Return the attributes that a callback carries from one epoch to the next, as JSON."""
     if isinstance(callback, keras.callbacks.SwapEMAWeights):
         return ema_swap_state(callback)
     return {

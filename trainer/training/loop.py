@@ -39,19 +39,19 @@ class Learner(Protocol):
     model: keras.Model
 
     def begin_epoch(self, epoch: int, position: EpochPosition | None) -> None:
-        """Starts an epoch, or goes on from a value of `position()`."""
+        """Start an epoch, or go on inside it from a result of `position()`."""
 
     def has_step(self) -> bool:
-        """Whether any worker has data left in this epoch."""
+        """Return True if any worker has data left in this epoch."""
 
     def step(self) -> int:
-        """Makes one update, and gives the number of examples in it."""
+        """Make one update, and return the number of examples in it."""
 
     def results(self) -> Metrics:
-        """The metrics of the epoch so far."""
+        """Return the metrics of the epoch so far."""
 
     def position(self) -> EpochPosition:
-        """The position in the epoch and the running metrics, as JSON."""
+        """Return the position in the epoch and the running metrics, as JSON."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -121,7 +121,7 @@ class TrainingLoop:
         return self.state
 
     def _resume(self, checkpoint: Checkpoint) -> EpochPosition | None:
-        """Gives the position in the epoch that was under way, if one was."""
+        """Restore a checkpoint, and return its position inside an epoch, if it has one."""
         self.state = TrainState(**checkpoint.state["progress"])
         with local_copy(checkpoint.path) as folder:
             self.learner.restore(folder)
@@ -206,7 +206,7 @@ class TrainingLoop:
             self.progress(Progress(stage, self.state.epoch_records, total))
 
     def _check_loss(self, metrics: Metrics) -> None:
-        """The loss is the mean over the epoch so far, so one bad batch shows until its end."""
+        """Refuse a loss that isn't finite. It is the epoch's mean, so any bad batch shows in it."""
         if not np.isfinite(metrics.get("loss", 0)).all():
             raise self._diverged(f"the loss is {metrics['loss']}")
 

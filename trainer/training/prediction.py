@@ -36,7 +36,7 @@ def run_prediction(
     group: Group,
     progress: OnProgress | None,
 ) -> int:
-    """Writes this worker's share of the records as the part with its rank's number."""
+    """Write the predictions for this worker's share of the records, and return their number."""
     job, keys, destination = order
     assembly = Assembly(job)
     pipeline = assembly.pipeline(job.data, Mode.PREDICTION)

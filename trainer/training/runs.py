@@ -159,8 +159,10 @@ def _weigh_classes(
     earlier: Identity | None,
     progress: OnProgress | None,
 ) -> dict[str, Any] | None:
-    """Has the pipeline give weights. Gives what a checkpoint keeps, so that the classes needn't be
-    counted again."""
+    """Make the pipeline apply `--class-weights`, and return the weights for a checkpoint to keep.
+
+    A resumed run takes balanced weights from the checkpoint, and doesn't count the classes again.
+    """
     given, stored = options.class_weights, earlier and earlier["class_weights"]
     asked = None if given is None else parse_class_weights(given)
     unchanged = asked == (stored and stored["asked"])
@@ -191,7 +193,7 @@ def _check_required_names(
     *,
     evaluated: bool,
 ) -> None:
-    """Finds a misspelled metric before the training, unless the user's code may log its own."""
+    """Refuse a misspelled `--require` before training, unless the user's code logs metrics."""
     own_logs = any(overrides(learner.model, step) for step in ("train_step", "test_step")) or any(
         not type(one).__module__.startswith(("keras.", "trainer.")) for one in callbacks
     )
@@ -218,7 +220,7 @@ def _check_required_values(
 def _take_output(
     job: ModelJob[TrainOptions], store: CheckpointStore, stack: contextlib.ExitStack
 ) -> Checkpoint | None:
-    """Locks the output until `stack` closes, and gives the checkpoint to resume from."""
+    """Lock the output until `stack` closes, and return the checkpoint to resume from."""
     job.check_output_is_shared()
     stack.enter_context(store.locked())
     found = store.latest()
@@ -232,6 +234,7 @@ def _take_output(
 
 
 def _check_same_job(identity: Identity, group: Group) -> None:
+    """Refuse workers that were started with different commands, model files or data."""
     for rank, theirs in enumerate(group.gather(identity)):
         if different := [key for key in identity if theirs[key] != identity[key]]:
             raise DataprepError(

@@ -1,11 +1,11 @@
-"""Metrics over all workers, evaluation, and prediction."""
+"""Computes a model's loss and metrics over the examples of all the workers."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -14,28 +14,29 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress, Progress
 from readers.base import Task
-from trainer.data.batches import count_examples
+from trainer.data.batches import Spec, Tensors, count_examples
 from trainer.data.windows import share_of_batch
 from trainer.group import Group
 from trainer.model import variables
 from trainer.model.modelfile import overrides
 from trainer.model.predictor import compiled
 from trainer.private.keras import compute_loss, loss_tracker
+from trainer.results import Metrics
 from trainer.usercode import blame
 
 
 class Scores(NamedTuple):
     records: int
-    metrics: dict[str, Any]
+    metrics: Metrics
 
 
-def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """Tensors as Python numbers, or lists of them."""
+def plain(logs: Mapping[str, Any]) -> Metrics:
+    """Convert each tensor in `logs` to a Python number, or to a list of them."""
     return {name: np.asarray(value).tolist() for name, value in logs.items()}
 
 
-def score(model: keras.Model, batch: Any) -> dict[str, Any]:
-    """Adds a batch to the metrics, in inference mode. Gives the logs of a model's own step."""
+def score(model: keras.Model, batch: Tensors) -> Metrics:
+    """Add a batch to the metrics in inference mode, and return the logs of a custom step."""
     if overrides(model, "test_step"):
         return model.test_step(batch)
     features, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -45,7 +46,9 @@ def score(model: keras.Model, batch: Any) -> dict[str, Any]:
     return {}
 
 
-def update_metrics(model: keras.Model, batch: Any, predictions: Any, loss: tf.Tensor) -> None:
+def update_metrics(
+    model: keras.Model, batch: Tensors, predictions: Tensors, loss: tf.Tensor
+) -> None:
     features, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
     count = tf.shape(tf.nest.flatten(features)[0])[0]
     loss_tracker(model).update_state(loss, sample_weight=count)
@@ -64,18 +67,18 @@ class Tally:
         self.variables = list(found.values())
 
     @functools.cached_property
-    def _totals(self) -> Any:
+    def _totals(self) -> Callable[[], list[tf.Tensor]]:
         return tf.function(self._sum_variables, autograph=False).get_concrete_function()
 
     @functools.cached_property
-    def _results(self) -> Any:
+    def _results(self) -> Callable[[], dict[str, tf.Tensor]]:
         return tf.function(self._results_of_totals).get_concrete_function()
 
     def reset(self) -> None:
         for metric in self._metrics:
             metric.reset_state()
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Metrics:
         results = plain(self._results())
         return {"loss": results.pop("loss"), **results}
 
@@ -83,7 +86,7 @@ class Tally:
         return [total.numpy().tolist() for total in self._totals()]
 
     def restore(self, stored: list[Any]) -> None:
-        """Goes on from `to_json`, on any number of workers. Metrics that changed start anew."""
+        """Go on from a result of `to_json`, on any number of workers. Changed metrics restart."""
         self.reset()
         arrays = [np.array(total) for total in stored]
         shapes = [tuple(variable.shape) for variable in self.variables]
@@ -92,7 +95,7 @@ class Tally:
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """Counts from zero inside, and then goes on with the earlier counts."""
+        """Count from zero within the block, and then go on with the earlier counts."""
         earlier = variables.read(self.variables)
         self.reset()
         yield
@@ -104,7 +107,7 @@ class Tally:
         totals = self._group.all_reduce([tf.cast(value, tf.float64) for value in values])
         return [tf.cast(total, value.dtype) for total, value in zip(totals, values, strict=True)]
 
-    def _results_of_totals(self) -> dict[str, Any]:
+    def _results_of_totals(self) -> Metrics:
         if self._group.size == 1:
             return {"loss": self.loss.result(), **self._model.get_metrics_result()}
         own = [tf.identity(variable.value) for variable in self.variables]
@@ -120,22 +123,22 @@ class Tally:
 class Scorer(Protocol):
     """Evaluates a model, in this process or in others."""
 
-    def run(self, batches: Iterable[Any]) -> Scores:
+    def run(self, batches: Iterable[Tensors]) -> Scores:
         """Return the scores of all the workers' batches together."""
 
 
 class Evaluator:
     """Scores a compiled model. `spec` describes the batches, and `sample` is any one of them."""
 
-    def __init__(self, model: keras.Model, group: Group, spec: Any, sample: Any) -> None:
+    def __init__(self, model: keras.Model, group: Group, spec: Spec, sample: Tensors) -> None:
         variables.build(model, sample)
         self._group = group
         self._own_step = overrides(model, "test_step")
         self._step = compiled(model, lambda batch: score(model, batch), spec)
         self._tally = Tally(model, group)
 
-    def run(self, batches: Iterable[Any]) -> Scores:
-        """The scores of all the workers' batches together. A worker may have none."""
+    def run(self, batches: Iterable[Tensors]) -> Scores:
+        """Return the scores of all the workers' batches together. A worker may have no batch."""
         records, logs = 0, {}
         with self._tally.apart():
             for batch in batches:
@@ -149,9 +152,13 @@ class Evaluator:
 
 
 def with_progress(
-    batches: Iterable[Any], stage: str, tasks: list[Task], group: Group, progress: OnProgress | None
-) -> Iterator[Any]:
-    """Reports the chief's progress, which stands for the others' too, as the shares are equal."""
+    batches: Iterable[Tensors],
+    stage: str,
+    tasks: list[Task],
+    group: Group,
+    progress: OnProgress | None,
+) -> Iterator[Tensors]:
+    """Yield the batches, and report the chief's progress for all, since the shares are equal."""
     (total,) = group.sum([sum(task.end - task.start for task in tasks)])
     done, due = 0, 0.0
     for batch in batches:
@@ -165,5 +172,5 @@ def with_progress(
 
 
 def worker_batch_size(batch_size: int, group: Group) -> int:
-    """This worker's share of a batch to evaluate or predict."""
+    """Return this worker's share of a batch to evaluate or predict."""
     return max(share_of_batch(batch_size, group.rank, group.size), 1)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 
+from trainer.data.batches import Spec, Tensors
 from trainer.data.feeds import Feed
 from trainer.group import Group
 from trainer.training.loop import Learner
@@ -30,5 +31,5 @@ class Strategy(Protocol):
     def learner(self, model: keras.Model, feed: Feed) -> Learner:
         """Create the learner that trains the compiled `model` on the batches of `feed`."""
 
-    def evaluator(self, model: keras.Model, spec: Any, sample: Any) -> Scorer:
+    def evaluator(self, model: keras.Model, spec: Spec, sample: Tensors) -> Scorer:
         """Create the evaluator for batches that `spec` describes, of which `sample` is one."""
