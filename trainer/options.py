@@ -283,7 +283,7 @@ class PredictOptions(InferenceOptions):
         super().__post_init__()
         self._set("key_columns", parse_list(self.key_columns))
         if not isinstance(self.class_names, bool):
-            self._set("class_names", parse_list(self.class_names))
+            self._set("class_names", parse_list(self.class_names) or False)
         if self.output is None and self.class_names:
             raise UsageError("--class-names adds a column to the output. Give --output.")
 

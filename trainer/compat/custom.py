@@ -26,7 +26,7 @@ _RECORDS_PER_TASK = 4096
 def open_custom(bundle: Bundle, origin: Source, options: Mapping[str, Any]) -> Reader:
     """Open `origin` with the model file's `custom_data_reader`, as one of our readers."""
     if not isinstance(origin, str | os.PathLike):
-        raise DataprepError(f"{ROLE} takes one source, and {len(origin)} are given.")
+        raise DataprepError(f"{ROLE} takes one source, and several are given.")
     reader = _CustomReader(bundle, os.fspath(origin), options)
     methods = (getattr(type(reader.made), name) for name in ("create_shards", "read_records"))
     if all(method in vars(CoveredReader).values() for method in methods):

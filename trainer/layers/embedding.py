@@ -44,8 +44,8 @@ current_lookups: contextvars.ContextVar[Lookups | None] = contextvars.ContextVar
 class Embedding(keras.Layer):
     """Maps any int64 ID to a trainable row of its own, with no vocabulary and no collisions.
 
-    IDs may be dense, ragged or sparse. `trainer.train` and `trainer.Estimator` train the rows, which
-    `model.fit` can't.
+    IDs may be dense, ragged or sparse. `trainer.train` and `trainer.Estimator` train the rows,
+    which `model.fit` can't.
 
     Args:
         output_dim: The length of a row.

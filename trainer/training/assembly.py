@@ -39,7 +39,9 @@ class Assembly:
         self._record = preprocessing.UsageRecord(os.path.dirname(self.path), job.card)
         with self._record.recording():
             zoo = options.model_zoo if self.path == options.model else None
-            self.file = ModelFile(load_user_file(self.path, zoo), options, job.card.stats)
+            self.file = ModelFile(
+                load_user_file(self.path, str(zoo) if zoo else None), options, job.card.stats
+            )
         if self.file.dataset_fn is None and not options.label:
             raise DataprepError(
                 f"{options.model} has no dataset_fn. Define one, or name the column to learn "

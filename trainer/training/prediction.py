@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import logging
 from collections.abc import Iterator
 
@@ -45,8 +44,7 @@ def run_prediction(
     assembly.load(str(job.options.checkpoint), sample)
     tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
     waiting = _KeyQueue()
-    names = job.options.class_names
-    namer = names and functools.partial(class_names_of, names, _ends_in_sigmoid(assembly.model))
+    names, is_sigmoid = job.options.class_names, _ends_in_sigmoid(assembly.model)
 
     def chunks() -> Iterator[Batch]:
         for batch in filter(len, read_tasks(job.data, tasks)):
@@ -60,7 +58,8 @@ def run_prediction(
         )
         for outputs in Predictor(assembly.model).run(spec, batches):
             found = waiting.take(count_examples(outputs)) if keys else None
-            yield Predicted(outputs, found, namer(outputs) if namer else None)
+            named = class_names_of(names, is_sigmoid, outputs) if isinstance(names, list) else None
+            yield Predicted(outputs, found, named)
         if waiting:
             raise _unaligned()
 

@@ -96,7 +96,8 @@ def run_training(
                 check_same(earlier, identity, options, output)
                 log.info("Resuming from step %d.", first_step)
             assembly.card(job.data, spec).write(output)
-            history = History(store, options.tensorboard_log_dir, first_step)
+            logs = options.tensorboard_log_dir
+            history = History(store, str(logs) if logs else None, first_step)
             stack.callback(history.close)
 
         state = TrainingLoop(

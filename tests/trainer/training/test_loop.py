@@ -130,7 +130,7 @@ def test_warm_up_and_stages_set_the_rate(tmp_path, data):
     assert losses[-1] == result.metrics["loss"]
 
 
-def test_evaluations_inside_an_epoch_are_recorded_and_change_nothing(tmp_path, data):
+def test_evaluations_inside_an_epoch_are_recorded_and_change_nothing(tmp_path, data, plotting):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     def run(name, **options):

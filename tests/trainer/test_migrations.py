@@ -1,0 +1,35 @@
+"""What earlier releases stored gives the results that those releases gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trainer
+from readers.errors import DataprepError
+from trainer.store.card import VERSION, Card
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+LABELLED = FIXTURES / "training-label-v2"
+
+
+def test_each_released_card_opens_and_a_newer_one_is_refused(tmp_path):
+    first = Card.beside(str(FIXTURES / "training-v1/output/model.keras"))
+    assert first == Card(model_params={}, inputs=2)
+    second = Card.beside(str(LABELLED / "run/model.keras"))
+    assert (second.label, list(second.columns)) == ("fare", ["town", "km"])
+    assert (second.model_params, second.stats["km"].max) == ({"units": 2}, 12)
+    (tmp_path / "model.json").write_text(json.dumps({"version": VERSION + 1}))
+    with pytest.raises(DataprepError, match="Upgrade dataprep"):
+        Card.beside(str(tmp_path / "model.keras"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["run", "run/checkpoints/step-000000002"])
+def test_a_released_model_with_fitted_statistics_predicts_as_it_did(tmp_path, weights):
+    model, scores = shutil.copy(LABELLED / "model.txt", tmp_path / "model.py"), tmp_path / "p.csv"
+    trainer.predict(model, LABELLED / weights, LABELLED / "trips.csv", scores)
+    expected = np.loadtxt(LABELLED / "expected.csv", skiprows=1)
+    np.testing.assert_allclose(np.loadtxt(scores, skiprows=1), expected, atol=1e-6)
