@@ -40,7 +40,7 @@ def download(url, folder):
     return folder
 
 
-def test_a_run_in_a_store_resumes_exports_predicts_and_starts_another(tmp_path, data, s3):
+def test_a_run_in_a_store_resumes_exports_predicts_and_starts_another(tmp_path, data, s3, plotting):
     import tensorflow as tf
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
