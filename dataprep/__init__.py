@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         Stats,
     )
     from dataprep.summary import ConvertResult
-    from dataprep.verification import verify
+    from dataprep.verification import VerifyResult, verify
 
 __all__ = [
     "Check",
@@ -41,6 +41,7 @@ __all__ = [
     "FittedStats",
     "ShardStats",
     "Stats",
+    "VerifyResult",
     "compare",
     "convert",
     "export",
@@ -70,6 +71,7 @@ __getattr__ = lazy_exports(
         "read_dataframe": "spark.scan",
         "register_spark_formats": "spark.formats",
         "stats": "statistics.api",
+        "VerifyResult": "verification",
         "verify": "verification",
     },
 )

@@ -1,4 +1,4 @@
-"""`dataprep.convert`."""
+"""`dataprep.convert`: checks the options, starts an engine, and runs the pipeline."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dataprep.conversion.pipeline import run_conversion
 from dataprep.conversion.request import Request
@@ -23,11 +23,14 @@ from readers import registry
 from readers.datasets import manifest
 from readers.io import storage
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
 _WORKER_MODULE = "dataprep.conversion.tasks.files"
 
 
 def convert(
-    source: Any,
+    source: registry.Source | DataFrame,
     output: str | os.PathLike[str],
     *,
     hook: str | os.PathLike[str] | Callable[..., Any] | None = None,
@@ -69,14 +72,71 @@ def convert(
     reader_options: Mapping[str, Any] | None = None,
     progress: OnProgress | None = None,
 ) -> ConvertResult:
-    """Convert `source` into a sharded dataset in the folder or URL `output`.
+    """Convert a source into a sharded dataset.
 
-    `source` is a path, glob or URL, a list of those, a reader, or a Spark DataFrame. `hook` is a
-    Python file's path, or the function itself. The other options are the command's, which
-    docs/converting.md describes. `progress` is called with a `(stage, done, total, unit)` tuple.
+    The dataset appears whole or not at all. Calling again after a failure or a kill resumes the
+    job, unless its source is a DataFrame.
 
-    Calling again after a failure or a kill resumes the job, unless its source is a DataFrame.
-    Raises `DataprepError`.
+    Args:
+        source: A path, glob or URL, a list of those, a reader, or a Spark DataFrame.
+        output: The dataset's folder or URL.
+        hook: A Python file that defines `prepare_data`, `prepare_batch` or `prepare_stream`, or
+            the function itself. Without one, each file or row is stored as it is.
+        hook_params: Keyword arguments for the hook, as a dict or as text like `"size=32;mode=L"`.
+        batch_size: The inputs in each call of `prepare_batch`.
+        input_timeout: The seconds that the hook may take on one input before that input fails.
+        format: `"recordio"`, the default, or `"tfrecord"`. An append defaults to its dataset's.
+        compression: `"auto"`, `"none"`, `"snappy"`, `"gzip"` or `"zlib"`, as the format allows.
+        records_per_file: The exact number of records in every shard but the last.
+        shard_size: The most bytes in a shard. It is `"128MB"` unless `records_per_file` is given.
+        workers: The number of worker processes, by default one for each core.
+        engine: `"local"`, the default, or `"spark"`.
+        master: The Spark master to use when no session is running.
+        overwrite: Replace the dataset in `output`.
+        append: Add to the dataset in `output` the inputs that it doesn't have yet.
+        update: Make the dataset in `output` equal to the source, converting only what changed.
+        dry_run: Return the plan, and change nothing.
+        flat: Write only shards, straight into `output`, with no manifest.
+        sync: Wait for the disk, so that the dataset survives a power cut.
+        on_error: `"fail"` stops at the first bad input. `"skip"` lists it in `rejected.jsonl`.
+        max_errors: The most inputs that may be skipped.
+        shuffle: Put each split's records in a uniformly random order.
+        seed: The seed of the shuffle.
+        shuffle_memory: The bytes that a worker may hold to shuffle or to find duplicates.
+        split: The splits and their shares, such as `"train=0.9,val=0.1"`, or `"folders"` for the
+            splits that the source's folders name.
+        split_key: The column whose hash chooses a row's split. Files go by their names.
+        split_by: A column whose value is the name of each record's split.
+        dedup: Keep only the first record with each value of this feature.
+        exact: The float64 or uint64 features to store as bytes, with every bit.
+        raw_arrays: Store numeric arrays as their bytes, which read faster.
+        random_access: Index every record, for lookups. The shards are then uncompressed.
+        limit: Convert only this many inputs, from the start of the source.
+        group_by_key: Make one sample of the files that share a name up to its extension.
+        nested: Open the archives that lie inside archives or folders.
+        annotations: A file of labels or other values to join to the source's files.
+        classes: The class names in the order of their numbers: a list, a text file or a dataset.
+        columns: The columns or features to read.
+        reader: The reader's name, where it can't be told from the source.
+        reader_options: Keyword arguments for the reader.
+        progress: A function to call with a `(stage, done, total, unit)` tuple as work is done.
+
+    Returns:
+        The counts of what was read and written.
+
+    Raises:
+        DataprepError: If an option or an input is bad, the hook fails, or `output` may not be
+            written. Its `kind` says which, and its message gives the remedy.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import dataprep
+        >>> _ = Path("towns.csv").write_text("name,people\\nAsh,120\\nElm,0\\nOak,75\\n")
+        >>> def prepare_data(row):
+        ...     return row if row["people"] else None
+        >>> result = dataprep.convert("towns.csv", "towns", hook=prepare_data, workers=1)
+        >>> result.inputs, result.records, result.dropped
+        (3, 2, 1)
     """
     given = {
         name: value

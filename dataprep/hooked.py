@@ -12,6 +12,7 @@ from dataprep.api import convert
 from readers.datasets.dataset import DatasetReader
 from readers.io import storage
 from readers.io.drafts import Draft
+from readers.registry import Source
 
 
 class HookedReader(DatasetReader):
@@ -24,7 +25,7 @@ class HookedReader(DatasetReader):
 
 @contextlib.contextmanager
 def hooked_reader(
-    source: Any,
+    source: Source,
     hook: str | os.PathLike[str] | Callable[..., Any],
     *,
     scratch: str | os.PathLike[str] | None = None,

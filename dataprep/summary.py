@@ -7,24 +7,45 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertResult:
-    """What one conversion did. `inputs = converted + dropped + rejected + skipped`.
+    """What one call of `convert` did. `inputs = converted + dropped + rejected + skipped`.
 
-    records, shards, bytes: what it wrote; for an append or an update, what it added.
-    splits: the records that it wrote to each split.
-    dropped: inputs for which the hook gave no record.
-    rejected: inputs that failed under `on_error="skip"`. The output's rejected.jsonl lists them.
-    skipped: what the reader passed over, such as dot files, and inputs that the dataset had
-        already. `skipped_reasons` counts each kind.
-    narrowed: the features whose float64 values were stored as float32.
-    resumed: the inputs that an earlier run of the same command had finished.
-    duplicates: the records that `dedup` removed.
-    action: "create", "overwrite", "append", "update" or "nothing".
-    reasons: why an update converted everything.
-    changes: for an append or an update, how many inputs were "added", "changed", "retried",
-        "removed" or "unchanged". A dry run has no counts but these and `removed`.
-    removed: the records that an update took out.
-    read_as: what the source was taken for.
-    unmatched: with `annotations`, the files with no row and the rows with no file.
+    Attributes:
+        output: The dataset's folder or URL.
+        records: The records that were written. An append or an update counts only the new ones.
+        shards: The shards that hold those records.
+        bytes: The size of those shards.
+        splits: The records that were written to each split.
+        inputs: The files, samples, rows or records of the source.
+        converted: The inputs that gave at least one record.
+        dropped: The inputs for which the hook gave no record.
+        rejected: The inputs that failed under `on_error="skip"`. `rejected.jsonl` lists them.
+        skipped: What the reader passed over, such as dot files, and the inputs that the dataset
+            had already.
+        skipped_reasons: The number skipped for each reason.
+        narrowed: The features whose float64 values were stored as float32.
+        resumed: The inputs that an earlier run of the same command had finished.
+        duplicates: The records that `dedup` removed.
+        action: `"create"`, `"overwrite"`, `"append"`, `"update"` or `"nothing"`.
+        reasons: Why an update converted everything.
+        changes: For an append or an update, how many inputs were `"added"`, `"changed"`,
+            `"retried"`, `"removed"` or `"unchanged"`.
+        removed: The records that an update took out.
+        read_as: What the source was taken for, such as `"files in 3 tars"`.
+        unmatched: With `annotations`, how many files had no row, and how many rows no file.
+        dry_run: True for a plan, which has no counts but `changes` and `removed`.
+        duration_seconds: How long the call took.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import dataprep
+        >>> Path("days").mkdir()
+        >>> _ = Path("days/mon.csv").write_text("id\\n1\\n2\\n")
+        >>> dataprep.convert("days", "events", update=True, workers=1).action
+        'create'
+        >>> _ = Path("days/tue.csv").write_text("id\\n3\\n")
+        >>> result = dataprep.convert("days", "events", update=True, workers=1)
+        >>> result.action, result.records, result.changes["unchanged"]
+        ('update', 1, 2)
     """
 
     output: str

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from dataprep.history.ledger import read_checked
 from dataprep.progress import OnProgress, Progress
 from dataprep.runtime.engines import run_tasks
+from readers.base import Paths
 from readers.datasets.dataset import DatasetReader
 from readers.errors import DataprepError
 from readers.io import storage
@@ -15,7 +15,13 @@ from readers.io import storage
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyResult:
-    """`records` counts those of undamaged shards. `problems` says what is wrong, by file."""
+    """What `verify` found.
+
+    Attributes:
+        records: The records in the undamaged shards.
+        shards: The shards that were checked.
+        problems: What is wrong, and the remedy, by the path of each damaged or stray file.
+    """
 
     records: int
     shards: int
@@ -23,13 +29,35 @@ class VerifyResult:
 
     @property
     def ok(self) -> bool:
+        """True if no problem was found."""
         return not self.problems
 
 
 def verify(
-    data: Any, *, workers: int | None = None, progress: OnProgress | None = None
+    data: Paths, *, workers: int | None = None, progress: OnProgress | None = None
 ) -> VerifyResult:
-    """Check every shard of a dataset, or of bare files, going on past the damaged ones."""
+    """Check every shard of a dataset, or of bare files, going on past the damaged ones.
+
+    Args:
+        data: The path, glob or URL of a dataset, a split or shard files, or a list of those.
+        workers: The number of worker processes, by default one for each core.
+        progress: A function to call with a `(stage, done, total, unit)` tuple after each shard.
+
+    Returns:
+        The counts, and the problems by file. Damage is reported there, and doesn't raise.
+
+    Raises:
+        DataprepError: If `data` is missing, or its manifest can't be read.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import dataprep
+        >>> _ = Path("ids.csv").write_text("id\\n1\\n2\\n")
+        >>> _ = dataprep.convert("ids.csv", "ids", workers=1)
+        >>> result = dataprep.verify("ids", workers=1)
+        >>> result.ok, result.records
+        (True, 2)
+    """
     reader = DatasetReader(data)
     checksums = reader.checksums()
     paths = list(checksums)
@@ -58,7 +86,7 @@ def verify(
 
 
 def _check(reader: DatasetReader, shard: tuple[str, int | None]) -> int | str:
-    """The shard's record count, or its problem."""
+    """Read a shard, and return its record count or a description of its damage."""
     path, crc32 = shard
     try:
         file = reader.shard_file(path)

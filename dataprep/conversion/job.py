@@ -51,7 +51,7 @@ class ConvertTask(NamedTuple, Generic[Content]):
 
     Attributes:
         inputs: How many inputs there are.
-        content: Where the inputs are, in the form that the source's `Feed` reads.
+        content: Where the inputs are, in the form that the source's `InputFeed` reads.
         crashes: The places in the task where a worker died, each with how it died.
         continues: True if the task is the rest of the one before, cut to share out a slow hook.
         stamp: Stays the same only while the inputs do. It is empty where nothing can tell.
@@ -117,7 +117,7 @@ class SideFile(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Totals:
+class Tally:
     """The counts of some inputs, and a description of the records that they became.
 
     Attributes:
@@ -144,8 +144,8 @@ class Totals:
     def inputs(self) -> int:
         return self.converted + self.dropped + len(self.rejected)
 
-    def add(self, other: Totals) -> None:
-        """Add the totals of later inputs, and refuse records whose features conflict."""
+    def add(self, other: Tally) -> None:
+        """Add the tally of later inputs, and refuse records whose features conflict."""
         self.converted += other.converted
         self.dropped += other.dropped
         self.rejected += other.rejected
@@ -172,7 +172,7 @@ def join_schemas(earlier: Schema | None, later: Schema | None) -> Schema | None:
 
 
 @dataclass
-class TaskResult(Totals):
+class TaskResult(Tally):
     """What one attempt at a task wrote and counted.
 
     Attributes:
@@ -216,7 +216,7 @@ class TaskResult(Totals):
 
 
 @dataclass(kw_only=True)
-class Converted(Totals):
+class Converted(Tally):
     """What all the `ConvertTask`s of a job made, in the tasks' order.
 
     Attributes:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from dataprep.conversion.decisions.decision import Decision, UpToDate
-from dataprep.conversion.job import Totals
+from dataprep.conversion.job import Tally
 from dataprep.conversion.publishing.staging import Staging
 from dataprep.conversion.sources.base import Source
 from dataprep.summary import ConvertResult
@@ -17,7 +17,7 @@ from readers.datasets.manifest import Shard
 
 
 def count_entry(
-    totals: Totals,
+    tally: Tally,
     skipped: Counter[str],
     unchanged: int,
     shards: Sequence[Shard] = (),
@@ -36,14 +36,14 @@ def count_entry(
         "shards": len(shards),
         "bytes": sum(shard.size for shard in shards),
         "splits": {name: by_split[name] for name in splits},
-        "inputs": totals.inputs + skipped.total(),
-        "converted": totals.converted,
-        "dropped": totals.dropped,
-        "rejected": len(totals.rejected),
+        "inputs": tally.inputs + skipped.total(),
+        "converted": tally.converted,
+        "dropped": tally.dropped,
+        "rejected": len(tally.rejected),
         "skipped": skipped.total(),
         "skipped_reasons": dict(sorted(skipped.items())),
-        "duplicates": totals.duplicates,
-        "narrowed": totals.narrowed,
+        "duplicates": tally.duplicates,
+        "narrowed": tally.narrowed,
     }
 
 
@@ -80,7 +80,7 @@ def describe_plan(output: str, source: Source, decision: Decision | UpToDate) ->
 
 def end_up_to_date(staging: Staging, source: Source, found: UpToDate) -> ConvertResult:
     """End a job that had no input to convert, and return its result."""
-    result = _end_without_commit(staging, source, found, Totals())
+    result = _end_without_commit(staging, source, found, Tally())
     last = staging.base and staging.base.conversions[-1]
     # A retry of the last append gets that append's own result.
     if last and last["id"] == staging.job_id and all(one.stamp for one in source.units.values()):
@@ -89,22 +89,22 @@ def end_up_to_date(staging: Staging, source: Source, found: UpToDate) -> Convert
 
 
 def end_as_repeat(
-    staging: Staging, source: Source, decision: Decision, converted: Totals
+    staging: Staging, source: Source, decision: Decision, converted: Tally
 ) -> ConvertResult:
     """End an append whose records the dataset has already, and return its result."""
     unchanged = decision.unchanged + converted.converted + converted.dropped
     changes = {"added": 0, "unchanged": unchanged}
     found = UpToDate(decision.listed, changes=changes, unread=decision.unread)
-    return _end_without_commit(staging, source, found, Totals(rejected=converted.rejected))
+    return _end_without_commit(staging, source, found, Tally(rejected=converted.rejected))
 
 
 def _end_without_commit(
-    staging: Staging, source: Source, found: UpToDate, totals: Totals
+    staging: Staging, source: Source, found: UpToDate, tally: Tally
 ) -> ConvertResult:
     staging.clear()
     if staging.base is not None:
         logging.getLogger("dataprep").warning(
             "%s has all of this already. Nothing is added.", staging.output
         )
-    counts = count_entry(totals, found.count_skipped(source), found.unchanged)
+    counts = count_entry(tally, found.count_skipped(source), found.unchanged)
     return describe_decision(ConvertResult(output=staging.output, **counts), source, found)

@@ -52,12 +52,12 @@ def check_fruitful(converted: Converted, decision: Decision, runner: TaskRunner)
 def check_records(converted: Converted, decision: Decision, runner: TaskRunner) -> RecordTypes:
     """Check the records against the options and against the dataset, and return their types."""
     job, base, output = runner.job, runner.staging.base, runner.staging.output
-    totals = count_kept(decision)
-    totals.add(converted)
-    class_names = totals.class_names if job.hook else decision.listed.class_names
+    tally = count_kept(decision)
+    tally.add(converted)
+    class_names = tally.class_names if job.hook else decision.listed.class_names
     class_names = class_names or list(job.options.classes or ()) or None
-    _check_features(totals.schema or {}, job)
-    schema = None if totals.opaque else totals.schema
+    _check_features(tally.schema or {}, job)
+    schema = None if tally.opaque else tally.schema
     if schema is not None and job.options.classes:
         check_labels(schema)
     if schema is not None and job.hook and not all(feature.kind for feature in schema.values()):

@@ -68,8 +68,8 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
     skipped = decision.count_skipped(source)
     entry = added = accounts.count_entry(converted, skipped, decision.unchanged, new, splits)
     if kept:  # An update's entry replaces all earlier ones, so it counts the whole dataset.
-        (totals := count_kept(decision)).add(converted)
-        entry = accounts.count_entry(totals, skipped, 0, old + new, splits)
+        (tally := count_kept(decision)).add(converted)
+        entry = accounts.count_entry(tally, skipped, 0, old + new, splits)
     warn_of_varied(converted.used)
     usage.merge(used := dict(kept.used) if kept else {}, converted.used)
     used = dict(sorted(used.items()))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from dataprep.conversion.decisions.decision import Decision, Kept
-from dataprep.conversion.job import Job, TaskResult, Totals
+from dataprep.conversion.job import Job, Tally, TaskResult
 from dataprep.conversion.parts import PartWriter
 from dataprep.conversion.runner import TaskRunner
 from readers.base import digest
@@ -18,20 +18,20 @@ if TYPE_CHECKING:
     import numpy as np
 
 
-def count_kept(decision: Decision) -> Totals:
-    """Return the totals of the inputs that an update keeps. They are empty for any other job."""
+def count_kept(decision: Decision) -> Tally:
+    """Return the tally of the inputs that an update keeps. It is empty for any other job."""
     if (kept := decision.kept) is None:
-        return Totals()
+        return Tally()
     old = kept.manifest
     names = decision.listed.class_names if old.class_names == kept.classes else old.class_names
-    totals = Totals(duplicates=sum(entry.get("duplicates", 0) for entry in old.conversions))
+    tally = Tally(duplicates=sum(entry.get("duplicates", 0) for entry in old.conversions))
     for page in kept.pages:
-        own = Totals(converted=page.converted, dropped=page.dropped, class_names=names)
+        own = Tally(converted=page.converted, dropped=page.dropped, class_names=names)
         if any(page.records.values()):
             own.has_records, own.schema = True, schema_from_json(page.schema)
             own.opaque, own.narrowed = page.opaque, page.narrowed
-        totals.add(own)
-    return totals
+        tally.add(own)
+    return tally
 
 
 def rewrite_kept_shards(kept: Kept, runner: TaskRunner) -> list[Shard]:

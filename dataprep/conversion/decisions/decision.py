@@ -38,7 +38,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Findings:
+class SourceChanges:
     """How the source differs from the dataset.
 
     Attributes:
@@ -66,12 +66,12 @@ class Findings:
         return +skipped
 
 
-class UpToDate(Findings):
+class UpToDate(SourceChanges):
     """There is nothing to commit."""
 
 
 @dataclass(frozen=True)
-class Decision(Findings):
+class Decision(SourceChanges):
     """There is something to commit.
 
     Attributes:

@@ -9,7 +9,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dataprep.conversion import planning
 from dataprep.conversion.job import Converted, ConvertTask
@@ -239,9 +239,9 @@ class ListedFiles(PlannedSource):
                 unit, stop = starts[0][1], min(starts[1][0], end) if len(starts) > 1 else end
                 shares.append(UnitShare(unit_name(unit), stop - at, self.units[unit].archive))
                 at = stop
-            content: Any = task
-            content = Members(content) if isinstance(task[0], Member) else task
-            yield TaskFiles(content, shares)
+            # `Members` pickle several times as fast as a plain list.
+            are_members = isinstance(task[0], Member)
+            yield TaskFiles(Members(cast("list[Member]", task)) if are_members else task, shares)
         self._listed(None)
 
     def digests(self, chosen: Mapping[str, np.ndarray]) -> array[int]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from dataprep.conversion.job import Converted, ConvertTask, TaskResult, Totals
+from dataprep.conversion.job import Converted, ConvertTask, Tally, TaskResult
 from dataprep.conversion.publishing.staging import allow_restart
 from dataprep.conversion.request import Request
 from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import ListedSource, Masks
 from dataprep.conversion.tasks.rejection import after_crash, check_rejected
-from dataprep.conversion.tasks.task import Feed, TaskSetup, check_task, run_task
+from dataprep.conversion.tasks.task import InputFeed, TaskSetup, check_task, run_task
 from dataprep.hooks import usage
 from dataprep.progress import Progress
 
@@ -23,7 +23,7 @@ class PlannedSource(ListedSource):
         feed: Reads the tasks' content in the workers.
     """
 
-    feed: Feed
+    feed: InputFeed
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -44,7 +44,7 @@ class PlannedSource(ListedSource):
         converted = Converted(used=self._check_finished(runner, setup, wanted))
         chosen = wanted and sum(int(mask.sum()) for mask in wanted.values())
         base = runner.staging.base
-        so_far = Totals(schema=base.schema if base and base.shards else None)
+        so_far = Tally(schema=base.schema if base and base.shards else None)
 
         def report(done: int) -> None:
             total = chosen or self.estimate_inputs()

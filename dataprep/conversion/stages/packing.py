@@ -24,7 +24,7 @@ class Pack(Stage):
 
     def apply(self, parts: list[Part], context: StageContext) -> list[Part]:
         plans = [one for mine in group_by_split(context.job, parts) for one in self.plan(mine)]
-        tasks = [_Join(slices) for slices in plans if not self._is_shard(slices)]
+        tasks = [_Concatenate(slices) for slices in plans if not self._is_shard(slices)]
         packed = iter(context.runner.run_stage("Packing", tasks, sum(t.inputs for t in tasks)))
         return [
             part
@@ -60,7 +60,7 @@ def _fits(size: int, limit: int | None) -> bool:
     return limit is None or size <= limit
 
 
-class _Join(NamedTuple):
+class _Concatenate(NamedTuple):
     """A task that writes slices end to end."""
 
     slices: list[Slice]

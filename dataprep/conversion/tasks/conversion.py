@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
-from dataprep.conversion.stages import stages_for
 from dataprep.conversion.tasks.inputs import RowBatch
 from dataprep.conversion.tasks.output import Output
 from dataprep.conversion.tasks.rejection import ErrorPolicy, crash_error
@@ -33,14 +32,14 @@ class Conversion:
     labels_passed: whether the hook's batches have all kept the source's labels.
     """
 
-    def __init__(self, job: Job, task: ConvertTask) -> None:
+    def __init__(self, job: Job, task: ConvertTask, *, hashes_records: bool = False) -> None:
         if not storage.is_remote(job.folder) and not storage.is_folder(job.folder):
             raise DataprepError(
                 f"A worker can't see {job.folder}. Write to storage that all machines share."
             )
         options = job.options
         self.job, self.task = job, task
-        self.log = InputLog(hashed=any(stage.hindrance for stage in stages_for(options)))
+        self.log = InputLog(hashed=hashes_records)
         self.hook: Hook | None = None
         self.result = TaskResult(task.name)
         self.output = Output(job, task, self.log)

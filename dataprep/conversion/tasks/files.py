@@ -54,7 +54,7 @@ class TaskFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class FileFeed:
-    """The `Feed` of files.
+    """The `InputFeed` of files.
 
     Attributes:
         labels: Each class folder's number, where the records or the hook's batches have a label.

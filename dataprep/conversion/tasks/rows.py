@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RangeFeed:
-    """The `Feed` of a reader's ranges.
+    """The `InputFeed` of a reader's ranges.
 
     Attributes:
         shard_splits: The split of each of the reader's shards, where the source says it.

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from dataprep.conversion.job import Content, ConvertTask, Job, TaskResult
 from dataprep.conversion.parts import write_side_file
+from dataprep.conversion.stages import stages_for
 from dataprep.conversion.tasks.conversion import Conversion
 from dataprep.history.ledger import REJECTED, InputRun, Page, PageColumns
 from dataprep.history.log import InputLog
@@ -33,7 +34,7 @@ class InputIdentities(NamedTuple):
     contexts: array[int]
 
 
-class Feed(Protocol[Content]):
+class InputFeed(Protocol[Content]):
     """The workers' side of a source. It must pickle."""
 
     def convert(self, conversion: Conversion, content: Content) -> TaskResult:
@@ -57,7 +58,7 @@ class TaskSetup(NamedTuple):
     """
 
     job: Job
-    feed: Feed
+    feed: InputFeed
     named: Mapping[str, str]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -80,7 +81,9 @@ def _arrive(job_folder: str, home: str | None, pickled: bytes) -> TaskSetup:
 def run_task(setup: TaskSetup, task: ConvertTask) -> TaskResult:
     """Convert a task's inputs, and write its page of the ledger and then its note."""
     job, feed, named = setup
-    with Conversion(job, task) as conversion:
+    # Where a stage moves the records, the ledger finds them by their hashes.
+    are_moved = any(stage.hindrance for stage in stages_for(job.options))
+    with Conversion(job, task, hashes_records=are_moved) as conversion:
         result = feed.convert(conversion, task.content)
     page = _make_page(feed.identify(task.content, conversion.log), conversion.log, result)
     result.side_files.append(file := write_side_file(job, task.name, [page.to_bytes()]))

@@ -12,11 +12,10 @@ import posixpath
 import re
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import functions
+from pyspark.sql import DataFrame, functions
 
 from dataprep.options import ConvertOptions
 from dataprep.spark.columns import column
@@ -41,7 +40,7 @@ class Folders:
         self.keys = keys
         self.splits: dict[str, str] = {}
 
-    def arrange(self, frame: Any) -> Any:
+    def arrange(self, frame: DataFrame) -> DataFrame:
         """Add the keys' values as text in a last column, and sort each partition by it."""
         check_columns(self.keys, frame.columns)
         if not (stored := [column(name) for name in frame.columns if name not in self.keys]):

@@ -7,6 +7,7 @@ save mode, and they commit in a process that can't run tasks on the executors.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, Self
 
 from pyspark.sql import DataFrame, DataFrameWriter
@@ -25,7 +26,7 @@ from readers.io import storage
 
 
 class FormatWriter(DataFrameWriter):
-    """Notes the settings as it passes them on, and saves our formats itself."""
+    """A writer that saves our formats itself, and leaves all others to Spark."""
 
     def __init__(self, frame: DataFrame) -> None:
         super().__init__(frame)
@@ -79,7 +80,12 @@ class FormatWriter(DataFrameWriter):
 
 
 def _save(
-    frame: Any, output: str, format: str, mode: str, partition_by: list[str], given: dict[str, Any]
+    frame: DataFrame,
+    output: str,
+    format: str,
+    mode: str,
+    partition_by: list[str],
+    given: dict[str, Any],
 ) -> None:
     if mode not in ("append", "overwrite") and not all(
         map(storage.is_hidden, storage.names_in(output))
@@ -125,7 +131,9 @@ def _save(
         )
 
 
-def _hook(frame: Any, raw: bool, record_type: str | None, keys: list[str], own: str | None) -> Any:
+def _hook(
+    frame: DataFrame, raw: bool, record_type: str | None, keys: list[str], own: str | None
+) -> str | Callable[..., Any] | None:
     if raw or record_type == "ByteArray":
         stored = [field for field in frame.schema if field.name not in keys]
         if own or [field.dataType for field in stored] != [BinaryType()]:

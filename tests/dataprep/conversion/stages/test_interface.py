@@ -44,7 +44,7 @@ class ReverseOne(NamedTuple):
 @pytest.fixture(autouse=True)
 def reversing(monkeypatch):
     usual = stages.stages_for
-    for user in ("stages", "tasks.output", "tasks.conversion", "decisions.update"):
+    for user in ("stages", "tasks.output", "tasks.task", "decisions.update"):
         name = f"dataprep.conversion.{user}.stages_for"
         monkeypatch.setattr(name, lambda options: [Reverse(), *usual(options)])
 
