@@ -220,11 +220,21 @@ class Reader(ABC):
         ]
 
     def fingerprint(self) -> str:
-        """Text that changes when the records do. A job resumes only on the same fingerprint."""
+        """Identify the records, so that a job or a saved position resumes only on the same data.
+
+        Returns:
+            Text that changes when the records do. By default it is a hash of the shards' names and
+                counts, so override it if records can change in place.
+        """
         return digest(self.create_shards())
 
     def source_units(self) -> list[Unit]:
-        """Fingerprint each shard, so that `--update` and `--append` can leave it unread."""
+        """Fingerprint each shard, so that `--update` and `--append` can leave it unread.
+
+        Returns:
+            A `Unit` for each shard. By default all are stamped with `fingerprint()` if the reader
+                overrides that, and otherwise have no stamp and are always read.
+        """
         known = type(self).fingerprint is not Reader.fingerprint
         stamp = self.fingerprint() if known else ""
         return [Unit(name, stamp) for name in self.create_shards()]
@@ -296,7 +306,7 @@ def check_range(task: Task, shards: Mapping[str, tuple[int, int]]) -> None:
 
 
 def digest(value: Any) -> str:
-    """A short, stable hash of JSON-like data."""
+    """Return a short hash of JSON-like data, which is the same in every process."""
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
 
 

@@ -62,7 +62,7 @@ class FileSelection:
         )
 
     def changed(self) -> dict[str, Any]:
-        """The options that aren't at their defaults."""
+        """Return the options that differ from their defaults, by name."""
         return {k: value for k, value in vars(self).items() if value != getattr(FileSelection, k)}
 
     def reason_to_skip(self, name: bytes) -> str | None:
