@@ -20,7 +20,7 @@ _KINDS = {
     "Job": ("BatchV1Api", "job"),
     "Deployment": ("AppsV1Api", "deployment"),
     "Service": ("CoreV1Api", "service"),
-    "ConfigMap": ("CoreV1Api", "config_map"),
+    "ConfigMap": ("CoreV1Api", "config_map"),  # An upload of 0.1 may still lie in one.
     "Secret": ("CoreV1Api", "secret"),
     "RoleBinding": ("RbacAuthorizationV1Api", "role_binding"),
     "Role": ("RbacAuthorizationV1Api", "role"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import sys
 
 import pytest
@@ -59,6 +60,7 @@ with PrivatePort(2222).opening():
 def hosts(tmp_path):
     if reason := why_impossible():
         unavailable(reason)
+    (tmp_path / "line.csv").write_text("x,y\n" + "0.5,1.0\n" * 64)
     with contextlib.ExitStack() as stack:
         hosts = {}
         for name in ADDRESSES:
@@ -68,7 +70,7 @@ def hosts(tmp_path):
         for name in ("one", "two"):
             network.join(hosts[name])
             (hosts[name].disk / "model.py").write_text(MODEL)
-            (hosts[name].disk / "line.csv").write_text("x,y\n" + "0.5,1.0\n" * 64)
+            shutil.copy2(tmp_path / "line.csv", hosts[name].disk)  # Workers compare its time too.
         yield hosts
 
 
