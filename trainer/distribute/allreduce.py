@@ -26,7 +26,7 @@ from trainer.private.keras import compiled_loss, compute_loss
 from trainer.results import TrainResult
 from trainer.training.job import ModelJob
 from trainer.training.runs import run_training
-from trainer.training.scoring import Evaluator, Tally, plain, update_metrics
+from trainer.training.scoring import Evaluator, MetricTally, plain, update_metrics
 from trainer.usercode import blame
 
 
@@ -79,7 +79,7 @@ class AllReduceLearner:
         self._logs: dict[str, Any] = {}
         self._must_use_xla = bool(jit_compile)
         self._step = self._compile(jit_compile)
-        self._tally = Tally(model, group)
+        self._tally = MetricTally(model, group)
 
     def begin_epoch(self, epoch: int, position: dict[str, Any] | None) -> None:
         self._tally.restore(position["metrics"] if position else [])

@@ -55,7 +55,7 @@ def update_metrics(
     model.compute_metrics(features, labels, predictions, weights)
 
 
-class Tally:
+class MetricTally:
     """The metrics of a built model. Each worker counts its own examples; results are sums."""
 
     def __init__(self, model: keras.Model, group: Group) -> None:
@@ -135,7 +135,7 @@ class Evaluator:
         self._group = group
         self._own_step = overrides(model, "test_step")
         self._step = compiled(model, lambda batch: score(model, batch), spec)
-        self._tally = Tally(model, group)
+        self._tally = MetricTally(model, group)
 
     def run(self, batches: Iterable[Tensors]) -> Scores:
         """Return the scores of all the workers' batches together. A worker may have no batch."""

@@ -202,7 +202,9 @@ def test_what_would_train_wrongly_is_refused():
 def test_a_checkpoint_holds_rows_and_optimizer_state_in_many_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr("trainer.layers.table._CHUNK_BYTES", 50)
     layer, _, rows = trained()
-    assert rows.save(tmp_path) == ["embedding-0-rows.arrow", "embedding-0-optimizer.arrow"]
+    rows.save(tmp_path)
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["embedding-0-optimizer.arrow", "embedding-0-rows.arrow"]
     other, _, other_rows = trained(steps=1)
     other.table.write(np.array([99]), np.ones((1, 3)))
     other_rows.restore(tmp_path)

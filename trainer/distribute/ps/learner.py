@@ -28,7 +28,7 @@ from trainer.model import variables
 from trainer.model.modelfile import overrides
 from trainer.options import TrainOptions
 from trainer.private.keras import applied_gradients
-from trainer.training.scoring import Evaluator, Scorer, Scores, Tally
+from trainer.training.scoring import Evaluator, MetricTally, Scorer, Scores
 from trainer.usercode import blame
 
 Coordinator: TypeAlias = tf.distribute.coordinator.ClusterCoordinator
@@ -50,7 +50,7 @@ class ServerLearner:
         self.model, self._feed, self._options = model, feed, options
         variables.build(model, feed.sample)
         self._rows = RowTrainer(model, model.optimizer)
-        self._tally = Tally(model, group)
+        self._tally = MetricTally(model, group)
         self._counts = _no_counts(self._tally)
         self._parking = Parking(model, self._rows)
         self._updates = Updates(model, self._rows, self._parking)
@@ -130,7 +130,7 @@ class _WorkerEvaluator:
     def __init__(
         self, coordinator: Coordinator, timeout: float, model: keras.Model, group: Group, spec: Spec
     ) -> None:
-        self._tally = Tally(model, group)
+        self._tally = MetricTally(model, group)
         work = Scoring(model, self._tally.variables)
         with blame("The model can't be traced by tf.function"):
             self._dispatcher = Dispatcher(coordinator, work, spec, microbatches=1, timeout=timeout)
@@ -183,11 +183,11 @@ def _check(model: keras.Model, spec: Spec, options: TrainOptions) -> None:
         )
 
 
-def _no_counts(tally: Tally) -> np.ndarray:
+def _no_counts(tally: MetricTally) -> np.ndarray:
     return np.zeros(sum(math.prod(variable.shape) for variable in tally.variables))
 
 
-def _set_counts(tally: Tally, counts: np.ndarray) -> None:
+def _set_counts(tally: MetricTally, counts: np.ndarray) -> None:
     start = 0
     for variable in tally.variables:
         stop = start + math.prod(variable.shape)
