@@ -244,9 +244,13 @@ def test_an_overwrite_is_asked_for_and_spares_what_is_not_ours(tar, out, files, 
     shards = out if flat else out / "data"
     with pytest.raises(DataprepError, match=r"already exists.*--overwrite"):
         dataprep.convert(tar, out, flat=flat)
-    (shards / "notes.txt").write_text("mine")
+    (notes := shards / "notes.txt").write_text("mine")
+    if flat:  # With no manifest, nothing shows that the shards beside a stranger are ours.
+        with pytest.raises(DataprepError, match=r"notes\.txt, which no --flat conversion wrote"):
+            dataprep.convert(tar, out, flat=True, overwrite=True)
+        notes = notes.rename(shards / ".notes")
     dataprep.convert(tar, out, hook=content, limit=3, flat=flat, overwrite=True)
-    assert sorted(os.listdir(shards)) == ["data-00000.recordio", "notes.txt"]
+    assert set(os.listdir(shards)) == {"data-00000.recordio", notes.name}
     assert file_records(shards / "data-00000.recordio") == [data for _, data in files[:3]]
 
 

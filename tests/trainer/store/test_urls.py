@@ -61,7 +61,9 @@ def test_a_run_in_a_store_resumes_exports_predicts_and_starts_another(tmp_path, 
     ]
     events = EventAccumulator(str(download(f"{s3}/board", tmp_path / "board") / "train")).Reload()
     assert [event.step for event in events.Tensors("loss")] == [result.steps]
-    trainer.predict(COUNTING, output, source, f"{s3}/p.parquet")
+    trainer.predict(
+        COUNTING, output, source, f"{s3}/p.parquet", model_params=options["model_params"]
+    )
     predicted = pq.read_table(io.BytesIO(storage.read_bytes(f"{s3}/p.parquet")))
     np.testing.assert_array_equal(predicted["count"], KEPT)
     features = {"id": tf.range(100, dtype=tf.int64), "x": tf.zeros((100, 3))}
