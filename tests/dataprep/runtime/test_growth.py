@@ -1,4 +1,4 @@
-"""Nothing but a few bytes grows with a conversion's tasks.
+"""Only the list of finished parts grows with a conversion's tasks.
 
 `python -m tests.dataprep.runtime.test_growth` prints the figures for 20,000 tasks.
 """
@@ -67,6 +67,8 @@ def test_threads_files_and_memory_stay_level(out):
         # A running task has a few files open, and the first tasks to finish may start a thread.
         assert after.threads <= before.threads + 1 and after.files <= before.files + 4
         assert after.memory <= 1.1 * before.memory
+    # For the commit, the driver keeps each task's part and the name of its page: 8 objects.
+    assert late[2] - early[2] <= 12 * 890
 
 
 if __name__ == "__main__":
