@@ -24,6 +24,8 @@ _FRAME = re.compile(r'^(( +)File ".*", line \d+.*)(?:\n\2 .*)*', re.MULTILINE)
 # A password may hold any character, but `host:80/a@b` is no login.
 _LOGIN = re.compile(r"(?<=://)(?:[^/?@:\s]*:(?!\d+/)\S*|[^/?\s]*)@")
 _SETTING = re.compile(r"""(?<==)(?:'[^']*'|"[^"]*"|\{[^}]*\}|[^\s;&]+)|^\S*:\S*(?=@)""")
+# Such as user:password@host, or host=db pw=x. A partition's name, such as ds=1/hr=2, is not one.
+_CONNECTION_STRING = re.compile(r"[^/\s:]+:(?!//)\S*@|[\w ]+=[^/]*?[\s;]\w+=")
 
 
 def new_salt() -> str:
@@ -111,6 +113,11 @@ def shown_source(name: str) -> str:
     return place + semicolon + _SETTING.sub("...", settings)
 
 
+def is_connection_string(name: str) -> bool:
+    """Return True if `name` is a database's address in another form than a URL."""
+    return bool(_CONNECTION_STRING.match(name))
+
+
 def without_source_text(error: str) -> str:
     """Keep the file, the line number and the message of a traceback, and drop the code."""
     return _FRAME.sub(r"\1", error)
@@ -121,4 +128,6 @@ def stored_rejection(name: str, error: str) -> dict[str, str]:
     if len(error) >= MAX_ERROR_CHARACTERS:
         # Source text may be left at the start, without the frame that marks it as such.
         error = re.sub(r"\A.*\n(?: {4}.*\n)*", "", error[-MAX_ERROR_CHARACTERS:])
+    if re.search(r" (row|record) \d+$", name) and is_connection_string(name):
+        name, error = shown_source(name), error.replace(name, shown_source(name))
     return {"name": without_logins(name), "error": without_logins(without_source_text(error))}

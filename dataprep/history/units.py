@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from readers.base import digest
-from readers.redaction import bare_url
+from readers.redaction import bare_url, is_connection_string, shown_source
 
 _SECRET_SETTING = re.compile(r"(?i)(pass(word|wd)?|pwd|secret|token|key)=[^\s;&]+")
 
@@ -14,6 +14,8 @@ def public_name(name: str) -> str:
     """Return a source's or shard's name without its login, and with no query but partitions."""
     if name.startswith("/"):
         return name
+    if is_connection_string(name):
+        return shown_source(name)
     place, mark, query = bare_url(name).partition("?") if "://" in name else (name, "", "")
     return _SECRET_SETTING.sub(r"\1=...", place) + mark + query
 

@@ -10,7 +10,7 @@ from dataprep.history.ledger import Ledger
 from dataprep.history.recipe import Recipe, differences
 from dataprep.hooks.loading import hook_source
 from dataprep.options import ConvertOptions
-from readers import DataprepError, open_reader
+from readers import DataprepError, Reader, open_reader
 from tests import commands
 from tests.archives import write_tar
 from tests.stored import manifest_of, records_of, tree
@@ -76,6 +76,29 @@ def test_a_resume_and_an_update_notice_a_changed_secret(job, tmp_path, out, chan
     assert records_of(out) == [b"a", b"b", b"c", b"d"]
     assert dataprep.convert(output=out, update=True, **job).reasons == []
     assert dataprep.convert(output=out, update=True, **job | change).reasons == [reason]
+
+
+class Database(Reader):
+    """A plugin that names its one shard by its address."""
+
+    def __init__(self, address):
+        self.address = address
+
+    def create_shards(self):
+        return {self.address: (0, 2)}
+
+    def read_records(self, task):
+        return [b"%d" % number for number in range(task.start, task.end)]
+
+
+@pytest.mark.parametrize(
+    "address", ["db://u:SEKRET/x@h/t?k=SEKRET", "u:SEKRET@tcp(db)/n", "host=h pw=SEKRET"]
+)
+def test_a_plugins_address_is_stored_without_its_credentials(out, address):
+    dataprep.convert(Database(address), out, hook=lambda n: {"x": 1 // int(n)}, on_error="skip")
+    ledger = Ledger.read(str(out), manifest_of(out)["conversions"][0])
+    assert not leaks(out) and "SEKRET" not in str(ledger.units)
+    assert [entry["name"][-9:] for entry in open_reader(out).rejected()] == [" record 0"]
 
 
 @pytest.fixture
