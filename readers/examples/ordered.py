@@ -1,8 +1,7 @@
 """A shortcut for the usual dataset, whose records hold their features in the schema's order.
 
 Then the bytes before each value are known but for its length, and one comparison checks them.
-On 40 columns this is 1.3 times as fast as the general parser with 1,000 rows in a batch, and twice
-with 16,000. Streams also rely on `locate`, which finds values where they lie and copies nothing.
+Streams also rely on `locate`, which finds values where they lie and copies nothing.
 """
 
 from __future__ import annotations

@@ -23,6 +23,8 @@ from readers.wording import counted
 
 Ranges = list[list[int]]
 
+_WINDOW_UNITS = (256, 128, 64, 32, 16, 8, 1)
+
 
 class SavedOrder(TypedDict):
     """How the sources are cut, as JSON. A resumed epoch keeps this, whatever the options are.
@@ -158,18 +160,21 @@ class Epochs:
         for one, tasks, window in zip(self._sources, saved["tasks"], saved["window"], strict=True):
             listed = np.array(tasks) if isinstance(tasks, list) else tasks
             cuts.append(TaskCut(one.count, one.block_firsts if listed is None else listed, window))
-        # No source then has more than its own window in memory.
-        count = max(
-            -(-n // window) for n, window in zip(self._quotas, saved["window"], strict=True)
-        )
         return EpochOrder(
             cuts,
-            np.array(saved["bounds"]) if saved["bounds"] else equal_windows(self._records, count),
+            np.array(saved["bounds"]) if saved["bounds"] else self._bounds(saved["window"]),
             seed=self._seed,
             epoch=progress.epoch,
             shuffle=self._shuffle,
             quotas=self._quotas,
         )
+
+    def _bounds(self, most: list[int]) -> np.ndarray:
+        """Cut an epoch into windows that hold about `most` records of each source, or fewer."""
+        count = max(1, *(-(-n // size) for n, size in zip(self._quotas, most, strict=True)))
+        # A batch that spans two windows is copied twice, and most batch sizes are powers of two.
+        unit = next(n for n in _WINDOW_UNITS if 3 * n <= self._records // count or n == 1)
+        return equal_windows(self._records, count, unit)
 
     def _announce_spare(self, size: int) -> None:
         if spare := abs(self._evened(size, self.world_size) - size):

@@ -123,7 +123,10 @@ class ReaderRecords:
 
     def cut(self, shuffle: bool, records_per_task: int | None, window: int | None) -> TaskCut:
         """Cut the records for streaming. An option that is None is chosen from their size."""
-        window = window or min(int(WINDOW_BYTES / record_bytes(self.reader)) + 1, _MAX_WINDOW_ROWS)
+        if window is None:
+            # A copy does the reading, or forked loader workers would share what it opens.
+            size = record_bytes(copy.deepcopy(self.reader))
+            window = min(int(WINDOW_BYTES / size) + 1, _MAX_WINDOW_ROWS)
         self._window_records = min(window, self.count)
         length = task_length(self.reader, self.count, window, records_per_task)
         return TaskCut(self.count, length, window)

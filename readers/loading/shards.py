@@ -39,6 +39,8 @@ log = logging.getLogger("dataprep")
 # A window holds at least this many blocks, however large another tool made them.
 _FEWEST_BLOCKS_IN_WINDOW = 8
 _UNSHUFFLED_LOCAL_BYTES = 4 << 20
+# From a store: this window, the next, and all that may hold a block adjacent to one of theirs.
+_WINDOWS_PLANNED = ADJACENT_TASKS + 3
 # A dataset up to this size is kept in memory once lookups have read it.
 _HELD_BYTES = 16 << 20
 _SHARDS_KEPT_OPEN = 128
@@ -145,7 +147,7 @@ class ShardRecords(ReaderRecords):
         threads = ThreadPoolExecutor(STREAM_REQUESTS_AT_ONCE)
         plans = map(self._plan, wanted)
         coming = collections.deque(
-            itertools.islice(plans, ADJACENT_TASKS + 1 if self.is_remote else 1)
+            itertools.islice(plans, _WINDOWS_PLANNED if self.is_remote else 1)
         )
         try:
             while coming:

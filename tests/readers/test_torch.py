@@ -86,6 +86,33 @@ def test_ranks_share_an_epoch_and_say_what_they_padded(sizes, ranks, uneven, shu
     assert max(map(len, shares)) - min(map(len, shares)) <= (uneven == "keep")
 
 
+def test_choosing_a_window_opens_nothing_that_forked_workers_would_share():
+    class Opening(Numbered):
+        opened = False
+
+        def read_records(self, task):
+            self.opened = True
+            return super().read_records(task)
+
+    from readers.torch import TaskDataset
+
+    dataset = TaskDataset(reader := Opening(50), shuffle=True, transform=int)
+    assert not reader.opened and sorted(dataset) == list(range(50))
+
+
+def test_the_order_that_saved_states_refer_to_never_changes():
+    assert list(make(700, 300, shuffle_window=100))[::125] == [
+        264,
+        294,
+        61,
+        410,
+        953,
+        729,
+        146,
+        668,
+    ]
+
+
 def test_padding_is_announced(caplog):
     assert len(make(7, rank=0, world_size=2).padded) == 1
     assert "repeats 1" in caplog.text

@@ -154,6 +154,19 @@ def test_an_epoch_fetches_each_byte_once_and_a_cached_one_none(store, tmp_path):
     assert epoch(store, seed=1, **cache) == 1
 
 
+def test_one_request_brings_the_blocks_of_several_windows(tmp_path):
+    rows = {"id": range(1200), "data": [random.Random(n).randbytes(90_000) for n in range(1200)]}
+    pq.write_table(pa.table(rows), tmp_path / "t.parquet")
+    dataprep.convert(tmp_path / "t.parquet", out := tmp_path / "bucket" / "data", workers=1)
+    with serving(tmp_path) as server:
+        options = {"storage_options": {"endpoint_url": server.endpoint}}
+        remote = [record["id"] for record in stream("s3://bucket/data", **options)]
+        sizes = [one.size for one in server.requests if one.path.endswith(".recordio")]
+    assert remote == [record["id"] for record in stream(out)]
+    assert sum(sizes) == sum(path.stat().st_size for path in (out / "data").iterdir())
+    assert len(sizes) < 400 / 2  # There are 400 blocks.
+
+
 def test_a_cache_that_is_too_small_still_serves_its_share(store, tmp_path):
     cache = {"cache_dir": tmp_path / "cache", "cache_size": "1.6MB"}
     first, *later = (epoch(store, **cache) for _ in range(3))
