@@ -28,11 +28,14 @@ def custom_model():
     return model
 
 class Clock(keras.callbacks.Callback):
+    chief_only = True
+
     def on_epoch_begin(self, epoch, logs):
         self.began = time.perf_counter()
 
     def on_epoch_end(self, epoch, logs):
-        logs["seconds"] = time.perf_counter() - self.began
+        with open("output/seconds.txt", "a") as file:
+            print(time.perf_counter() - self.began, file=file)
 
 def callbacks():
     return [Clock()]
@@ -69,6 +72,6 @@ def _steps_per_second(bench: Bench, steps: int, *options: str) -> float:
     outputs = [worker.communicate()[0] for worker in workers]
     if any(worker.returncode for worker in workers):
         raise RuntimeError(f"{command} failed: {outputs}")
-    result = json.loads(outputs[0])
-    assert result["records"] == EPOCHS * steps * BATCH_SIZE
-    return steps / statistics.median(one["metrics"]["seconds"] for one in result["history"][1:])
+    assert json.loads(outputs[0])["records"] == EPOCHS * steps * BATCH_SIZE
+    _, *seconds = map(float, (bench.scratch / "output" / "seconds.txt").read_text().split())
+    return steps / statistics.median(seconds)

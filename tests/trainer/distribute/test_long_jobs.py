@@ -33,7 +33,9 @@ def measure(process):
     # A probe's thread or socket may be passing, so the least of a few looks counts.
     looks = [(time.sleep(0.02), process.num_threads(), process.num_fds()) for _ in range(3)]
     _, threads, files = zip(*looks)
-    return {"threads": min(threads), "files": min(files), "MB": process.memory_info().rss / 1e6}
+    # The kernel may drop pages of libraries meanwhile, which would hide growth.
+    memory = process.memory_info()
+    return {"threads": min(threads), "files": min(files), "MB": (memory.rss - memory.shared) / 1e6}
 
 def note(epoch, logs):
     if epoch + 1 in (2, 20):
