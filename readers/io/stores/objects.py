@@ -26,7 +26,10 @@ class ObjectStore(Store):
         """Do nothing: a folder exists once it has a file, and the client would make a bucket."""
 
     def remove_empty_folder(self, folder: str) -> None:
-        """Do nothing: a folder goes with its last file, and the client would delete a bucket."""
+        """Delete the real folder that some servers keep. The client's rmdir is for buckets."""
+        is_inside = folder != urls.root_of(folder)
+        if is_inside and self.kind(folder) == "directory" and not self.names_in(folder):
+            self.remove(folder)
 
     def write_bytes(self, path: str, data: bytes) -> None:
         try:
@@ -54,12 +57,6 @@ class GcsStore(ObjectStore):
 
 class AzureStore(ObjectStore):
     client = ("adlfs", "azure")
-
-    def remove_empty_folder(self, folder: str) -> None:
-        """Delete the real folder that an account with a hierarchical namespace keeps."""
-        is_inside = folder != urls.root_of(folder)
-        if is_inside and self.kind(folder) == "directory" and not self.names_in(folder):
-            self.remove(folder)
 
     def duplicate(self, source: str, target: str) -> None:
         """Copy a file and wait for it, since Azure may answer while the target is still empty."""
