@@ -62,7 +62,9 @@ class Bench:
         return replace(self, repeats=2 * self.repeats + 1)
 
     def peer_python(self, name: str, *requirements: str) -> str:
-        """The Python of a peer's own environment, which is made on first use and then kept."""
+        """Return the Python of a peer's own environment, which is made on first use and then
+        kept.
+        """
         folder = self.peers / name
         python, stamp = folder / "bin" / "python", folder / "requirements"
         if not stamp.exists() or stamp.read_text().split() != list(requirements):
@@ -81,7 +83,7 @@ class Bench:
         return {name: statistics.median(values) for name, values in figures.items()}
 
     def fresh(self, name: str) -> Path:
-        """A path with nothing at it, once the disk has finished all earlier writes."""
+        """Return a path with nothing at it, once the disk has finished all earlier writes."""
         shutil.rmtree(self.scratch / name, ignore_errors=True)
         os.sync()
         return self.scratch / name
@@ -113,5 +115,5 @@ def timed(command: Sequence[object], env: Mapping[str, str] | None = None) -> Ru
 
 
 def dataprep(*arguments: object) -> list[object]:
-    """The command line of the installed `dataprep`."""
+    """Return the command line of the installed `dataprep`."""
     return [Path(sys.executable).with_name("dataprep"), *arguments]

@@ -33,7 +33,7 @@ class Contestant(NamedTuple):
         return [self.python, script, action, self.folder, *kinds]
 
     def run(self, action: str, counts: Mapping[str, int]) -> dict[str, float]:
-        """The action's figure for each dataset."""
+        """Return the action's figure for each dataset."""
         printed = timed(self.command(action, counts), self.environment).stdout
         return json.loads(printed.splitlines()[-1])
 

@@ -53,7 +53,7 @@ def tfx_bsl(parquet: str) -> Outcome:
     from tfx_bsl.cc.tfx_bsl_extension.coders import RecordBatchToExamplesEncoder
 
     def as_lists(column: Any) -> Any:
-        """It takes only list columns. Making them is not counted against it."""
+        """Make the list columns that tfx-bsl needs. This is not counted against it."""
         offsets = np.append(0, column.is_valid().to_numpy(zero_copy_only=False).cumsum())
         values = column.drop_null()
         values = values.cast(pa.large_binary()) if values.type == pa.string() else values
@@ -67,7 +67,7 @@ def tfx_bsl(parquet: str) -> Outcome:
 
 
 def protobuf(parquet: str) -> Outcome:
-    """Reads and encodes row by row, in protobuf's quickest way, and writes nothing."""
+    """Read and encode row by row, in protobuf's quickest way, and write nothing."""
     from tfrecord.example_pb2 import Example
 
     rows, first, began = 0, [], time.perf_counter()
@@ -111,7 +111,7 @@ def our_decoder(dataset: str) -> Outcome:
 
 
 def tfrecord(dataset: str) -> Outcome:
-    """It gives a dict per record. Stacking those into batches is not counted against it."""
+    """Read a dict per record. Stacking those into batches is not counted against the peer."""
     from tfrecord.reader import tfrecord_loader
 
     files = sorted(Path(dataset).glob("data/*.tfrecord"))

@@ -144,7 +144,7 @@ def _fit_with_keras(model_file: str, data: str, batch_size: int) -> None:
 
 
 def _row_parser(columns):
-    """Gives the model the same inputs as `--label`, a record at a time."""
+    """Give the model the same inputs as `--label`, a record at a time."""
     import tensorflow as tf
 
     types = {"int64": (tf.int64, -(2**62)), "float": (tf.float32, -1e38), "bytes": (tf.string, "")}

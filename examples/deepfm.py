@@ -32,8 +32,9 @@ class FieldIds(keras.Layer):
 
 
 def custom_model(schema, stats, width=8, hidden=(128, 64)):
-    """`schema` describes every column but the label, and `stats` their values in the training
-    data. Lists and arrays are not used."""
+    """Build DeepFM. `schema` describes every column but the label, and `stats` their values in
+    the training data. Lists and arrays are not used.
+    """
     dtypes = {"int64": "int64", "bytes": "string", "float": "float32"}
     scalars = {name: feature for name, feature in schema.items() if feature.shape == ()}
     scalars = {name: f for name, f in scalars.items() if f.kind != "float" or stats[name].count}

@@ -34,7 +34,7 @@ def write_tar(path):
 
 
 def dataprep(*arguments):
-    """Shows a command, runs it, and gives what it printed."""
+    """Show a command, run it, and return what it printed."""
     words = list(map(str, arguments))
     print(f"\n$ dataprep {shlex.join(words)}", flush=True)
     command = [sys.executable, "-P", "-m", "jobs", *words]

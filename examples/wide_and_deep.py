@@ -20,8 +20,10 @@ warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
 
 
 def custom_model(schema, stats, buckets=2048, width=8, hidden=(128, 64)):
-    """`schema` describes every column but the label, and `stats` their values in the training
-    data. A text column keeps its `buckets` commonest values. Lists and arrays are not used."""
+    """Build the model. `schema` describes every column but the label, and `stats` their values
+    in the training data. A text column keeps its `buckets` commonest values. Lists and arrays
+    are not used.
+    """
     scalars = {name: feature for name, feature in schema.items() if feature.shape == ()}
     texts = [name for name, f in scalars.items() if f.kind == "bytes" and f.dtype != "double"]
     numbers = [name for name in scalars if name not in texts]

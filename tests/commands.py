@@ -10,7 +10,7 @@ def run(*arguments, timeout=240, **options):
 
 
 def succeed(*arguments, **options):
-    """The command's JSON result."""
+    """Return the command's JSON result."""
     done = run(*arguments, "--json", **options)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
@@ -19,7 +19,7 @@ def succeed(*arguments, **options):
 
 
 def fail(*arguments, **options):
-    """The message of a command that must fail without a traceback."""
+    """Return the message of a command that must fail without a traceback."""
     done = run(*arguments, **options)
     assert done.returncode != 0, done.stdout
     assert "Traceback" not in done.stderr, done.stderr

@@ -29,13 +29,13 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that parallel workers finish together."""
+    """Put the longest files first, so that parallel workers finish together."""
     items.sort(key=lambda item: not item.nodeid.startswith(("tests/cluster/", "tests/trainer/")))
 
 
 @pytest.fixture(scope="session")
 def shared_data():
-    """The folder of outside data, which isn't part of the project."""
+    """Return the folder of outside data, which isn't part of the project."""
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("the outside data in ../shared/data is missing")

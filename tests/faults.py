@@ -38,7 +38,7 @@ OPTIONS = (
 
 @contextlib.contextmanager
 def start(*arguments):
-    """A running `dataprep`. At the end, whatever is left of it and its children is killed."""
+    """Start a running `dataprep`. At the end, whatever is left of it and its children is killed."""
     command = ["dataprep", *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as log:
         job = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
@@ -121,7 +121,7 @@ def is_running(process):
 
 
 def run_faults(folder, engine, bucket, kills, seed):
-    """Returns the number of kills that were made."""
+    """Return the number of kills that were made."""
     tar = write_tar(folder / "in.tgz", sorted_files(600, size=100), "w:gz")
     (folder / "hook.py").write_text(HOOK)
     options = ["--hook", folder / "hook.py", *OPTIONS.split()]

@@ -153,7 +153,7 @@ class World:
         return None
 
     def _change_table(self, what, path):
-        """A table that both moved and grew is new content to an append, so none does both."""
+        """Change a table. None both moves and grows, which is new content to an append."""
         inputs = self.units[path]
         if what == "add" and self._settled.setdefault(path, what) == what:
             self._save(path, [*inputs, self._new()])
@@ -184,7 +184,7 @@ class World:
 
 
 def expected_after(mode, held, outcomes):
-    """The model. A dataset is the inputs that it holds, each with its number of records."""
+    """Model a dataset as the inputs that it holds, each with its number of records."""
     if mode == "append" and held is not None:
         had = {key[:2] for key in held}
         # Only when it has no new input does an append give old ones to another hook.
@@ -255,7 +255,7 @@ class History:
                 command = None
 
     def _commit(self):
-        """What tells one commit from another, once it is certain to be finished."""
+        """Return what tells one commit from another, once it is certain to be finished."""
         plan = self.out / "_staging" / "commit.json"
         if plan.exists():
             entry = json.loads(plan.read_text())["summary"]

@@ -17,7 +17,7 @@ class InlineEngine:
             yield number, function(self._arrived(shared), item)
 
     def _arrived(self, shared):
-        """A job is recorded from its unpickling on. Its hook stays the caller's own object."""
+        """Record a job from its unpickling on. Its hook stays the caller's own object."""
         if isinstance(shared, task.TaskSetup) and shared.job.folder not in task._recorders:
             pickle.loads(dumps(shared))
         return shared

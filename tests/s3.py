@@ -8,7 +8,7 @@ from unittest import mock
 
 @contextlib.contextmanager
 def s3_bucket():
-    """The URL of an empty bucket, which this process and its children can reach."""
+    """Return the URL of an empty bucket, which this process and its children can reach."""
     import s3fs
     from moto.server import ThreadedMotoServer
 

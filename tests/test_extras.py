@@ -51,7 +51,7 @@ for name in set(public.MODULES) - set(sys.argv):
 
 
 def required(texts):
-    """The installed distributions that these requirements bring."""
+    """Return the installed distributions that these requirements bring."""
     found, seen, waiting = {}, set(), [(text, "") for text in texts]
     while waiting:
         text, asked_by = waiting.pop()
@@ -65,7 +65,9 @@ def required(texts):
 
 
 def environment(folder, extra):
-    """The variables under which `python` and `dataprep` are those of `pip install ".[extra]"`."""
+    """Return the variables under which `python` and `dataprep` are those of `pip install
+    ".[extra]"`.
+    """
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True, timeout=60)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (site / "checkout.pth").write_text(str(ROOT))

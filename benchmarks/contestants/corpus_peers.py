@@ -23,7 +23,7 @@ def count_tokens(path):
 
 
 def alone(files, _):
-    """Reads the text and tokenises it. It keeps nothing, and writes nothing."""
+    """Read the text and tokenise it, keeping and writing nothing."""
     with ProcessPoolExecutor(PROCESSES) as pool:
         return {"tokens": sum(pool.map(count_tokens, files))}
 
@@ -43,7 +43,7 @@ def pack(batch):
 
 
 def with_datasets(files, out):
-    """The recipe's three steps. The result stays in the cache, as Arrow files."""
+    """Run the recipe's three steps. The result stays in the cache, as Arrow files."""
     import datasets
 
     datasets.disable_progress_bars()

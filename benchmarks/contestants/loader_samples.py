@@ -43,7 +43,7 @@ def check(records, kind, numbers):
 
 
 def rate(epochs, size=None):
-    """Records per CPU second, threads included, over whole epochs that take a second or more."""
+    """Measure records per CPU second, threads included, over whole epochs of a second or more."""
     count, began = 0, time.process_time()
     for epoch in epochs:
         count += sum(map(size, epoch)) if size else sum(1 for _ in epoch)
@@ -63,7 +63,7 @@ def lookup_rate(look_up, count):
 
 
 def first_epoch_rate(open_stream, count):
-    """Records per second on the clock, from opening the dataset to its last record."""
+    """Measure records per second on the clock, from opening the dataset to its last record."""
     began = time.perf_counter()
     ids = [record["id"] for record in open_stream()]
     seconds = time.perf_counter() - began
@@ -78,7 +78,7 @@ def prepare_data(row):
 
 
 def main(**actions):
-    """An action takes a path, a kind and a count. A kind may have a suffix, as in `images-raw`."""
+    """Run an action on a path, a kind and a count. A kind may have a suffix, as in `images-raw`."""
     action, folder, *kinds = sys.argv[1:]
     figures = {}
     for name, count in (kind.split("=") for kind in kinds):

@@ -72,7 +72,7 @@ class Cluster:
         host.start("spark.log", *command, *properties, *arguments)
 
     def add_worker(self, name):
-        """A host with an empty disk."""
+        """Add a host with an empty disk."""
         host = self._boot(name)
         self.network.join(host)
         self._daemon(host, "worker.Worker", "--cores", 2, "--memory", "2g", MASTER)
@@ -90,7 +90,7 @@ class Cluster:
         wait_for(lambda: not any(map(is_alive, self._workers())))
 
     def _workers(self):
-        """The master's list of its workers."""
+        """Return the master's list of its workers."""
         ask = (
             "import time, urllib.request as r; time.sleep(0.5); "
             "print(r.urlopen('http://head:8080/json/').read().decode())"

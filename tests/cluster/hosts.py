@@ -20,7 +20,7 @@ mount --bind "$1/hosts" /etc/hosts && mount --bind "$1" "$2" && echo up && read
 
 
 def why_impossible():
-    """What keeps this machine from making hosts, or None."""
+    """Return what keeps this machine from making hosts, or None."""
     if missing := [name for name in ("unshare", "nsenter", "ip") if not shutil.which(name)]:
         return f"{missing[0]} is missing: the cluster needs util-linux and iproute2"
     trial = ["unshare", *_NAMESPACES, "--fork", "--mount-proc", "ip", "link", "add", "type", "veth"]
@@ -58,7 +58,7 @@ class Host:
         )
 
     def start(self, log, *command, **environment):
-        """A process on this host, whose output goes to the file `log` on its disk."""
+        """Start a process on this host, whose output goes to the file `log` on its disk."""
         enter = ["nsenter", f"--target={self.pid}", *_NAMESPACES, "env", f"--chdir={self.home}"]
         with open(self.disk / log, "w") as output:
             process = subprocess.Popen(
@@ -72,7 +72,7 @@ class Host:
         return process
 
     def run(self, *command, **environment):
-        """The output of a command that must succeed."""
+        """Return the output of a command that must succeed."""
         code = self.start("run.log", *command, **environment).wait(280)
         output = self.read("run.log")
         assert code == 0, output[-6000:]

@@ -55,7 +55,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def convert_files(cluster):
-    """Submits the conversion of a tar in the bucket. `local` is what the local engine wrote."""
+    """Submit the conversion of a tar in the bucket. `local` is what the local engine wrote."""
     disk, options = cluster.head.disk, ["--hook", "file_hook.py", "--records-per-file", 30]
     (disk / "file_hook.py").write_text(FILE_HOOK)
     write_tar(disk / "files.tgz", FILES, "w:gz")
@@ -81,7 +81,7 @@ def kill(cluster, job, name):
 
 
 def cut_off_and_let_in(cluster, job, name):
-    """The host comes back after Spark has given it up, and its stalled work then goes on."""
+    """Let the host come back after Spark has given it up, so that its stalled work goes on."""
     host = cluster.hosts[name]
     job.wait_for((host.disk / "stalled").exists)
     cluster.network.cut_off(host)

@@ -24,7 +24,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def hook_file(tmp_path):
-    """Writes a hook file from its text. In it, `HERE` is the test's folder."""
+    """Write a hook file from its text. In it, `HERE` is the test's folder."""
 
     def write(text, name="hook.py"):
         path = tmp_path / "code" / name
@@ -37,7 +37,7 @@ def hook_file(tmp_path):
 
 @pytest.fixture
 def parquet(tmp_path):
-    """Writes a Parquet file from a table or a dict of columns."""
+    """Write a Parquet file from a table or a dict of columns."""
 
     def write(columns, name="in.parquet", **options):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

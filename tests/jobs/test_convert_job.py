@@ -29,7 +29,7 @@ def prepare_data_for_a_single_file(file, name):
 
 @pytest.fixture
 def work(tmp_path):
-    """A working folder whose own modules have our packages' names."""
+    """Return a working folder whose own modules have our packages' names."""
     (tmp_path / "code" / "helpers").mkdir(parents=True)
     (tmp_path / "code" / "hook.py").write_text(HOOK)
     (tmp_path / "code" / "suffix.txt").write_text("!")

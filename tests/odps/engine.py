@@ -15,7 +15,7 @@ class SqlError(Exception):
 
 
 def execute(sql, hints, tables, new_table, stored_type):
-    """A SELECT's columns, as name -> SQL type, and its rows. None for other statements."""
+    """Return a SELECT's columns, as name -> SQL type, and its rows. None for other statements."""
     if match := re.match(rf"CREATE TABLE IF NOT EXISTS {_NAME}", sql):
         columns, keys = (
             {name: kind.lower() for name, kind in re.findall(r"`(\w+)` (\S+?)(?:, |\n)", part)}

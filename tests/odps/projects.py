@@ -29,7 +29,9 @@ def _log_in(monkeypatch, **variables):
 
 class LoopbackProject(Server):
     def create(self, columns, rows=None, *, keys=None, name=None):
-        """A table's URL. `rows` is an Arrow table, or a dict of them by partition; None is none."""
+        """Return a table's URL. `rows` is an Arrow table, or a dict of them by partition; None
+        is none.
+        """
         name = name or f"t{len(self.tables)}"
         table = self.tables[name] = Table(columns, keys or {})
         for spec, part in (rows or {} if keys else {"": rows}).items():

@@ -206,7 +206,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return bytes(body)
 
     def authenticate(self, path):
-        """Checks the request's signature, in its version 2 or 4."""
+        """Check the request's signature, in its version 2 or 4."""
         who, _, signature = (
             self.headers.get("Authorization", "").removeprefix("ODPS ").partition(":")
         )
@@ -421,7 +421,7 @@ class _Handler(BaseHTTPRequestHandler):
         return f"<Instance><Status>{status}</Status><Tasks>{task}</Tasks></Instance>"
 
     def result(self, instance):
-        """The instance tunnel, which sends a TIMESTAMP as its seconds and nanoseconds."""
+        """Serve the instance tunnel, which sends a TIMESTAMP as its seconds and nanoseconds."""
         if instance.result is None or instance.polls >= 0:
             raise Refusal(400, "InstanceNotTerminate", "The instance has no result.")
         rows = instance.result.parts[""]

@@ -38,14 +38,14 @@ def write_shards(folder, sizes=(61, 2, 37)):
 
 
 def variant(folder, source, name="model.py"):
-    """The regression model's file, with some of its functions replaced."""
+    """Write the regression model's file, with some of its functions replaced."""
     path = folder / name
     path.write_text(f"{REGRESSION.read_text()}\n{textwrap.dedent(source)}")
     return path
 
 
 def stored(output, name="model.npz"):
-    """The arrays of the newest checkpoint."""
+    """Return the arrays of the newest checkpoint."""
     content = storage.read_bytes(storage.join(CheckpointStore(output).latest().path, name))
     with np.load(io.BytesIO(content)) as arrays:
         return [arrays[key] for key in arrays.files]
@@ -64,7 +64,7 @@ def assert_same_state(output, other):
 
 
 def plan_faults(folder, *orders):
-    """The `model_params` with which the counting model carries out these orders."""
+    """Return the `model_params` with which the counting model carries out these orders."""
     folder.mkdir(exist_ok=True)
     for order in orders:
         (folder / order).touch()

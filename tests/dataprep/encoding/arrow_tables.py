@@ -42,7 +42,7 @@ types = st.recursive(st.sampled_from(PLAIN_TYPES), _around, max_leaves=4)
 
 @st.composite
 def tables(draw):
-    """A sliced and chunked table, and its rows."""
+    """Return a sliced and chunked table, and its rows."""
     chance = random.Random(draw(st.integers(0, 2**32)))
     schema = pa.schema(zip("abc", draw(st.lists(types, min_size=1, max_size=3)), strict=False))
     return table_of(schema, chance, draw(st.sampled_from([0, 1, 5, 60])))
@@ -111,7 +111,7 @@ def _is_array(t):
 
 
 def stored(name, t, value):
-    """The features of one value of a column: name -> (kind, values)."""
+    """Return the features of one value of a column: name -> (kind, values)."""
     if value is None:
         return {}
     features = _stored(name, t, [value], 0)

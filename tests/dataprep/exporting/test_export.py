@@ -68,7 +68,7 @@ def test_the_outside_parquet_files_survive_convert_and_export(shared_data, tmp_p
 
 
 def shape_of(kind):
-    """A type without the names and the nullability of its lists' and maps' inner fields."""
+    """Return a type without the names and the nullability of its lists' and maps' inner fields."""
     if pa.types.is_map(kind):
         return "map", shape_of(kind.key_type), shape_of(kind.item_type)
     if pa.types.is_list(kind):

@@ -39,7 +39,9 @@ def prepare_data(file, name):
 
 @pytest.fixture
 def stuck(tmp_path, hook_file):
-    """A tar, a hook that hangs on one of its files, and the processes that the hook has left."""
+    """Provide a tar, a hook that hangs on one of its files, and the processes that the hook has
+    left.
+    """
 
     def left():
         pids = map(int, (tmp_path / "pids").read_text().split())

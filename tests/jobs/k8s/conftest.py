@@ -25,7 +25,7 @@ def plane(tmp_path_factory):
 
 @pytest.fixture
 def namespace(plane, monkeypatch):
-    """A new namespace, which the kubeconfig points at."""
+    """Make a new namespace, which the kubeconfig points at."""
     new = Namespace(plane)
     monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig(new.name)))
     return new

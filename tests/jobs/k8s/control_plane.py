@@ -31,7 +31,7 @@ def free_ports(count):
 
 
 def eventually(check, seconds=120):
-    """The first true value that `check` gives."""
+    """Return the first true value that `check` gives."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -89,7 +89,9 @@ class ControlPlane(contextlib.ExitStack):
         )
 
     def kubeconfig(self, namespace, account=None):
-        """A file that logs in as a ServiceAccount of the namespace, or as the administrator."""
+        """Write a file that logs in as a ServiceAccount of the namespace, or as the
+        administrator.
+        """
         server = f"https://127.0.0.1:{self.port}"
         cluster = {"server": server, "certificate-authority": str(self.certificate)}
         context = {"cluster": "test", "user": "test", "namespace": namespace}
@@ -109,7 +111,7 @@ class ControlPlane(contextlib.ExitStack):
         return self.call("POST", path, {"spec": {}})["status"]["token"]
 
     def call(self, method, path, body=None, content_type="application/json"):
-        """A bare request as the administrator, so that checks don't go through our own code."""
+        """Send a bare request as the administrator, so that checks don't go through our client."""
         import requests
 
         answer = requests.request(
@@ -159,7 +161,7 @@ class Namespace:
         return f"/{_GROUPS.get(plural, 'api/v1')}/namespaces/{self.name}/{plural}"
 
     def all(self, plural):
-        """The objects of a kind, by name."""
+        """Return the objects of a kind, by name."""
         items = self.plane.call("GET", self.path(plural))["items"]
         return {one["metadata"]["name"]: one for one in items}
 

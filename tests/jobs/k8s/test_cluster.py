@@ -26,7 +26,7 @@ EVERYTHING = (
 
 
 def pods_of(namespace, count):
-    """The pods by host name, once the Job controller has made them."""
+    """Return the pods by host name, once the Job controller has made them."""
     eventually(lambda: len(namespace.all("pods")) == count)
     return {pod["spec"]["hostname"]: pod for pod in namespace.all("pods").values()}
 

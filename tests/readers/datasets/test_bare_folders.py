@@ -29,7 +29,7 @@ def ids(reader):
 
 @pytest.fixture
 def tfds(tmp_path):
-    """The names and side files are those that TensorFlow Datasets 4.9 writes."""
+    """Write shards with the names and side files of TensorFlow Datasets 4.9."""
     folder = tmp_path / "digits" / "1.0.0"
     splits = {"train": [[0, 1], [2, 3]], "test-hard": [[4]]}
     for split, shards in splits.items():

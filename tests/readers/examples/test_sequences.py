@@ -34,7 +34,7 @@ _FIELDS = {int: "int64_list", float: "float_list", bytes: "bytes_list"}
 
 
 def sequence(context, **lists):
-    """A serialized SequenceExample. Each of `lists` has a list of values for each step."""
+    """Return a serialized SequenceExample. Each of `lists` has a list of values for each step."""
     message = _Sequence()
     for name, steps in lists.items():
         feature_list = message.feature_lists.feature_list.add(key=name).value

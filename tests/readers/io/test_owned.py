@@ -8,7 +8,7 @@ from readers.io import owned
 
 @pytest.fixture
 def home(tmp_path):
-    """A user's folder beside `ours`, which has a link to it."""
+    """Make a user's folder beside `ours`, which has a link to it."""
     for name in ("home", "ours"):
         (tmp_path / name).mkdir()
     (tmp_path / "home/thesis").write_text("mine")

@@ -48,7 +48,7 @@ def stream(source, **options):
 
 
 def ids(records, seed=0):
-    """The records' ids, once their data is known to go with them."""
+    """Return the records' ids, once their data is known to go with them."""
     pairs = [(int(record["id"]), record["data"]) for record in records]
     assert all(data == payload(number, seed) for number, data in pairs)
     return [number for number, _ in pairs]
@@ -128,7 +128,7 @@ def test_a_mix_draws_by_weight_and_resumes_exactly(ranks, stop, epoch, shuffle):
 
 @pytest.fixture
 def store(data, tmp_path):
-    """A server with the dataset, and the options that reach it."""
+    """Start a server with the dataset, and the options that reach it."""
     shutil.copytree(data, tmp_path / "bucket" / "data")
     with serving(tmp_path) as server:
         server.options = {"storage_options": {"endpoint_url": server.endpoint}}
@@ -136,7 +136,7 @@ def store(data, tmp_path):
 
 
 def epoch(store, seed=0, **options):
-    """The share of the shards' bytes that a whole, right epoch fetched."""
+    """Return the share of the shards' bytes that a whole, right epoch fetched."""
     found = ids(stream("s3://bucket/data", **store.options, **options), seed)
     assert sorted(found) == list(range(COUNT))
     size = sum(path.stat().st_size for path in (store.root / "bucket/data/data").iterdir())

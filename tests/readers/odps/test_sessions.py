@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def daily(server, sizes, listed=True):
-    """A table with partitions of these sizes, whose ids count through all of them."""
+    """Create a table with partitions of these sizes, whose ids count through all of them."""
     rows, parts, start = people(0, sum(sizes)), {}, 0
     for day, size in enumerate(sizes):
         parts[f"ds={day}"], start = rows[start : start + size], start + size

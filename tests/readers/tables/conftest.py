@@ -16,5 +16,5 @@ def write(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """Makes a few lines span many blocks and batches."""
+    """Make a few lines span many blocks and batches."""
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 24)

@@ -25,7 +25,7 @@ ROWS = {
 
 
 def echo(folder, inputs, outputs):
-    """A model file whose outputs show what its inputs were."""
+    """Write a model file whose outputs show what its inputs were."""
     source = f"""
         import keras
         import tensorflow as tf

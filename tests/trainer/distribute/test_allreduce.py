@@ -182,7 +182,7 @@ def test_two_workers_give_the_weights_of_one_process(tmp_path, folder, results, 
 
 @functools.cache
 def fitted(case):
-    """The weights after Keras's own `fit` on the batches of `like_fit`."""
+    """Return the weights after Keras's own `fit` on the batches of `like_fit`."""
     import keras
     from sklearn.utils.class_weight import compute_class_weight
 

@@ -43,7 +43,7 @@ def command(data, output, **options):
 
 
 def run_marked(folder, arguments):
-    """Runs a command, and checks that no process which it started is left."""
+    """Run a command, and check that no process which it started is left."""
     environment = {**os.environ, "STARTED_BY_TEST": str(folder)}
     del environment["TF_CPP_MIN_LOG_LEVEL"]
     done = commands.run(*arguments, env=environment, timeout=800)

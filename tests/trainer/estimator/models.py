@@ -31,8 +31,9 @@ def identity(config):
 
 
 def counting(config):
-    """A linear model of the first two features. The third is the record's number, and the weight
-    `visits` counts how often each number was trained on."""
+    """Build a linear model of the first two features. The third is the record's number, and the
+    weight `visits` counts how often each number was trained on.
+    """
     import keras
     import tensorflow as tf
 

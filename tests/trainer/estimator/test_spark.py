@@ -35,7 +35,7 @@ def uneven(spark):
 
 @pytest.fixture
 def collected(spark, monkeypatch):
-    """The size of everything that Spark hands to the driver."""
+    """Record the size of everything that Spark hands to the driver."""
     import pickle
 
     from pyspark import RDD

@@ -26,7 +26,7 @@ def _frameworks():
 
 
 def stepper(model, optimizer):
-    """A function that trains `model` on one batch, and its RowTrainer."""
+    """Return a function that trains `model` on one batch, and its RowTrainer."""
     variables = model.trainable_variables
     optimizer.build(variables)
     rows = RowTrainer(model, optimizer)

@@ -97,7 +97,7 @@ def data(tmp_path_factory):
 
 
 def train_and_predict(folder, source, data, **options):
-    """The SavedModel, and what `predict` wrote."""
+    """Return the SavedModel, and what `predict` wrote."""
     model = variant(folder, source)
     result = trainer.train(model, data, folder / "out", **options)
     trainer.predict(model, folder / "out", data, folder / "p.parquet")

@@ -23,7 +23,7 @@ def names(store):
 
 
 def change(path, edit):
-    """Replaces a file with `edit(content)`, or removes it if that is None."""
+    """Replace a file with `edit(content)`, or remove it if that is None."""
     content = edit(storage.read_bytes(path))
     storage.remove(path) if content is None else storage.write_bytes(path, content)
 

@@ -6,7 +6,7 @@ from tests.stored import examples_of
 
 @pytest.fixture
 def folder(tmp_path):
-    """Writes files from a dict of names and texts, below a folder that it gives."""
+    """Write files from a dict of names and texts, and return their folder."""
 
     def write(files, name="src"):
         for path, text in files.items():
@@ -19,7 +19,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def values(out):
-    """Gives one feature's sorted values in the output."""
+    """Return one feature's sorted values in the output."""
 
     def read(feature, dataset=out, split=None):
         found = [example[feature][0] for example in examples_of(dataset, split)]

@@ -47,7 +47,7 @@ def tars(tmp_path):
 
 @pytest.fixture
 def update(tmp_path, tars, out, hook_file):
-    """Updates the output from the tars, and gives the result and the inputs that the hook saw."""
+    """Update the output from the tars, and return the result and the inputs that were converted."""
     hook = hook_file(LOGGING)
 
     def run(**options):

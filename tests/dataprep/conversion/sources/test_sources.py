@@ -56,7 +56,7 @@ def zstd(data):
 
 @pytest.fixture
 def save(tmp_path):
-    """Writes files, and gives the first file or folder on their paths."""
+    """Write files, and return the first file or folder on their paths."""
 
     def write(files):
         for name, data in files.items():

@@ -20,7 +20,7 @@ def keys_of(count, distinct, seed=0):
 
 
 def firsts(keys):
-    """The places of the first of each value, and of every null."""
+    """Return the places of the first of each value, and of every null."""
     seen = {}
     return [i for i, key in enumerate(keys) if key is None or seen.setdefault(key, i) == i]
 
@@ -142,7 +142,7 @@ def test_kills_in_the_midst_of_it_change_nothing(parquet, tmp_path, out):
     assert ids_of(tmp_path / "undisturbed") == firsts(keys)
 
     def kill_after(stage):
-        """The job is killed once a task of that stage has finished."""
+        """Kill the job once a task of that stage has finished."""
         with faults.start("convert", table, out, *options) as job:
             notes = f"_staging/*/{stage}-*.json"
             faults.wait_for(lambda: job.poll() is not None or any(out.glob(notes)))

@@ -48,7 +48,7 @@ def unavailable(reason):
 
 @contextlib.contextmanager
 def _running(command, folder, environment, make_bucket):
-    """A server's process, from when `make_bucket` first succeeds."""
+    """Run a server's process, from when `make_bucket` first succeeds."""
     with open(folder / "log", "w") as log, mock.patch.dict(os.environ, environment):
         server = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, cwd=folder)
         try:
@@ -85,7 +85,7 @@ def disk(folder):
 
 
 def seaweedfs_command(folder, address, s3_port):
-    """Writes the server's keys to `folder`, where the command must then run."""
+    """Write the server's keys to `folder`, where the command must then run."""
 
     def identity(key, secret, actions):
         credentials = [{"accessKey": key, "secretKey": secret}]
@@ -166,7 +166,7 @@ def gcs_emulator(folder):
 
 @contextlib.contextmanager
 def serving(server):
-    """An `http.server` on a thread. Gives its address."""
+    """Run an `http.server` on a thread, and yield its address."""
     threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     with server:
         try:

@@ -40,7 +40,7 @@ def bucket(request, tmp_path_factory):
 
 @pytest.fixture
 def top(bucket):
-    """A folder that isn't there yet."""
+    """Return a folder that isn't there yet."""
     return f"{bucket}/{os.urandom(4).hex()}"
 
 
