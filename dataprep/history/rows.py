@@ -45,11 +45,11 @@ class RowHasher:
                 self._add((number,), column)
 
     def digest(self) -> str:
-        parts: list[object] = sorted(
+        hashes = sorted(
             (str(key), one.hexdigest()) for key, one in self._hashers.items()
         )
-        parts += sorted((str(key), count) for key, count in self._counts.items() if count)
-        return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+        counts = sorted((str(key), count) for key, count in self._counts.items() if count)
+        return xxhash.xxh3_128_hexdigest(ascii([*hashes, *counts]).encode())
 
     def _add(self, key: _Key, values: pa.Array) -> None:
         kind = values.type
