@@ -45,9 +45,7 @@ class RowHasher:
                 self._add((number,), column)
 
     def digest(self) -> str:
-        hashes = sorted(
-            (str(key), one.hexdigest()) for key, one in self._hashers.items()
-        )
+        hashes = sorted((str(key), one.hexdigest()) for key, one in self._hashers.items())
         counts = sorted((str(key), count) for key, count in self._counts.items() if count)
         return xxhash.xxh3_128_hexdigest(ascii([*hashes, *counts]).encode())
 

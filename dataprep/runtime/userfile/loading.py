@@ -9,9 +9,10 @@ import contextlib
 import importlib.util
 import os
 import sys
+from importlib import machinery
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from dataprep.runtime.userfile.elasticdl import elasticdl_imports
 from dataprep.runtime.userfile.errors import OUR_PACKAGES, is_users_code, user_error
@@ -91,6 +92,26 @@ def _forget(name: str) -> None:
             owned.remove_files(os.path.dirname(module.__cached__), [Path(module.__cached__).name])
 
 
+class _SourceOnlyLoader(SourceFileLoader):
+    """Ignores cached bytecode, which would hide an edit made within the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        if self.is_package(fullname):
+            _import_from_source(os.path.dirname(self.path))
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _import_from_source(folder: str) -> None:
+    """Have the folder's modules and packages compiled anew, until the next file is loaded."""
+    sys.path_importer_cache[folder] = machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SourceOnlyLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+    _last_file.callback(sys.path_importer_cache.pop, folder, None)
+
+
 def _offer_siblings(folder: Path) -> None:
     """Make `import x` give the folder's `x`, even if the caller has imported another `x`."""
     homes = _homes_of_users_modules()
@@ -100,6 +121,7 @@ def _offer_siblings(folder: Path) -> None:
         if home != folder and _has_module(folder, name.partition(".")[0])
     }
     sys.path.insert(0, entry := str(folder))
+    _import_from_source(entry)
     importlib.invalidate_caches()
 
     @_last_file.callback

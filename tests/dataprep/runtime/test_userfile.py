@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import py_compile
 import shutil
 import sys
 
@@ -31,6 +32,19 @@ def test_each_file_gets_its_own_siblings_as_they_are_now(tmp_path):
         assert (name, name) == load_user_file(named(tmp_path / folder, name)).SEEN
     with pytest.raises(DataprepError, match="No module named 'helper'"):
         load_user_file(project(tmp_path / "c", **{"main.py": MAIN}))
+
+
+@pytest.mark.parametrize("module", ["sibling", "package.inner"])
+def test_stale_bytecode_never_hides_an_edit(tmp_path, module):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").touch()
+    (source := tmp_path / f"{module.replace('.', '/')}.py").write_text("VALUE = 1")
+    os.utime(source, (1000, 1000))
+    py_compile.compile(source)
+    source.write_text("VALUE = 2")
+    os.utime(source, (1000, 1000))
+    (tmp_path / "hook.py").write_text(f"from {module} import VALUE")
+    assert load_user_file(tmp_path / "hook.py").VALUE == 2
 
 
 def test_a_module_of_the_caller_neither_hides_a_sibling_nor_is_lost(tmp_path, monkeypatch):
