@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
     from dataprep.summary import ConvertResult
     from dataprep.verification import VerifyResult, verify
+    from dataprep.versioning import DatasetVersion, VersionsResult, restore, versions
 
 __all__ = [
     "Check",
@@ -34,6 +35,7 @@ __all__ = [
     "Comparison",
     "ConvertResult",
     "DataprepError",
+    "DatasetVersion",
     "Distribution",
     "ExportResult",
     "FeatureStats",
@@ -42,13 +44,16 @@ __all__ = [
     "ShardStats",
     "Stats",
     "VerifyResult",
+    "VersionsResult",
     "compare",
     "convert",
     "export",
     "read_dataframe",
     "register_spark_formats",
+    "restore",
     "stats",
     "verify",
+    "versions",
 ]
 
 __getattr__ = lazy_exports(
@@ -73,5 +78,9 @@ __getattr__ = lazy_exports(
         "stats": "statistics.api",
         "VerifyResult": "verification",
         "verify": "verification",
+        "DatasetVersion": "versioning",
+        "VersionsResult": "versioning",
+        "restore": "versioning",
+        "versions": "versioning",
     },
 )

@@ -47,6 +47,7 @@ def convert(
     overwrite: bool = False,
     append: bool = False,
     update: bool = False,
+    keep_days: int | None = None,
     dry_run: bool = False,
     flat: bool = False,
     sync: bool = True,
@@ -95,6 +96,8 @@ def convert(
         overwrite: Replace the dataset in `output`.
         append: Add to the dataset in `output` the inputs that it doesn't have yet.
         update: Make the dataset in `output` equal to the source, converting only what changed.
+        keep_days: How long replaced versions stay. By default the one that this call replaces stays
+            for 7 days. A number applies to all of them, and 0 keeps none.
         dry_run: Return the plan, and change nothing.
         flat: Write only shards, straight into `output`, with no manifest.
         sync: Wait for the disk, so that the dataset survives a power cut.

@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 import collections
+from typing import Any
 
 from readers.io import owned, storage
+
+
+def upgrade_commit_plan(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes of a commit that was left unfinished, in today's form.
+
+    Release 0.1 kept no old versions, and pointed an interim manifest at the staged files instead.
+    """
+    return {name: value for name, value in stored.items() if name != "interim"}
 
 
 def export_files(folder: str) -> list[str]:

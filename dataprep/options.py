@@ -23,6 +23,8 @@ from readers.options import (
 )
 
 DEFAULT_SHARD_SIZE = 128_000_000
+DEFAULT_KEEP_DAYS = 7
+_MOST_KEEP_DAYS = 1_000_000
 _COMPRESSIONS = tuple(dict.fromkeys(one for row in FORMATS.values() for one in row.compressions))
 
 
@@ -49,6 +51,11 @@ class ConvertOptions:
     overwrite: bool = switch("Replace the dataset in OUT.", is_free=True)
     append: bool = switch("Add to the dataset in OUT.", is_free=True)
     update: bool = switch("Bring OUT up to date, redoing only what changed.", is_free=True)
+    keep_days: int | None = integer(
+        f"How long replaced versions stay. 0 keeps none.  [default: {DEFAULT_KEEP_DAYS}]",
+        least=0,
+        is_free=True,
+    )
     dry_run: bool = switch("Print what would be done, and change nothing.", is_free=True)
     flat: bool = switch("Write only shards, straight into OUT.")
     sync: bool = switch("Wait until the disk has it.  [default: sync]", default=True, is_free=True)
@@ -120,6 +127,7 @@ class ConvertOptions:
             isinstance(timeout, int | float) and 0 < timeout < math.inf
         ):
             raise DataprepError(f"input_timeout must be seconds above 0; got {timeout!r}.")
+        check_keep_days(self.keep_days)
         use_data = "Leave --flat out: OUT/data, or OUT/SPLIT, holds only shards too."
         for wrong, problem in (
             (self.overwrite and self.append, "Give --overwrite or --append, not both."),
@@ -138,6 +146,7 @@ class ConvertOptions:
             ),
             (self.flat and self.random_access, f"--random-access needs an index. {use_data}"),
             (self.flat and self.raw_arrays, f"--raw-arrays needs a schema. {use_data}"),
+            (self.flat and self.keep_days, f"--keep-days needs a manifest. {use_data}"),
             (self.flat and self.update, f"--update needs a manifest. {use_data}"),
             (self.flat and self.append, f"--append needs a manifest. {use_data}"),
             (self.flat and self.is_split, f"--split needs a folder for each split. {use_data}"),
@@ -171,6 +180,15 @@ class ConvertOptions:
 
 
 DECLARATIONS = declarations(ConvertOptions)
+
+
+def check_keep_days(days: int | None) -> int | None:
+    """Return `days`, and refuse a time that is not whole days, or that no calendar reaches."""
+    if days is not None and not (type(days) is int and 0 <= days <= _MOST_KEEP_DAYS):
+        raise UsageError(
+            f"keep_days must be a whole number from 0 to {_MOST_KEEP_DAYS:,}; got {days!r}."
+        )
+    return days
 
 
 def parse_split(split: str | Mapping[str, float] | tuple[()]) -> tuple[tuple[str, float], ...]:

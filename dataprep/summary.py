@@ -11,6 +11,10 @@ class ConvertResult:
 
     Attributes:
         output: The dataset's folder or URL.
+        version: The dataset's newest version after this call. A flat folder has None.
+        total_records: All the records of that version.
+        old_versions: How many replaced versions the dataset keeps.
+        old_bytes: The size of the files that only those versions need.
         records: The records that were written. An append or an update counts only the new ones.
         shards: The shards that hold those records.
         bytes: The size of those shards.
@@ -49,6 +53,10 @@ class ConvertResult:
     """
 
     output: str
+    version: int | None = None
+    total_records: int = 0
+    old_versions: int = 0
+    old_bytes: int = 0
     records: int = 0
     shards: int = 0
     bytes: int = 0

@@ -9,7 +9,8 @@ from dataprep.progress import OnProgress, Progress
 from dataprep.runtime.engines import run_tasks
 from readers.base import Paths
 from readers.datasets.dataset import DatasetReader
-from readers.errors import DataprepError
+from readers.errors import CorruptDataError, DataprepError
+from readers.formats.shard import ShardFile
 from readers.io import storage
 
 
@@ -59,10 +60,9 @@ def verify(
         (True, 2)
     """
     reader = DatasetReader(data)
-    checksums = reader.checksums()
-    paths = list(checksums)
+    paths = list(reader.checksums())
     records, problems = 0, {}
-    checked = run_tasks(_check, reader, checksums.items(), workers=workers)
+    checked = run_tasks(_check, reader, paths, workers=workers)
     for done, (number, outcome) in enumerate(checked, 1):
         if isinstance(outcome, str):
             problems[paths[number]] = outcome
@@ -85,15 +85,21 @@ def verify(
     return VerifyResult(records=records, shards=len(paths), problems=ordered)
 
 
-def _check(reader: DatasetReader, shard: tuple[str, int | None]) -> int | str:
+def _check(reader: DatasetReader, path: str) -> int | str:
     """Read a shard, and return its record count or a description of its damage."""
-    path, crc32 = shard
     try:
-        file = reader.shard_file(path)
-        records = sum(len(batch) for batch in file.read(0, file.records))
-        # Blocks were checked as they were read. This covers what lies around them.
-        if crc32 is not None and file.crc32_from_blocks() != crc32:
-            return f"{path}: its checksum is not the manifest's. Restore it from a copy."
+        return reader.with_shard(path, _count_records)
     except (DataprepError, OSError) as error:
         return str(error)
+
+
+def _count_records(file: ShardFile) -> int:
+    records = sum(len(batch) for batch in file.read(0, file.records))
+    # Blocks were checked as they were read. This covers what lies around them.
+    if file.checksum is not None:
+        file.open().close()
+        if not file.has_own_index():
+            raise CorruptDataError(
+                f"{file.path}: its checksum is not the manifest's. Restore it from a copy."
+            )
     return records

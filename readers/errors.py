@@ -59,7 +59,13 @@ class CorruptDataError(DataprepError):
 
 
 class DatasetChangedError(ChangedError, CorruptDataError):
-    """A dataset was updated or overwritten after it was opened."""
+    """The version of a dataset that a reader opened is no longer there."""
+
+
+class PrunedError(DatasetChangedError):
+    """A dataset's version was replaced, and then deleted when its time had passed."""
+
+    kind = "pruned"
 
 
 class UnreadableFileError(DataprepError):

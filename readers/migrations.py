@@ -28,12 +28,17 @@ def upgrade_manifest(stored: dict[str, Any], path: str) -> dict[str, Any]:
     """Return the parsed JSON of the manifest at `path` in the form of `MANIFEST_VERSION`.
 
     Version 2 added only optional keys, for raw arrays and record indexes, so a manifest of
-    version 1 is valid as it is. Before version 3, origins held parameters in the clear.
+    version 1 is valid as it is. Before version 3, origins held parameters in the clear, and a
+    dataset had no numbered versions, so it is its own version 1.
     """
     check_version(path, stored["version"], MANIFEST_VERSION)
     if stored["version"] < 3:
         upgrade_origins([one["origin"] for one in stored["conversions"] if "origin" in one])
-    return stored
+    if "number" in stored:
+        return stored
+    times = [one["origin"]["time"] for one in stored["conversions"] if "origin" in one]
+    commit = {"time": times[-1] if times else None, "added": stored["records"]}
+    return stored | {"number": 1, "commit": commit, "rejected_crc32": None}
 
 
 def upgrade_origins(origins: list[dict[str, Any]]) -> None:

@@ -188,9 +188,12 @@ def _reader_of_scheme(uri: str) -> str | None:
 
 def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) -> str:
     """Return the name of the reader for these paths, and check that no numbered file is missing."""
+    from readers.datasets.versions import parse_version
     from readers.detect import SourceUse, detect_reader
     from readers.inventory.scanning import FileSelection
 
+    if any(parse_version(storage.normalize(uri)) for uri in uris):
+        return "dataset"
     selection = FileSelection.parse(
         **{k: v for k, v in options.items() if hasattr(FileSelection, k)}
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ def trace(reader: DatasetReader, number: int) -> Trace:
     else:
         total = counted(sum(shard.records for shard in reader.shards), "record")
         raise UsageError(f"There is no record {number:,}. The data has {total}, counted from 0.")
-    root, entry, position = _place(reader.manifests, shard.path)
+    root, entry, position = _place(reader.manifests, shard.path, offset)
     ledger, split = Ledger.read(root, entry), shard.split or ""
     page = next(page for page in ledger.pages if page.records.get(split))
     if page.columns().hashes[split]:  # A stage moved the records.
@@ -60,21 +61,22 @@ def trace(reader: DatasetReader, number: int) -> Trace:
         found = list(_with_hash(ledger, split, wanted))
         found = found[:1] if ledger.recipe["options"]["dedup"] else found
     else:
-        found = list(_at_position(ledger, split, position + offset))
+        found = list(_at_position(ledger, split, position))
     inputs = [one for page, record in found for one in _inputs(page, split, record)]
     return Trace(shard.path, offset, inputs[:_MOST_LISTED], len(inputs), entry["origin"])
 
 
-def _place(manifests: Mapping[str, Manifest], path: str) -> tuple[str, dict[str, Any], int]:
-    """Return a shard's dataset, its conversion, and where it starts in that one's split."""
+def _place(
+    manifests: Mapping[str, Manifest], path: str, offset: int
+) -> tuple[str, dict[str, Any], int]:
+    """Return a record's dataset, its conversion, and its number in that one's split."""
     for root, manifest in manifests.items():
-        for entry, shards in zip(
-            manifest.conversions, manifest.shards_by_conversion(), strict=True
-        ):
-            for at, shard in enumerate(shards):
-                if "ledger" in entry and storage.join(root, shard.path) == path:
-                    before = (one.records for one in shards[:at] if one.split == shard.split)
-                    return root, entry, sum(before)
+        for entry, cuts in zip(manifest.conversions, manifest.slices_by_conversion(), strict=True):
+            before = Counter[str | None]()
+            for shard, start, end in cuts if "ledger" in entry else ():
+                if storage.join(root, shard.path) == path and start <= offset < end:
+                    return root, entry, before[shard.split] + offset - start
+                before[shard.split] += end - start
     raise DataprepError(
         f"{path} has no ledger of inputs: it was written by another tool, by an earlier dataprep, "
         "with --flat or from a DataFrame. Convert its source again to get one."

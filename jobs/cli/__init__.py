@@ -14,6 +14,8 @@ _COMMANDS = {
     "head": "jobs.cli.datasets:head",
     "verify": "jobs.cli.datasets:verify",
     "trace": "jobs.cli.trace:trace",
+    "versions": "jobs.cli.versions:versions",
+    "restore": "jobs.cli.versions:restore",
     "stats": "jobs.cli.stats:stats",
     "report": "jobs.cli.stats:report",
     "compare": "jobs.cli.stats:compare",

@@ -90,4 +90,10 @@ def _describe(result: ConvertResult) -> str:
     ]
     if result.resumed:
         lines.append(f"An earlier run had finished {result.resumed:,} of the inputs.")
+    if result.version and result.version > 1:
+        total = counted(result.total_records, "record")
+        lines.append(f"The dataset is at version {result.version}, with {total}.")
+    if result.old_versions:
+        held = counted(result.old_versions, "old version holds", "old versions hold")
+        lines.append(f"{held} {byte_size(result.old_bytes)}.")
     return "\n".join(lines)

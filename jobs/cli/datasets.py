@@ -42,6 +42,7 @@ def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
     fields: dict[str, Any] = {"records": sum(counts), "shards": len(counts)}
     if isinstance(reader, DatasetReader):
         shards, manifest = reader.shards, reader.manifest
+        fields["version"] = manifest and manifest.number
         fields["bytes"] = sum(shard.size for shard in shards)
         formats = (
             {manifest.format} if manifest else {shard.format for shard in shards if shard.size}

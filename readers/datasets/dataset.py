@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import fnmatch
 import functools
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from readers.base import Metadata, Paths, Reader, Task, Unit, check_range, digest
 from readers.datasets.bare import BareFolder, is_side_file
 from readers.datasets.manifest import (
+    COMMIT_FILE,
     Manifest,
     Shard,
     dataset_root,
@@ -20,7 +24,14 @@ from readers.datasets.manifest import (
     read_manifest,
     unfinished,
 )
-from readers.errors import CorruptDataError, DataprepError, DatasetChangedError
+from readers.datasets.versions import (
+    Result,
+    parse_version,
+    read_rejected,
+    read_shard,
+    read_version,
+)
+from readers.errors import CorruptDataError, DataprepError
 from readers.formats.shard import ShardFile
 from readers.inventory.sniffing import record_format
 from readers.io import storage
@@ -50,6 +61,7 @@ class DatasetReader(Reader):
 
     Args:
         uri: Datasets, their split folders, shard files, globs, or folders of bare shards.
+            `OUT@3` is version 3 of a dataset. A reader stays on the version that it opened.
         split: The one split to serve. By default all are served.
         columns: The features that `metadata` describes and a conversion keeps. The records
             themselves are always served whole.
@@ -63,24 +75,71 @@ class DatasetReader(Reader):
         self, uri: Paths, *, split: str | None = None, columns: str | Sequence[str] | None = None
     ) -> None:
         self.columns = None if columns is None else parse_list(columns)
+        self._sources = [storage.normalize(source) for source in source_list(uri)]
+        self._split = split
+        self._list_shards({})
+
+    def _list_shards(self, numbers: Mapping[str, int]) -> None:
+        """Find the shards. `numbers` has versions for datasets that the sources name without."""
         self._manifests: dict[str, Manifest] = {}
         # A shard's path -> its dataset's folder and its entry there, or just the file.
         self._entries: dict[str, tuple[str, Shard] | storage.FileInfo] = {}
         self._indexed: dict[str, ShardFile] = {}
         self._scanned: dict[str, ShardFile] = {}
         self._bare = BareFolder()
-        self._sources = [storage.normalize(source) for source in source_list(uri)]
         self.splits: list[str] = []
+        named = {source: one for source in self._sources if (one := parse_version(source))}
+        self._numbers = {**numbers, **{one.root: one.number for one in named.values()}}
+        self._named_roots = {one.root for one in named.values()}
+        # The files of an old version are no longer in its folders, so its manifest must tell them.
+        places = {source: (one.root, one.inside) for source, one in named.items()}
+        for source in set(self._sources) - named.keys():
+            for root in (root for root in self._numbers if f"{source}/".startswith(f"{root}/")):
+                places[source] = root, source[len(root) + 1 :]
+        for source, (root, _) in places.items():
+            number = named[source].number if source in named else None
+            if root in self._named_roots and number != self._numbers[root]:
+                raise DataprepError(
+                    f"{source} and {root}@{self._numbers[root]} are two versions of one dataset, "
+                    "which may repeat its records. Name one version."
+                )
+        for is_version, sources in itertools.groupby(self._sources, places.__contains__):
+            if not is_version:
+                self._add_paths(expand_sources(list(sources)))
+            for source in sources if is_version else ():
+                self._add_version(source, *places[source])
+        if self._split is not None:
+            self._keep_split(self._split)
+
+    def _add_version(self, source: str, root: str, inside: str) -> None:
+        """Add a version's shards at `inside`, which is a split, a shard, a pattern or empty."""
+        manifest = self._manifest(root)
+        if not inside or inside in (manifest.splits or ["data"]):
+            self._add_folder(storage.join(root, inside) if inside else root, root)
+            return
+        shards = [s for s in manifest.shards if fnmatch.fnmatchcase(s.path, inside)]
+        if not shards:
+            raise DataprepError(
+                f"{source}: version {manifest.number} has no such split or shard. Check the path."
+            )
+        for shard in shards:
+            self._add_shard(root, shard)
+
+    def _add_shard(self, root: str, shard: Shard) -> None:
+        if (path := storage.join(root, shard.path)) in self._entries:
+            raise DataprepError(f"{path} is named twice, which would repeat its records.")
+        self._entries[path] = (root, shard)
+
+    def _add_paths(self, paths: list[str]) -> None:
         roots = functools.cache(dataset_root)
         by_path = functools.cache(lambda root: {s.path: s for s in self._manifest(root).shards})
-        paths = expand_sources(uri)
         for path in paths:
             if storage.is_folder(path):
                 self._add_folder(path, roots(path))
                 continue
             root = roots(storage.parent(path))
             if root and (shard := by_path(root).get(path.removeprefix(f"{root}/"))):
-                self._entries[path] = (root, shard)
+                self._add_shard(root, shard)
             elif root and is_being_written(root):
                 raise unfinished(root)
             elif storage.is_hidden(storage.basename(path)) and len(paths) > 1:
@@ -89,8 +148,6 @@ class DatasetReader(Reader):
                 self._bare.skipped["side files"] += 1
             else:
                 self._entries[path] = file
-        if split is not None:
-            self._keep_split(split)
 
     def _keep_split(self, split: str) -> None:
         """Drop the shards outside `split`. Refuse a source that has no such split."""
@@ -118,7 +175,7 @@ class DatasetReader(Reader):
 
     def _manifest(self, root: str) -> Manifest:
         if root not in self._manifests:
-            self._manifests[root] = read_manifest(root)
+            self._manifests[root] = read_version(root, self._numbers.get(root))
         return self._manifests[root]
 
     def _add_folder(self, folder: str, root: str | None) -> None:
@@ -130,7 +187,7 @@ class DatasetReader(Reader):
                 self.splits += [] if name else manifest.splits
                 for shard in manifest.shards:
                     if name in (None, shard.split or "data"):
-                        self._entries[storage.join(root, shard.path)] = (root, shard)
+                        self._add_shard(root, shard)
                 return
             del self._manifests[root]
         bare = BareFolder.read(folder)
@@ -148,6 +205,29 @@ class DatasetReader(Reader):
     def manifests(self) -> Mapping[str, Manifest]:
         """The manifest of each dataset that is served, by the dataset's folder."""
         return self._manifests
+
+    @property
+    def versions(self) -> list[int]:
+        """The version of each dataset that is served, in the order of `manifests`."""
+        return [manifest.number for manifest in self._manifests.values()]
+
+    def at_versions(self, numbers: Sequence[int]) -> Self:
+        """Return a reader of the same sources at earlier `versions`, as a resumed job needs.
+
+        A dataset stays as it is if its source names a version, or if it never had that number.
+        """
+        earlier = {
+            root: number
+            for (root, manifest), number in zip(self._manifests.items(), numbers, strict=False)
+            if number < manifest.number and root not in self._named_roots
+        }
+        if not earlier:
+            return self
+        reader = copy.copy(self)
+        for cached in ("shards", "metadata"):
+            vars(reader).pop(cached, None)
+        reader._list_shards(dict(zip(self._manifests, self.versions, strict=True)) | earlier)
+        return reader
 
     def _listed(self) -> Iterator[tuple[str, Manifest, Shard]]:
         """Yield the path, the manifest and the entry of each shard that a manifest lists."""
@@ -202,36 +282,23 @@ class DatasetReader(Reader):
 
     def shard_file(self, path: str) -> ShardFile:
         """Return a shard with its block index, which is loaded or built on first use."""
+        return self._indexed.get(path) or self.with_shard(path, lambda file: file)
+
+    def with_shard(self, path: str, read: Callable[[ShardFile], Result]) -> Result:
+        """Call `read` on a shard's file. If that fails, look where a commit may have moved it."""
         entry = self._entries[path]
         if isinstance(entry, storage.FileInfo):
             if path not in self._scanned:
                 scanned = ShardFile.scan(entry, self._format or _format_of(entry))
                 self._bare.check_records(path, scanned.records)
                 self._scanned[path] = scanned
-            return self._scanned[path]
-        if (file := self._indexed.get(path)) is None:
-            root, shard = entry
-            manifest = self._manifests[root]
-            if len(self._indexed) >= _INDEXES_KEPT:
-                self._indexed = {}
-            with self.noticing_changes(path):
-                file = shard.open(root, manifest.format, manifest.compression)
-            self._indexed[path] = file
-        return file
-
-    @contextlib.contextmanager
-    def noticing_changes(self, path: str) -> Iterator[None]:
-        """Turn a read error into `DatasetChangedError` if the shard was replaced since opening."""
-        try:
-            yield
-        except (CorruptDataError, FileNotFoundError):
-            entry = self._entries[path]
-            if isinstance(entry, storage.FileInfo) or _still_lists(*entry):
-                raise
-            raise DatasetChangedError(
-                f"{entry[0]} changed after it was opened: it was updated or overwritten, and "
-                f"{entry[1].path} is no longer the same. Open the dataset again."
-            ) from None
+            return read(self._scanned[path])
+        root, shard = entry
+        file, result = read_shard(root, self._manifests[root], shard, self._indexed.get(path), read)
+        if len(self._indexed) >= _INDEXES_KEPT and path not in self._indexed:
+            self._indexed = {}
+        self._indexed[path] = file
+        return result
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
         return {shard.path: (0, shard.records) for shard in self.shards}
@@ -244,8 +311,19 @@ class DatasetReader(Reader):
         return self._read(task)
 
     def _read(self, task: Task) -> Iterator[pa.Array]:
-        with self.noticing_changes(task.shard_name):
-            yield from self.shard_file(task.shard_name).read(task.start, task.end)
+        start = task.start
+
+        def begin(file: ShardFile) -> Iterator[pa.Array]:
+            batches = file.read(start, task.end)
+            return itertools.chain([next(batches)], batches)
+
+        while start < task.end:
+            batches = self.with_shard(task.shard_name, begin)
+            # The shard may move during the task. Real damage fails again, in `begin`.
+            with contextlib.suppress(CorruptDataError, OSError):
+                for batch in batches:
+                    start += len(batch)
+                    yield batch
 
     def read_records(self, task: Task) -> Iterator[bytes]:
         for batch in self.read_batches(task):
@@ -292,7 +370,9 @@ class DatasetReader(Reader):
         """Return the files in the datasets' shard folders that their manifests don't list."""
         found = []
         for root, manifest in self._manifests.items():
-            listed = set() if is_being_written(root) else set(manifest.files())
+            is_committing = storage.is_file(storage.join(root, COMMIT_FILE))
+            is_settled = not is_committing and read_manifest(root).number == manifest.number
+            listed = set(manifest.files()) if is_settled else set()
             for folder in sorted(
                 {storage.parent(shard.path) for shard in manifest.shards if listed}
             ):
@@ -310,7 +390,7 @@ class DatasetReader(Reader):
             if manifest.rejected:
                 path = storage.join(root, manifest.rejected)
                 try:
-                    for entry in map(json.loads, storage.read_bytes(path).splitlines()):
+                    for entry in map(json.loads, read_rejected(root, manifest).splitlines()):
                         yield stored_rejection(str(entry["name"]), str(entry["error"]))
                 except (*storage.NO_SUCH_FILE, ValueError, TypeError, KeyError, RecursionError):
                     raise CorruptDataError(
@@ -353,14 +433,6 @@ def warn_if_all_splits(reader: Reader, what: str) -> None:
             "%s serves all of this dataset's splits (%s) together. Give split=%r for just one.",
             *(what, ", ".join(splits), "train" if "train" in splits else splits[0]),
         )
-
-
-def _still_lists(root: str, shard: Shard) -> bool:
-    """Return False if the dataset's current manifest can be read and no longer has `shard`."""
-    try:
-        return shard in read_manifest(root).shards
-    except (DataprepError, OSError):
-        return True
 
 
 def _select_features(schema: Schema, columns: list[str]) -> Schema:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import json
 import re
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from zlib_ng import zlib_ng
 
 from readers.base import digest
 from readers.errors import CorruptDataError, DataprepError
@@ -23,6 +25,7 @@ from readers.schema import Schema, schema_from_json, schema_to_json
 NAME = "manifest.json"
 STAGING = "_staging"
 LEDGERS = "_ledger"
+VERSIONS = "_versions"
 # While this file exists, a conversion into the folder is unfinished.
 JOB_FILE = f"{STAGING}/job.json"
 COMMIT_FILE = f"{STAGING}/commit.json"
@@ -67,6 +70,13 @@ class Shard(NamedTuple):
         index_path = self.index_path and f"{folder}/{self.index_path}"
         return self._replace(path=f"{folder}/{self.path}", index_path=index_path)
 
+    def aside(self) -> Shard:
+        """Return the same entry with the paths where its files are kept once they are replaced."""
+        mark = f"{self.size}-{self.crc32:08x}"
+        index_mark = f"{mark}-records" if self.random_access else mark
+        index_path = self.index_path and _aside(self.index_path, index_mark)
+        return self._replace(path=_aside(self.path, mark), index_path=index_path)
+
     def _load_blocks(self, home: str, lookups: RecordIndex | None) -> list[Block]:
         """Read the block index from the file `home`, and check it against this entry."""
         try:
@@ -91,6 +101,25 @@ class Shard(NamedTuple):
         return blocks
 
 
+# A shard, and the numbers in it at which some of its records start and end.
+ShardSlice = tuple[Shard, int, int]
+
+
+def _aside(path: str, mark: str) -> str:
+    """Name a replaced file so that no pattern for shards, such as `**/*.tfrecord`, matches it."""
+    return f"{VERSIONS}/files/{path.replace('/', '.')}.{mark}"
+
+
+class Commit(NamedTuple):
+    """How a version came of the one before. `dataprep.DatasetVersion` describes the fields."""
+
+    time: str | None = None
+    action: str = "create"
+    added: int = 0
+    removed: int = 0
+    restored: int | None = None
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The contents of `manifest.json`. docs/format.md describes each field.
@@ -98,6 +127,8 @@ class Manifest:
     Attributes:
         rejected: The relative path of the file that lists the rejected inputs.
         conversions: The counts, origin and ledger of each job that wrote to the dataset.
+        number: The dataset's version, counted from 1.
+        rejected_crc32: The CRC-32 of the file `rejected`, if it is known.
     """
 
     format: str
@@ -108,6 +139,9 @@ class Manifest:
     splits: list[str] = field(default_factory=list)
     rejected: str | None = None
     conversions: list[dict[str, Any]] = field(default_factory=list)
+    number: int = 1
+    commit: Commit = field(default_factory=Commit)
+    rejected_crc32: int | None = None
 
     @property
     def records(self) -> int:
@@ -119,18 +153,55 @@ class Manifest:
         ledgers = [entry.get("ledger") for entry in self.conversions]
         return [path for path in (*paths, self.rejected, *ledgers) if path is not None]
 
+    def kept_paths(self) -> dict[str, str]:
+        """Return where each of `files` is kept once it is replaced.
+
+        Two versions share a file if it has the same kept path in both. A ledger's name has its
+        checksum already, so it stays where it is.
+        """
+        kept = {path: path for path in self.files()}
+        for shard in self.shards:
+            aside = shard.aside()
+            kept[shard.path] = aside.path
+            if shard.index_path and aside.index_path:
+                kept[shard.index_path] = aside.index_path
+        if self.rejected:
+            kept[self.rejected] = _aside(self.rejected, f"{self.rejected_crc32 or 0:08x}")
+        return kept
+
+    def has_own_rejected(self, data: bytes) -> bool:
+        """Return True if `data` is known to be this version's list of rejected inputs."""
+        return zlib_ng.crc32(data) == self.rejected_crc32
+
     def fingerprint(self) -> str:
         return digest([(shard.records, shard.size, shard.crc32) for shard in self.shards])
 
-    def shards_by_conversion(self) -> list[list[Shard]]:
-        """Return the shards that each conversion wrote, in the order of `conversions`."""
-        shards = iter(self.shards)
-        return [list(itertools.islice(shards, one.get("shards", 0))) for one in self.conversions]
+    def slices_by_conversion(self) -> list[list[ShardSlice]]:
+        """Return the records of each of `conversions`.
+
+        A split's records are those of the conversions, end to end. A shard may hold those of
+        several, since small shards are packed together.
+        """
+        left: dict[str | None, deque[tuple[Shard, int]]] = defaultdict(deque)
+        for shard in self.shards:
+            left[shard.split].append((shard, 0))
+        found: list[list[ShardSlice]] = []
+        for entry in self.conversions:
+            found.append([])
+            for split, count in (entry.get("splits") or {None: entry.get("records", 0)}).items():
+                while count and left[split]:
+                    shard, start = left[split].popleft()
+                    found[-1].append((shard, start, end := min(shard.records, start + count)))
+                    count -= end - start
+                    if end < shard.records:
+                        left[split].appendleft((shard, end))
+        return found
 
     def to_bytes(self) -> bytes:
         """Serialize the manifest as JSON, with one line for each shard."""
         head = {_MARKER: "dataset", "version": MANIFEST_VERSION, "records": self.records}
-        head |= vars(self)
+        head |= {"number": self.number, "commit": None} | vars(self)
+        head["commit"] = self.commit._asdict()
         head["schema"] = schema_to_json(self.schema)
         del head["shards"]
         lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
@@ -146,6 +217,7 @@ class Manifest:
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
             fields["schema"] = schema_from_json(fields["schema"])
             fields["shards"] = [Shard(**entry) for entry in fields["shards"]]
+            fields["commit"] = Commit(**fields["commit"])
             manifest = cls(**fields)
             manifest._check(stored["records"])
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -163,6 +235,10 @@ class Manifest:
             type(job["id"]) is str for job in self.conversions
         ):
             raise ValueError("its list of conversions is not valid")
+        if type(self.number) is not int or self.number < 1:
+            raise ValueError("its number is not valid")
+        if type(self.rejected_crc32 or 0) is not int:
+            raise ValueError("the checksum of its rejected inputs is not valid")
         files = self.files()
         for path in files + self.splits:
             if not is_inside(path):
@@ -204,8 +280,8 @@ def has_manifest(folder: str) -> bool:
     )
 
 
-def read_manifest(folder: str) -> Manifest:
-    path = storage.join(folder, NAME)
+def read_manifest(folder: str, name: str = NAME) -> Manifest:
+    path = storage.join(folder, name)
     if storage.info(path).size > MAX_MANIFEST_BYTES:
         raise CorruptDataError(f"{path} is over the limit of {MAX_MANIFEST_BYTES:,} bytes.")
     return Manifest.from_bytes(storage.read_bytes(path), path)

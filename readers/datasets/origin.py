@@ -18,11 +18,12 @@ def origins(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def data_origin(reader: Reader) -> list[dict[str, Any]]:
-    """Return the path, size, fingerprint and origins of each dataset that `reader` serves."""
+    """Return the path, version, size, fingerprint and origins of each dataset that `reader` serves."""
     manifests = reader.manifests if isinstance(reader, DatasetReader) else {}
     return [
         {
             "path": shown_source(root),
+            "version": manifest.number,
             "records": manifest.records,
             "fingerprint": manifest.fingerprint(),
             "conversions": origins(manifest),

@@ -126,7 +126,7 @@ class ShardFile:
         return [self.check(stored, block) for stored, block in zip(held, run, strict=True)]
 
     def read_range(self, offset: int, size: int) -> bytes:
-        """Read bytes of a remote file. Ask for the file's size only to explain a failed read."""
+        """Read bytes of the file. Ask for the file's size only to explain a failed read."""
         try:
             data = storage.read_range(self.path, offset, size)
         except OSError:
@@ -162,12 +162,11 @@ class ShardFile:
                 crc = zlib_ng.crc32(data, crc)
         return crc
 
-    def crc32_from_blocks(self) -> int:
-        """Compute the file's CRC-32 from the index, reading only the bytes outside the blocks."""
+    def has_own_index(self) -> bool:
+        """Return True if the blocks' checksums add up to the file's, so that they are its own."""
         start, end = self.blocks[0].offset, self.blocks[-1].offset + self.blocks[-1].size
-        with self.open() as file:
-            crc = _combined_crc(zlib_ng.crc32(storage.read_at(file, 0, start)), self.blocks)
-            return zlib_ng.crc32(storage.read_at(file, end, self.size - end), crc)
+        crc = _combined_crc(zlib_ng.crc32(self.read_range(0, start)), self.blocks)
+        return zlib_ng.crc32(self.read_range(end, self.size - end), crc) == self.checksum
 
     def open(self) -> BinaryIO:
         """Open the file. Raise `CorruptDataError` if it is missing or has another size."""
@@ -175,8 +174,7 @@ class ShardFile:
             file = storage.open_read(self.path, buffered=self._stream is not None)
         except storage.NO_SUCH_FILE:
             raise CorruptDataError(
-                f"{self.path} is missing. Restore it from a copy, or open the dataset again "
-                "if it has been overwritten."
+                f"{self.path} is missing. Restore it from a copy, or make it again."
             ) from None
         if (size := file.seek(0, os.SEEK_END)) != self.size:
             file.close()

@@ -15,9 +15,9 @@ import itertools
 import logging
 import mmap
 from array import array
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,8 @@ from readers.loading.order import ADJACENT_TASKS, TaskCut
 from readers.loading.records import WINDOW_BYTES, LoadedWindow, ReaderRecords, task_length
 
 log = logging.getLogger("dataprep")
+
+Read = TypeVar("Read")
 
 # A window holds at least this many blocks, however large another tool made them.
 _FEWEST_BLOCKS_IN_WINDOW = 8
@@ -95,9 +97,15 @@ class ShardRecords(ReaderRecords):
         try:
             opened = self._open.get(shard) or self._open_shard(shard)
             return opened.record(number - self._starts[shard])
-        except (CorruptDataError, FileNotFoundError):
-            with self.reader.noticing_changes(self._map.names[shard]):
-                raise
+        except (CorruptDataError, OSError):
+            number -= self._starts[shard]
+            return self._reopened(shard, lambda opened: opened.record(number))
+
+    def _reopened(self, shard: int, read: Callable[[OpenShard], Read]) -> Read:
+        """Repeat a failed read, on a shard that a commit may have moved aside."""
+        return self.reader.with_shard(
+            self._map.names[shard], lambda file: read(self._open_shard(shard, file))
+        )
 
     def _read(self, numbers: list[int], gap: int) -> list[bytes]:
         if not self.is_remote:
@@ -106,11 +114,11 @@ class ShardRecords(ReaderRecords):
             return super()._read(numbers, gap)
         return list(map_ahead(self._bytes, numbers))
 
-    def _open_shard(self, shard: int) -> OpenShard:
+    def _open_shard(self, shard: int, file: ShardFile | None = None) -> OpenShard:
         if len(self._open) >= _SHARDS_KEPT_OPEN:
             with contextlib.suppress(KeyError):  # Another thread has made room.
                 self._open.popitem()
-        opened = self._open[shard] = OpenShard(self._file(shard), self._held)
+        opened = self._open[shard] = OpenShard(file or self._file(shard), self._held)
         return opened
 
     def _file(self, shard: int) -> ShardFile:
@@ -156,11 +164,7 @@ class ShardRecords(ReaderRecords):
                 blocks, order = coming.popleft()
                 buffer.clear()
                 for one in blocks:
-                    try:
-                        self._load(one, requests, buffer)
-                    except (CorruptDataError, FileNotFoundError):
-                        with self.reader.noticing_changes(one.file.path):
-                            raise
+                    self._load(one, requests, buffer)
                 yield self._window_of(buffer.spans(order))
                 coming.extend(itertools.islice(plans, 1))
         finally:
@@ -214,11 +218,14 @@ class ShardRecords(ReaderRecords):
     def _load(self, wanted: _WantedBlock, requests: _Requests, buffer: _WindowBuffer) -> None:
         shard, file, block, rows = wanted
         room = buffer.room(block.size)
-        if file.is_remote:
-            request, place = requests[shard, block.offset]
-            stored = request.result()[place]
-        else:
-            stored = (self._open.get(shard) or self._open_shard(shard)).block(block, room)
+        try:
+            if file.is_remote:
+                request, place = requests[shard, block.offset]
+                stored = request.result()[place]
+            else:
+                stored = (self._open.get(shard) or self._open_shard(shard)).block(block, room)
+        except (CorruptDataError, OSError):
+            stored = self._reopened(shard, lambda opened: opened.block(block, room))
         frames = file.locate(stored, block)
         if rows is not None:  # Don't hold a block for the sake of a few records.
             data, starts, ends = frames.spans()

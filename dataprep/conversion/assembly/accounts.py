@@ -10,10 +10,11 @@ from typing import Any
 
 from dataprep.conversion.decisions.decision import Decision, UpToDate
 from dataprep.conversion.job import Tally
+from dataprep.conversion.publishing import retention
 from dataprep.conversion.publishing.staging import Staging
 from dataprep.conversion.sources.base import Source
 from dataprep.summary import ConvertResult
-from readers.datasets.manifest import Shard
+from readers.datasets.manifest import Shard, has_manifest, read_manifest
 
 
 def count_entry(
@@ -53,12 +54,26 @@ def result_of_entry(output: str, entry: Mapping[str, Any], action: str) -> Conve
     return ConvertResult(output=output, action=action, resumed=entry["inputs"], **known)
 
 
+def with_totals(result: ConvertResult) -> ConvertResult:
+    """Add to a result the dataset's version, its records and what its old versions hold."""
+    if not has_manifest(result.output):
+        return replace(result, total_records=result.records)
+    newest, log = read_manifest(result.output), retention.read_log(result.output)
+    return replace(
+        result,
+        version=newest.number,
+        total_records=newest.records,
+        old_versions=len(log),
+        old_bytes=sum(retention.kept_files(log).values()),
+    )
+
+
 def describe_decision(
     result: ConvertResult, source: Source, decision: Decision | UpToDate
 ) -> ConvertResult:
-    """Add to a result what the source was taken for, and how it differed from the dataset."""
+    """Add to a result what the source was taken for, how it differed, and the dataset's totals."""
     unmatched = dict(decision.listed.unmatched) if decision.listed else {}
-    result = replace(result, read_as=source.describe(), unmatched=unmatched)
+    result = replace(with_totals(result), read_as=source.describe(), unmatched=unmatched)
     if isinstance(decision, UpToDate):
         return replace(result, action="nothing", changes=decision.changes)
     return replace(

@@ -13,6 +13,7 @@ from dataprep.conversion.assembly import accounts
 from dataprep.conversion.assembly.checks import RecordTypes
 from dataprep.conversion.assembly.kept import count_kept, rewrite_kept_shards
 from dataprep.conversion.assembly.receipts import make_receipt
+from dataprep.conversion.assembly.tidying import pack_small_shards
 from dataprep.conversion.decisions.decision import Decision
 from dataprep.conversion.job import Converted, join_schemas
 from dataprep.conversion.publishing import appending, commit
@@ -27,7 +28,7 @@ from dataprep.history.units import unit_name
 from dataprep.hooks import usage
 from dataprep.progress import Progress
 from dataprep.summary import ConvertResult
-from readers.datasets.manifest import Manifest, Shard
+from readers.datasets.manifest import Commit, Manifest, Shard
 from readers.io import storage
 from readers.schema import Schema
 
@@ -65,11 +66,15 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
     new = [part.shard.under(staging.inside) for part in converted.parts]
     splits = list(filter(None, runner.job.order_splits(old + new if kept else new)))
 
+    shards, earlier = old + new, kept.manifest if kept else base
+    if earlier and decision.action != "nothing":
+        shards = pack_small_shards(shards, earlier, runner)
+
     skipped = decision.count_skipped(source)
     entry = added = accounts.count_entry(converted, skipped, decision.unchanged, new, splits)
     if kept:  # An update's entry replaces all earlier ones, so it counts the whole dataset.
         (tally := count_kept(decision)).add(converted)
-        entry = accounts.count_entry(tally, skipped, 0, old + new, splits)
+        entry = accounts.count_entry(tally, skipped, 0, shards, splits)
     warn_of_varied(converted.used)
     usage.merge(used := dict(kept.used) if kept else {}, converted.used)
     used = dict(sorted(used.items()))
@@ -77,19 +82,19 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
     manifest = Manifest(
         format=options.format,
         compression=options.compression,
-        shards=old + new,
+        shards=shards,
         schema=_choose_schema(outcome, base, old + new),
         class_names=types.class_names or (base.class_names if base else None),
         splits=list(dict.fromkeys([*(base.splits if base else ()), *splits])),
         rejected=_stage_rejections(staging, converted.rejected),
         conversions=[*(base.conversions if base else ()), entry | _record(outcome, staging, used)],
+        commit=Commit(action=decision.action, added=added["records"]),
     )
     _advise(manifest, converted, is_update=kept is not None)
 
     request.progress(Progress("Committing", 0, len(new), "shards"))
     runner.wait_for_syncs()
     receipt = {**make_receipt(request, source), "used": used}
-    earlier = kept.manifest if kept else base
     commit.commit(staging.output, manifest, earlier, options, staging.check_lock, receipt)
     request.progress(Progress("Committing", len(new), len(new), "shards"))
     result = ConvertResult(output=staging.output, resumed=converted.resumed, **added)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 from uuid import uuid4
 
-from dataprep.conversion.assembly.accounts import result_of_entry
+from dataprep.conversion.assembly.accounts import result_of_entry, with_totals
 from dataprep.conversion.publishing import commit
 from dataprep.conversion.publishing.locking import locked
 from dataprep.conversion.request import Request
@@ -22,6 +22,7 @@ from dataprep.runtime.engines import Engine
 from dataprep.summary import ConvertResult
 from readers.base import digest
 from readers.datasets.manifest import dataset_root
+from readers.datasets.versions import without_version
 from readers.errors import ChangedError, DataprepError
 from readers.io.sources import expand_sources
 from readers.wording import counted
@@ -55,7 +56,7 @@ def result_of_rewrite(
             f"{request.output} was being rewritten by another command, whose work is now "
             "finished. Check the dataset, and run this again if it is still wanted."
         )
-    return result_of_entry(request.output, plan["summary"], "overwrite")
+    return with_totals(result_of_entry(request.output, plan["summary"], "overwrite"))
 
 
 def result_of_same_job(
@@ -63,7 +64,7 @@ def result_of_same_job(
 ) -> ConvertResult | None:
     """Return the result of the interrupted commit, if this very command began it."""
     options = request.options
-    if not plan or options.update or options.append:
+    if not (plan and plan["summary"]) or options.update or options.append:
         return None
     rejected = plan["summary"]["rejected"]
     # Those inputs may have failed in a passing outage, so an overwrite goes on to convert anew.
@@ -75,15 +76,17 @@ def result_of_same_job(
             "--update tries rejected inputs again.",
             counted(rejected, "input"),
         )
-    return result_of_entry(request.output, plan["summary"], "create")
+    return with_totals(result_of_entry(request.output, plan["summary"], "create"))
 
 
 def _reads_own_output(request: Request) -> bool:
     """Return True if a source is the output's dataset, and not the user's files beside it."""
-    if not places.lies_in(request.output, request.source_names):
+    # An old version is the same after any commit, so it is converted like another dataset.
+    names = [name for name in request.source_names if without_version(name) == name]
+    if not places.lies_in(request.output, names):
         return False
     with contextlib.suppress(DataprepError):
-        return any(map(dataset_root, expand_sources(request.source_names)))
+        return any(map(dataset_root, expand_sources(names)))
     return True
 
 

@@ -20,7 +20,7 @@ from dataprep.conversion.request import Request
 from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import Source
 from dataprep.history.log import record_hashes
-from readers.datasets.manifest import Shard
+from readers.datasets.manifest import Shard, ShardSlice
 from readers.wording import counted
 
 if TYPE_CHECKING:
@@ -56,11 +56,11 @@ def find_repeat(
             )
         return Repeat(True)
     digest = None
-    for entry, shards in zip(base.conversions, base.shards_by_conversion(), strict=True):
-        if records == _count(shards) and not (source.is_repeatable and "ledger" in entry):
-            digest = digest or _digest(runner, runner.job.folder, parts)
+    for entry, slices in zip(base.conversions, base.slices_by_conversion(), strict=True):
+        if records == entry["records"] and not (source.is_repeatable and "ledger" in entry):
+            digest = digest or _digest(runner, runner.job.folder, _whole(parts))
             # The manifest keeps each digest, so that none is taken twice.
-            entry["digest"] = entry.get("digest") or _digest(runner, output, shards)
+            entry["digest"] = entry.get("digest") or _digest(runner, output, slices)
             if entry["digest"] == digest and request.allow_repeat:
                 logging.getLogger("dataprep").warning(
                     "%s has these very records already, and gets them again.", output
@@ -78,27 +78,31 @@ def _count_stored(runner: TaskRunner, parts: list[Shard], shards: list[Shard]) -
     """Count the records in the job's `parts` that the dataset's `shards` have too."""
     import numpy as np
 
-    hashes = np.concatenate(list(_hash_shards(runner, runner.job.folder, parts)))
+    hashes = np.concatenate(list(_hash_shards(runner, runner.job.folder, _whole(parts))))
     new, counts = np.unique(hashes, return_counts=True)
     is_stored = np.zeros(len(new), bool)
-    for old in _hash_shards(runner, runner.staging.output, shards):
+    for old in _hash_shards(runner, runner.staging.output, _whole(shards)):
         places = new.searchsorted(old) % len(new)
         is_stored[places[new[places] == old]] = True
     return int(counts[is_stored].sum())
 
 
-def _digest(runner: TaskRunner, folder: str, shards: list[Shard]) -> str:
+def _whole(shards: list[Shard]) -> list[ShardSlice]:
+    return [(shard, 0, shard.records) for shard in shards]
+
+
+def _digest(runner: TaskRunner, folder: str, shards: list[ShardSlice]) -> str:
     """Return a digest of the records that doesn't depend on their order."""
     return f"{sum(int(one.sum()) for one in _hash_shards(runner, folder, shards)) % 2**64:016x}"
 
 
-def _hash_shards(runner: TaskRunner, folder: str, shards: list[Shard]) -> Iterator[np.ndarray]:
+def _hash_shards(runner: TaskRunner, folder: str, shards: list[ShardSlice]) -> Iterator[np.ndarray]:
     where = replace(runner.job, folder=folder, hook=None)
     return (hashes for _, hashes in runner.engine.run(_hash_shard, where, shards))
 
 
-def _hash_shard(job: Job, shard: Shard) -> np.ndarray:
+def _hash_shard(job: Job, cut: ShardSlice) -> np.ndarray:
     import numpy as np
 
-    batches = open_shard(job, shard).read(0, shard.records)
+    batches = open_shard(job, cut[0]).read(*cut[1:])
     return np.fromiter((one for batch in batches for one in record_hashes(batch)), np.uint64)

@@ -1,15 +1,15 @@
-"""Turns staged parts into the dataset. At every instant the old one or the new one is whole.
+"""Makes a new version of a dataset. At every instant, readers get the old version or the new one.
 
 A commit decides all its changes first, and writes them to `_staging/commit.json`. Whoever finds
 that file carries it out, so a commit that was begun is finished. The steps are:
 
-1. If old files have names that new ones need, point the manifest at the staged files, and retire
-   those old files.
-2. Link, copy or rename the staged files into place.
-3. Write the manifest. From here on, readers get the new dataset.
-4. Retire the other old files.
+1. Keep the old version: log it, store its manifest, and give the files that the new one doesn't
+   share their paths in `_versions`, where its readers look next.
+2. Link, copy or rename the new files into place.
+3. Write the manifest. From here on, readers get the new version.
+4. Remove the old files from the shard folders, and prune the versions that are past their time.
 
-Each step can be repeated after a kill. Only `_retire` takes a file away from a dataset.
+Each step can be repeated after a kill.
 """
 
 from __future__ import annotations
@@ -22,16 +22,32 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from zlib_ng import zlib_ng
+
+from dataprep.conversion.publishing import retention
+from dataprep.migrations import upgrade_commit_plan
 from dataprep.options import ConvertOptions
 from readers.base import digest
 from readers.datasets import manifest as layout
-from readers.datasets.manifest import COMMIT_FILE, JOB_FILE, LEDGERS, STAGING, Manifest, Shard
+from readers.datasets.manifest import (
+    COMMIT_FILE,
+    JOB_FILE,
+    LEDGERS,
+    STAGING,
+    VERSIONS,
+    Commit,
+    Manifest,
+    Shard,
+)
+from readers.datasets.versions import record_of
 from readers.errors import CorruptDataError, DataprepError
 from readers.io import owned, storage, urls
-from readers.io.ahead import run_in_threads
+from readers.io.ahead import map_ahead, run_in_threads
 
 REJECTED = "rejected.jsonl"
 _CHANGES_PER_CHECK = 256
+# The files whose drafts a commit puts in the staging folder.
+_WRITTEN = re.compile(r"(manifest|job|commit|log|[0-9]+)\.json")
 
 
 @dataclass(frozen=True)
@@ -39,24 +55,27 @@ class _FileChanges:
     """All that one commit does to the output, as `commit.json` stores it. Paths are relative.
 
     Attributes:
-        links: The staged path of each new file, by its final path.
+        links: The present path of each new file, by its final path.
         manifest: The text of the new manifest. A flat folder has none.
         sync: Whether the changes must outlive a power cut.
-        obsolete: The old files that go before the new ones are placed.
-        interim: The manifest that readers use meanwhile, which names the staged files.
+        obsolete: The old files that go before the new ones are placed, as in a flat folder.
         stale: The old files that go once the new manifest is written.
+        replaced: The log's entry for the old version, until that version has been put aside.
+        keep_days: The option of that name.
     """
 
     links: dict[str, str]
     manifest: str | None
     sync: bool
-    obsolete: list[str]
-    interim: str | None
+    obsolete: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
+    replaced: dict[str, Any] | None = None
+    keep_days: int | None = None
 
     def paths(self) -> list[str]:
-        """List every file that the commit reads, writes or retires."""
-        return [*self.links, *self.links.values(), *self.obsolete, *self.stale]
+        """List every file that the commit reads, writes or removes."""
+        kept = [retention.LOG, *self.replaced["files"]] if self.replaced else []
+        return [*self.links, *self.links.values(), *self.obsolete, *self.stale, *kept]
 
 
 def commit(
@@ -67,55 +86,113 @@ def commit(
     check_lock: Callable[[], None],
     receipt: dict[str, Any],
 ) -> None:
-    """Make `staged` the dataset in `output`.
+    """Make `staged` the newest version of the dataset in `output`.
 
     Args:
         output: The dataset's folder, whose lock the caller holds.
-        staged: The new dataset, with its new files under their paths in staging.
+        staged: The new dataset, with its new files under their paths in staging. If its commit's
+            action is "nothing", only the ledger is new, and the version keeps its number.
         old: The dataset that `staged` keeps files of, if it keeps any.
         options: The conversion's options.
         check_lock: Raises if another job has taken the output over.
         receipt: What `finish_pending` returns to a job that has to finish this commit.
     """
-    changes = _plan_changes(output, staged, old, options)
+    final = _with_final_paths(output, staged, old, options)
+    links = dict(zip(final.files(), staged.files(), strict=True))
+    links = {target: source for target, source in links.items() if target != source}
+    if options.flat:
+        changes = _plan_flat(output, links, options)
+    else:
+        flat = [] if layout.has_manifest(output) else dataset_files(output, options)
+        changes = _plan_version(output, final, links, options.keep_days, options.sync, flat)
     if options.sync:
         sources = [storage.join(output, path) for path in changes.links.values()]
         run_in_threads(storage.sync, [*sources, *{storage.parent(path) for path in sources}])
-    outcome = {"summary": staged.conversions[-1], "receipt": receipt}
+    _begin(output, changes, {"summary": staged.conversions[-1], "receipt": receipt}, check_lock)
+
+
+def recommit(
+    output: str, version: Manifest, keep_days: int | None, check_lock: Callable[[], None]
+) -> None:
+    """Make a kept version the newest again, unless the newest has the same files."""
+    newest, kept = layout.read_manifest(output), version.kept_paths()
+    if replace(version, number=newest.number, commit=newest.commit) == newest:
+        return
+    in_place = set(newest.kept_paths().values())
+    sources = {path: path if at in in_place else at for path, at in kept.items()}
+    found = map_ahead(retention.size_of, [storage.join(output, at) for at in sources.values()])
+    sizes = {shard.path: shard.size for shard in version.shards}
+    for (path, at), size in zip(sources.items(), found, strict=True):
+        if size is None or size != sizes.get(path, size):
+            raise CorruptDataError(
+                f"{storage.join(output, at)} is missing or damaged, so version {version.number} "
+                "can't be restored. Restore the file from a copy, or choose another version."
+            )
+    added = max(version.records - newest.records, 0)
+    final = replace(version, commit=Commit(action="restore", added=added, restored=version.number))
+    links = {path: at for path, at in sources.items() if path != at}
+    changes = _plan_version(output, final, links, keep_days, True, [])
+    _begin(output, changes, {"summary": None, "receipt": None}, check_lock)
+
+
+def _begin(
+    output: str, changes: _FileChanges, outcome: dict[str, Any], check_lock: Callable[[], None]
+) -> None:
     check_lock()
-    _write(output, COMMIT_FILE, json.dumps(outcome | vars(changes)), options.sync)
+    _write(output, COMMIT_FILE, json.dumps(outcome | vars(changes)), changes.sync)
     _carry_out(output, changes, outcome, check_lock)
 
 
-def _plan_changes(
-    output: str, staged: Manifest, old: Manifest | None, options: ConvertOptions
+def _plan_version(
+    output: str,
+    new: Manifest,
+    links: dict[str, str],
+    keep_days: int | None,
+    sync: bool,
+    flat: list[str],
 ) -> _FileChanges:
-    """Decide what the commit does, and refuse if it would touch a file that is not ours."""
-    final = _with_final_paths(staged, old, options)
-    links = dict(zip(final.files(), staged.files(), strict=True))
-    kept = {target for target, source in links.items() if target == source}
-    links = {target: source for target, source in links.items() if target != source}
-    if options.flat:
-        links = {target: source for target, source in links.items() if "/" not in target}
-    present = old.files() if old else dataset_files(output, options)
-    replaced = [path for path in present if path not in kept]
-    in_the_way = [path for path in replaced if options.flat or path in links]
+    """Number a new version and decide its changes. Refuse if they touch a file that is not ours.
+
+    `flat` are the shards of a flat folder that it replaces.
+    """
+    old = layout.read_manifest(output) if layout.has_manifest(output) else None
+    log = retention.read_log(output)
+    if old and new.commit.action == "nothing":
+        new = replace(new, number=old.number, commit=old.commit)
+    else:
+        # Where the manifest was deleted by hand, its number is still not used again.
+        last = old.number if old else log[-1].number + 1 if log else 0
+        removed = (old.records if old else 0) + new.commit.added - new.records
+        made = new.commit._replace(time=retention.now(), removed=removed)
+        new = replace(new, number=last + 1, commit=made)
+    present = old.kept_paths() if old else {}
+    replaced = retention.describe_replaced(output, old, new) if old else None
+    ledgers = {path for path, kept in present.items() if path == kept}  # Only pruning removes them.
     changes = _FileChanges(
-        links,
-        manifest=None if options.flat else final.to_bytes().decode(),
-        sync=options.sync,
-        obsolete=in_the_way,
-        interim=staged.to_bytes().decode() if in_the_way and not options.flat else None,
-        stale=sorted({*replaced} - {*in_the_way}),
+        *(links, new.to_bytes().decode(), sync),
+        stale=sorted({*present, *flat} - ledgers - set(new.files())),
+        replaced=replaced and vars(replaced),
+        keep_days=keep_days,
     )
     owned.check_inside(output, changes.paths())
-    owned.check_free(output, links.keys() - replaced)
-    if not layout.has_manifest(output):
-        owned.check_free(output, [layout.NAME])
+    needed = [record_of(replaced.number), *replaced.files] if replaced else [layout.NAME]
+    ours = {*present, *flat, *retention.kept_files(log), *(record_of(one.number) for one in log)}
+    owned.check_free(output, {*links, *needed} - ours)
     return changes
 
 
-def _with_final_paths(staged: Manifest, old: Manifest | None, options: ConvertOptions) -> Manifest:
+def _plan_flat(output: str, links: dict[str, str], options: ConvertOptions) -> _FileChanges:
+    """Decide the changes for a flat folder, which has no manifest and so keeps no versions."""
+    shards = {target: source for target, source in links.items() if "/" not in target}
+    changes = _FileChanges(shards, None, options.sync, obsolete=dataset_files(output, options))
+    owned.check_inside(output, changes.paths())
+    owned.check_free(output, {*shards, layout.NAME} - set(changes.obsolete))
+    return changes
+
+
+def _with_final_paths(
+    output: str, staged: Manifest, old: Manifest | None, options: ConvertOptions
+) -> Manifest:
     """Give the staged files their final paths. New shards are numbered on from the old ones."""
     numbers: Counter[str | None] = Counter()
     for shard in old.shards if old else ():
@@ -136,8 +213,12 @@ def _with_final_paths(staged: Manifest, old: Manifest | None, options: ConvertOp
     *earlier, last = staged.conversions
     if "ledger" in last:
         last = last | {"ledger": f"{LEDGERS}/{len(earlier):05}-{last['ledger_crc32']:08x}"}
+    rejected_crc32 = old.rejected_crc32 if old and staged.rejected else None
+    if staged.rejected and staged.rejected != REJECTED:
+        rejected_crc32 = zlib_ng.crc32(storage.read_bytes(storage.join(output, staged.rejected)))
     return replace(
         staged,
+        rejected_crc32=rejected_crc32,
         shards=list(map(placed, staged.shards)),
         rejected=staged.rejected and REJECTED,
         conversions=[*earlier, last],
@@ -158,7 +239,11 @@ def dataset_files(output: str, options: ConvertOptions) -> list[str]:
             f"The files to overwrite can't be told from others: {error} Or delete {output}."
         ) from None
     owned.check_inside(output, files)
-    return [layout.NAME, *files] if options.flat else files
+    log = retention.read_log(output)
+    if not options.flat:
+        return files
+    kept = [*(record_of(one.number) for one in log), *retention.kept_files(log)]
+    return [layout.NAME, *files, *([*kept, retention.LOG] if log else [])]
 
 
 def is_pending(output: str) -> bool:
@@ -176,12 +261,12 @@ def finish_pending(output: str, check_lock: Callable[[], None]) -> dict[str, Any
         check_lock()
         clear_staging(output)
         return outcome
-    changes = _FileChanges(**stored)
+    changes = _FileChanges(**upgrade_commit_plan(stored))
     owned.check_inside(output, changes.paths())
     with contextlib.suppress(*storage.NO_SUCH_FILE):
         manifest = storage.read_bytes(storage.join(output, layout.NAME)).decode(errors="replace")
         if manifest == changes.manifest:  # Readers rely on the new files now.
-            changes = replace(changes, links={}, obsolete=[], interim=None)
+            changes = replace(changes, links={}, obsolete=[], replaced=None)
     _carry_out(output, changes, outcome, check_lock)
     return outcome
 
@@ -193,42 +278,63 @@ def _carry_out(
         check_lock()
         _write(output, name, text, changes.sync)
 
-    if changes.interim:
-        write(layout.NAME, changes.interim)
-    _retire(output, changes.obsolete, check_lock)
-    _place(output, changes, check_lock)
+    if changes.replaced:
+        _put_aside(output, changes, check_lock)
+    _remove(output, changes.obsolete, check_lock)
+    if changes.replaced or changes.obsolete:
+        # Once new files have the old ones' paths, a repeat must not take them for the old ones.
+        rest = replace(changes, replaced=None, obsolete=[])
+        write(COMMIT_FILE, json.dumps(outcome | vars(rest)))
+    owned.remove_empty_folders(output, changes.obsolete)
+    _place(output, changes.links, changes.sync, check_lock)
     if changes.manifest:
         write(layout.NAME, changes.manifest)
-    _retire(output, changes.stale, check_lock)
-    owned.remove_empty_folders(output, [*changes.obsolete, *changes.stale])
+        _remove(output, changes.stale, check_lock)
+        owned.remove_empty_folders(output, changes.stale)
+        retention.prune(output, changes.keep_days, check_lock, sync=changes.sync)
     # From here on the staged files may go, so the steps above must not be tried again.
     write(COMMIT_FILE, json.dumps(outcome))
     check_lock()
     clear_staging(output)
 
 
-def _retire(output: str, paths: list[str], check_lock: Callable[[], None]) -> None:
-    """Take old files out of the dataset. A manifest among them goes before the files it lists."""
+def _put_aside(output: str, changes: _FileChanges, check_lock: Callable[[], None]) -> None:
+    """Store the version that is about to be replaced, so that it can be read from `_versions`."""
+    assert changes.replaced
+    old, entry = layout.read_manifest(output), retention.ReplacedVersion(**changes.replaced)
+    log = [one for one in retention.read_log(output) if one.number != entry.number]
+    check_lock()
+    storage.make_folder(storage.join(output, VERSIONS))
+    retention.write_log(output, [*log, entry], changes.sync)
+    _write(output, record_of(old.number), old.to_bytes().decode(), changes.sync)
+    moves = {at: path for path, at in old.kept_paths().items() if at != path and at in entry.files}
+    # With no time to keep them, a store would copy the files only to delete them at once.
+    if changes.keep_days == 0:
+        moves = {at: path for at, path in moves.items() if path in changes.links}
+    _place(output, moves, changes.sync, check_lock)
+
+
+def _remove(output: str, paths: list[str], check_lock: Callable[[], None]) -> None:
+    """Delete old files. A manifest among them goes before the files that it lists."""
     manifests = [path for path in paths if path == layout.NAME]
     for some in (manifests, paths):
         for batch in _checked_batches(some, check_lock):
             owned.remove_files(output, batch)
 
 
-def _place(output: str, changes: _FileChanges, check_lock: Callable[[], None]) -> None:
-    """Give each staged file its final path."""
+def _place(output: str, links: dict[str, str], sync: bool, check_lock: Callable[[], None]) -> None:
+    """Give each file among the values of `links` the path that is its key."""
 
     def place(target: str) -> None:
-        # A store may rename a file only if nothing reads it, and no repeat would retire its target.
-        source = storage.join(output, changes.links[target])
-        owned.place_file(source, output, target, keep_source=bool(changes.obsolete))
+        owned.place_file(storage.join(output, links[target]), output, target)
 
-    folders = {storage.parent(storage.join(output, target)) for target in changes.links}
+    folders = {storage.parent(storage.join(output, target)) for target in links}
     run_in_threads(storage.make_folder, folders)
-    for batch in _checked_batches(changes.links, check_lock):
+    for batch in _checked_batches(links, check_lock):
         run_in_threads(place, batch)
-    if changes.sync:
-        run_in_threads(storage.sync, {*folders, output, storage.parent(output)})
+    if sync:
+        above = set(map(storage.parent, folders))
+        run_in_threads(storage.sync, {*folders, *above, output, storage.parent(output)})
 
 
 def clear_staging(output: str) -> None:
@@ -238,8 +344,11 @@ def clear_staging(output: str) -> None:
         job_id = digest(json.loads(storage.read_bytes(job_file)))[:16]
         owned.remove_tree(storage.join(folder, job_id), proof=job_file)
     records = (JOB_FILE, COMMIT_FILE)
-    written = {layout.NAME, *map(storage.basename, records)}
-    drafts = [name for name in storage.names_in(folder) if urls.drafted_name(name) in written]
+    drafts = [
+        name
+        for name in storage.names_in(folder)
+        if _WRITTEN.fullmatch(urls.drafted_name(name) or "")
+    ]
     owned.remove_files(folder, drafts)
     for name in records:
         owned.remove_files(output, [name])

@@ -14,7 +14,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from dataprep.conversion.job import TaskResult
-from dataprep.conversion.publishing import appending, commit
+from dataprep.conversion.publishing import appending, commit, retention
 from dataprep.conversion.publishing.locking import locked
 from dataprep.conversion.request import Request
 from dataprep.encoding.features import SchemaConflictError
@@ -31,6 +31,7 @@ from readers.datasets.manifest import (
     has_manifest,
     read_manifest,
 )
+from readers.datasets.versions import parse_version
 from readers.errors import ChangedError, DataprepError, OutputExistsError, UsageError
 from readers.formats.table import DEFAULT_FORMAT
 from readers.io import owned, storage
@@ -63,6 +64,7 @@ class Staging:
     base: Manifest | None
     finished: Mapping[str, TaskResult]
     check_lock: Callable[[], None]
+    options: ConvertOptions
 
     @property
     def folder(self) -> str:
@@ -77,7 +79,10 @@ class Staging:
         return bool(self.existing.shards if self.existing else flat_shards(self.output))
 
     def clear(self) -> None:
-        """End the job with no commit."""
+        """End the job with no commit, and prune as a commit would."""
+        retention.prune(
+            self.output, self.options.keep_days, self.check_lock, sync=self.options.sync
+        )
         self.check_lock()
         commit.clear_staging(self.output)
 
@@ -155,7 +160,12 @@ def staged(request: Request, units: Mapping[str, Unit], *, can_resume: bool) -> 
 
 
 def check_folder(output: str) -> None:
-    """Refuse an output that is a file, or whose `_staging` is someone else's."""
+    """Refuse an output that is a file or a version, or whose `_staging` is someone else's."""
+    if named := parse_version(output):
+        raise UsageError(
+            f"{output} names a version, which never changes. Write to {named.root}, or bring the "
+            f"version back with `dataprep restore {named.root} {named.number}`."
+        )
     if storage.is_file(output):
         raise UsageError(f"{output} is a file. The output, which comes last, must be a folder.")
     folder = storage.join(output, STAGING)
@@ -198,7 +208,7 @@ def _begin(request: Request, units: Mapping[str, Unit], check_lock: Callable[[],
         storage.write_atomically(job_file, json.dumps(job).encode(), durable=options.sync)
     job_id, base = digest(job)[:16], existing if options.append else None
     storage.make_folder(folder := storage.join(output, STAGING, job_id))
-    return Staging(output, job_id, existing, base, _read_finished(folder), check_lock)
+    return Staging(output, job_id, existing, base, _read_finished(folder), check_lock, options)
 
 
 def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
@@ -207,7 +217,8 @@ def find_dataset(output: str, options: ConvertOptions) -> Manifest | None:
         commit.dataset_files(output, options)
     if (options.overwrite or options.append or options.update) and has_manifest(output):
         existing = read_manifest(output)
-        owned.check_inside(output, existing.files())
+        owned.check_inside(output, [*existing.files(), retention.LOG])
+        retention.read_log(output)  # A damaged one is refused before the work, not after it.
         if options.append:
             appending.check_options(output, existing, options)
         return existing

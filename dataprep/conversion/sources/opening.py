@@ -14,6 +14,7 @@ from dataprep.conversion.sources.ranges import DatasetSource, RangeSource, Table
 from dataprep.conversion.sources.reading import ReaderSource
 from readers import registry
 from readers.datasets.dataset import DatasetReader
+from readers.datasets.versions import without_version
 from readers.files.base import FileReader
 from readers.io import storage
 from readers.io.sources import source_list
@@ -45,7 +46,8 @@ def name_sources(given: registry.Source) -> list[str]:
         return _source_type(given).name_reader(given)
     return [
         storage.normalize(one)
-        if "://" not in one and (glob.has_magic(one) or os.path.exists(os.path.expanduser(one)))
+        if "://" not in one
+        and (glob.has_magic(one) or os.path.exists(os.path.expanduser(without_version(one))))
         else one.rstrip("/")
         for one in source_list(given)
     ]

@@ -23,6 +23,7 @@ from dataprep.runtime.engines import ENGINES, Engine
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.folder_keys import folder_keys
+from readers.datasets.versions import without_version
 from readers.errors import UsageError
 from readers.files import split_folders
 from readers.io import access, storage
@@ -92,7 +93,8 @@ class RangeSource(ReaderSource[R]):
 
     def check_folders(self, *, may_be_output: bool) -> None:
         if not self.is_callers:
-            folders = filter(storage.is_folder, expand_sources(self.request.source_names))
+            names = dict.fromkeys(map(without_version, self.request.source_names))
+            folders = filter(storage.is_folder, expand_sources(list(names)))
             places.check_output_is_apart(self.request.output, folders, may_be_one=may_be_output)
 
 
@@ -148,7 +150,7 @@ class DatasetSource(RangeSource[DatasetReader]):
             return
         if self.request.options.update and self.reader.manifests:
             raise UsageError(f"{output} can't be updated from itself. Give --overwrite.")
-        if not places.lies_in(output, self.request.source_names):
+        if not places.lies_in(output, map(without_version, self.request.source_names)):
             raise UsageError(
                 f"The source's pattern also matches the output {output}, which would be read "
                 "back in. Put the output elsewhere."

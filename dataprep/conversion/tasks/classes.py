@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from readers.datasets.dataset import DatasetReader
+from readers.datasets.versions import parse_version
 from readers.errors import DataprepError, UsageError
 from readers.examples.framing import entry_start, varint
 from readers.examples.record import FIRST, decode_record, walk
@@ -30,7 +31,7 @@ def read_classes(given: str | os.PathLike[str] | Iterable[str]) -> tuple[str, ..
     """Read the class names for `--classes` from a dataset, a text file or a list."""
     if isinstance(given, str | os.PathLike):
         path = storage.normalize(given)
-        if storage.is_folder(path):
+        if parse_version(path) or storage.is_folder(path):
             names = _names_of_dataset(path)
         elif storage.is_file(path):
             names = _names_in_file(path)

@@ -107,14 +107,24 @@ class LocalStore(Store):
         os.makedirs(path, exist_ok=True)
 
     def duplicate(self, source: str, target: str) -> None:
+        """Link or copy the file. Readers of a `target` that exists never find it missing."""
+        with contextlib.suppress(OSError):
+            return os.link(source, target)
+        # A repeat after a kill takes the same name, and so leaves nothing behind.
+        draft = urls.join(urls.parent(target), f".{urls.basename(target)}.next")
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(target)
+            os.unlink(draft)
         try:
-            os.link(source, target)
-        except OSError:  # FAT and many FUSE mounts have no hard links.
-            with naming(target):
-                shutil.copyfile(source, target)
-            self.sync(target)
+            try:
+                os.link(source, draft)
+            except OSError:  # FAT and many FUSE mounts have no hard links.
+                with naming(target):
+                    shutil.copyfile(source, draft)
+                self.sync(draft)
+            os.replace(draft, target)
+        finally:
+            with contextlib.suppress(FileNotFoundError):  # Renaming a link onto its twin leaves it.
+                os.unlink(draft)
 
     def remove(self, path: str) -> None:
         os.unlink(path)
