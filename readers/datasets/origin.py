@@ -18,7 +18,7 @@ def origins(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def data_origin(reader: Reader) -> list[dict[str, Any]]:
-    """Return the path, version, size, fingerprint and origins of each dataset that `reader` serves."""
+    """Return the path, version, size, fingerprint and origins of each of a reader's datasets."""
     manifests = reader.manifests if isinstance(reader, DatasetReader) else {}
     return [
         {

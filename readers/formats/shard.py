@@ -165,6 +165,8 @@ class ShardFile:
     def has_own_index(self) -> bool:
         """Return True if the blocks' checksums add up to the file's, so that they are its own."""
         start, end = self.blocks[0].offset, self.blocks[-1].offset + self.blocks[-1].size
+        if max(start, self.size - end) > HEAD_BYTES:  # Room for a stream's header or trailer.
+            return False
         crc = _combined_crc(zlib_ng.crc32(self.read_range(0, start)), self.blocks)
         return zlib_ng.crc32(self.read_range(end, self.size - end), crc) == self.checksum
 

@@ -151,7 +151,7 @@ def _plan_version(
     sync: bool,
     flat: list[str],
 ) -> _FileChanges:
-    """Number a new version and decide its changes. Refuse if they touch a file that is not ours.
+    """Decide a new version's number and changes. Refuse if they touch a file that is not ours.
 
     `flat` are the shards of a flat folder that it replaces.
     """

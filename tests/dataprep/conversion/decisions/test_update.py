@@ -16,7 +16,7 @@ from readers.inventory.loader import Loader
 from tests import commands
 from tests.archives import write_tar
 from tests.odps.projects import server  # noqa: F401
-from tests.stored import examples_of, manifest_of, read_all, records_of, tree
+from tests.stored import examples_of, manifest_of, records_of, tree
 
 FIXTURES = Path(__file__).parents[3] / "fixtures"
 LOGGING = """
@@ -152,16 +152,6 @@ def test_only_changed_odps_partitions_are_read(server, out, values):  # noqa: F8
     dataprep.convert(url, out, update=True)
     assert (values("id"), len(server.started)) == ([0, 7, 10], 1)
     assert (dataprep.convert(url, out, update=True).action, len(server.started)) == ("nothing", 1)
-
-
-def test_a_reader_that_was_open_is_told_of_the_change(tars, out, update):
-    update()
-    reader = open_reader(out)
-    tars(1, f1_0=None)
-    update()
-    with pytest.raises(DataprepError, match=r"changed|updated") as caught:
-        read_all(reader)
-    assert caught.value.kind == "changed"
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

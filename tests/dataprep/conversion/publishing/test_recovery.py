@@ -194,6 +194,7 @@ def test_a_kill_at_every_step_of_the_commit(tmp_path, modes):
     expected = shutil.copytree(before, tmp_path / "expected")
     dataprep.convert(new, expected, **options)
     whole = [read_all(open_reader(folder)) for folder in ([before] * bool(modes) + [expected])]
+    as_update = {} if {"flat", "append"} & {*modes} else {"overwrite": False, "update": True}
     for step in range(100):
         out = shutil.copytree(before, tmp_path / str(step))
         command = [sys.executable, "-c", DIE_AT_STEP, str(step), new, out, *modes]
@@ -203,10 +204,9 @@ def test_a_kill_at_every_step_of_the_commit(tmp_path, modes):
             assert read_all(open_reader(out)) in whole
         except DataprepError as error:
             assert "unfinished" in str(error) and modes in ((), ("overwrite", "flat"))
-        try:
-            dataprep.convert(new, out, **options)
-        except DataprepError as error:
-            assert "already exists" in str(error) and not modes
+        # Killed as it gave up its lock, an overwrite is over, and another would be version 3.
+        is_over = not list(out.glob("_staging/*.json"))
+        dataprep.convert(new, out, **options | (as_update if is_over else {}))
         assert tree(out) == tree(expected)
     assert 10 < step < 99
 
