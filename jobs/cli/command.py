@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import click
 
+from dataprep.display import StderrHandler, printable
 from dataprep.runtime.output import set_debug
-from jobs.display import printable
 from readers.errors import DataprepError
 from readers.options import Declaration, declarations
 from readers.redaction import without_logins
@@ -115,15 +115,9 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-
-
 def _log_to_stderr() -> None:
     logger = logging.getLogger("dataprep")
-    logger.handlers = [_StderrHandler()]
+    logger.handlers = [StderrHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 

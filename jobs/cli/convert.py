@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dataprep
+from dataprep.display import show_progress
 from dataprep.options import ConvertOptions
 from jobs.cli.command import Result, reported, with_declared_options, with_reader_options
-from jobs.display import show_progress
 from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import click
 
 import dataprep
 import readers
+from dataprep.display import show_progress
 from jobs.cli.command import Result, reported, with_reader_options
-from jobs.display import show_progress
 from readers.schema import schema_to_json
 from readers.wording import byte_size, counted
 

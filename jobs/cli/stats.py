@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from dataprep.display import show_progress
 from dataprep.runtime.engines import ENGINES
 from jobs.cli.command import Result, key_values, reported, with_reader_options
-from jobs.display import show_progress
 from readers.errors import DataprepError, OutputExistsError
 from readers.io import storage
 from readers.wording import byte_size, counted

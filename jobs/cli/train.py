@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from dataprep.display import show_progress
 from dataprep.runtime.engines import ENGINES
 from jobs.cli.command import Result, reported, with_declared_options, with_reader_options
-from jobs.display import show_progress
 from readers.options import parse_params
 from readers.wording import counted
 from trainer.distribute.cluster import Cluster

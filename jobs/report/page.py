@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from jobs.display import printable
+from dataprep.display import printable
 from jobs.report.charts import Bar, bars, columns, histogram, legend, side_by_side
 from jobs.report.markup import Child, Markup, tag
 from jobs.report.phrases import (

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jobs.display import printable
+from dataprep.display import printable
 from readers.wording import byte_size, counted, figure
 
 if TYPE_CHECKING:

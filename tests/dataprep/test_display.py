@@ -1,7 +1,7 @@
 import re
 
+from dataprep.display import show_progress
 from dataprep.progress import Progress
-from jobs.display import show_progress
 from tests import commands
 from tests.archives import write_tar
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import logging
 import math
 import re
 import sys
@@ -21,6 +22,31 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 def printable(text: str) -> str:
     """Replace the characters that a terminal would act on with their escape sequences."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class StderrHandler(logging.Handler):
+    """Prints log records to the `sys.stderr` of the moment, which a progress bar redirects."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def show_if_watched(progress: OnProgress | None) -> Iterator[OnProgress | None]:
+    """Provide `progress` or, without one, show progress and the log in a terminal or a notebook."""
+    if progress is not None or not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        yield progress
+        return
+    log = logging.getLogger("dataprep")
+    with contextlib.ExitStack() as stack:
+        if not log.hasHandlers():
+            log.addHandler(handler := StderrHandler())
+            stack.callback(log.removeHandler, handler)
+        if log.level == logging.NOTSET:
+            log.setLevel(logging.INFO)
+            stack.callback(log.setLevel, logging.NOTSET)
+        yield stack.enter_context(show_progress())
 
 
 class _RateMeter:
