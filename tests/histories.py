@@ -275,6 +275,9 @@ class History:
         earlier = self.held
         if code == DONE or (code == KILLED and self._commit() != before):
             self.held = expected_after(mode, self.held, outcomes)
+        if code == DONE and mode == "convert" and self._commit() == before:
+            # It only finished a commit, so what that rejected in an outage stays rejected.
+            self.held = {k: n for k, n in self.held.items() if k in earlier or k[1][:3] != "bad"}
         if code == REFUSED:
             self._check_refusal(mode, outcomes, error)
         allowed = [self._model(self.held)]
