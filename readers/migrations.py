@@ -69,6 +69,14 @@ def released_fingerprint(reader: Any) -> str:
     return digest([reader.group_by_key, reader.selection.dot_files, files, *added.items()])
 
 
+def upgrade_versions(saved: Any) -> Any:
+    """Return the versions that a state or a checkpoint names. A released one, with None, has none.
+
+    Its datasets were those of that release, and each of them is its own version 1.
+    """
+    return itertools.repeat((1, None)) if saved is None else saved
+
+
 def upgrade_settings(saved: Mapping[str, Any], readers: Sequence[Reader]) -> Mapping[str, Any]:
     """Put today's fingerprint in a state's settings, if they have the readers' released one."""
     if saved.get("data fingerprint") != " ".join(map(released_fingerprint, readers)):

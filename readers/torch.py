@@ -7,6 +7,7 @@ keeping a dataset and its copies in a loader's workers in step.
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,9 +16,15 @@ from typing import TYPE_CHECKING, Any
 from readers.errors import DataprepError, UsageError, require
 from readers.loading.access import open_records
 from readers.loading.epochs import EpochProgress, Epochs, Ranges, cut, divide, size_of
-from readers.loading.states import check_kind, check_settings
+from readers.loading.records import ReaderRecords
+from readers.loading.states import as_saved, check_kind, check_settings, saved_versions
 from readers.loading.stream import batches_of, rows_of, windows_of
-from readers.migrations import DATASET_STATE_VERSION, upgrade_dataset_state, upgrade_settings
+from readers.migrations import (
+    DATASET_STATE_VERSION,
+    upgrade_dataset_state,
+    upgrade_settings,
+    upgrade_versions,
+)
 from readers.options import check_integer
 from readers.registry import Source
 
@@ -100,9 +107,10 @@ class TaskDataset(torch.utils.data.IterableDataset):
         rank, world_size = _place(rank, world_size)
         sources: Any = [source] if weights is None else source
         self._sources = [open_records("TaskDataset", one, decode, options) for one in sources]
-        self._epochs = Epochs(
-            self._sources,
-            weights,
+        self._decode = decode
+        self._plan_epochs = functools.partial(
+            Epochs,
+            weights=weights,
             shuffle=shuffle,
             seed=seed,
             records_per_task=_positive("records_per_task", records_per_task),
@@ -111,6 +119,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
             rank=rank,
             world_size=world_size,
         )
+        self._epochs = self._plan_epochs(self._sources)
         self._shared = torch.zeros(4, dtype=torch.int64).share_memory_()
         self._loads = self._tracked_pass = 0
         self._loader_batch_size = 1
@@ -224,6 +233,7 @@ class TaskDataset(torch.utils.data.IterableDataset):
             "kind": "TaskDataset",
             "version": DATASET_STATE_VERSION,
             "settings": dict(self._epochs.settings),
+            "data versions": [saved_versions(source.reader) for source in self._sources],
             **vars(progress),
             "left": [cut(lane, 0, size_of(lane)) for lane in progress.left],
         }
@@ -231,22 +241,25 @@ class TaskDataset(torch.utils.data.IterableDataset):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give exactly the records that were left when a state was saved.
 
-        With the same ranks, workers and batch size, the batches are the same too.
+        With the same ranks, workers and batch size, the batches are the same too. If a dataset has
+        been updated meanwhile, this object goes back to the version that the state was saved with.
 
         Args:
             state: What `state_dict` returned, in this release or an earlier one.
 
         Raises:
             DataprepError: If the state is from the middle of an epoch, and the data, `shuffle`,
-                `seed`, `weights` or `uneven` have changed.
+                `seed`, `weights` or `uneven` have changed. Also if that version was pruned.
         """
         check_kind(state, "TaskDataset")
-        epochs = self._epochs
-        state = upgrade_dataset_state(state, self._sources, epochs.rank, epochs.world_size)
+        sources = self._sources_as_saved(state)
+        epochs = self._epochs if sources == self._sources else self._plan_epochs(sources)
+        state = upgrade_dataset_state(state, sources, epochs.rank, epochs.world_size)
         # Once an epoch is over, nothing depends on how it was ordered or shared.
         if not (is_over := not any(state["left"])):
-            readers = [source.reader for source in self._sources]
+            readers = [source.reader for source in sources]
             check_settings(upgrade_settings(state["settings"], readers), epochs.settings)
+        self._sources, self._epochs = sources, epochs
         epoch, epoch_was_set = state["epoch"], bool(self._shared[_EPOCH_WAS_SET])
         if torch.utils.data.get_worker_info() is None:
             # A StatefulDataLoader loads as its pass starts, when the next epoch may be set already.
@@ -265,6 +278,15 @@ class TaskDataset(torch.utils.data.IterableDataset):
             )
         )
         self._resuming, self._tracked_pass = True, 0
+
+    def _sources_as_saved(self, state: Mapping[str, Any]) -> list[ReaderRecords]:
+        """Return the sources, each at the version that `state` was saved with."""
+        sources = list(self._sources)
+        saved = state.get("data versions") or [None] * len(sources) * any(state["left"])
+        for at, (source, versions) in enumerate(zip(sources, saved, strict=False)):
+            if (reader := as_saved(source.reader, upgrade_versions(versions))) is not source.reader:
+                sources[at] = open_records("TaskDataset", reader, self._decode, {})
+        return sources
 
     def _current(self) -> EpochProgress:
         is_current = self._progress.epoch == self.epoch

@@ -34,6 +34,7 @@ from trainer.randomness import preserving_random_state
 from trainer.results import EvaluateResult, PredictResult, TrainResult
 from trainer.store.card import Card, check_classes
 from trainer.store.checkpoints import find_weights
+from trainer.store.versions import resumed_data
 from trainer.training.job import ModelJob, token_in
 
 Scoring = TypeVar("Scoring", bound=InferenceOptions)
@@ -95,6 +96,7 @@ def train(
         stack.enter_context(reaching(checked, data, *places))
         code = _code(checked)
         reader, eval_reader = _training_data(checked, code, data, eval_data)
+        reader, eval_reader = resumed_data(str(checked.output), reader, eval_reader)
         card = starting_card(checked, code, reader, progress)
         is_remote = ENGINES[checked.engine].is_remote
         token = stack.enter_context(token_in(str(checked.output))) if is_remote else None

@@ -9,7 +9,7 @@ import functools
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -26,6 +26,7 @@ from readers.datasets.manifest import (
 )
 from readers.datasets.versions import (
     Result,
+    SavedVersion,
     parse_version,
     read_rejected,
     read_shard,
@@ -211,16 +212,21 @@ class DatasetReader(Reader):
         """The version of each dataset that is served, in the order of `manifests`."""
         return [manifest.number for manifest in self._manifests.values()]
 
-    def at_versions(self, numbers: Sequence[int]) -> Self:
-        """Return a reader of the same sources at earlier `versions`, as a resumed job needs.
+    def at_versions(self, saved: Iterable[SavedVersion]) -> Self:
+        """Return a reader of the same sources, with each dataset at its `saved` version.
 
-        A dataset stays as it is if its source names a version, or if it never had that number.
+        A dataset stays as it is if its source names a version, if it has the saved records now, or
+        if it never had them.
+
+        Raises:
+            PrunedError: If a saved version is gone.
         """
-        earlier = {
-            root: number
-            for (root, manifest), number in zip(self._manifests.items(), numbers, strict=False)
-            if number < manifest.number and root not in self._named_roots
-        }
+        earlier = {}
+        for (root, now), (number, fingerprint) in zip(self._manifests.items(), saved, strict=False):
+            is_free = root not in self._named_roots and fingerprint != now.fingerprint()
+            if is_free and number < now.number:
+                then = read_version(root, number).fingerprint()
+                earlier |= {root: number} if fingerprint in (None, then) else {}
         if not earlier:
             return self
         reader = copy.copy(self)

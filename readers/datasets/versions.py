@@ -20,6 +20,8 @@ from readers.formats.shard import ShardFile
 from readers.io import storage
 
 Result = TypeVar("Result")
+# How a saved state names a version: by its number, and its fingerprint if that is known.
+SavedVersion = tuple[int, str | None]
 
 _AT_NUMBER = re.compile(r"@([0-9]{1,18})(?=/|$)")
 

@@ -1,10 +1,37 @@
-"""Checks of the saved states of `TaskDataset` and `TaskQueue`."""
+"""Checks saved states, and finds the version of the data that one was saved with."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 
+from readers.base import Reader
+from readers.datasets.dataset import DatasetReader
+from readers.datasets.versions import SavedVersion
 from readers.errors import DataprepError
+
+
+def saved_versions(reader: Reader) -> list[list[int | str]]:
+    """Return, as JSON, the version of each dataset that a reader serves."""
+    manifests = reader.manifests.values() if isinstance(reader, DatasetReader) else ()
+    return [[manifest.number, manifest.fingerprint()] for manifest in manifests]
+
+
+def as_saved(reader: Reader, saved: Iterable[SavedVersion]) -> Reader:
+    """Return `reader`, or a reader of the earlier versions that `saved_versions` gave.
+
+    Raises:
+        PrunedError: If one of those versions is gone.
+    """
+    if not isinstance(reader, DatasetReader):
+        return reader
+    earlier = reader.at_versions(saved)
+    for root, then, now in zip(reader.manifests, earlier.versions, reader.versions, strict=True):
+        if then != now:
+            logging.getLogger("dataprep").warning(
+                "Resuming on version %d of %s. Its newest is %d.", then, root, now
+            )
+    return earlier
 
 
 def check_kind(state: object, kind: str) -> None:

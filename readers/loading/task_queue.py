@@ -10,11 +10,11 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from readers.base import Task, digest
+from readers.base import Reader, Task, digest
 from readers.errors import DataprepError, check_version
 from readers.loading.order import permutation
-from readers.loading.states import check_kind, check_settings
-from readers.migrations import upgrade_settings
+from readers.loading.states import as_saved, check_kind, check_settings, saved_versions
+from readers.migrations import upgrade_settings, upgrade_versions
 from readers.options import check_integer
 from readers.registry import Source, open_reader
 
@@ -91,23 +91,32 @@ class TaskQueue:
         check_integer("max_retries", max_retries)
         if timeout is not None and not timeout > 0:
             raise DataprepError(f"timeout must be above 0 seconds, got {timeout!r}.")
-        self.reader = open_reader(source, **options)
-        self._tasks = self.reader.tasks(records_per_task)
-        self._total = epochs * len(self._tasks)
+        self._records_per_task, self._epochs = records_per_task, epochs
         self._seed = seed if shuffle else None
         self._max_retries, self._timeout = max_retries, timeout
-        self._settings = {
-            "data fingerprint": self.reader.fingerprint(),
-            "task cuts": digest([(task.start, task.end) for task in self._tasks]),
-            "shuffle seed": self._seed,
-        }
         self._lock = threading.Lock()
-        self._order = functools.lru_cache(2)(functools.partial(permutation, len(self._tasks), seed))
+        self._serve(open_reader(source, **options))
         # Tasks are known by position: the epoch times the task count, plus the place in its order.
         self._next = 0
         self._returned: list[int] = []
         self._running: dict[str, _Running] = {}
         self._failures: dict[int, list[str]] = {}
+
+    def _serve(self, reader: Reader, saved_settings: Mapping[str, Any] | None = None) -> None:
+        """Take the tasks of `reader`, unless they differ from those of a state."""
+        tasks = reader.tasks(self._records_per_task)
+        settings = {
+            "data fingerprint": reader.fingerprint(),
+            "task cuts": digest([(task.start, task.end) for task in tasks]),
+            "shuffle seed": self._seed,
+        }
+        if saved_settings is not None:
+            check_settings(upgrade_settings(saved_settings, [reader]), settings)
+        self.reader, self._tasks, self._settings = reader, tasks, settings
+        self._total = self._epochs * len(tasks)
+        self._order = functools.lru_cache(2)(
+            functools.partial(permutation, len(tasks), self._seed or 0)
+        )
 
     def get(self, worker: Hashable) -> Assignment | None:
         """Hand out the next task.
@@ -192,6 +201,7 @@ class TaskQueue:
                 "kind": "TaskQueue",
                 "version": _STATE_VERSION,
                 "settings": dict(self._settings),
+                "data versions": saved_versions(self.reader),
                 "next": self._next,
                 "unfinished": [[at, list(self._failures.get(at, ()))] for at in unfinished],
             }
@@ -199,18 +209,22 @@ class TaskQueue:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. `epochs` and `max_retries` may have been raised since.
 
+        If the dataset has been updated meanwhile, `reader` becomes one of the saved version.
+
         Args:
             state: What `state_dict` returned, in this release or an earlier one.
 
         Raises:
-            DataprepError: If the data, the tasks or the seed have changed.
+            DataprepError: If the data, the tasks or the seed have changed, or the version of the
+                dataset was pruned.
         """
         check_kind(state, "TaskQueue")
         check_version("This TaskQueue state", state["version"], _STATE_VERSION)
-        check_settings(upgrade_settings(state["settings"], [self.reader]), self._settings)
-        if state["next"] > self._total:
-            raise DataprepError("The state is past this queue's last epoch. Raise `epochs`.")
+        reader = as_saved(self.reader, upgrade_versions(state.get("data versions")))
         with self._lock:
+            self._serve(reader, state["settings"])
+            if state["next"] > self._total:
+                raise DataprepError("The state is past this queue's last epoch. Raise `epochs`.")
             self._next, self._running = state["next"], {}
             self._returned = [position for position, _ in state["unfinished"]]
             self._failures = {at: list(errors) for at, errors in state["unfinished"] if errors}

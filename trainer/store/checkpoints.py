@@ -124,6 +124,16 @@ class CheckpointStore:
             )
         return None
 
+    def latest_state(self) -> dict[str, Any] | None:
+        """Return the state of the newest checkpoint that has one, without checking its files."""
+        for path in self._paths():
+            with contextlib.suppress(*storage.NO_SUCH_FILE, ValueError, LookupError, TypeError):
+                index = json.loads(storage.read_bytes(storage.join(path, INDEX)))
+                if digest({"files": index["files"], "state": index["state"]}) == index["digest"]:
+                    check_version(path, index["version"], VERSION)
+                    return index["state"]
+        return None
+
     def _paths(self, before: float = math.inf) -> list[str]:
         """List the folders of the steps below `before`, newest first."""
         matches = filter(None, map(_NAME.fullmatch, storage.names_in(self.folder)))

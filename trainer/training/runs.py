@@ -33,6 +33,7 @@ from trainer.requirements import parse_requirements
 from trainer.results import Metrics, TrainResult
 from trainer.store.checkpoints import MODEL, Checkpoint, CheckpointStore, find_weights
 from trainer.store.run_folder import claim_run_folder
+from trainer.store.versions import describe_versions
 from trainer.training import exports
 from trainer.training.assembly import Assembly
 from trainer.training.evaluation import own_batches
@@ -85,6 +86,7 @@ def run_training(
 
         identity = identify(model, assembly.path, job.data, options)
         identity["class_weights"] = class_weights
+        identity |= describe_versions(job.data, job.eval_data, options.epochs)
         _check_same_job(identity, group)
         _check_required_names(options, learner, callbacks, evaluated=evaluate is not None)
         history = None
