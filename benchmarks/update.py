@@ -1,16 +1,23 @@
-"""`--update` on 100 tars of PNGs, beside converting them all."""
+"""`--update` on 100 tars of PNGs, beside converting them all, and what old versions cost."""
 
 from __future__ import annotations
 
 import itertools
 import json
+import shutil
+import timeit
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.archives import PNG_HOOK, random_png, write_tar
 from benchmarks.harness import Bench, Row, dataprep, timed
+from dataprep import restore, versions
+from readers import open_reader
+from readers.datasets.versions import read_version
 
 TARS, FILES_PER_TAR = 100, 1500
+VERSIONS, OPENINGS = 1000, 200
 
 
 def run(bench: Bench) -> list[Row]:
@@ -45,6 +52,37 @@ def run(bench: Bench) -> list[Row]:
     )
     work, peer = "`--update` of 100 tars of PNGs", "converting them all"
     return [
-        Row(f"{work}, one changed", peer, times["one"], times["all"], target=10),
+        Row(f"{work}, one changed", peer, times["one"], times["all"], target=15),
         Row(f"{work}, none changed", peer, times["none"], times["all"]),
+        _space_row(out),
+        _opening_row(bench, out),
     ]
+
+
+def _space_row(out: Path) -> Row:
+    """Weigh all that the folder holds beyond version 2, against the shards that 2 replaced."""
+    old, new = (read_version(str(out), number) for number in (1, 2))
+    replaced = sum(shard.size for shard in set(old.shards) - set(new.shards))
+    newest = {out / name for name in ("manifest.json", *new.files())}
+    held = sum(p.stat().st_size for p in out.rglob("*") if p.is_file() and p not in newest)
+    work = "the old version after that update"
+    return Row(work, "the shards that it replaced", held / 1e6, replaced / 1e6, "MB", target=0.9)
+
+
+def _opening_row(bench: Bench, out: Path) -> Row:
+    count = max(bench.scaled(VERSIONS), 2)
+    for number in range(2, count):
+        restore(out, number % 2 + 1)
+    if (kept := len(versions(out).versions)) != count:
+        raise RuntimeError(f"{kept} versions were kept")
+    # Opening reads no shard, so the copy with one version needs only the manifest.
+    (single := bench.scratch / "single").mkdir()
+    shutil.copy(out / "_versions" / "00001.json", single / "manifest.json")
+
+    def opening(folder: Path) -> float:
+        seconds = timeit.timeit(lambda: open_reader(folder).tasks(), number=OPENINGS)
+        return 1000 * seconds / OPENINGS
+
+    times = bench.longer().medians({"many": lambda: opening(out), "one": lambda: opening(single)})
+    work = f"opening a dataset with {count:,} versions"
+    return Row(work, "with one", times["many"], times["one"], "ms", target=0.9)

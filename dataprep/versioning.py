@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from dataprep.conversion.publishing import commit, retention
 from dataprep.conversion.publishing.locking import locked
@@ -174,7 +173,8 @@ def _find_root(dataset: str | os.PathLike[str]) -> str:
 
 
 def _describe(manifest: Manifest, kept_until: str | None) -> DatasetVersion:
-    hook: dict[str, Any] = next((one["hook"] for one in origins(manifest)[-1:]), None) or {}
+    made = origins(manifest)
+    hook = (made[-1]["hook"] if made else None) or {}
     return DatasetVersion(
         number=manifest.number,
         records=manifest.records,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import fnmatch
 import functools
 import itertools
 import json
@@ -14,20 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from readers.base import Metadata, Paths, Reader, Task, Unit, check_range, digest
-from readers.datasets.bare import BareFolder, is_side_file
+from readers.datasets.listing import ShardListing
 from readers.datasets.manifest import (
-    COMMIT_FILE,
     Manifest,
-    Shard,
-    dataset_root,
-    is_being_written,
+    is_changing,
     read_manifest,
-    unfinished,
 )
 from readers.datasets.versions import (
     Result,
     SavedVersion,
-    parse_version,
     read_rejected,
     read_shard,
     read_version,
@@ -36,7 +30,7 @@ from readers.errors import CorruptDataError, DataprepError
 from readers.formats.shard import ShardFile
 from readers.inventory.sniffing import record_format
 from readers.io import storage
-from readers.io.sources import expand_sources, source_list
+from readers.io.sources import source_list
 from readers.options import parse_list
 from readers.redaction import stored_rejection
 from readers.schema import Schema, merge_schemas, schema_to_json
@@ -81,136 +75,26 @@ class DatasetReader(Reader):
         self._list_shards({})
 
     def _list_shards(self, numbers: Mapping[str, int]) -> None:
-        """Find the shards. `numbers` has versions for datasets that the sources name without."""
-        self._manifests: dict[str, Manifest] = {}
-        # A shard's path -> its dataset's folder and its entry there, or just the file.
-        self._entries: dict[str, tuple[str, Shard] | storage.FileInfo] = {}
+        self._found = ShardListing(self._sources, self._split, numbers)
+        self.splits = self._found.splits
         self._indexed: dict[str, ShardFile] = {}
         self._scanned: dict[str, ShardFile] = {}
-        self._bare = BareFolder()
-        self.splits: list[str] = []
-        named = {source: one for source in self._sources if (one := parse_version(source))}
-        self._numbers = {**numbers, **{one.root: one.number for one in named.values()}}
-        self._named_roots = {one.root for one in named.values()}
-        # The files of an old version are no longer in its folders, so its manifest must tell them.
-        places = {source: (one.root, one.inside) for source, one in named.items()}
-        for source in set(self._sources) - named.keys():
-            for root in (root for root in self._numbers if f"{source}/".startswith(f"{root}/")):
-                places[source] = root, source[len(root) + 1 :]
-        for source, (root, _) in places.items():
-            number = named[source].number if source in named else None
-            if root in self._named_roots and number != self._numbers[root]:
-                raise DataprepError(
-                    f"{source} and {root}@{self._numbers[root]} are two versions of one dataset, "
-                    "which may repeat its records. Name one version."
-                )
-        for is_version, sources in itertools.groupby(self._sources, places.__contains__):
-            if not is_version:
-                self._add_paths(expand_sources(list(sources)))
-            for source in sources if is_version else ():
-                self._add_version(source, *places[source])
-        if self._split is not None:
-            self._keep_split(self._split)
-
-    def _add_version(self, source: str, root: str, inside: str) -> None:
-        """Add a version's shards at `inside`, which is a split, a shard, a pattern or empty."""
-        manifest = self._manifest(root)
-        if not inside or inside in (manifest.splits or ["data"]):
-            self._add_folder(storage.join(root, inside) if inside else root, root)
-            return
-        shards = [s for s in manifest.shards if fnmatch.fnmatchcase(s.path, inside)]
-        if not shards:
-            raise DataprepError(
-                f"{source}: version {manifest.number} has no such split or shard. Check the path."
-            )
-        for shard in shards:
-            self._add_shard(root, shard)
-
-    def _add_shard(self, root: str, shard: Shard) -> None:
-        if (path := storage.join(root, shard.path)) in self._entries:
-            raise DataprepError(f"{path} is named twice, which would repeat its records.")
-        self._entries[path] = (root, shard)
-
-    def _add_paths(self, paths: list[str]) -> None:
-        roots = functools.cache(dataset_root)
-        by_path = functools.cache(lambda root: {s.path: s for s in self._manifest(root).shards})
-        for path in paths:
-            if storage.is_folder(path):
-                self._add_folder(path, roots(path))
-                continue
-            root = roots(storage.parent(path))
-            if root and (shard := by_path(root).get(path.removeprefix(f"{root}/"))):
-                self._add_shard(root, shard)
-            elif root and is_being_written(root):
-                raise unfinished(root)
-            elif storage.is_hidden(storage.basename(path)) and len(paths) > 1:
-                self._bare.skipped["hidden files"] += 1
-            elif is_side_file(file := storage.info(path)) and len(paths) > 1:
-                self._bare.skipped["side files"] += 1
-            else:
-                self._entries[path] = file
-
-    def _keep_split(self, split: str) -> None:
-        """Drop the shards outside `split`. Refuse a source that has no such split."""
-        described = list(dict.fromkeys(self._bare.splits.values()))
-        for path, _, _ in self._bare_files():
-            if path not in self._bare.splits:
-                raise DataprepError(f"{path} has no manifest, so no splits. Leave `split` out.")
-            if split not in described:
-                raise DataprepError(
-                    f"{storage.parent(path)} has no split {split!r}. "
-                    f"Its splits are: {', '.join(described)}."
-                )
-        for root, manifest in self._manifests.items():
-            if split not in manifest.splits:
-                known = f"Its splits are: {', '.join(manifest.splits)}."
-                raise DataprepError(
-                    f"{root} has no split {split!r}. "
-                    f"{known if manifest.splits else 'It was converted without --split.'}"
-                )
-        listed = self.shard_splits()
-        if listed and not self.splits and split not in listed.values():
-            raise DataprepError(f"{min(listed)} is not in the split {split!r}. Name its dataset.")
-        self._entries = {path: e for path, e in self._entries.items() if listed[path] == split}
-        self.splits = []
-
-    def _manifest(self, root: str) -> Manifest:
-        if root not in self._manifests:
-            self._manifests[root] = read_version(root, self._numbers.get(root))
-        return self._manifests[root]
-
-    def _add_folder(self, folder: str, root: str | None) -> None:
-        """Add a folder's shards. `root` is the dataset that it is or lies in, if there is one."""
-        if root is not None:
-            manifest = self._manifest(root)
-            name = None if root == folder else storage.basename(folder)
-            if name is None or name in (manifest.splits or ["data"]):
-                self.splits += [] if name else manifest.splits
-                for shard in manifest.shards:
-                    if name in (None, shard.split or "data"):
-                        self._add_shard(root, shard)
-                return
-            del self._manifests[root]
-        bare = BareFolder.read(folder)
-        self._entries |= {file.path: file for file in bare.shards}
-        self.splits += dict.fromkeys(bare.splits.values())
-        self._bare.add(bare)
 
     @property
     def manifest(self) -> Manifest | None:
         """The manifest if all the shards come from one dataset, or else None."""
-        only_one = len(self._manifests) == 1 and not self._bare_files()
-        return next(iter(self._manifests.values())) if only_one else None
+        only_one = len(self.manifests) == 1 and not self._found.bare_files()
+        return next(iter(self.manifests.values())) if only_one else None
 
     @property
     def manifests(self) -> Mapping[str, Manifest]:
         """The manifest of each dataset that is served, by the dataset's folder."""
-        return self._manifests
+        return self._found.manifests
 
     @property
     def versions(self) -> list[int]:
         """The version of each dataset that is served, in the order of `manifests`."""
-        return [manifest.number for manifest in self._manifests.values()]
+        return [manifest.number for manifest in self.manifests.values()]
 
     def at_versions(self, saved: Iterable[SavedVersion]) -> Self:
         """Return a reader of the same sources, with each dataset at its `saved` version.
@@ -221,9 +105,9 @@ class DatasetReader(Reader):
         Raises:
             PrunedError: If a saved version is gone.
         """
-        earlier = {}
-        for (root, now), (number, fingerprint) in zip(self._manifests.items(), saved, strict=False):
-            is_free = root not in self._named_roots and fingerprint != now.fingerprint()
+        earlier: dict[str, int] = {}
+        for (root, now), (number, fingerprint) in zip(self.manifests.items(), saved, strict=False):
+            is_free = root not in self._found.named_roots and fingerprint != now.fingerprint()
             if is_free and number < now.number:
                 then = read_version(root, number).fingerprint()
                 earlier |= {root: number} if fingerprint in (None, then) else {}
@@ -232,28 +116,24 @@ class DatasetReader(Reader):
         reader = copy.copy(self)
         for cached in ("shards", "metadata"):
             vars(reader).pop(cached, None)
-        reader._list_shards(dict(zip(self._manifests, self.versions, strict=True)) | earlier)
+        reader._list_shards(dict(zip(self.manifests, self.versions, strict=True)) | earlier)
         return reader
-
-    def _listed(self) -> Iterator[tuple[str, Manifest, Shard]]:
-        """Yield the path, the manifest and the entry of each shard that a manifest lists."""
-        for path, entry in self._entries.items():
-            if not isinstance(entry, storage.FileInfo):
-                yield path, self._manifests[entry[0]], entry[1]
 
     def shard_splits(self) -> dict[str, str]:
         """Return each shard's split by its path, leaving out the shards that are in none."""
-        splits = self._bare.splits | {path: shard.split for path, _, shard in self._listed()}
-        return {path: split for path in self._entries if (split := splits.get(path))}
+        return self._found.shard_splits()
 
     def shard_classes(self) -> dict[str, list[str] | None]:
         """Return the class names that each shard's labels stand for, by the shard's path."""
-        listed = {path: manifest.class_names for path, manifest, _ in self._listed()}
-        return {path: listed.get(path, self._bare.class_names.get(path)) for path in self._entries}
+        listed = {path: manifest.class_names for path, manifest, _ in self._found.listed()}
+        return {
+            path: listed.get(path, self._found.bare.class_names.get(path))
+            for path in self._found.entries
+        }
 
     def folder_values(self) -> dict[str, dict[str, int | str | None]]:
         """Return the keys and values of the `key=value` folders above each bare shard."""
-        paths = [file.path for file in self._bare_files()]
+        paths = [file.path for file in self._found.bare_files()]
         if not any("=" in path for path in paths):
             return {}
         from readers.tables.listing import partition_values
@@ -267,24 +147,21 @@ class DatasetReader(Reader):
     def shards(self) -> list[ShardInfo]:
         """The shards in reading order. Bare files are scanned on first use, to count records."""
         with ThreadPoolExecutor(8) as threads:
-            list(threads.map(self.shard_file, [file.path for file in self._bare_files()]))
+            list(threads.map(self.shard_file, [file.path for file in self._found.bare_files()]))
         shards = []
-        for path, entry in self._entries.items():
+        for path, entry in self._found.entries.items():
             if isinstance(entry, storage.FileInfo):
                 file = self._scanned[path]
-                split = self._bare.splits.get(path)
+                split = self._found.bare.splits.get(path)
                 shards.append(ShardInfo(path, file.records, file.size, file.format, split))
             else:
                 root, s = entry
-                format = self._manifests[root].format
+                format = self.manifests[root].format
                 shards.append(ShardInfo(path, s.records, s.size, format, s.split))
         return shards
 
     def _read_as(self) -> str:
         return "records of a dataset"
-
-    def _bare_files(self) -> list[storage.FileInfo]:
-        return [entry for entry in self._entries.values() if isinstance(entry, storage.FileInfo)]
 
     def shard_file(self, path: str) -> ShardFile:
         """Return a shard with its block index, which is loaded or built on first use."""
@@ -292,15 +169,15 @@ class DatasetReader(Reader):
 
     def with_shard(self, path: str, read: Callable[[ShardFile], Result]) -> Result:
         """Call `read` on a shard's file. If that fails, look where a commit may have moved it."""
-        entry = self._entries[path]
+        entry = self._found.entries[path]
         if isinstance(entry, storage.FileInfo):
             if path not in self._scanned:
                 scanned = ShardFile.scan(entry, self._format or _format_of(entry))
-                self._bare.check_records(path, scanned.records)
+                self._found.bare.check_records(path, scanned.records)
                 self._scanned[path] = scanned
             return read(self._scanned[path])
         root, shard = entry
-        file, result = read_shard(root, self._manifests[root], shard, self._indexed.get(path), read)
+        file, result = read_shard(root, self.manifests[root], shard, self._indexed.get(path), read)
         if len(self._indexed) >= _INDEXES_KEPT and path not in self._indexed:
             self._indexed = {}
         self._indexed[path] = file
@@ -312,7 +189,7 @@ class DatasetReader(Reader):
     def read_batches(self, task: Task) -> Iterator[pa.Array]:
         name = task.shard_name
         check_range(
-            task, {name: (0, self.shard_file(name).records)} if name in self._entries else {}
+            task, {name: (0, self.shard_file(name).records)} if name in self._found.entries else {}
         )
         return self._read(task)
 
@@ -337,9 +214,9 @@ class DatasetReader(Reader):
 
     @functools.cached_property
     def metadata(self) -> Metadata:
-        manifests = list(self._manifests.values())
+        manifests = list(self.manifests.values())
         manifests = [manifest for manifest in manifests if manifest.shards] or manifests
-        if not manifests or self._bare_files():
+        if not manifests or self._found.bare_files():
             classes = list(self.shard_classes().values())
             is_shared = classes and all(names == classes[0] for names in classes)
             return Metadata(class_names=self.class_names or (classes[0] if is_shared else None))
@@ -348,7 +225,7 @@ class DatasetReader(Reader):
             manifest.class_names != class_names for manifest in manifests
         ):
             raise DataprepError(
-                f"The datasets {', '.join(self._manifests)} number their classes differently. "
+                f"The datasets {', '.join(self.manifests)} number their classes differently. "
                 "Merge them with `dataprep convert A B OUT`, which renumbers the labels, or "
                 "convert each with --classes A."
             )
@@ -363,11 +240,11 @@ class DatasetReader(Reader):
 
     @property
     def skipped(self) -> Mapping[str, int]:
-        return dict(self._bare.skipped)
+        return dict(self._found.bare.skipped)
 
     def checksums(self) -> dict[str, int | None]:
         """Return each shard's CRC-32 as its manifest lists it, or None for a bare file."""
-        entries = self._entries.items()
+        entries = self._found.entries.items()
         return {
             path: None if isinstance(e, storage.FileInfo) else e[1].crc32 for path, e in entries
         }
@@ -375,9 +252,8 @@ class DatasetReader(Reader):
     def strays(self) -> list[str]:
         """Return the files in the datasets' shard folders that their manifests don't list."""
         found = []
-        for root, manifest in self._manifests.items():
-            is_committing = storage.is_file(storage.join(root, COMMIT_FILE))
-            is_settled = not is_committing and read_manifest(root).number == manifest.number
+        for root, manifest in self.manifests.items():
+            is_settled = not is_changing(root) and read_manifest(root).number == manifest.number
             listed = set(manifest.files()) if is_settled else set()
             for folder in sorted(
                 {storage.parent(shard.path) for shard in manifest.shards if listed}
@@ -392,7 +268,7 @@ class DatasetReader(Reader):
 
     def rejected(self) -> Iterator[dict[str, str]]:
         """Yield the `name` and `error` of each input that the datasets' conversions rejected."""
-        for root, manifest in self._manifests.items():
+        for root, manifest in self.manifests.items():
             if manifest.rejected:
                 path = storage.join(root, manifest.rejected)
                 try:
@@ -405,15 +281,17 @@ class DatasetReader(Reader):
                     ) from None
 
     def source_units(self) -> list[Unit]:
-        checksums = {path: digest([s.records, s.size, s.crc32]) for path, _, s in self._listed()}
+        checksums = {
+            path: digest([s.records, s.size, s.crc32]) for path, _, s in self._found.listed()
+        }
         # The same bytes may get another meaning from their manifest or their side files.
         splits, classes = self.shard_splits(), self.shard_classes()
-        schemas = digest([schema_to_json(one.schema) for one in self._manifests.values()])
+        schemas = digest([schema_to_json(one.schema) for one in self.manifests.values()])
         numberings = {
             key: digest(names) for key, names in {id(n): n for n in classes.values()}.items()
         }
         units = []
-        for path in self._entries:
+        for path in self._found.entries:
             stamp = outline = checksums.get(path, "")
             if not stamp:
                 _, stamp, outline, *_ = Unit.of_file(storage.info(path))
@@ -427,7 +305,7 @@ class DatasetReader(Reader):
                 (storage.basename(e.path), e.size, e.stamp)
                 if isinstance(e, storage.FileInfo)
                 else (e[1].records, e[1].size, e[1].crc32)
-                for e in self._entries.values()
+                for e in self._found.entries.values()
             ]
         )
 

@@ -315,6 +315,11 @@ def is_being_written(root: str) -> bool:
     return storage.is_file(storage.join(root, JOB_FILE))
 
 
+def is_changing(root: str) -> bool:
+    """Return True if a conversion or a restore may have put files in the shard folders."""
+    return is_being_written(root) or storage.is_file(storage.join(root, COMMIT_FILE))
+
+
 def flat_shards(folder: str) -> list[str]:
     """Return the names in a folder that look like our shards, as `--flat` writes them."""
     return sorted(filter(SHARD_NAME.fullmatch, storage.names_in(folder)))

@@ -66,7 +66,8 @@ def test_each_commit_is_a_version_that_costs_only_what_it_replaced(commit, out):
     assert (result.version, result.records, result.total_records) == (2, 4, 12)
     (aside,) = out.glob("_versions/files/*")
     assert aside.read_bytes() == first["data-00000.recordio"]
-    assert (result.old_versions, result.old_bytes) == (1, aside.stat().st_size + ledger)
+    held = aside.stat().st_size + ledger + (out / "_versions/00001.json").stat().st_size
+    assert (result.old_versions, result.old_bytes) == (1, held)
     assert (out / "data/data-00001.recordio").stat().st_ino == shared
     listed = [shard["path"] for shard in manifest_of(out)["shards"]]
     assert sorted(str(path.relative_to(out)) for path in out.rglob("*.recordio")) == listed

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from readers.base import Reader, Task
+from readers.datasets.versions import without_version
 from readers.registry import open_reader
 from trainer.compat.odps import is_odps_configured, table_url
 
@@ -78,7 +79,7 @@ TextDataReader = CSVDataReader
 
 def create_data_reader(data_origin: str, records_per_task: Any = None, **options: Any) -> Any:
     """Open a path or a URL or, when ODPS's variables are set, a table by its name."""
-    is_name = "://" not in data_origin and not os.path.exists(data_origin)
+    is_name = "://" not in data_origin and not os.path.exists(without_version(data_origin))
     if data_origin.startswith("odps://") or (is_name and is_odps_configured()):
         return ODPSDataReader(table=data_origin, **options)
     return CoveredReader(data_origin, columns=options.get("columns"), delimiter=options.get("sep"))

@@ -117,6 +117,7 @@ def recommit(
     """Make a kept version the newest again, unless the newest has the same files."""
     newest, kept = layout.read_manifest(output), version.kept_paths()
     if replace(version, number=newest.number, commit=newest.commit) == newest:
+        retention.prune(output, keep_days, check_lock, sync=True)
         return
     in_place = set(newest.kept_paths().values())
     sources = {path: path if at in in_place else at for path, at in kept.items()}
@@ -171,12 +172,12 @@ def _plan_version(
     changes = _FileChanges(
         *(links, new.to_bytes().decode(), sync),
         stale=sorted({*present, *flat} - ledgers - set(new.files())),
-        replaced=replaced and vars(replaced),
+        replaced=vars(replaced) if replaced else None,
         keep_days=keep_days,
     )
     owned.check_inside(output, changes.paths())
-    needed = [record_of(replaced.number), *replaced.files] if replaced else [layout.NAME]
-    ours = {*present, *flat, *retention.kept_files(log), *(record_of(one.number) for one in log)}
+    needed = replaced.files if replaced else [layout.NAME]
+    ours = {*present, *flat, *retention.kept_files(log)}
     owned.check_free(output, {*links, *needed} - ours)
     return changes
 
@@ -242,8 +243,7 @@ def dataset_files(output: str, options: ConvertOptions) -> list[str]:
     log = retention.read_log(output)
     if not options.flat:
         return files
-    kept = [*(record_of(one.number) for one in log), *retention.kept_files(log)]
-    return [layout.NAME, *files, *([*kept, retention.LOG] if log else [])]
+    return [layout.NAME, *files, *retention.kept_files(log), *[retention.LOG] * bool(log)]
 
 
 def is_pending(output: str) -> bool:

@@ -30,8 +30,8 @@ class ReplacedVersion:
     Attributes:
         time: When the version was replaced.
         days: How long it stays after that.
-        files: The size of each file that the next version didn't share, by the path where it is
-            kept.
+        files: The size of its manifest and of each file that the next version didn't share, by the
+            path where it is kept.
     """
 
     number: int
@@ -89,6 +89,7 @@ def describe_replaced(output: str, old: Manifest, new: Manifest) -> ReplacedVers
     leaving = [pair for pair in old.kept_paths().items() if pair[1] not in shared]
     sizes = map_ahead(size_of, [storage.join(output, path) for path, _ in leaving])
     files = {kept: size for (_, kept), size in zip(leaving, sizes, strict=True) if size is not None}
+    files[record_of(old.number)] = len(old.to_bytes())
     return ReplacedVersion(old.number, now(), DEFAULT_KEEP_DAYS, files)
 
 
