@@ -33,7 +33,7 @@ class ConvertResult:
         reasons: Why an update converted everything.
         changes: For an append or an update, how many inputs were `"added"`, `"changed"`,
             `"retried"`, `"removed"` or `"unchanged"`.
-        removed: The records that an update took out.
+        removed: The records that an update took out, or that an append replaced.
         read_as: What the source was taken for, such as `"files in 3 tars"`.
         unmatched: With `annotations`, how many files had no row, and how many rows no file.
         dry_run: True for a plan, which has no counts but `changes` and `removed`.

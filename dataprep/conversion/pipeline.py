@@ -10,6 +10,7 @@ from dataclasses import replace
 from dataprep.conversion.assembly import accounts, receipts
 from dataprep.conversion.assembly.checks import check_fruitful, check_records
 from dataprep.conversion.assembly.dataset import Outcome, commit_dataset
+from dataprep.conversion.assembly.replaced import remove_replaced
 from dataprep.conversion.decisions import decide
 from dataprep.conversion.decisions.decision import UpToDate
 from dataprep.conversion.decisions.repeats import find_repeat
@@ -57,6 +58,7 @@ def run_conversion(
             job = Job(request.options, staging.folder, request.hook, decision.listed.splits)
             runner = TaskRunner(job, staging, engine, request.progress)
             running.callback(runner.close)
+            runner.staging = remove_replaced(decision, runner)
             converted = decision.listed.convert(runner, decision.wanted)
 
         check_fruitful(converted, decision, runner)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from dataprep.history.ledger import PRESENT, REJECTED, Ledger, Page
+from dataprep.history.ledger import KNOWN, PRESENT, REJECTED, Ledger, Page
 from dataprep.history.matching import Match
 from dataprep.history.stamps import contexts_of, stamps_of
 from dataprep.history.units import unit_name
@@ -37,9 +37,18 @@ class ComparableFiles(Protocol):
     def digests(self, chosen: Mapping[str, np.ndarray]) -> array[int]:
         """Read the files in a mask for each unit, and return their digests."""
 
+    def smaller_digests(self, chosen: Mapping[str, np.ndarray]) -> list[list[int]]:
+        """Return the digests of each chosen sample less some files. Plain files give no list."""
+
 
 def _hashes(prefix: str, names: Iterable[str]) -> bytes:
     return array("Q", (xxh3_64_intdigest(encode_name(prefix + name)) for name in names)).tobytes()
+
+
+def _append_keys(names: list[str], root: str | None) -> dict[str, bytes]:
+    """Hash the names and the paths, without the "./" that `tar cf x.tar .` puts before a name."""
+    names = [name.removeprefix("./") for name in names]
+    return {"names": _hashes("", names), "paths": _hashes(f"{root}/", names)}
 
 
 def _mixed(
@@ -48,7 +57,7 @@ def _mixed(
     return names + values * _MIX[0] + contexts * _MIX[1]
 
 
-def _pair(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+def pair_keys(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     """Return for each new key the place of an equal old one that no other key got, or -1."""
     places = np.full(len(new), -1)
     if len(old):
@@ -73,25 +82,33 @@ class _FileColumns:
     def __getitem__(self, name: str) -> np.ndarray:
         return np.frombuffer(self._columns[name], np.uint64)
 
+    def is_in(self, other: _FileColumns, among: np.ndarray | slice, column: str) -> np.ndarray:
+        """Return a mask of the files that one `among` the others equals, in name and `column`."""
+        return np.logical_or.reduce(
+            [
+                np.isin(_mixed(self[key], self[column]), _mixed(other[key], other[column])[among])
+                for key in ("names", "paths")
+            ]
+        )
+
 
 def _listed(
-    source: ComparableFiles, prefixes: Callable[[str], dict[str, str]]
+    source: ComparableFiles, keys: Callable[[str, list[str]], dict[str, bytes]]
 ) -> tuple[_FileColumns, dict[str, int]]:
     """Return the source's files, and how many each unit has.
 
-    `prefixes(unit)` maps each column of hashed names to the text that goes before the names.
+    `keys(unit, names)` gives the columns of hashed names.
     """
     files, counts = _FileColumns(), {}
     for unit, items in source.items():
         counts[unit], rest = 0, iter(items)
         while some := list(itertools.islice(rest, _FILES_AT_ONCE)):
             counts[unit] += len(some)
-            names = [item.name for item in some]
             files.add(
                 len(some),
                 stamps=stamps_of(some, source.units[unit].archive),
                 contexts=contexts_of(some),
-                **{key: _hashes(prefix, names) for key, prefix in prefixes(unit).items()},
+                **keys(unit, [item.name for item in some]),
             )
     return files, counts
 
@@ -114,32 +131,49 @@ def _file_pages(ledgers: list[Ledger]) -> Iterator[tuple[Ledger, Page]]:
 
 
 def new_files(source: ComparableFiles, ledgers: list[Ledger]) -> Match:
-    """Find the files that no ledger has under the same name or path, with the same content."""
-    old = _FileColumns()
+    """Find the files that no ledger has under the same name or path, with the same content.
+
+    A sample that has an earlier one's files, and more, replaces that one.
+    """
+    old, pages = _FileColumns(), []
     for ledger, page in _file_pages(ledgers):
+        pages.append(page)
         columns = page.columns()
         for run, start, end in page.spans():
-            names, root = columns.names[start:end], ledger.entry(run.unit).root
-            old.add(end - start, names=_hashes("", names), paths=_hashes(f"{root}/", names))
-        present = np.asarray(columns.states) == PRESENT
-        old.add(0, stamps=columns.stamps, digests=columns.digests, present=present.astype("u8"))
-    new, counts = _listed(
-        source, lambda unit: {"names": "", "paths": f"{source.units[unit].root}/"}
-    )
-    present = old["present"].astype(bool)
+            old.add(0, **_append_keys(columns.names[start:end], ledger.entry(run.unit).root))
+        states = np.asarray(columns.states, np.uint64)
+        old.add(0, stamps=columns.stamps, digests=columns.digests, states=states)
+    new, counts = _listed(source, lambda unit, names: _append_keys(names, source.units[unit].root))
+    had, present = np.isin(old["states"], KNOWN), old["states"] == PRESENT
+    new.add(0, blank=np.zeros_like(new["stamps"]))
+    old.add(0, blank=np.zeros_like(old["stamps"]))
 
-    def is_known(new_values: np.ndarray, old_values: np.ndarray) -> np.ndarray:
-        return np.logical_or.reduce(
-            [
-                np.isin(_mixed(new[key], new_values), _mixed(old[key], old_values)[present])
-                for key in ("names", "paths")
-            ]
-        )
+    known = new.is_in(old, had, "stamps")
+    doubtful = ~known & new.is_in(old, had, "blank")
+    new.add(0, digests=_digests(source, doubtful, counts))
+    known |= doubtful & new.is_in(old, had, "digests")
 
-    known = is_known(new["stamps"], old["stamps"])
-    doubtful = ~known & is_known(np.zeros_like(new["stamps"]), np.zeros_like(old["stamps"]))
-    known |= doubtful & is_known(_digests(source, doubtful, counts), old["digests"])
-    return Match(_by_unit(~known, counts), changes=Counter(added=int((~known).sum())))
+    match, other = Match(), doubtful & ~known
+    if other.any() and (smaller := source.smaller_digests(_by_unit(other, counts))):
+        owners, parts = np.repeat(np.flatnonzero(other), [*map(len, smaller)]), _FileColumns()
+        digests = array("Q", itertools.chain(*smaller))
+        parts.add(0, names=new["names"][owners], paths=new["paths"][owners], digests=digests)
+        replaced = present & old.is_in(parts, slice(None), "digests")
+        # The other inputs of their batches are converted again too, if the source has them.
+        mates = [page.with_groups_of(own) for page, own in _by_page(pages, replaced)]
+        gone = np.concatenate(mates) & present
+        gone &= replaced | old.is_in(new, known, "stamps") | old.is_in(new, known, "digests")
+        known &= ~(new.is_in(old, gone, "stamps") | new.is_in(old, gone, "digests"))
+        match.gone = {id(page): own for page, own in _by_page(pages, gone) if own.any()}
+        match.replaced = {id(page): own for page, own in _by_page(pages, replaced)}
+        match.changes["changed"] = int(gone.sum())
+    match.wanted = _by_unit(~known, counts)
+    return match
+
+
+def _by_page(pages: list[Page], values: np.ndarray) -> Iterator[tuple[Page, np.ndarray]]:
+    ends = np.cumsum([page.inputs for page in pages], dtype=int)
+    return zip(pages, np.split(values, ends), strict=False)
 
 
 def changed_files(source: ComparableFiles, ledgers: list[Ledger], same: Collection[str]) -> Match:
@@ -157,14 +191,16 @@ def changed_files(source: ComparableFiles, ledgers: list[Ledger], same: Collecti
         old.add(page.inputs, stamps=columns.stamps, digests=columns.digests)
         old.add(page.inputs, contexts=columns.contexts)
         states += columns.states
-    new, counts = _listed(source, lambda u: {"names": f"{unit_name(u)}\0{source.context(u)}\0"})
+    new, counts = _listed(
+        source, lambda u, names: {"names": _hashes(f"{unit_name(u)}\0{source.context(u)}\0", names)}
+    )
     state = np.frombuffer(states, np.uint8)
     free = (state == PRESENT) & ~np.frombuffer(unlisted, bool)
     pairs = np.full(len(new["names"]), -1)
 
     def pair(chosen: np.ndarray, values: np.ndarray, column: str) -> None:
         numbers, places = np.flatnonzero(chosen), np.flatnonzero(free)
-        found = _pair(
+        found = pair_keys(
             _mixed(new["names"], values, new["contexts"])[numbers],
             _mixed(old["names"], old[column], old["contexts"])[places],
         )
@@ -183,8 +219,8 @@ def changed_files(source: ComparableFiles, ledgers: list[Ledger], same: Collecti
         match.gone[id(page)], match.stamps[id(page)] = gone, own
     free &= state == PRESENT
     wanted = np.append(free, True)[pairs]
-    changed = int((_pair(new["names"][wanted], old["names"][free]) >= 0).sum())
-    retried = int((_pair(new["names"][wanted], old["names"][state == REJECTED]) >= 0).sum())
+    changed = int((pair_keys(new["names"][wanted], old["names"][free]) >= 0).sum())
+    retried = int((pair_keys(new["names"][wanted], old["names"][state == REJECTED]) >= 0).sum())
     match.wanted = _by_unit(wanted, counts)
     match.changes.update(
         added=max(int(wanted.sum()) - changed - retried, 0),

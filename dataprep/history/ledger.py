@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cramjam
 from zlib_ng import zlib_ng
 
+from dataprep.history.contents import FileContent
 from readers.errors import CorruptDataError, check_version
 from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage
@@ -30,9 +31,11 @@ from readers.io import storage
 if TYPE_CHECKING:
     import numpy as np
 
-VERSION = 1
+VERSION = 2
 # An input's state. A removed one keeps its number, so that the others keep theirs.
-PRESENT, REJECTED, REMOVED = range(3)
+PRESENT, REJECTED, REMOVED, REPLACED = range(4)
+# An append leaves these out. A replaced input's records are now those of the input it grew into.
+KNOWN = (PRESENT, REPLACED)
 
 _START = struct.Struct("<16sI")
 _MAGIC = b"dataprep ledger\n"
@@ -59,6 +62,7 @@ class UnitEntry(NamedTuple):
     inputs: how many it has, or None if `--limit` hid the rest.
     known: how many of those an append left out, since the dataset had them.
     skipped: what its listing passed over, by reason.
+    content: the bytes of a table's file, if they were hashed.
     """
 
     stamp: str
@@ -67,6 +71,12 @@ class UnitEntry(NamedTuple):
     inputs: int | None
     known: int
     skipped: dict[str, int]
+    content: FileContent | None = None
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> UnitEntry:
+        entry = cls(*stored)
+        return entry._replace(content=entry.content and FileContent(*entry.content))
 
 
 @dataclass
@@ -191,12 +201,13 @@ class Page:
         return np.isin(group, group[inputs])
 
     def without(
-        self, gone: np.ndarray, stamps: np.ndarray | None = None
+        self, gone: np.ndarray, stamps: np.ndarray | None, replaced: np.ndarray | None
     ) -> tuple[Page, dict[str, np.ndarray]]:
         """Remove the inputs in the mask `gone`, and the rejected ones, which an update retries.
 
         Args:
             stamps: New stamps for the page's files.
+            replaced: A mask of the inputs among `gone` that an append must still know.
 
         Returns:
             The new page, and for each split a mask of the old page's records that stay.
@@ -206,8 +217,10 @@ class Page:
         columns = self.columns()
         states = np.asarray(columns.states)
         states[gone | (states == REJECTED)] = REMOVED
-        if columns.names:
-            columns.names = ["" if s else n for n, s in zip(columns.names, states, strict=True)]
+        if replaced is not None:
+            states[replaced] = REPLACED
+        pairs = zip(columns.names, states, strict=False)
+        columns.names = ["" if state == REMOVED else name for name, state in pairs]
         if stamps is not None:
             columns.stamps = array("Q", stamps.tobytes())
         kept, fruitful = {}, np.zeros(len(states), bool)
@@ -220,6 +233,8 @@ class Page:
             fruitful[np.asarray(first)[stays]] = True
             columns.groups[split] = [(int(before[at]), count, last) for at, count, last in groups]
             columns.first[split] = array("I", np.asarray(first)[stays].tobytes())
+            if hashes := columns.hashes[split]:
+                columns.hashes[split] = array("Q", np.asarray(hashes)[stays].tobytes())
         records = {split: len(first) for split, first in columns.first.items()}
         present = states == PRESENT
         converted = min(int((fruitful & present).sum()), sum(records.values()))
@@ -251,7 +266,7 @@ class Ledger:
         check_version(path, _START.unpack_from(data)[1], VERSION)
         frames = _frames(data[_START.size :])
         header = json.loads(_decompress(next(frames)))
-        header["units"] = {name: UnitEntry(*entry) for name, entry in header["units"].items()}
+        header["units"] = {name: UnitEntry.from_json(one) for name, one in header["units"].items()}
         pages = []
         schemas: dict[str, Any] = {}
         for pair in zip(frames, frames, strict=True):
@@ -270,6 +285,11 @@ class Ledger:
                 file.write(data)
                 crc = zlib_ng.crc32(data, crc)
         return crc
+
+    @property
+    def has_moved_records(self) -> bool:
+        """True if the pages find their records by hash, and not by position."""
+        return bool(self.recipe["options"]["shuffle"] or self.recipe["options"]["dedup"])
 
     def entry(self, unit: str) -> UnitEntry:
         """Return a unit's entry, or a blank one if an update removed it and left its runs."""

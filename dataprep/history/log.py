@@ -18,8 +18,16 @@ def content_digest(data: bytes | Mapping[str, object]) -> int:
     """Hash a file's bytes, or the files of a sample."""
     if not isinstance(data, Mapping):
         return xxh3_64_intdigest(data)
-    files = sorted((k, xxh3_64_intdigest(v)) for k, v in data.items() if isinstance(v, bytes))
-    return xxh3_64_intdigest(ascii(files).encode())
+    return sample_digest(hash_sample(data))
+
+
+def hash_sample(sample: Mapping[str, object]) -> list[tuple[str, int]]:
+    """Return the extension and the hash of each file of a sample."""
+    return sorted((k, xxh3_64_intdigest(v)) for k, v in sample.items() if isinstance(v, bytes))
+
+
+def sample_digest(files: Iterable[tuple[str, int]]) -> int:
+    return xxh3_64_intdigest(ascii(list(files)).encode())
 
 
 def record_hashes(records: list[bytes] | pa.Array) -> Iterable[int]:

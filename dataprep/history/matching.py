@@ -1,19 +1,28 @@
 """The outcome of looking for a source's inputs in a dataset's ledgers.
 
-`file_matching` and `row_matching` find inputs by their stamps where those agree, or else by their
-content. An update pairs each input with one entry of its own unit. An append only asks whether any
-conversion has had the input, wherever it lay then.
+An update pairs each input with one entry of its own unit, in `file_matching` and `row_matching`.
+An append only asks whether any conversion has had the input, wherever it lay then, in
+`file_matching` and `known_units`.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from dataprep.history.ledger import Page
+from dataprep.history.ledger import PRESENT, Ledger, Page
+from readers.errors import ChangedError
+
+
+class Amended(NamedTuple):
+    """A ledger less the inputs that go, and for each split a mask of its old records that stay."""
+
+    ledger: Ledger
+    stays: dict[str, np.ndarray]
 
 
 @dataclass
@@ -23,12 +32,14 @@ class Match:
     Attributes:
         wanted: For each unit that was listed, a mask of the inputs to convert.
         gone: By the `id` of a page, a mask of its inputs to remove.
+        replaced: The same for those among `gone` that grew into another input.
         stamps: By the `id` of a page, the stamps that its files have now.
         changes: How many inputs were "added", "changed", "retried" and "removed".
     """
 
     wanted: dict[str, np.ndarray] = field(default_factory=dict)
     gone: dict[int, np.ndarray] = field(default_factory=dict)
+    replaced: dict[int, np.ndarray] = field(default_factory=dict)
     stamps: dict[int, np.ndarray] = field(default_factory=dict)
     changes: Counter[str] = field(default_factory=Counter)
 
@@ -42,3 +53,29 @@ class Match:
         for page in pages:
             self.gone[id(page)] = np.ones(page.inputs, bool)
             self.changes["removed"] += page.present
+
+    def amend(self, ledger: Ledger) -> Amended:
+        """Take the inputs that are gone, and the rejected ones, out of a ledger's pages."""
+        pages, stays = [], defaultdict(list)
+        for page in ledger.pages:
+            key, kept = id(page), {s: np.ones(count, bool) for s, count in page.records.items()}
+            if key in self.gone or page.rejected:
+                gone = self.gone.get(key, np.zeros(page.inputs, bool))
+                _check_records_are_own(page, gone)
+                page, kept = page.without(gone, self.stamps.get(key), self.replaced.get(key))
+            pages.append(page)
+            for split, mask in kept.items():
+                stays[split].append(mask)
+        masks = {split: np.concatenate(some) for split, some in stays.items()}
+        return Amended(replace(ledger, pages=pages), masks)
+
+
+def _check_records_are_own(page: Page, gone: np.ndarray) -> None:
+    """Refuse to remove records that also came of inputs which won't be converted again."""
+    others = page.with_groups_of(gone) & ~gone
+    if others.any() and (np.asarray(page.columns().states)[others] == PRESENT).any():
+        raise ChangedError(
+            f"An input of {page.runs[0].unit} has grown, and the hook made its records together "
+            "with those of inputs that this source lacks. Name all the dataset's sources, with "
+            "--update."
+        )

@@ -22,6 +22,8 @@ from readers.errors import DataprepError
 from readers.io import storage
 from readers.redaction import conceal, find_salt, is_public, new_salt, salted_digest, shown_source
 
+# Goes up with each release that makes other records of the same inputs and options.
+_READING = 2
 _MOST_LISTED = 100
 _NAMED = "named:"
 # These say how to reach the source, or which of its units to read, but not how to read them.
@@ -31,8 +33,6 @@ _FREE_READER_OPTIONS = (
 )
 # These hold names that the dataset shows in any case. Other reader options may hold secrets.
 _SHOWN_READER_OPTIONS = ("reader", "columns", "annotations")
-# The options that change a record. The others only choose and arrange records.
-_RECORD_OPTIONS = ("exact", "raw_arrays")
 
 
 class Recipe:
@@ -55,6 +55,7 @@ class Recipe:
         reading = {k: v for k, v in sorted(opening.items()) if k not in _FREE_READER_OPTIONS}
         parameters = options.hook_params
         stored: dict[str, Any] = {
+            "reading": _READING,
             "hook": hook and hook.digest(),
             "parameters": _parameters_digest(parameters) if parameters else None,
             "reader": digest(list(reading.items())),
@@ -125,20 +126,20 @@ class Recipe:
         }
 
 
-def differences(
-    earlier: Mapping[str, Any], now: Mapping[str, Any], *, records_only: bool = False
-) -> list[str]:
-    """Describe how two stored recipes differ, or only how their records would."""
+def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Describe how two stored recipes differ."""
+    if earlier.get("reading") != now["reading"]:
+        return ["it was converted by a release of dataprep that read some inputs differently"]
     words = {
         "hook": "the hook changed",
         "parameters": "the hook's parameters changed",
         "reader": "the reader or its options changed",
     }
-    found = [text for key, text in words.items() if not _is_same(earlier.get(key), now.get(key))]
+    found = [text for key, text in words.items() if earlier[key] != now[key]]
     return found + [
         f"the option {name} changed from {earlier['options'].get(name)!r:.80} to {value!r:.80}"
         for name, value in now["options"].items()
-        if earlier["options"].get(name) != value and (name in _RECORD_OPTIONS or not records_only)
+        if earlier["options"].get(name) != value
     ]
 
 
@@ -190,12 +191,6 @@ def _salt_of(output: str) -> str:
         if salt is None and manifest.has_manifest(output):
             salt = find_salt(str(manifest.read_manifest(output).conversions))
     return salt or new_salt()
-
-
-def _is_same(earlier: str | None, now: str | None) -> bool:
-    """Compare two digests, of which the earlier may have been stored without a salt."""
-    salt = find_salt(now or "")
-    return earlier == now or bool(earlier and salt and salted_digest(earlier, salt) == now)
 
 
 def _version() -> str:

@@ -16,6 +16,7 @@ from readers.base import Task, Unit
 
 class ComparableRows(Protocol):
     units: Mapping[str, Unit]
+    is_in_files: bool
 
     def spans(self) -> dict[str, tuple[int, int]]:
         """Return the first row's number and the row count of each listed unit."""
@@ -27,7 +28,7 @@ class ComparableRows(Protocol):
         """Read these ranges, and return their digests, perhaps among others."""
 
 
-class _StoredRows(NamedTuple):
+class StoredRows(NamedTuple):
     """A run of a ledger, whose inputs are `start` up to `end` in its page."""
 
     page: Page
@@ -47,8 +48,21 @@ class _StoredRows(NamedTuple):
             return np.full(self.run.inputs, PRESENT, np.uint8)
         return np.frombuffer(states, np.uint8)[self.start : self.end]
 
+    def fits(self, span: tuple[int, int]) -> bool:
+        first, count = span
+        return first <= self.first and self.first + self.run.inputs <= first + count
 
-def _versions(ledgers: list[Ledger]) -> dict[str, list[tuple[Ledger, list[_StoredRows]]]]:
+    def window(self, mask: np.ndarray, first: int) -> np.ndarray:
+        """Return the run's part of a shard's mask, which starts at row `first`."""
+        return mask[max(self.first - first, 0) : max(self.first - first + self.run.inputs, 0)]
+
+    def mask_in(self, masks: dict[int, np.ndarray]) -> np.ndarray:
+        """Return the run's part of its page's mask in `masks`, which is added if it is missing."""
+        mask = masks.setdefault(id(self.page), np.zeros(self.page.inputs, bool))
+        return mask[self.start : self.end]
+
+
+def runs_by_unit(ledgers: list[Ledger]) -> dict[str, list[tuple[Ledger, list[StoredRows]]]]:
     """Return, for each unit's name, its runs in each ledger that has some."""
     found = defaultdict(list)
     for ledger in ledgers:
@@ -56,15 +70,10 @@ def _versions(ledgers: list[Ledger]) -> dict[str, list[tuple[Ledger, list[_Store
         for page in ledger.pages:
             for run, start, end in page.spans():
                 if run.start is not None:
-                    runs[run.unit].append(_StoredRows(page, run, start, end))
+                    runs[run.unit].append(StoredRows(page, run, start, end))
         for unit, rows in runs.items():
             found[unit].append((ledger, rows))
     return found
-
-
-def _fits(rows: _StoredRows, span: tuple[int, int]) -> bool:
-    first, count = span
-    return first <= rows.first and rows.first + rows.run.inputs <= first + count
 
 
 def _is_stamped(source: ComparableRows, shard: str, ledger: Ledger) -> bool:
@@ -72,55 +81,15 @@ def _is_stamped(source: ComparableRows, shard: str, ledger: Ledger) -> bool:
     return bool(stamp) and stamp == source.units[shard].stamp
 
 
-def _window(mask: np.ndarray, rows: _StoredRows, first: int) -> np.ndarray:
-    """Return the part of a shard's mask that a run covers. The mask starts at row `first`."""
-    return mask[max(rows.first - first, 0) : max(rows.first - first + rows.run.inputs, 0)]
-
-
-def _all_wanted(spans: dict[str, tuple[int, int]], changeable: Collection[str]) -> Match:
+def all_wanted(spans: dict[str, tuple[int, int]], changeable: Collection[str]) -> Match:
     """Want every row. Only the masks of the `changeable` shards take memory."""
     masks = {shard: np.broadcast_to(True, count) for shard, (_, count) in spans.items()}
     return Match(masks | {shard: masks[shard].copy() for shard in changeable})
 
 
-def new_rows(source: ComparableRows, ledgers: list[Ledger]) -> Match:
-    """Find the rows of each shard that follow any earlier unit which it repeats or begins with.
-
-    A unit counts only if all of it is there again, since single rows may well be equal by chance.
-    """
-    versions, spans = _versions(ledgers), source.spans()
-    by_size = defaultdict(set)
-    for ledger in ledgers:
-        for unit, entry in ledger.units.items():
-            by_size[entry.inputs].add(unit)
-    same, doubtful = [], []
-    for shard, span in spans.items():
-        for unit in sorted({unit_name(shard), *by_size[span[1]]}):
-            for ledger, runs in versions.get(unit, ()):
-                runs = [rows for rows in runs if (rows.states() == PRESENT).any()]
-                if unit == unit_name(shard) and _is_stamped(source, shard, ledger):
-                    same.append((shard, runs))
-                elif all(_fits(rows, span) for rows in runs):
-                    doubtful.append((shard, runs))
-    for most in (1, None):  # Most differ in their first run already.
-        digests = source.digests(r.task(shard) for shard, runs in doubtful for r in runs[:most])
-        doubtful = [
-            (shard, runs)
-            for shard, runs in doubtful
-            if all(digests[rows.task(shard)] == rows.run.digest for rows in runs[:most])
-        ]
-    match = _all_wanted(spans, {shard for shard, _ in [*same, *doubtful]})
-    for shard, runs in [*same, *doubtful]:
-        for rows in runs:
-            window = _window(match.wanted[shard], rows, spans[shard][0])
-            window &= rows.states()[: len(window)] != PRESENT
-    match.changes["added"] = match.inputs
-    return match
-
-
 def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection[str]) -> Match:
     """Keep each run whose rows are still there. The units in `same` weren't planned."""
-    versions, spans = _versions(ledgers), source.spans()
+    versions, spans = runs_by_unit(ledgers), source.spans()
     shards = {unit_name(shard): shard for shard in spans}
     held, doubtful, lost = [], [], []
     for unit in versions.keys() - same:
@@ -129,7 +98,7 @@ def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection
             for rows in runs:
                 if (
                     shard is None
-                    or not _fits(rows, spans[shard])
+                    or not rows.fits(spans[shard])
                     or ledger.entry(unit).context != source.context(shard)
                 ):
                     lost.append(rows)
@@ -142,11 +111,11 @@ def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection
         is_same = digests[rows.task(shards[rows.run.unit])] == rows.run.digest
         (held if is_same else lost).append(rows)
 
-    match = _all_wanted(spans, {shards[rows.run.unit] for rows in held})
+    match = all_wanted(spans, {shards[rows.run.unit] for rows in held})
 
-    def window(rows: _StoredRows) -> np.ndarray:
+    def window(rows: StoredRows) -> np.ndarray:
         shard = shards.get(rows.run.unit)
-        return _window(match.wanted[shard], rows, spans[shard][0]) if shard else np.ones(0, bool)
+        return rows.window(match.wanted[shard], spans[shard][0]) if shard else np.ones(0, bool)
 
     for rows in held:
         present = rows.states() == PRESENT
@@ -155,9 +124,7 @@ def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection
         else:
             window(rows)[present] = False
     for rows in lost:
-        present = rows.states() == PRESENT
-        gone = match.gone.setdefault(id(rows.page), np.zeros(rows.page.inputs, bool))
-        gone[rows.start : rows.end] = present
+        rows.mask_in(match.gone)[:] = rows.states() == PRESENT
     _count_row_changes(match, held, lost, window)
     for rows in held:  # A batch's records go together, so its other rows are wanted again too.
         if rows.page.grouped and id(rows.page) in match.gone:
@@ -172,9 +139,9 @@ def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection
 
 def _count_row_changes(
     match: Match,
-    held: list[_StoredRows],
-    lost: list[_StoredRows],
-    window: Callable[[_StoredRows], np.ndarray],
+    held: list[StoredRows],
+    lost: list[StoredRows],
+    window: Callable[[StoredRows], np.ndarray],
 ) -> None:
     changes = match.changes
     for rows in lost:

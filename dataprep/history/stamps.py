@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import cast
 
 import xxhash
 
-from dataprep.history.log import content_digest
+from dataprep.history.log import content_digest, hash_sample, sample_digest
 from readers.errors import UnreadableFileError
 from readers.inventory.listing import Member
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
+
+# All the ways to leave files out of a sample of ten. A larger one gets those that lack the fewest.
+_MOST_SMALLER_SAMPLES = 1024
 
 
 def stamps_of(items: Sequence[Item], archive: int) -> array[int]:
@@ -49,3 +53,17 @@ def file_digests(stores: object, items: Iterable[Item]) -> array[int]:
             except UnreadableFileError:
                 digests.append(0)
     return digests
+
+
+def smaller_sample_digests(stores: object, items: Iterable[Item]) -> list[list[int]]:
+    """Return, for each sample, the digests that it would have with only some of its files."""
+    found: list[list[int]] = []
+    with contextlib.closing(Loader()) as loader:
+        for item in items:
+            files = []
+            with contextlib.suppress(UnreadableFileError):
+                files = hash_sample(loader.load_sample(cast("Sample", item)))
+            counts = range(len(files) - 1, 0, -1)
+            smaller = itertools.chain(*(itertools.combinations(files, count) for count in counts))
+            found.append([*map(sample_digest, itertools.islice(smaller, _MOST_SMALLER_SAMPLES))])
+    return found

@@ -69,7 +69,7 @@ def _describe(result: ConvertResult) -> str:
         f"Wrote {counted(result.records, 'record')} in {shards} ({size}) to {result.output}",
         *(f"  {name}: {counted(records, 'record')}" for name, records in result.splits.items()),
     ]
-    if result.action == "update":
+    if result.action == "update" or result.removed:
         lines += [f"Removed {counted(result.removed, 'record')}", _changes(result)]
     if result.read_as:
         lines.append(f"The source was read as {result.read_as}.")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dataprep.conversion.assembly import accounts
 from dataprep.conversion.assembly.checks import RecordTypes
-from dataprep.conversion.assembly.kept import count_kept, rewrite_kept_shards
+from dataprep.conversion.assembly.kept import count_kept, rewrite_shards
 from dataprep.conversion.assembly.receipts import make_receipt
 from dataprep.conversion.assembly.tidying import pack_small_shards
 from dataprep.conversion.decisions.decision import Decision
@@ -62,11 +62,13 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
         runner.staging.base,
         decision.kept,
     )
-    old = rewrite_kept_shards(kept, runner) if kept else base.shards if base else []
+    old = base.shards if base else []
+    if kept:
+        old = rewrite_shards(kept.manifest.shards, kept.removals, runner)
     new = [part.shard.under(staging.inside) for part in converted.parts]
     splits = list(filter(None, runner.job.order_splits(old + new if kept else new)))
 
-    shards, earlier = old + new, kept.manifest if kept else base
+    shards, earlier = old + new, staging.existing if kept or base else None
     if earlier and decision.action != "nothing":
         shards = pack_small_shards(shards, earlier, runner)
 
@@ -149,7 +151,7 @@ def _unit_entries(outcome: Outcome) -> Iterator[tuple[str, UnitEntry]]:
             inputs = None if outcome.request.options.limit else counts[name]
             known, passed = decision.count_known(name), dict(skipped.get(name, {}))
             entry = UnitEntry(unit.stamp, listed.context(name), unit.root, inputs, known, passed)
-            yield unit_name(name), entry
+            yield unit_name(name), entry._replace(content=listed.content(name))
         elif decision.kept and name in decision.unread:
             yield unit_name(name), decision.unread[name]
 

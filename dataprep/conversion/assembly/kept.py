@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from dataprep.conversion.decisions.decision import Decision, Kept
+from dataprep.conversion.decisions.decision import Decision
 from dataprep.conversion.job import Job, Tally, TaskResult
 from dataprep.conversion.parts import PartWriter
 from dataprep.conversion.runner import TaskRunner
@@ -34,11 +34,13 @@ def count_kept(decision: Decision) -> Tally:
     return tally
 
 
-def rewrite_kept_shards(kept: Kept, runner: TaskRunner) -> list[Shard]:
+def rewrite_shards(
+    shards: list[Shard], removals: dict[str, np.ndarray], runner: TaskRunner
+) -> list[Shard]:
     """Return the dataset's shards, with those that lose records written again in staging."""
-    staging, shards = runner.staging, kept.manifest.shards
-    touched = [shard for shard in shards if shard.path in kept.removals]
-    tasks = [_Removal(staging.output, shard, kept.removals[shard.path]) for shard in touched]
+    staging = runner.staging
+    touched = [shard for shard in shards if shard.path in removals]
+    tasks = [_Removal(staging.output, shard, removals[shard.path]) for shard in touched]
     tasks = [task for task in tasks if len(task.records) < task.inputs]
     results = runner.run_stage("Removing", tasks, sum(task.inputs for task in tasks))
     new: dict[str, list[Shard]] = {shard.path: [] for shard in touched}

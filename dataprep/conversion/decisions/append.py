@@ -1,64 +1,50 @@
-"""`--append`: leaves out the inputs that an earlier conversion added."""
+"""`--append`: leaves out the inputs that the dataset has had, and replaces those that grew."""
 
 from __future__ import annotations
-
-import logging
 
 from dataprep.conversion.decisions.decision import Decision, UpToDate, find_same_stamps
 from dataprep.conversion.request import Request
 from dataprep.conversion.sources.base import Source, Workspace
 from dataprep.history.ledger import Ledger
-from dataprep.history.recipe import differences
-from dataprep.runtime.engines import Engine
 from readers.datasets.manifest import Manifest
-from readers.wording import counted
+from readers.errors import ChangedError
 
 
 def decide_append(
     request: Request, source: Source, base: Manifest, workspace: Workspace
 ) -> Decision | UpToDate:
-    ledgers = [Ledger.read(request.output, one) for one in base.conversions if "ledger" in one]
-    alike = _with_the_same_recipe(request, ledgers, workspace.engine)
+    ledgers = {
+        number: Ledger.read(request.output, entry)
+        for number, entry in enumerate(base.conversions)
+        if "ledger" in entry
+    }
     same = {
         unit: entry
-        for unit, entry, present in find_same_stamps(source, ledgers)
+        for unit, entry, present in find_same_stamps(source, [*ledgers.values()])
         if present + entry.known == entry.inputs
     }
-    can_skip = len(alike) == len(ledgers) and not request.options.limit
-    listed = source.list_inputs(
-        workspace, base.class_names or (), (lambda *_: same) if can_skip else None
-    )
-    match, is_second_pass = listed.find_new(ledgers), False
-    if len(alike) < len(ledgers):
-        own = listed.find_new(alike)
-        if not match.inputs:
-            match, is_second_pass = own, True
-        elif others := own.inputs - match.inputs:
-            logging.getLogger("dataprep").warning(
-                "%s converted with another hook or other options, and will stay as they are. "
-                "--update would convert them again.",
-                counted(others, "input was", "inputs were"),
-            )
+    choose_unread = None if request.options.limit else lambda *_: same
+    listed = source.list_inputs(workspace, base.class_names or (), choose_unread)
     unread = {unit: same[unit] for unit in listed.unread}
+    match = listed.find_new([*ledgers.values()], unread)
     unchanged = sum(map(len, match.wanted.values())) - match.inputs
     unchanged += sum(entry.inputs or 0 for entry in unread.values())
-    changes = {"added": match.inputs, "unchanged": unchanged}
+    changes = {"added": max(match.inputs - match.changes["changed"], 0), "unchanged": unchanged}
     if unchanged and not match.inputs:
         return UpToDate(listed, changes=changes, unread=unread)
+    if match.gone and request.options.limit:
+        raise ChangedError(
+            f"An input has grown, and --limit would replace its records in {request.output} by "
+            "only some. Leave --limit out."
+        )
+    amended = {
+        number: match.amend(ledger)
+        for number, ledger in ledgers.items()
+        if any(id(page) in match.gone for page in ledger.pages)
+    }
     return Decision(
         *(listed, "append", match.wanted),
-        changes=changes,
+        changes=changes | +match.changes,
         unread=unread,
-        is_second_pass=is_second_pass,
+        amended=amended,
     )
-
-
-def _with_the_same_recipe(request: Request, ledgers: list[Ledger], engine: Engine) -> list[Ledger]:
-    """Return the ledgers whose hook would make the same records as this job's does."""
-    recipe, holds = request.recipe, {}
-    alike = [
-        one for one in ledgers if not differences(one.recipe, recipe.stored, records_only=True)
-    ]
-    for used in {tuple(one.used.items()) for one in alike}:
-        holds[used] = not recipe.usage_differences(dict(used), engine)
-    return [one for one in alike if holds[tuple(one.used.items())]]

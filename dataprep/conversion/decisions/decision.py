@@ -17,6 +17,8 @@ from readers.wording import counted
 if TYPE_CHECKING:
     import numpy as np
 
+    from dataprep.history.matching import Amended
+
 _log = logging.getLogger("dataprep")
 
 
@@ -80,7 +82,7 @@ class Decision(SourceChanges):
         wanted: The inputs to convert.
         reasons: Why an update converts everything.
         kept: For an update, what stays of the dataset.
-        is_second_pass: True if an append gives inputs that the dataset has to another hook.
+        amended: For an append, the conversions whose inputs grew, by their numbers.
     """
 
     listed: ListedSource
@@ -88,12 +90,14 @@ class Decision(SourceChanges):
     wanted: Masks = None
     reasons: list[str] = field(default_factory=list)
     kept: Kept | None = None
-    is_second_pass: bool = False
+    amended: dict[int, Amended] = field(default_factory=dict)
 
     @property
     def removed(self) -> int:
-        """The number of records that leave the dataset in an update."""
-        return sum(map(len, self.kept.removals.values())) if self.kept else 0
+        """The number of records that leave the dataset in an update or an append."""
+        masks = (mask for one in self.amended.values() for mask in one.stays.values())
+        replaced = sum(len(mask) - int(mask.sum()) for mask in masks)
+        return sum(map(len, self.kept.removals.values())) if self.kept else replaced
 
     def count_known(self, unit: str) -> int:
         """Count the inputs of a listed unit that an append leaves out."""

@@ -1,13 +1,12 @@
 """Tells, once an append has run its tasks, whether it only repeats what the dataset has.
 
-The records themselves are compared where the inputs can't tell: for a DataFrame, for a conversion
-that kept no ledger, and for inputs that a changed hook has had before.
+The records themselves are compared where the inputs can't tell: for a DataFrame, and for a
+conversion that kept no ledger.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,13 +14,11 @@ from dataprep.conversion.decisions.decision import Decision
 from dataprep.conversion.job import Converted, Job
 from dataprep.conversion.parts import open_shard
 from dataprep.conversion.publishing.appending import read_rejections
-from dataprep.conversion.publishing.staging import FutileError
 from dataprep.conversion.request import Request
 from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import Source
 from dataprep.history.log import record_hashes
-from readers.datasets.manifest import Shard, ShardSlice
-from readers.wording import counted
+from readers.datasets.manifest import ShardSlice
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,25 +37,17 @@ def find_repeat(
     """Compare what an append converted with its dataset. No other job is a repeat."""
     if (base := runner.staging.base) is None:
         return Repeat(False)
-    output, parts = request.output, [part.shard for part in converted.parts]
+    output, parts = request.output, [(p.shard, 0, p.shard.records) for p in converted.parts]
     if decision.unchanged and len(converted.rejected) == converted.inputs:
         listed = {tuple(entry.items()) for entry in read_rejections(output, base)}
         if all(tuple(entry.items()) in listed for entry in converted.rejected):
             return Repeat(True)
-    if request.options.dedup or not (records := _count(parts)):
+    if request.options.dedup or not (records := sum(count for _, _, count in parts)):
         return Repeat(False)
-    if decision.is_second_pass and (stored := _count_stored(runner, parts, base.shards)):
-        if stored < records:
-            raise FutileError(
-                f"{output} has had these inputs with another hook or other options, and "
-                f"{stored:,} of the {counted(records, 'record')} would be repeated. "
-                "Give --update to replace the old records, or name only new inputs."
-            )
-        return Repeat(True)
     digest = None
     for entry, slices in zip(base.conversions, base.slices_by_conversion(), strict=True):
         if records == entry["records"] and not (source.is_repeatable and "ledger" in entry):
-            digest = digest or _digest(runner, runner.job.folder, _whole(parts))
+            digest = digest or _digest(runner, runner.job.folder, parts)
             # The manifest keeps each digest, so that none is taken twice.
             entry["digest"] = entry.get("digest") or _digest(runner, output, slices)
             if entry["digest"] == digest and request.allow_repeat:
@@ -70,35 +59,17 @@ def find_repeat(
     return Repeat(False, digest)
 
 
-def _count(shards: list[Shard]) -> int:
-    return sum(shard.records for shard in shards)
-
-
-def _count_stored(runner: TaskRunner, parts: list[Shard], shards: list[Shard]) -> int:
-    """Count the records in the job's `parts` that the dataset's `shards` have too."""
-    import numpy as np
-
-    hashes = np.concatenate(list(_hash_shards(runner, runner.job.folder, _whole(parts))))
-    new, counts = np.unique(hashes, return_counts=True)
-    is_stored = np.zeros(len(new), bool)
-    for old in _hash_shards(runner, runner.staging.output, _whole(shards)):
-        places = new.searchsorted(old) % len(new)
-        is_stored[places[new[places] == old]] = True
-    return int(counts[is_stored].sum())
-
-
-def _whole(shards: list[Shard]) -> list[ShardSlice]:
-    return [(shard, 0, shard.records) for shard in shards]
-
-
 def _digest(runner: TaskRunner, folder: str, shards: list[ShardSlice]) -> str:
     """Return a digest of the records that doesn't depend on their order."""
-    return f"{sum(int(one.sum()) for one in _hash_shards(runner, folder, shards)) % 2**64:016x}"
+    return f"{sum(int(one.sum()) for one in hash_slices(runner, folder, shards)) % 2**64:016x}"
 
 
-def _hash_shards(runner: TaskRunner, folder: str, shards: list[ShardSlice]) -> Iterator[np.ndarray]:
-    where = replace(runner.job, folder=folder, hook=None)
-    return (hashes for _, hashes in runner.engine.run(_hash_shard, where, shards))
+def hash_slices(runner: TaskRunner, folder: str, shards: list[ShardSlice]) -> list[np.ndarray]:
+    """Return the hashes of the records in each slice of the shards in `folder`."""
+    found = dict(
+        runner.engine.run(_hash_shard, replace(runner.job, folder=folder, hook=None), shards)
+    )
+    return [found[number] for number in range(len(shards))]
 
 
 def _hash_shard(job: Job, cut: ShardSlice) -> np.ndarray:

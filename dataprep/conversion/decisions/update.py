@@ -30,8 +30,10 @@ def decide_update(
     request: Request, source: Source, manifest: Manifest, workspace: Workspace
 ) -> Decision | UpToDate:
     ledgers, reasons = _read_reusable_ledgers(request, source, manifest, workspace.engine)
+    # Models were trained on these numbers, so even a class that is gone keeps its own.
+    known = max((one.classes or [] for one in ledgers), key=len, default=manifest.class_names or [])
     if reasons:
-        return Decision(source.list_inputs(workspace), "overwrite", reasons=reasons)
+        return Decision(source.list_inputs(workspace, known), "overwrite", reasons=reasons)
     mentions = Counter(name for ledger in ledgers for name in ledger.units)
     same = {
         unit: entry
@@ -50,9 +52,9 @@ def decide_update(
             return set()
         return {unit for unit, entry in same.items() if entry.context == context(unit)}
 
-    listed = source.list_inputs(workspace, (), choose_unread)
+    listed = source.list_inputs(workspace, known, choose_unread)
     if not _numbers_hold(ledgers, listed.class_names):
-        return Decision(listed, "overwrite", reasons=["the classes are numbered differently now"])
+        return Decision(listed, "overwrite", reasons=["the source has other classes now"])
     match = listed.find_changed(ledgers)
     kept, unread = _keep(manifest, ledgers, match), {unit: same[unit] for unit in listed.unread}
     changes = {**match.changes, "unchanged": sum(page.present for page in kept.pages)}
@@ -133,17 +135,13 @@ def _keep(manifest: Manifest, ledgers: list[Ledger], match: Match) -> Kept:
     """Take the inputs that are gone out of the pages, and find their records in the shards."""
     import numpy as np
 
-    pages, starts, removed = [], Counter[str](), defaultdict(list)
-    for old in (page for ledger in ledgers for page in ledger.pages):
-        page, gone = old, match.gone.get(id(old))
-        if gone is not None or page.rejected:
-            gone = np.zeros(page.inputs, bool) if gone is None else gone
-            page, stays = old.without(gone, match.stamps.get(id(old)))
-            for split, mask in stays.items():
-                removed[split].append(np.flatnonzero(~mask) + starts[split])
-        starts.update(old.records)
-        pages += [page] if page.present or any(page.records.values()) else []
-    removals = _by_shard(manifest, {split: np.concatenate(one) for split, one in removed.items()})
+    amended, stays = [match.amend(ledger) for ledger in ledgers], defaultdict(list)
+    for split, mask in (pair for one in amended for pair in one.stays.items()):
+        stays[split].append(mask)
+    removed = {split: np.flatnonzero(~np.concatenate(masks)) for split, masks in stays.items()}
+    pages = [page for one in amended for page in one.ledger.pages]
+    pages = [page for page in pages if page.present or any(page.records.values())]
+    removals = _by_shard(manifest, removed)
     return Kept(manifest, pages, removals, _all_used(ledgers), ledgers[-1].classes)
 
 

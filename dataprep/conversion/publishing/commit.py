@@ -211,9 +211,12 @@ def _with_final_paths(
             path=name if options.flat else f"{folder}/{name}", index_path=index_path
         )
 
-    *earlier, last = staged.conversions
-    if "ledger" in last:
-        last = last | {"ledger": f"{LEDGERS}/{len(earlier):05}-{last['ledger_crc32']:08x}"}
+    conversions = [
+        entry | {"ledger": f"{LEDGERS}/{number:05}-{entry['ledger_crc32']:08x}"}
+        if entry.get("ledger", "").startswith(f"{STAGING}/")
+        else entry
+        for number, entry in enumerate(staged.conversions)
+    ]
     rejected_crc32 = old.rejected_crc32 if old and staged.rejected else None
     if staged.rejected and staged.rejected != REJECTED:
         rejected_crc32 = zlib_ng.crc32(storage.read_bytes(storage.join(output, staged.rejected)))
@@ -222,7 +225,7 @@ def _with_final_paths(
         rejected_crc32=rejected_crc32,
         shards=list(map(placed, staged.shards)),
         rejected=staged.rejected and REJECTED,
-        conversions=[*earlier, last],
+        conversions=conversions,
     )
 
 

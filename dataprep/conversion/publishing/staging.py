@@ -53,7 +53,7 @@ class Staging:
     """A job's place in its output.
 
     existing: the dataset that is there.
-    base: the same, if the job appends to it.
+    base: what stays of that dataset, if the job appends to it.
     finished: the tasks that earlier runs of the job finished, by their names.
     check_lock: raises if another job has taken the output over.
     """

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from dataprep.conversion.job import Converted
 from dataprep.conversion.runner import TaskRunner
-from dataprep.history.ledger import Ledger
+from dataprep.history.contents import FileContent
+from dataprep.history.ledger import Ledger, UnitEntry
 from dataprep.runtime.engines import Engine
 from readers.base import Unit
 from readers.schema import Schema
@@ -110,6 +111,10 @@ class ListedSource(ABC):
         """Return text that changes with whatever decides a unit's records beside its inputs."""
         return ""
 
+    def content(self, unit: str) -> FileContent | None:
+        """Return the hashed bytes of a listed unit, if it is a table's file. Call this last."""
+        return None
+
     def table_schema(self) -> pa.Schema | None:
         """Return the columns that the source declares, if it is a table."""
         return None
@@ -118,7 +123,7 @@ class ListedSource(ABC):
         """Return the features that the dataset gets if no record comes."""
         return None
 
-    def find_new(self, ledgers: list[Ledger]) -> Match:
+    def find_new(self, ledgers: list[Ledger], unread: Mapping[str, UnitEntry]) -> Match:
         """Find the inputs that no ledger has. Only a repeatable source is asked."""
         raise NotImplementedError
 

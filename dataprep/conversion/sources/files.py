@@ -9,7 +9,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from dataprep.conversion import planning
 from dataprep.conversion.job import Converted, ConvertTask
@@ -20,8 +20,8 @@ from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import ReaderSource
 from dataprep.conversion.tasks.classes import merge_classes
 from dataprep.conversion.tasks.files import FileFeed, TaskFiles, UnitShare
-from dataprep.history.ledger import Ledger
-from dataprep.history.stamps import file_digests
+from dataprep.history.ledger import Ledger, UnitEntry
+from dataprep.history.stamps import file_digests, smaller_sample_digests
 from dataprep.history.units import unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from dataprep.history.matching import Match
+
+T = TypeVar("T")
 
 
 class FileSource(ReaderSource[FileReader]):
@@ -105,6 +107,7 @@ class ListedFiles(PlannedSource):
         if catalog:
             self.splits, self.unmatched = tuple(catalog.splits), catalog.unmatched
         if catalog and has_labels and (catalog.class_names or not reader.group_by_key):
+            known_classes = known_classes if catalog.class_names or options.append else ()
             known, fixed = options.classes or known_classes, options.classes is not None
             self.class_names = merge_classes(catalog.class_names, known, fixed=fixed) or None
         named_folders = frozenset(
@@ -245,14 +248,25 @@ class ListedFiles(PlannedSource):
         self._listed(None)
 
     def digests(self, chosen: Mapping[str, np.ndarray]) -> array[int]:
-        """Read the files in a mask for each unit on the workers, and return their digests."""
+        return array("Q", self._read_each(file_digests, chosen))
+
+    def smaller_digests(self, chosen: Mapping[str, np.ndarray]) -> list[list[int]]:
+        are_samples = self._reader.group_by_key
+        return list(self._read_each(smaller_sample_digests, chosen)) if are_samples else []
+
+    def _read_each(
+        self,
+        read: Callable[[object, Sequence[Item]], Sequence[T]],
+        chosen: Mapping[str, np.ndarray],
+    ) -> Iterator[T]:
+        """Run `read` on the workers, and yield its value for each file in the units' masks."""
         tasks = (files.items for files in self._cut(chosen, 1))
         found, total = {}, sum(int(mask.sum()) for mask in chosen.values())
         done = 0
-        for number, digests in self._engine.run(file_digests, access.live(), tasks):
-            found[number], done = digests, done + len(digests)
+        for number, values in self._engine.run(read, access.live(), tasks):
+            found[number], done = values, done + len(values)
             self.request.progress(Progress("Comparing", done, total, "inputs"))
-        return array("Q", b"".join(found[number] for number in sorted(found)))
+        return itertools.chain.from_iterable(found[number] for number in sorted(found))
 
     def tasks(self, wanted: Masks) -> Iterator[ConvertTask[TaskFiles]]:
         granule = planning.granule(self.request.hook, self._inputs, self.request.options)
@@ -271,7 +285,7 @@ class ListedFiles(PlannedSource):
             )
         return converted
 
-    def find_new(self, ledgers: list[Ledger]) -> Match:
+    def find_new(self, ledgers: list[Ledger], unread: Mapping[str, UnitEntry]) -> Match:
         from dataprep.history.file_matching import new_files
 
         return new_files(self, ledgers)

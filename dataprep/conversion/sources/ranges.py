@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from dataprep.conversion import planning
-from dataprep.conversion.job import ConvertTask
+from dataprep.conversion.job import Converted, ConvertTask
+from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources import places
 from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
 from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import R, ReaderSource
 from dataprep.conversion.tasks.classes import unify_classes
 from dataprep.conversion.tasks.rows import RangeFeed
-from dataprep.history.ledger import Ledger
+from dataprep.history import contents
+from dataprep.history.contents import FileContent, HashedFile
+from dataprep.history.ledger import Ledger, UnitEntry
 from dataprep.history.units import unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES, Engine
@@ -54,6 +57,7 @@ class RangeSource(ReaderSource[R]):
     """Any reader, through the interface that all readers have."""
 
     input_kinds = ("rows", "records")
+    is_in_files = False  # Whether a unit stays the same under another name.
 
     def list_inputs(
         self,
@@ -73,6 +77,12 @@ class RangeSource(ReaderSource[R]):
     def unit_facts(self) -> list[Mapping[str, object]]:
         """Return whatever else decides a unit's records, each as a mapping from the units."""
         return []
+
+    def hash_files(
+        self, engine: Engine, units: Collection[str], earlier: Iterable[FileContent]
+    ) -> dict[str, HashedFile]:
+        """Hash the bytes of those `units` that are a table's files."""
+        return {}
 
     def group_ranges(self, groups: list[list[Task]]) -> list[tuple[list[Task], bool]]:
         """Turn the reader's tasks into ours. Return each with whether it continues the last."""
@@ -101,6 +111,8 @@ class RangeSource(ReaderSource[R]):
 class TableSource(RangeSource["FileTableReader"]):
     """A table in files, whose types may have to be found by surveying them all."""
 
+    is_in_files = True
+
     @staticmethod
     def name_reader(reader: FileTableReader) -> list[str]:
         return [file.path for file in reader.input_files()]
@@ -116,6 +128,22 @@ class TableSource(RangeSource["FileTableReader"]):
         if not options.is_split:
             split_folders.warn_of_split_folders(list(self.units))
         return super().make_feed(engine, known_classes)
+
+    def hash_files(
+        self, engine: Engine, units: Collection[str], earlier: Iterable[FileContent]
+    ) -> dict[str, HashedFile]:
+        from readers.tables.binary import BinaryTableReader
+
+        options, reader = self.request.options, self.reader
+        files = [file for file in reader.input_files() if file.path in units]
+        # Only an append pays for bytes that would otherwise be read in part, or downloaded once.
+        is_costly = reader.columns or any(storage.is_remote(file.path) for file in files)
+        is_costly = options.limit or (is_costly and isinstance(reader, BinaryTableReader))
+        if options.flat or (is_costly and not options.append):
+            return {}
+        sizes, groups = contents.index_sizes(earlier), contents.group_files(files)
+        found = self._survey(engine, contents.hash_files, sizes, groups)
+        return {path: file for _, hashed in found for path, file in hashed.items()}
 
     def _survey(
         self, engine: Engine, function: Callable[[S, T], V], shared: S, items: Iterable[T]
@@ -138,6 +166,8 @@ def _call_with_stores(function: Callable[[S, T], V], shared: tuple[object, S], i
 
 class DatasetSource(RangeSource[DatasetReader]):
     """Shards, whose records bring their own splits and class numbers."""
+
+    is_in_files = True
 
     @staticmethod
     def name_reader(reader: DatasetReader) -> list[str]:
@@ -223,6 +253,8 @@ class ListedRanges(PlannedSource):
         self._types = digest([types, schema_to_json(metadata.schema)])
         self._facts = [feed.shard_splits, *source.unit_facts()]
         self._digests: dict[Task, str] = {}
+        self._hashed: dict[str, HashedFile] | None = None
+        self.is_in_files = source.is_in_files
         self.unread = choose_unread(self.context, self.class_names) if choose_unread else ()
         if self.unread:
             reader.expect_only(self.units.keys() - self.unread)
@@ -278,10 +310,24 @@ class ListedRanges(PlannedSource):
                 self.request.progress(Progress("Comparing", done, len(unread), "ranges"))
         return self._digests
 
-    def find_new(self, ledgers: list[Ledger]) -> Match:
-        from dataprep.history.row_matching import new_rows
+    def _hash_files(self, earlier: Iterable[FileContent] = ()) -> dict[str, HashedFile]:
+        if self._hashed is None:
+            units = {name for name, (_, count) in self.spans().items() if count}
+            self._hashed = self._source.hash_files(self._engine, units, earlier)
+        return self._hashed
 
-        return new_rows(self, ledgers)
+    def content(self, unit: str) -> FileContent | None:
+        return file.content if (file := self._hash_files().get(unit)) else None
+
+    def convert(self, runner: TaskRunner, wanted: Masks) -> Converted:
+        self._hash_files()  # Reading the rows then checks that the files stayed as they were.
+        return super().convert(runner, wanted)
+
+    def find_new(self, ledgers: list[Ledger], unread: Mapping[str, UnitEntry]) -> Match:
+        from dataprep.history.known_units import new_rows
+
+        earlier = (one.content for ledger in ledgers for one in ledger.units.values())
+        return new_rows(self, ledgers, self._hash_files(filter(None, earlier)), unread)
 
     def find_changed(self, ledgers: list[Ledger]) -> Match:
         from dataprep.history.row_matching import changed_rows

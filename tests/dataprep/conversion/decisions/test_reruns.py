@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 
 import dataprep
-from readers import DataprepError, Reader, open_reader
+from readers import DataprepError, open_reader
 from tests import commands
-from tests.archives import write_tar
-from tests.stored import examples_of, manifest_of, read_all, records_of, tree
+from tests.stored import examples_of, manifest_of, read_all, tree
 
 FIXTURES = Path(__file__).parents[3] / "fixtures"
 PETS = {f"{kind}/{n}.jpg": f"{kind}{n}" for kind in ("cat", "dog") for n in range(20)}
@@ -68,42 +67,6 @@ def test_a_file_that_moved_to_another_class_is_noticed(out, folder, values):
     (source / "cat/19.jpg").rename(source / "dog/99.jpg")
     dataprep.convert(source, out, hook=hook, overwrite=True)
     assert values("name") == sorted({*PETS, "dog/99.jpg"} - {"cat/19.jpg"})
-
-
-def test_an_append_adds_nothing_that_any_earlier_one_added(out, folder, values, caplog):
-    tables = folder({"a.csv": "id\n1\n2\n", "b.csv": "id\n3\n4\n"})
-    for name in "abab":
-        (tables / f"{name}.csv").touch()
-        result = dataprep.convert(tables / f"{name}.csv", out, append=True)
-    assert (values("id"), result.action) == ([1, 2, 3, 4], "nothing")
-    assert "has all of this already" in caplog.text
-    folder({"a.csv": "id\n1\n2\n5\n", "b.csv": "id\n6\n7\n", "copy.csv": "id\n3\n4\n"})
-    assert dataprep.convert(tables, out, append=True).changes == {"added": 3, "unchanged": 4}
-    assert values("id") == [1, 2, 3, 4, 5, 6, 7]
-
-
-def test_sources_that_only_look_alike_are_all_appended(tmp_path, out, values):
-    for day in "123":
-        (tmp_path / day).mkdir()
-        os.utime(write_tar(tmp_path / day / "data.tar", [("x/1", day.encode())]), (0, 0))
-        dataprep.convert(tmp_path / day / "data.tar", out, append=True)
-    assert values("data") == ["1", "2", "3"]
-
-
-def test_days_of_a_plugin_with_equal_counts_are_all_appended_once(out):
-    class Day(Reader):
-        def __init__(self, day):
-            self.day = day
-
-        def create_shards(self):
-            return {"rows": (0, 2)}
-
-        def read_records(self, task):
-            return [b"%d %d" % (self.day, n) for n in range(task.start, task.end)]
-
-    for day in (1, 2, 3, 2):
-        dataprep.convert(Day(day), out, append=True)
-    assert records_of(out) == [b"%d %d" % (day, n) for day in (1, 2, 3) for n in (0, 1)]
 
 
 @pytest.mark.slow

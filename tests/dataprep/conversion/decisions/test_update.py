@@ -120,15 +120,17 @@ def test_it_says_why_everything_is_converted(tars, update, caplog, first, then, 
     assert reason in result.reasons[0] and reason in caplog.text
 
 
-def test_a_new_class_that_renumbers_the_others_redoes_them(out, folder, values):
-    source = folder({"cat/1": "c", "dog/1": "d"})
-    dataprep.convert(source, out, update=True)
-    folder({"eel/1": "e"})
-    assert dataprep.convert(source, out, update=True).changes["unchanged"] == 2
-    folder({"ant/1": "a"})
-    assert "numbered differently" in dataprep.convert(source, out, update=True).reasons[0]
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_class_numbers_never_change(out, folder, shuffle):
+    source = folder({"cat/1": "c", "dog/1": "d", "dog/2": "d"})
+    dataprep.convert(source, out, update=True, shuffle=shuffle)
+    result = dataprep.convert(folder({"ant/1": "a"}), out, update=True, shuffle=shuffle)
+    assert result.records == (4 if shuffle else 1)
+    shutil.rmtree(source / "cat")
+    dataprep.convert(folder({"bee/1": "b"}), out, update=True, shuffle=shuffle)
     pairs = sorted((one["label"][0], one["data"][0]) for one in examples_of(out))
-    assert pairs == [(0, b"a"), (1, b"c"), (2, b"d"), (3, b"e")]
+    assert pairs == [(1, b"d"), (1, b"d"), (2, b"a"), (3, b"b")]
+    assert manifest_of(out)["class_names"] == ["cat", "dog", "ant", "bee"]
 
 
 def test_a_table_whose_type_widens_is_converted_as_a_whole(tmp_path, out, folder):
@@ -184,7 +186,7 @@ def test_a_stored_ledger_opens_and_a_newer_one_is_refused(out):
     manifest = manifest_of(out)
     entry = manifest["conversions"][0]
     stored = (out / entry["ledger"]).read_bytes()
-    (out / entry["ledger"]).write_bytes(newer := stored[:16] + struct.pack("<I", 2) + stored[20:])
+    (out / entry["ledger"]).write_bytes(newer := stored[:16] + struct.pack("<I", 3) + stored[20:])
     assert not dataprep.verify(out).ok
     entry["ledger_crc32"] = zlib.crc32(newer)
     (out / "manifest.json").write_text(json.dumps(manifest))

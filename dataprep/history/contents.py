@@ -1,0 +1,90 @@
+"""Hashes a table's files, so that an append knows each by its bytes and sees which ones grew."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from readers.inventory.stored import StoredFile
+
+# Only an earlier file that shares so many first bytes, or has fewer, can begin a new file.
+_HEAD_BYTES = 4096
+_STEP_BYTES = 1 << 20
+_TASK_BYTES, _TASK_FILES = 64 << 20, 256
+
+
+class FileContent(NamedTuple):
+    """The bytes of a table's file, once they are inflated.
+
+    Attributes:
+        digest: A digest of the bytes and of the `key=value` folders above the file.
+        head: The same for the first bytes. It is empty for a very short file.
+    """
+
+    size: int
+    digest: str
+    head: str
+
+
+class HashedFile(NamedTuple):
+    """A file's content, and the digests of its beginnings that are as long as an earlier file."""
+
+    content: FileContent
+    beginnings: list[str]
+
+
+def index_sizes(earlier: Iterable[FileContent]) -> dict[str, list[int]]:
+    """Return the rising sizes of the earlier files that have each head."""
+    sizes = defaultdict(set)
+    for content in earlier:
+        sizes[content.head].add(content.size)
+    return {head: sorted(found) for head, found in sizes.items()}
+
+
+def group_files(files: Iterable[StoredFile]) -> list[list[StoredFile]]:
+    """Group small files, so that each group is worth a task."""
+    groups: list[list[StoredFile]] = []
+    size = _TASK_BYTES
+    for file in files:
+        if size >= _TASK_BYTES or len(groups[-1]) == _TASK_FILES:
+            groups.append([])
+            size = 0
+        groups[-1].append(file)
+        size += file.size
+    return groups
+
+
+def hash_files(
+    sizes: Mapping[str, Sequence[int]], files: list[StoredFile]
+) -> dict[str, HashedFile]:
+    """Read each file once, and return it by its path. `sizes` comes from `index_sizes`."""
+    return {file.path: _hash_file(file, sizes) for file in files}
+
+
+def _hash_file(file: StoredFile, sizes: Mapping[str, Sequence[int]]) -> HashedFile:
+    # Two partitions may have equal files, and still hold different rows.
+    partition = [folder for folder in file.path.split("/")[:-1] if "=" in folder]
+    hasher, size, beginnings = xxhash.xxh3_128(ascii(partition).encode()), 0, []
+    with file.open_inflated() as stream:
+
+        def read_to(end: int) -> bool:
+            nonlocal size
+            while size < end and (data := stream.read(min(end - size, _STEP_BYTES))):
+                hasher.update(data)
+                size += len(data)
+            return size == end
+
+        def note_beginnings(head: str) -> None:
+            for _ in itertools.takewhile(read_to, sizes.get(head, ())):
+                beginnings.append(hasher.hexdigest())
+
+        note_beginnings("")
+        if head := hasher.hexdigest() if read_to(_HEAD_BYTES) else "":
+            note_beginnings(head)
+        read_to(1 << 63)
+    file.check_unchanged()
+    return HashedFile(FileContent(size, hasher.hexdigest(), head), beginnings)
