@@ -29,10 +29,10 @@ _NAMED = "named:"
 # These say how to reach the source, or which of its units to read, but not how to read them.
 _FREE_READER_OPTIONS = (
     *("storage_options", "cache_dir", "cache_size", "retries", "compress"),
-    *("partition", "instance", "listed_counts", "annotations"),
+    *("partition", "snapshot", "instance", "listed_counts", "annotations"),
 )
 # These hold names that the dataset shows in any case. Other reader options may hold secrets.
-_SHOWN_READER_OPTIONS = ("reader", "columns", "annotations")
+_SHOWN_READER_OPTIONS = ("reader", "columns", "annotations", "partition", "snapshot")
 
 
 class Recipe:

@@ -86,6 +86,9 @@ class FrameSource(ListedSource):
     def describe(self) -> str:
         return _NAME
 
+    def origin(self) -> dict[str, object]:
+        return {}
+
     def count_skipped(self) -> dict[str, int]:
         return {}
 

@@ -136,11 +136,11 @@ class DatasetReader(Reader):
         paths = [file.path for file in self._found.bare_files()]
         if not any("=" in path for path in paths):
             return {}
-        from readers.tables.listing import partition_values
+        from readers.tables.folders import PartitionFolders
 
         return {
             path: {key: value.as_py() for key, value in values.items()}
-            for path, values in partition_values(self._sources, paths).items()
+            for path, values in PartitionFolders(self._sources).values(paths).items()
         }
 
     @functools.cached_property

@@ -1,15 +1,15 @@
-"""Parses `odps://project/[schema/]table?partition=...` URLs, and matches partitions to them."""
+"""Parses `odps://project/[schema/]table?partition=...` URLs."""
 
 from __future__ import annotations
 
-import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from readers.errors import DataprepError, UsageError
 from readers.io.sources import source_list
+from readers.tables.partitions import PartitionFilter
 
 _URL = re.compile(r"odps://([\w-]*)(?:/(?:(\w+)/)?(\w+))?/?(?:\?(.*))?", re.ASCII | re.DOTALL)
 _FORM = "odps://project/[schema/]table[?partition=key=value]"
@@ -64,12 +64,11 @@ def parse_url(url: str, *options: str) -> tuple[Address, dict[str, list[str]]]:
 class ReadRequest:
     """What a reader reads: a table's partitions, perhaps filtered by `where`, or a `query`.
 
-    `partitions` are patterns, and an empty list selects all. `instance` names an earlier run of the
-    SQL.
+    `instance` names an earlier run of the SQL.
     """
 
     address: Address
-    partitions: list[Partition]
+    partitions: PartitionFilter
     where: str | None = None
     query: str | None = None
     instance: str | None = None
@@ -95,7 +94,7 @@ def parse_source(
         if len(values := [one for one in (*first[name], value) if one is not None]) > 1:
             raise UsageError(f"{address}: give {name} once, in the URL or as an option.")
         options[name] = values[0] if values else None
-    source = ReadRequest(address, [parse_partition(spec) for spec in specs], **options)
+    source = ReadRequest(address, PartitionFilter(specs), **options)
     if source.instance is not None and not re.fullmatch(r"[\w-]+", source.instance, re.ASCII):
         raise UsageError(f"{source.instance!r} is not the ID of an instance.")
     if source.query is None and not address.table:
@@ -109,33 +108,16 @@ def parse_source(
 
 
 def parse_partition(text: str) -> Partition:
-    """Parse `ds=1,region=a`. Slashes may replace the commas, and values may be quoted."""
-    partition = {}
-    for item in re.split(r"[,/](?=[^,/=]*=)", text):
-        key, _, value = item.partition("=")
-        key, value = key.strip().lower(), value.strip().strip("'\"")
-        if not key or not value or key in partition or re.search("[,=]", value):
-            raise DataprepError(
-                f"{text!r} is not a partition. Write key=value[,key=value], each key once; "
-                "for several partitions, give `partition` again or use a pattern such as ds=2024*."
-            )
-        partition[key] = value
+    """Parse the name of one partition, such as `ds=1,region=a`."""
+    conditions, *others = PartitionFilter(text).alternatives
+    partition = {one.key: one.text for one in conditions if one.test == "=" and one.text}
+    if others or len(partition) < len(conditions):
+        raise DataprepError(
+            f"{text!r} is not a partition. Write key=value[,key=value], each key once."
+        )
     return partition
 
 
 def spec_of(partition: Partition) -> str:
     """Format a partition as `ds=1,region=a`."""
     return ",".join(f"{key}={value}" for key, value in partition.items())
-
-
-def check_keys(address: Address, partition: Partition, keys: Sequence[str]) -> None:
-    """Refuse a partition with a key that is not among the table's `keys`."""
-    for key in partition:
-        if key not in keys:
-            known = f"Its partition keys are: {', '.join(keys)}." if keys else "It has none."
-            raise DataprepError(f"{address} has no partition key {key!r}. {known}")
-
-
-def selects(wanted: Partition, partition: Mapping[str, str]) -> bool:
-    """Return True if a partition's values match all the glob patterns in `wanted`."""
-    return all(fnmatch.fnmatchcase(partition[key], pattern) for key, pattern in wanted.items())

@@ -7,7 +7,7 @@ statistics where it has them, and a partition's session is started by the task t
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -15,11 +15,11 @@ from typing import NamedTuple, TypeVar
 from odps.models import Partition as PyodpsPartition
 from odps.models import Table
 
-from readers.errors import DataprepError
 from readers.io.storage import natural_key
-from readers.odps.address import Partition, selects, spec_of
+from readers.odps.address import spec_of
 from readers.odps.download import Snapshot, SqlColumns, counted_by_session
 from readers.odps.service import Service
+from readers.tables.partitions import PartitionFilter
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class ListedPartition(NamedTuple):
 
 
 def list_partitions(
-    service: Service, table: Table, wanted: Sequence[Partition]
+    service: Service, table: Table, wanted: PartitionFilter
 ) -> list[ListedPartition]:
     """List the wanted partitions, or all, in natural order. An unpartitioned table is one."""
     address = service.address
@@ -48,15 +48,9 @@ def list_partitions(
         ]
 
     found = service.call(fetch, str(address))
-    found.sort(key=lambda one: natural_key(spec_of(one.snapshot.partition)))
-    partitions = [one.snapshot.partition for one in found]
-    for pattern in wanted:
-        if not any(selects(pattern, partition) for partition in partitions):
-            last = "; ".join(map(spec_of, partitions[-5:])) or "none"
-            raise DataprepError(
-                f"{address} has no partition {spec_of(pattern)}. Its last ones are: {last}."
-            )
-    return [one for one in found if any(selects(w, one.snapshot.partition) for w in wanted or [{}])]
+    named = {spec_of(one.snapshot.partition): one for one in found}
+    values = {name: named[name].snapshot.partition for name in sorted(named, key=natural_key)}
+    return [named[name] for name in wanted.choose(address, values)]
 
 
 def count_rows(

@@ -13,7 +13,7 @@ import pyarrow as pa
 from readers.base import Task, Unit, check_range, cut_shard, digest
 from readers.errors import DataprepError, UsageError
 from readers.odps import sql
-from readers.odps.address import Address, check_keys, parse_source
+from readers.odps.address import Address, parse_source
 from readers.odps.catalog import ListedPartition, count_rows, list_partitions, request_concurrently
 from readers.odps.download import Download, Snapshot, columns_of, counted_by_session, start_session
 from readers.odps.login import Login
@@ -21,6 +21,7 @@ from readers.odps.service import DEFAULT_RETRIES, Service, changed_error
 from readers.odps.types import arrow_type
 from readers.options import parse_count, parse_flag, parse_list
 from readers.tables.base import TableReader, check_columns
+from readers.tables.partitions import check_keys
 
 _TASK_BYTES = 48 << 20
 _MOST_ROWS_PER_BATCH = 16_384
@@ -41,8 +42,8 @@ class OdpsReader(TableReader):
     Args:
         uri: `odps://project/[schema/]table[?partition=...]`, or several partitions' URLs.
         columns: The columns to serve, in this order. By default all are served.
-        partition: One or more of `key=value[,key=value]`, whose values may be glob patterns. By
-            default all partitions are read.
+        partition: The partitions to read, such as `ds=202403*` or `ds>=20240303,zone=a`, or a
+            list of such conditions. By default all are read.
         as_vector: Whether `read_records` gives each row as one float32 vector, as ElasticDL does.
         binary_columns: STRING columns to serve as bytes, because they aren't UTF-8.
         compress: Whether the service compresses what it sends.
@@ -213,8 +214,7 @@ class OdpsReader(TableReader):
         """Fetch the table's columns and partition keys, and decide whether reading needs SQL."""
         source, table = self._source, self._service.describe()
         self._keys = {one.name: str(one.type) for one in table.table_schema.partitions or ()}
-        for wanted in source.partitions:
-            check_keys(self._address, wanted, list(self._keys))
+        check_keys(self._address, source.partitions.keys, self._keys)
         stored = dict(columns_of(table.table_schema))
         if self.as_vector and self.columns is None:
             # ElasticDL's vectors end with the table's last column, which is often the label.

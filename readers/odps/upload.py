@@ -18,10 +18,11 @@ from odps.tunnel import TableUploadSession
 from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
 from readers.odps import sql
-from readers.odps.address import Partition, check_keys, spec_of
+from readers.odps.address import Partition, spec_of
 from readers.odps.download import Snapshot, counted_by_session
 from readers.odps.service import BadStream, Service, ServiceError
 from readers.odps.types import arrow_type, sql_type, wire_type
+from readers.tables.partitions import check_keys
 
 MAX_BLOCKS = 20_000
 _MISSING_CODES = ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
@@ -82,7 +83,7 @@ class TableUpload:
         self._service = service
         address = service.address
         keys = {column.name: str(column.type) for column in table.table_schema.partitions or ()}
-        check_keys(address, partition, list(keys))
+        check_keys(address, partition, keys)
         if len(partition) != len(keys):
             raise DataprepError(
                 f"{address} is partitioned. Name one partition to write: "

@@ -27,7 +27,9 @@ from readers.io import storage
 from readers.io.sources import source_list
 from readers.options import parse_flag
 from readers.tables.base import TableReader, check_columns, repeated
-from readers.tables.listing import list_files, partition_values
+from readers.tables.folders import PartitionFolders
+from readers.tables.listing import list_files
+from readers.tables.partitions import PartitionFilter
 from readers.tables.replay import Replay
 from readers.wording import counted
 
@@ -82,6 +84,7 @@ class FileTableReader(TableReader, Generic[F]):
 
     Args:
         union_columns: Whether to accept files that lack some columns, which are then null.
+        partition: The partitions to read, such as `ds>=20240303`. By default all are read.
         members: Globs that choose which files of an archive are read.
         name_encoding: The encoding of the names in a zip.
     """
@@ -97,11 +100,13 @@ class FileTableReader(TableReader, Generic[F]):
         columns: str | Sequence[str] | None = None,
         as_vector: bool | str = False,
         union_columns: bool | str = False,
+        partition: str | Sequence[str] = (),
         members: str | Sequence[str] = (),
         name_encoding: str = "utf-8",
     ) -> None:
         super().__init__(columns=columns, as_vector=as_vector)
         self._sources = [storage.normalize(source) for source in source_list(uri)]
+        self.folders = PartitionFolders(self._sources, PartitionFilter(partition))
         self._union_columns = parse_flag("union_columns", union_columns)
         self._selection = FileSelection.parse(members=members, name_encoding=name_encoding)
         self._replay = Replay()
@@ -125,12 +130,16 @@ class FileTableReader(TableReader, Generic[F]):
     def input_files(self) -> list[StoredFile]:
         """Return the table's files, without surveying them."""
         with _planning:
-            self._listed = self._listed or list_files(self._sources, self.suffixes, self._selection)
+            self._listed = self._listed or list_files(self.folders, self.suffixes, self._selection)
         return self._listed[0]
 
     def use_files(self, files: list[StoredFile]) -> None:
         """Make `files` the table's files, in place of those that the source's path names."""
         self._listed = files, collections.Counter()
+
+    def origin(self) -> dict[str, Any]:
+        """Return what a dataset records about the table, beside its path."""
+        return {"text_keys": sorted(self.folders.text_keys)} if self.folders.text_keys else {}
 
     def expect_at_most(self, records: int) -> None:
         self._limit = max(records, 1)
@@ -166,7 +175,7 @@ class FileTableReader(TableReader, Generic[F]):
         assert self._listed
         skipped = self._listed[1].copy()
         files = {file.info.path: file for file in self._survey(infos, run, limit)}
-        partitions = partition_values(self._sources, [info.path for info in infos])
+        partitions = self.folders.values([info.path for info in infos])
         schemas = {}
         for path, file in files.items():
             skipped.update(file.skipped)

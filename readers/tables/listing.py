@@ -1,16 +1,11 @@
-"""Finds the files that make up a table, and the columns that their `key=value` folders add."""
+"""Finds the files that make up a table."""
 
 from __future__ import annotations
 
 import collections
-import glob
-import itertools
 import json
 import re
 from collections.abc import Sequence
-from urllib.parse import unquote
-
-import pyarrow as pa
 
 from readers.errors import DataprepError
 from readers.inventory import kinds
@@ -21,26 +16,27 @@ from readers.inventory.stored import Archive, StoredFile, list_archive
 from readers.io import storage
 from readers.io.numbering import check_numbering
 from readers.io.sources import expand_sources
+from readers.tables.folders import PartitionFolders
 
 # These formats keep replaced files beside the live ones, and only their log tells which is which.
 _TABLE_LOGS = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 # What Hugging Face keeps beside a dataset's files.
 _SIDE_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SAVED_STATE = "state.json"
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def list_files(
-    sources: Sequence[str], suffixes: Sequence[str], selection: FileSelection
+    folders: PartitionFolders, suffixes: Sequence[str], selection: FileSelection
 ) -> tuple[list[StoredFile], collections.Counter[str]]:
     """Return the data files that paths, globs and folders name, and counts of those left out.
 
     An archive stands for the files in it. Archives in a folder are opened only if the folder holds
     no file with one of the `suffixes`.
     """
+    sources = folders.sources
     files: list[StoredFile] = []
     skipped: collections.Counter[str] = collections.Counter()
-    for path in expand_sources(sources):
+    for path in filter(folders.admits, expand_sources(sources)):
         if storage.is_file(path):
             kept = [StoredFile(*storage.info(path))]
             # A shell's `*` brings Spark's empty _SUCCESS along as if it had been typed.
@@ -53,7 +49,8 @@ def list_files(
             else:
                 files += kept
             continue
-        found = _drop_hidden(path, [StoredFile(*file) for file in storage.walk(path)], skipped)
+        walked = [StoredFile(*file) for file in storage.walk(path) if folders.admits(file.path)]
+        found = _drop_hidden(path, walked, skipped)
         archives = {f.path: k for f in found if (k := kinds.kind_of_name(f.path)) in kinds.ARCHIVES}
         if archives and not any(_has_suffix(file.path, suffixes) for file in found):
             skipped["files of another kind"] += len(found) - len(archives)
@@ -67,7 +64,8 @@ def list_files(
         if kept and storage.info(kept[0].path) != kept[0][:3]:
             kept = [StoredFile(*storage.info(file.path)) for file in kept]
         files += kept
-    if not files:
+    chosen = folders.choose([file.path for file in files])
+    if not (files := [file for file in files if file.path in chosen]):
         raise DataprepError(f"{', '.join(sources)}: there is no data file here. Check the path.")
     for path, count in collections.Counter(file.path for file in files).items():
         if count > 1:
@@ -153,43 +151,3 @@ def _drop_other_kinds(
     skipped["files of another kind"] += len(files) - len(kept)
     check_numbering(file.path for file in kept)
     return kept
-
-
-def partition_values(
-    sources: Sequence[str], paths: Sequence[str]
-) -> dict[str, dict[str, pa.Scalar]]:
-    """Return each file's values from the `key=value` folders below the sources' common folder.
-
-    A key's values are int64 scalars if all of them are integers, and strings otherwise.
-    """
-    fixed = [
-        list(itertools.takewhile(lambda name: not glob.has_magic(name), source.split("/")))
-        if glob.has_magic(source) and not (storage.is_file(source) or storage.is_folder(source))
-        else source.split("/")
-        for source in sources
-    ]
-    levels = zip(*fixed, strict=False)
-    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    texts = {path: _folder_values(path.split("/")[depth:-1]) for path in paths}
-    text_keys = {
-        key
-        for values in texts.values()
-        for key, value in values.items()
-        if value is not None and not re.fullmatch("0|-?[1-9][0-9]{0,17}", value)
-    }
-    return {
-        path: {
-            key: pa.scalar(value, pa.string()).cast(pa.string() if key in text_keys else pa.int64())
-            for key, value in values.items()
-        }
-        for path, values in texts.items()
-    }
-
-
-def _folder_values(folders: list[str]) -> dict[str, str | None]:
-    pairs = (folder.partition("=") for folder in folders)
-    return {
-        unquote(key): None if value == _HIVE_NULL else unquote(value)
-        for key, equals, value in pairs
-        if key and equals
-    }

@@ -129,7 +129,7 @@ def _record(outcome: Outcome, staging: Staging, used: dict[str, str]) -> dict[st
     request, source, decision, converted, _, digest = outcome
     has_ledger, kept = source.is_repeatable and not request.options.flat, decision.kept
     units = dict(_unit_entries(outcome)) if has_ledger else {}
-    origin = request.recipe.origin(request.source_names, units, used)
+    origin = {**request.recipe.origin(request.source_names, units, used), **source.origin()}
     if kept and decision.action == "nothing":
         origin["time"] = kept.manifest.conversions[-1]["origin"]["time"]
     entry: dict[str, Any] = {"id": staging.job_id, "origin": origin}

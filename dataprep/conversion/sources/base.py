@@ -59,6 +59,9 @@ class Source(Protocol):
     def describe(self) -> str:
         """Say what the source was taken for, such as "files in 3 tars"."""
 
+    def origin(self) -> Mapping[str, object]:
+        """Return what the dataset's origin records beside the names, such as a snapshot."""
+
     def count_skipped(self) -> Mapping[str, int]:
         """Count, by reason, what was passed over and belongs to no unit."""
 

@@ -26,6 +26,8 @@ from dataprep.runtime.engines import ENGINES, Engine
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.folder_keys import folder_keys
+from readers.datasets.manifest import has_manifest, read_manifest
+from readers.datasets.origin import origins
 from readers.datasets.versions import without_version
 from readers.errors import UsageError
 from readers.files import split_folders
@@ -120,8 +122,15 @@ class TableSource(RangeSource["FileTableReader"]):
     def check_places(self) -> None:
         self.check_folders(may_be_output=False)
 
+    def origin(self) -> dict[str, object]:
+        return self.reader.origin()
+
     def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
-        options = self.request.options
+        options, output = self.request.options, self.request.output
+        if (options.update or options.append) and has_manifest(output):
+            # The folders that made a key text, such as month=09, may have been dropped since.
+            for origin in origins(read_manifest(output)):
+                self.reader.folders.text_keys.update(origin.get("text_keys", ()))
         # A lone file is surveyed sooner by this process's threads than by one local worker.
         is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
         self.reader.prepare(functools.partial(self._survey, engine) if is_shared else None)

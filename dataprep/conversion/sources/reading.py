@@ -54,6 +54,9 @@ class ReaderSource(Generic[R]):
     def describe(self) -> str:
         return registry.read_as(self.reader)
 
+    def origin(self) -> dict[str, object]:
+        return {}
+
     def count_skipped(self) -> Mapping[str, int]:
         return self.reader.skipped
 

@@ -101,6 +101,7 @@ class CsvReader(FileTableReader[_CsvFile]):
         skip_rows: int | str | None = None,
         ragged: str = "fail",
         encoding: str = "utf-8",
+        partition: str | Sequence[str] = (),
         members: str | Sequence[str] = (),
         name_encoding: str = "utf-8",
     ) -> None:
@@ -131,6 +132,7 @@ class CsvReader(FileTableReader[_CsvFile]):
             columns=columns,
             as_vector=as_vector,
             union_columns=union_columns,
+            partition=partition,
             members=members,
             name_encoding=name_encoding,
         )

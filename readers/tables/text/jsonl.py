@@ -110,6 +110,7 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
         as_vector: bool | str = False,
         types: str | Mapping[str, object] | None = None,
         encoding: str = "utf-8",
+        partition: str | Sequence[str] = (),
         members: str | Sequence[str] = (),
         name_encoding: str = "utf-8",
     ) -> None:
@@ -118,6 +119,7 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
             columns=columns,
             as_vector=as_vector,
             union_columns=True,
+            partition=partition,
             members=members,
             name_encoding=name_encoding,
         )
