@@ -61,6 +61,7 @@ def convert(
     split_by: str | None = None,
     dedup: str | None = None,
     exact: str | Sequence[str] = (),
+    float32: str | Sequence[str] = (),
     raw_arrays: bool = False,
     random_access: bool = False,
     limit: int | None = None,
@@ -111,7 +112,8 @@ def convert(
         split_key: The column whose hash chooses a row's split. Files go by their names.
         split_by: A column whose value is the name of each record's split.
         dedup: Keep only the first record with each value of this feature.
-        exact: The float64 or uint64 features to store as bytes, with every bit.
+        exact: The float64 or uint64 features to store as 8 bytes each.
+        float32: The float64 features to round to float32, or `"all"`. Others keep every bit.
         raw_arrays: Store numeric arrays as their bytes, which read faster.
         random_access: Index every record, for lookups. The shards are then uncompressed.
         limit: Convert only this many inputs, from the start of the source.

@@ -78,6 +78,7 @@ class ConvertOptions:
     raw_arrays: bool = switch("Store numeric arrays as their bytes.")
     random_access: bool = switch("Index every record, for fast lookups.")
     exact: tuple[str, ...] = option((), "Store these float64 or uint64 features as bytes.", "A,B")
+    float32: tuple[str, ...] = option((), "Round these float64 features, or all.", "A,B")
     classes: tuple[str, ...] | None = option(
         None, "Class numbers: a dataset, a text file or A,B.", "FROM"
     )
@@ -108,7 +109,8 @@ class ConvertOptions:
         if isinstance(values.get("split"), str) and values["split"].strip().lower() == "folders":
             values |= {"split": (), "split_folders": True}
         values["split"] = parse_split(values.get("split", ()))
-        values["exact"] = tuple(parse_list(values.get("exact", ())))
+        for name in ("exact", "float32"):
+            values[name] = tuple(parse_list(values.get(name, ())))
         if isinstance(values.get("hook_params"), str):
             values["hook_params"] = parse_params("--hook-params", values["hook_params"])
         return cls(**values)
@@ -135,6 +137,7 @@ class ConvertOptions:
             (self.update and self.overwrite, "Give --update or --overwrite, not both."),
             (self.master and self.engine != "spark", "--master needs --engine spark."),
             (self.max_errors and self.on_error == "fail", "--max-errors needs --on-error skip."),
+            ({*self.exact} & {*self.float32}, "Name a feature in --exact or --float32, not both."),
             (self.split_key and not self.split, "--split-key needs --split with shares."),
             (
                 self.split_by and (self.split or self.split_folders),
@@ -158,6 +161,11 @@ class ConvertOptions:
     @property
     def is_split(self) -> bool:
         return bool(self.split or self.split_folders or self.split_by)
+
+    @property
+    def encoding(self) -> dict[str, Any]:
+        """The options that the encoders take."""
+        return {"exact": self.exact, "float32": self.float32, "raw_arrays": self.raw_arrays}
 
     @property
     def suffix(self) -> str:

@@ -26,7 +26,7 @@ class ConvertResult:
         skipped: What the reader passed over, such as dot files, and the inputs that the dataset
             had already.
         skipped_reasons: The number skipped for each reason.
-        narrowed: The features whose float64 values were stored as float32.
+        narrowed: The float64 features that the option `float32` rounded.
         resumed: The inputs that an earlier run of the same command had finished.
         duplicates: The records that `dedup` removed.
         action: `"create"`, `"overwrite"`, `"append"`, `"update"` or `"nothing"`.

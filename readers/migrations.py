@@ -34,11 +34,20 @@ def upgrade_manifest(stored: dict[str, Any], path: str) -> dict[str, Any]:
     check_version(path, stored["version"], MANIFEST_VERSION)
     if stored["version"] < 3:
         upgrade_origins([one["origin"] for one in stored["conversions"] if "origin" in one])
+        _note_rounding(stored)
     if "number" in stored:
         return stored
     times = [one["origin"]["time"] for one in stored["conversions"] if "origin" in one]
     commit = {"time": times[-1] if times else None, "added": stored["records"]}
     return stored | {"number": 1, "commit": commit, "rejected_crc32": None}
+
+
+def _note_rounding(stored: dict[str, Any]) -> None:
+    """List, in place, all float64 features of a manifest before version 3 as rounded."""
+    features = (stored.get("schema") or {}).items()
+    rounded = [name for name, f in features if (f["kind"], f.get("dtype")) == ("float", "double")]
+    for conversion in stored["conversions"] if rounded else ():
+        conversion["narrowed"] = rounded
 
 
 def upgrade_origins(origins: list[dict[str, Any]]) -> None:

@@ -30,7 +30,13 @@ RAW_DTYPES = {
 
 DECIMAL = re.compile(r"decimal(32|64|128|256)\((\d+), (-?\d+)\)")
 _TICKS = re.compile(r"(date|time|timestamp|duration)\d*\[\w+(, tz=)?")
-_MAX_DIMENSIONS = 32
+MAX_DIMENSIONS = 32
+
+# A record holds what rounding took from a feature's float64s, and the shape of its array, in
+# features named by these suffixes. See `readers.examples.annexes`.
+REST, SHAPE = "#rest", "#shape"
+# In a path, the step into a feature list of a SequenceExample.
+STEPS = "steps"
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Feature:
         path: For a part of a nested column, the column's name and the steps that lead to the part.
         raw: Whether a record holds all its numbers as one bytes value, little-endian and in
             row-major order. Then `kind` is "bytes", and `dtype` and `shape` are the array's.
+        shaped: Whether each record holds the shape of its array, so that shapes may vary freely.
 
     Example:
         >>> from readers import Feature
@@ -62,6 +69,17 @@ class Feature:
     nullable: bool = False
     path: tuple[str, ...] = ()
     raw: bool = False
+    shaped: bool = False
+
+    @property
+    def has_rest(self) -> bool:
+        """Whether the values are float64s, stored as float32s and what rounding took from them."""
+        return self.kind == "float" and self.dtype == "double" and self.path[1:2] != (STEPS,)
+
+    @property
+    def needs_shapes(self) -> bool:
+        """Whether the arrays differ after their first axis, so each record's own shape is read."""
+        return self.shaped and (not self.block or 0 in self.shape)
 
     @property
     def fixed(self) -> bool:
@@ -90,7 +108,8 @@ class Feature:
     def to_json(self) -> dict[str, Any]:
         """Return the feature as the manifest stores it."""
         stored = {**vars(self), "shape": list(self.shape), "path": list(self.path)}
-        return {key: value for key, value in stored.items() if value or key not in ("path", "raw")}
+        optional = ("path", "raw", "shaped")
+        return {key: value for key, value in stored.items() if value or key not in optional}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Feature:
@@ -104,12 +123,13 @@ class Feature:
         if not (
             feature.kind in (*KINDS, None)
             and isinstance(feature.dtype, str | None)
-            and len(shape) <= _MAX_DIMENSIONS
+            and len(shape) <= MAX_DIMENSIONS
             and all(size is None or (type(size) is int and size >= 0) for size in shape)
             and math.prod(size or 1 for size in shape) < 2**31
             and len(path) <= MAX_NESTING + 2
             and all(isinstance(step, str) for step in path)
             and isinstance(feature.raw, bool)
+            and isinstance(feature.shaped, bool)
             and (not feature.raw or (feature.kind == "bytes" and feature.dtype in RAW_DTYPES))
         ):
             raise ValueError(f"{stored!r:.200} describes no feature")
@@ -117,6 +137,7 @@ class Feature:
 
 
 Schema = dict[str, Feature]
+ANNEXES = {REST: Feature("bytes"), SHAPE: Feature("int64", "int64", (None,))}
 
 
 def schema_to_json(schema: Schema | None) -> dict[str, Any] | None:
@@ -167,7 +188,20 @@ def _merge_features(name: str, a: Feature, b: Feature) -> Feature:
         typed = max(a, b, key=lambda feature: (bool(feature.kind), len(feature.path)))
         dtype, path = typed.dtype, typed.path
     shape, nullable = _merge_shapes(a, b), a.nullable or b.nullable
-    return Feature(a.kind or b.kind, dtype, shape, nullable, path, a.raw or b.raw)
+    merged = Feature(a.kind or b.kind, dtype, shape, nullable, path, a.raw or b.raw)
+    # Records without their own shapes rely on the schema's, in which only one axis may vary.
+    relying = [f for f in (a, b) if not f.shaped and len(f.shape) > 1 and _tells_shape(f)]
+    if relying and not (len(shape) > 1 and _tells_shape(merged)):
+        raise DataprepError(
+            f"Feature {name!r} is {a.type_text} in earlier records and {b.type_text} here, and "
+            "not all of them hold their own shape. Convert them all anew, with a hook that gives "
+            "each as a numpy array."
+        )
+    return replace(merged, shaped=(a.shaped or b.shaped) and not relying)
+
+
+def _tells_shape(feature: Feature) -> bool:
+    return feature.fixed or bool(feature.ragged_shape)
 
 
 def _merge_shapes(a: Feature, b: Feature) -> tuple[int | None, ...]:
@@ -184,6 +218,8 @@ def _merge_dtypes(name: str, a: Feature, b: Feature) -> str | None:
     """Return a dtype that describes the stored values of both features, or None if mixed."""
     if a.dtype == b.dtype:
         return a.dtype
+    if a.kind == "float" and "double" in (a.dtype, b.dtype):
+        return "double"
     if a.dtype is None or b.dtype is None:
         return None
     if (x := DECIMAL.fullmatch(a.dtype)) and (y := DECIMAL.fullmatch(b.dtype)):

@@ -126,7 +126,6 @@ class Tally:
         opaque: True if some records came as bytes, so that `schema` doesn't describe them all.
         class_names: The names of the labels, if they are the same for all the records.
         narrowed: The features whose float64 values became float32.
-        plain_floats: Those of `narrowed` whose values were Python floats.
     """
 
     converted: int = 0
@@ -138,7 +137,6 @@ class Tally:
     opaque: bool = False
     class_names: list[str] | None = None
     narrowed: list[str] = field(default_factory=list)
-    plain_floats: list[str] = field(default_factory=list)
 
     @property
     def inputs(self) -> int:
@@ -153,7 +151,6 @@ class Tally:
         self.schema = join_schemas(self.schema, other.schema)
         self.opaque |= other.opaque
         self.narrowed = list(dict.fromkeys(self.narrowed + other.narrowed))
-        self.plain_floats = list(dict.fromkeys(self.plain_floats + other.plain_floats))
         if other.has_records:
             agrees = not self.has_records or self.class_names == other.class_names
             self.class_names, self.has_records = other.class_names if agrees else None, True

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable
 
 from readers.schema import RAW_DTYPES, Schema
 from readers.wording import first_few
@@ -17,26 +16,6 @@ _TABLE_NAME = re.compile(
 )
 
 _log = logging.getLogger("dataprep")
-
-
-def warn_narrowed(narrowed: Iterable[str], plain_floats: Collection[str]) -> None:
-    """Warn that the `narrowed` features were rounded from float64 to float32.
-
-    A column or an array was made float64 on purpose, so each gets a warning of its own. The
-    features in `plain_floats` came from ordinary Python floats, and share one warning.
-    """
-    plain = []
-    for name in narrowed:
-        if name in plain_floats:
-            plain.append(name)
-        else:
-            _log.warning("%r is float64 and was stored as float32. --exact keeps every bit.", name)
-    if plain:
-        _log.warning(
-            "The hook's Python floats (%s) were stored as float32, which keeps about 7 digits. "
-            "Give numpy.float32 values where that is enough.",
-            first_few([repr(name) for name in plain]),
-        )
 
 
 def suggest_raw_arrays(schema: Schema | None) -> None:

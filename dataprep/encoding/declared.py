@@ -17,7 +17,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from dataprep.encoding.columns import encode_batch
 from dataprep.encoding.entries import Entries
 from dataprep.encoding.features import Description, describe_schema
 from dataprep.encoding.rows import RowEncoder
@@ -114,8 +113,8 @@ class DeclaredTypes:
     enough to know at the end whether the hook ever changed them.
     """
 
-    def __init__(self, encoder: RowEncoder, exact: Collection[str], raw_arrays: bool) -> None:
-        self._encoder, self._exact, self._raw_arrays = encoder, exact, raw_arrays
+    def __init__(self, encoder: RowEncoder) -> None:
+        self._encoder = encoder
         self._arrow_schema: pa.Schema | None = None
         self._columns: list[_DeclaredColumn] = []
         self._compound: list[_DeclaredColumn] = []
@@ -164,25 +163,19 @@ class DeclaredTypes:
         record, features = self._encoder.encode({**row, **ready})
         return record, tuple(map(self._with_struct_path, features)) if has_struct else features
 
-    def restore(self, schema: Schema) -> tuple[Schema, set[str]]:
-        """Put the declared types and the hook's order of columns back into the records' schema.
-
-        Returns:
-            The new schema, and the names of the scalar columns that got their declared type back
-            because the hook never changed them.
-        """
-        schema, unchanged = dict(schema), set()
+    def restore(self, schema: Schema) -> Schema:
+        """Put the declared types and the hook's order of columns back into the records' schema."""
+        schema = dict(schema)
         for column in self._watched:
             declared, found = column.features[column.name], schema.get(column.name)
             if found and (found.dtype, found.shape) == (_WIDEST[declared.kind or ""], ()):
                 schema[column.name] = replace(found, dtype=declared.dtype)
-                unchanged.add(column.name)
         order = {name: place for place, name in enumerate(self._first_names or ())}
         stored = {name: _column_of(name, f, order) for name, f in schema.items()}
         for name in (order.keys() & {c.name for c in self._columns}) - set(stored.values()):
             schema[name], stored[name] = _ALL_NULL, name
         names = sorted(schema, key=lambda name: order.get(stored[name], len(order)))
-        return {name: schema[name] for name in names}, unchanged
+        return {name: schema[name] for name in names}
 
     def _set_columns(self, schema: pa.Schema) -> None:
         self._arrow_schema = schema
@@ -197,7 +190,7 @@ class DeclaredTypes:
 
     def _encode_column(self, name: str, values: pa.Array) -> tuple[list[bytes], Schema]:
         batch = pa.RecordBatch.from_arrays([values], [name])
-        encoded = encode_batch(batch, exact=self._exact, raw_arrays=self._raw_arrays)
+        encoded = self._encoder.encode_table(batch)
         return encoded.records.to_pylist(), encoded.schema
 
     def _watch(self, columns: list[_DeclaredColumn]) -> None:

@@ -6,13 +6,14 @@ numpy is imported only for a value that needs it, and pyarrow never is.
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dataprep.encoding.features import PLAIN_FLOAT, Description
+from dataprep.encoding.features import Description
 from readers.errors import DataprepError
 from readers.examples.framing import ONE_BYTE, entry_start, varint
+from readers.examples.rests import find_rests, split_floats
+from readers.schema import REST, SHAPE
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,7 +40,21 @@ def scalar_entry(name: str, value: Any) -> bytes | None:
     """Return the map entry of one number, text or bytes, or None if `stored_value` declines it."""
     if (stored := stored_value(name, value)) is None:
         return None
-    return entry_start(name, stored[0], len(stored[3]), True) + stored[3]
+    kind, _, _, payload, rest = stored
+    entry = entry_start(name, kind, len(payload), True) + payload
+    return entry + rest_start(name, rest) + rest if rest else entry
+
+
+def rest_start(name: str, rest: bytes) -> bytes:
+    """Return the bytes that come before `rest` in its entry."""
+    return entry_start(name + REST, "bytes", len(rest), True)
+
+
+@functools.lru_cache(maxsize=4096)
+def shape_entry(name: str, shape: tuple[int, ...]) -> bytes:
+    """Return the entry that holds the shape of the array `name`."""
+    sizes = b"".join(map(varint, shape))
+    return entry_start(name + SHAPE, "int64", len(sizes), True) + sizes
 
 
 def raw_array(name: str, value: Any) -> Entries | None:
@@ -53,7 +68,8 @@ def raw_array(name: str, value: Any) -> Entries | None:
     if not array.ndim or array.dtype.kind not in "biuf" or array.itemsize > 8:
         return None
     data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-    return Entries(data, ((name, "bytes", _type_name(array.dtype), array.shape, False, (), True),))
+    feature = name, "bytes", _type_name(array.dtype), array.shape, False, (), True, array.ndim > 1
+    return Entries(data, (feature,))
 
 
 @functools.cache
@@ -86,23 +102,23 @@ def _is_masked(value: Any) -> bool:
     return hasattr(value, "mask") and not callable(value.mask)
 
 
-_Stored = tuple[str | None, str | None, tuple[int, ...], bytes]
+_Stored = tuple[str | None, str | None, tuple[int, ...], bytes, bytes]
 
 
 def stored_value(name: str, value: Any) -> _Stored | None:
-    """Return the kind, dtype, shape and payload that a scalar, flat list or array is stored with.
+    """Return the kind, dtype, shape, payload and rest of a scalar, a flat list or an array.
 
     Returns None for any rarer value, which the caller must pass to the column encoder.
     """
     of = type(value)
     if of is bytes:
-        return "bytes", "binary", (), value
+        return "bytes", "binary", (), value, b""
     if of is int and 0 <= value < 0x80:
-        return "int64", "int64", (), ONE_BYTE[value]
+        return "int64", "int64", (), ONE_BYTE[value], b""
     if isinstance(value, str):
-        return "bytes", "string", (), value.encode()
+        return "bytes", "string", (), value.encode(), b""
     if isinstance(value, bytes | bytearray | memoryview):
-        return "bytes", "binary", (), bytes(value)
+        return "bytes", "binary", (), bytes(value), b""
     if isinstance(value, int | float):
         return _stored_list(name, [value], ())
     if of is list or of is tuple:
@@ -113,18 +129,16 @@ def stored_value(name: str, value: Any) -> _Stored | None:
 def _stored_list(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> _Stored | None:
     types = set(map(type, values))
     if not types:
-        return None, None, shape, b""
+        return None, None, shape, b"", b""
     if all(issubclass(of, int) for of in types):
-        return "int64", "bool" if types == {bool} else "int64", shape, _pack_integers(name, values)
+        dtype = "bool" if types == {bool} else "int64"
+        return "int64", dtype, shape, _pack_integers(name, values), b""
     if all(issubclass(of, float) for of in types):
-        try:
-            return "float", PLAIN_FLOAT, shape, struct.pack(f"<{len(values)}f", *values)
-        except OverflowError:
-            return None  # The column encoder names the value and the remedy.
+        return "float", "double", shape, *split_floats(values)
     if types == {bytes}:
-        return "bytes", "binary", shape, _bytes_list(values)
+        return "bytes", "binary", shape, _bytes_list(values), b""
     if types == {str}:
-        return "bytes", "string", shape, _bytes_list(value.encode() for value in values)
+        return "bytes", "string", shape, _bytes_list(value.encode() for value in values), b""
     return None
 
 
@@ -158,12 +172,11 @@ def _stored_array(name: str, value: Any) -> _Stored | None:
     array = np.asarray(to_numpy(name, value))
     letter, flat = array.dtype.kind, array.ravel()
     if letter == "f" and array.itemsize <= 8:
-        try:
-            with np.errstate(over="raise"):
-                payload = flat.astype("<f4", copy=False).tobytes()
-        except FloatingPointError:
-            return None
-        return "float", _type_name(array.dtype), array.shape, payload
+        with np.errstate(over="ignore", invalid="ignore"):
+            floats = flat.astype("<f4", copy=False)
+        rests = find_rests(flat, floats, np.array([0, flat.size])) if array.itemsize == 8 else None
+        rest = b"" if rests is None else rests[0].tobytes()
+        return "float", _type_name(array.dtype), array.shape, floats.tobytes(), rest
     if letter in "biu":
         small = flat.size < 16 or array.dtype == np.uint64
         payload = (
@@ -171,7 +184,7 @@ def _stored_array(name: str, value: Any) -> _Stored | None:
             if small and flat.size
             else _pack_integer_array(flat)
         )
-        return "int64", _type_name(array.dtype), array.shape, payload
+        return "int64", _type_name(array.dtype), array.shape, payload, b""
     if array.ndim == 0 and letter in "OSU":
         return stored_value(name, array.item())
     return _stored_list(name, flat.tolist(), array.shape) if letter in "OSU" else None

@@ -12,8 +12,8 @@ from readers.schema import Feature, Schema, merge_schemas
 
 # A feature's name, then the leading fields of its Feature: cheaper to build and to hash than one.
 Description = tuple[Any, ...]
-# In a description, the dtype of Python's own floats. The schema calls them "double".
-PLAIN_FLOAT = "plain float"
+# Among the names that `--float32` takes, every feature.
+ALL = "all"
 
 _DESCRIPTIONS_REMEMBERED = 4096
 
@@ -27,35 +27,30 @@ class SchemaConflictError(DataprepError):
     kind = "schema"
 
 
-def describe_schema(schema: Schema, *, plain_floats: bool = False) -> tuple[Description, ...]:
-    """Turn a schema into descriptions. Set `plain_floats` if its float64s were Python floats."""
-    return tuple(
-        (
-            name,
-            *vars(replace(f, dtype=PLAIN_FLOAT) if plain_floats and is_narrowed(f) else f).values(),
-        )
+def describe_schema(schema: Schema) -> tuple[Description, ...]:
+    return tuple((name, *vars(feature).values()) for name, feature in schema.items())
+
+
+def is_rounded(name: str, float32: Collection[str]) -> bool:
+    """Return True if the option `float32` covers this feature, or the column that it is part of."""
+    return any(one == ALL or f"{name}.".startswith(f"{one}.") for one in float32)
+
+
+def round_schema(schema: Schema, float32: Collection[str]) -> Schema:
+    """Declare the float64 features that the option `float32` covers as float32."""
+    return {
+        name: replace(f, dtype="float") if f.has_rest and is_rounded(name, float32) else f
         for name, f in schema.items()
-    )
-
-
-def is_narrowed(feature: Feature) -> bool:
-    """Return True if the feature's float64 values were rounded to float32."""
-    return feature.dtype == "double" and feature.kind == "float"
+    }
 
 
 class SchemaBuilder:
     """Merges the features of a task's records into one schema.
 
     The cost of adding a record depends only on its own features, however many the others have.
-
-    Attributes:
-        narrowed: The names of the features that were rounded from float64, as an ordered set.
-        plain_floats: The names of the features whose values were Python floats.
     """
 
     def __init__(self) -> None:
-        self.narrowed: dict[str, None] = {}
-        self.plain_floats: set[str] = set()
         self._features: Schema = {}
         self._schemas = 0
         self._occurrences: Counter[str] = Counter()
@@ -69,29 +64,21 @@ class SchemaBuilder:
             self._seen.clear()
         self._seen.add(features)
         schema: Schema = {}
-        for name, kind, dtype, *rest in features:
+        for name, *fields in features:
             if name in schema:
                 raise SchemaConflictError(
                     f"Two values would both be the feature {name!r}. Rename one."
                 )
-            if dtype == PLAIN_FLOAT:
-                dtype = "double"
-                self.plain_floats.add(name)
-            schema[name] = Feature(kind, dtype, *rest)
+            schema[name] = Feature(*fields)
         self.add_schema(schema)
 
-    def add_schema(self, schema: Schema, inherited: Collection[str] = ()) -> None:
+    def add_schema(self, schema: Schema) -> None:
         """Add the features of a batch of records.
-
-        The `inherited` features were copied from another dataset. This conversion did not round
-        them, so they are left out of `narrowed`.
 
         Raises:
             SchemaConflictError: A feature's type disagrees with that of earlier records.
         """
         for name, feature in schema.items():
-            if is_narrowed(feature) and name not in inherited:
-                self.narrowed[name] = None
             known = self._features.setdefault(name, feature)
             if known is not feature and known != feature:
                 try:

@@ -58,6 +58,13 @@ class Leaf:
         return RowError(f"Column {self.name!r} {problem}", row_at(self.offsets, index))
 
 
+def unstorable_type(name: str, arrow_type: pa.DataType) -> DataprepError:
+    return DataprepError(
+        f"Column {name!r} has the type {arrow_type}, which an Example can't hold. "
+        "Convert it in a hook, or leave it out with --columns."
+    )
+
+
 def flatten(name: str, column: pa.Array) -> Iterator[Leaf]:
     """Yield a `Leaf` for each feature that the column `name` is stored as."""
     return _flatten(Leaf(name, (name,), column))
@@ -70,6 +77,8 @@ def _flatten(at: Leaf) -> Iterator[Leaf]:
             "Flatten it in a hook, or leave it out with --columns."
         )
     values = _unwrap(at.values)
+    if pa.types.is_union(values.type):  # Arrow crashes on the buffers of an empty one.
+        raise unstorable_type(at.name, values.type)
     valid = validity_of(values)
     present = valid if at.offsets is None else at.present
     at = Leaf(at.name, at.path, values, at.offsets, present, at.shape, at.depth)

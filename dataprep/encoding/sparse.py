@@ -7,7 +7,7 @@ each, as in a bag of words, it is much faster to visit only the values.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -30,8 +30,11 @@ _FEATURES = {
 }
 
 
-def sparse_columns(batch: pa.RecordBatch | pa.Table, exact: Collection[str]) -> set[int]:
-    """Return the indexes of the columns that are empty enough to encode one value at a time."""
+def sparse_columns(batch: pa.RecordBatch | pa.Table, is_special: Callable[[str], bool]) -> set[int]:
+    """Return the indexes of the columns that are empty enough to encode one value at a time.
+
+    `is_special` says by its name whether an option changes how a column is stored.
+    """
     if batch.num_columns < _FEWEST_COLUMNS:
         return set()
     nulls = max(batch.num_rows - _FREE_VALUES - batch.num_rows // _ROWS_PER_VALUE, 1)
@@ -39,7 +42,7 @@ def sparse_columns(batch: pa.RecordBatch | pa.Table, exact: Collection[str]) -> 
     return {
         place
         for place, (name, column) in enumerate(columns)
-        if column.null_count >= nulls and name not in exact
+        if column.null_count >= nulls and not is_special(name)
     }
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dataprep.encoding.flatten import Leaf
+from dataprep.encoding.flatten import Leaf, unstorable_type
 from readers.arrow.buffers import bytes_of, flags_of, numbers_of, validity_of
-from readers.errors import DataprepError
+from readers.examples.rests import find_rests
 from readers.schema import RAW_DTYPES
 
 _MILLISECONDS_PER_DAY = 86_400_000
@@ -32,16 +32,21 @@ class Values(NamedTuple):
         dtype: The name of the Arrow type that the values are read back as.
         data: The int64 or float32 numbers, or the bytes of all the values, one after another.
         offsets: For bytes, where each value starts in `data`.
+        rests: For float64s that rounding changed, one bytes value for each row, which may be empty.
     """
 
     kind: str | None
     dtype: str | None
     data: np.ndarray
     offsets: np.ndarray | None = None
+    rests: Values | None = None
 
 
-def to_stored(leaf: Leaf, exact: bool) -> Values:
-    """Convert a leaf's values. With `exact`, each float64 or uint64 is stored as 8 bytes."""
+def to_stored(leaf: Leaf, exact: bool, rounded: bool) -> Values:
+    """Convert a leaf's values.
+
+    With `exact`, each float64 or uint64 is stored as 8 bytes. With `rounded`, a float64 has no rest.
+    """
     array, arrow_type = leaf.values, leaf.values.type
     if arrow_type in _BYTES_DTYPES:
         return _stored_bytes(array, _BYTES_DTYPES[arrow_type])
@@ -56,7 +61,7 @@ def to_stored(leaf: Leaf, exact: bool) -> Values:
     if exact and dtype in ("double", "uint64"):
         return Values("bytes", dtype, numbers.view(np.uint8), np.arange(len(numbers) + 1) * 8)
     if pa.types.is_floating(arrow_type):
-        return Values("float", dtype, _to_float32(leaf, numbers))
+        return _stored_floats(leaf, numbers, dtype, rounded)
     if dtype == "uint64" and int(numbers.max(initial=0)) >> 63:
         raise leaf.error_at(
             int((numbers >> 63).argmax()),
@@ -106,26 +111,26 @@ def _to_numbers(leaf: Leaf) -> np.ndarray:
     ):
         numbers = numbers_of(array, f"i{arrow_type.byte_width}")
     else:
-        raise DataprepError(
-            f"Column {leaf.name!r} has the type {arrow_type}, which an Example can't hold. "
-            "Convert it in a hook, or leave it out with --columns."
-        )
+        raise unstorable_type(leaf.name, arrow_type)
     valid = validity_of(array)
     if valid is None:
         return numbers
     return np.where(valid, numbers, np.nan) if numbers.dtype.kind == "f" else numbers * valid
 
 
-def _to_float32(leaf: Leaf, numbers: np.ndarray) -> np.ndarray:
-    """Round floats to float32, and refuse a finite value that would become infinite."""
+def _stored_floats(leaf: Leaf, numbers: np.ndarray, dtype: str, rounded: bool) -> Values:
+    """Round floats to float32. Keep their rests or, if `rounded`, refuse one that overflows."""
     with np.errstate(over="ignore", invalid="ignore"):
-        narrow = numbers.astype("<f4", copy=False)
-    if numbers.itemsize > 4 and (infinite := np.isinf(narrow)).any():
-        lost = infinite & np.isfinite(numbers)
-        if lost.any():
-            raise leaf.error_at(
-                int(lost.argmax()),
-                f"has the value {numbers[lost.argmax()]}, which float32 would make infinite. "
-                f"Store the column as bytes with --exact {leaf.name}.",
-            )
-    return narrow
+        floats = numbers.astype("<f4", copy=False)
+    if dtype != "double":
+        return Values("float", dtype, floats)
+    if not rounded:
+        rests = find_rests(numbers, floats, leaf.offsets)
+        return Values("float", dtype, floats, rests=rests and Values("bytes", None, *rests))
+    if (lost := np.isinf(floats) & np.isfinite(numbers)).any():
+        raise leaf.error_at(
+            int(lost.argmax()),
+            f"has the value {numbers[lost.argmax()]}, which float32 would make infinite. "
+            "Leave the column out of --float32.",
+        )
+    return Values("float", dtype, floats)

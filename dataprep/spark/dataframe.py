@@ -81,7 +81,7 @@ class FrameSource(ListedSource):
         self.units = {_NAME: Unit(_NAME, outline=uuid.uuid4().hex)}
         self._schema = None
         if request.hook is None:  # This refuses a type that can't be stored before any task runs.
-            self._schema = schema_of(arrow_schema(self._frame.schema), exact=request.options.exact)
+            self._schema = schema_of(arrow_schema(self._frame.schema), **request.options.encoding)
 
     def describe(self) -> str:
         return _NAME

@@ -21,6 +21,7 @@ from dataprep.spark.columns import arrow_schema, fit_batch, spark_schema
 from readers.base import Reader, Task
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
+from readers.examples.annexes import with_annexes
 from readers.examples.errors import RowError
 from readers.examples.features import ParsedExamples
 from readers.files.base import FileReader
@@ -220,7 +221,7 @@ class ExampleScan(_RecordScan):
             if self._sampled and not self.columns:
                 examples = ParsedExamples(records)
                 names = infer_schema(records) if examples.sequences else examples.names
-                for name in set(names) - set(self._sampled):
+                for name in set(names) - set(with_annexes(self._sampled)):
                     raise DataprepError(
                         f"{task.shard_name} has the feature {name!r}, which the records that "
                         f"were sampled for the schema lack. {_SAMPLE_REMEDY}"

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataprep.encoding.columns import encode_batch, schema_of
+from dataprep.encoding.features import ALL
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
 from readers.examples.framing import field
@@ -62,7 +63,9 @@ def prepare_batch(batch: pa.RecordBatch) -> list[bytes]:
     nested = [column.name for column in batch.schema if _list_depth(column.type) == 2]
     context = batch.select([name for name in batch.schema.names if name not in nested])
     starts = (
-        encode_batch(context).records.to_pylist() if context.num_columns else [b""] * len(batch)
+        encode_batch(context, float32=[ALL]).records.to_pylist()
+        if context.num_columns
+        else [b""] * len(batch)
     )
     entries = [_feature_list_entries(name, batch[name]) for name in nested]
     return [
@@ -76,7 +79,11 @@ def _feature_list_entries(name: str, column: pa.Array) -> list[bytes]:
     steps = column.flatten()
     if steps.null_count or steps.flatten().null_count:
         raise DataprepError(f"{name!r} has a null inside, which a feature list can't hold.")
-    examples = encode_batch(pa.record_batch({name: steps})).records.to_pylist() if steps else []
+    examples = (
+        encode_batch(pa.record_batch({name: steps}), float32=[ALL]).records.to_pylist()
+        if steps
+        else []
+    )
     features = (field(FIRST, _only_feature(example)) for example in examples)
     key = field(FIRST, name.encode())
     return [

@@ -10,7 +10,8 @@ records with 40 short features, or with one value of 1 kB.
 - `single` decodes one record by its schema, for lookups and large records. It is 6 to 8 times as
   fast as `record`, and 50 times or more as fast as a batch of one.
 
-`values` restores the declared types, and `batches` and `nesting` shape the result.
+`annexes` joins what a record holds beside a feature, such as the `rests` of float64s. `values`
+restores the declared types, and `batches` and `nesting` shape the result.
 """
 
 from typing import TYPE_CHECKING

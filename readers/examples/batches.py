@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from readers.arrow.buffers import flags_of, numbers_of, numpy_type, offsets_from
 from readers.errors import DataprepError
+from readers.examples.annexes import join_annexes, record_shapes, reshaped, with_annexes
 from readers.examples.errors import RowError
 from readers.examples.features import ParsedExamples, Records, Stored, as_array
 from readers.examples.nesting import check_counts, nest
@@ -82,10 +83,12 @@ def decode_numpy(records: Records, schema: Mapping[str, Feature]) -> dict[str, n
 
 
 def read_features(records: pa.Array, schema: Mapping[str, Feature]) -> dict[str, Stored]:
-    """Collect the stored values of the schema's features, with raw arrays as their numbers."""
+    """Collect the values of the schema's features, with raw arrays as their numbers."""
     _check_room(records, len(schema) * len(records))
-    stored = read_in_order(records, schema) if len(records) >= _MIN_RECORDS_IN_ORDER else None
-    stored = _read_any(records, schema) if stored is None else stored
+    held = with_annexes(schema)
+    stored = read_in_order(records, held) if len(records) >= _MIN_RECORDS_IN_ORDER else None
+    stored = _read_any(records, held) if stored is None else stored
+    stored = {name: join_annexes(name, feature, stored) for name, feature in schema.items()}
     stored |= read_feature_lists(records, schema)
     stored |= {name: unpack_raw(name, f, stored[name]) for name, f in schema.items() if f.raw}
     # A null array takes as much room as a full one.
@@ -119,7 +122,7 @@ def _check_room(records: pa.Array, cells: int) -> None:
 def _concatenate(parts: list[Stored]) -> Stored:
     if len(parts) == 1:
         return parts[0]
-    present, counts, values = zip(*parts, strict=True)
+    present, counts, values, _ = zip(*parts, strict=True)
     return Stored(np.concatenate(present), np.concatenate(counts), pa.concat_arrays(values))
 
 
@@ -153,7 +156,9 @@ def with_nulls(values: np.ndarray, present: np.ndarray) -> np.ndarray:
 def _ragged(name: str, feature: Feature, stored: Stored, values: np.ndarray) -> np.ndarray:
     bounds = itertools.pairwise(offsets_from(stored.counts).tolist())
     rows = [values[start:end] for start, end in bounds]
-    if shape := feature.ragged_shape:
+    if stored.shapes is not None:
+        rows = list(map(reshaped, rows, record_shapes(stored.shapes)))
+    elif shape := feature.ragged_shape:
         check_counts(name, stored, -math.prod(shape), repeated=True)
         rows = [row.reshape(shape) for row in rows]
     ragged = np.fromiter(rows, object, len(rows))

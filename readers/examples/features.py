@@ -32,12 +32,14 @@ _INFERRED_DTYPES = {"int64": "int64", "float": "float"}
 class Stored(NamedTuple):
     """One feature in a batch: which records have it, how many values each has, and the values.
 
-    The values are int64, float32 or large_binary, and never null.
+    The values are int64, float32 or large_binary, and never null. Joining the feature's annexes
+    makes floats float64, and adds the `shapes` of arrays whose shape the schema doesn't tell.
     """
 
     present: np.ndarray
     counts: np.ndarray
     values: pa.Array
+    shapes: Stored | None = None
 
 
 class ParsedExamples:

@@ -14,7 +14,7 @@ from readers.examples.errors import misfit
 from readers.examples.features import Stored
 from readers.examples.sequences import is_feature_list
 from readers.examples.values import MAX_OFFSET, compact, restore
-from readers.schema import ARRAY, FIELD, LENGTHS, LIST, MAP, MASK, Feature
+from readers.schema import ANNEXES, ARRAY, FIELD, LENGTHS, LIST, MAP, MASK, SHAPE, Feature
 
 
 @dataclass
@@ -27,9 +27,16 @@ class _Node:
 
 
 def nest(schema: Mapping[str, Feature], stored: Mapping[str, Stored]) -> dict[str, pa.Array]:
-    """Rebuild the columns that the stored features were flattened from."""
-    root = _Node("")
+    """Rebuild the columns that the stored features were flattened from.
+
+    Arrays whose shapes vary become flat lists, followed by the column `NAME#shape`.
+    """
+    root, features, stored = _Node(""), {}, dict(stored)
     for name, feature in schema.items():
+        features[name] = feature
+        if (shapes := stored[name].shapes) is not None and not feature.block:
+            features[name + SHAPE], stored[name + SHAPE] = ANNEXES[SHAPE], shapes
+    for name, feature in features.items():
         path = feature.path or (name,)
         if is_feature_list(feature):
             path = (path[0], LIST, *path[2:])

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from readers.examples.errors import malformed
+from readers.examples.rests import join_floats
+from readers.schema import REST, SHAPE
 
 # A tag is a field's number times 8, plus its wire type.
 VARINT, FIXED64, SIZED, GROUP_START, GROUP_END, FIXED32 = range(6)
@@ -27,9 +29,9 @@ def decode_record(record: bytes) -> dict[str, list[Any]]:
         record: The serialized record.
 
     Returns:
-        Each feature's stored values, as a list of ints, floats or bytes. A SequenceExample's
-        feature lists follow its context, each as a list of such lists. A feature list that shares
-        its name with a context feature is called `feature_lists.NAME`.
+        Each feature's stored values, as a list of ints, floats or bytes. Float64s are exact, and
+        arrays are flat. A SequenceExample's feature lists follow its context, each as a list of
+        such lists. One that shares its name with a context feature is called `feature_lists.NAME`.
 
     Raises:
         CorruptDataError: If the record is not an Example.
@@ -39,15 +41,28 @@ def decode_record(record: bytes) -> dict[str, list[Any]]:
         >>> decode_record(record)
         {'id': [7]}
     """
+    return decode_with_shapes(record)[0]
+
+
+def decode_with_shapes(record: bytes) -> tuple[dict[str, list[Any]], dict[str, list[int]]]:
+    """Return what `decode_record` does, and the shapes that the record holds for its arrays."""
     maps: dict[int, list[bytes]] = {FIRST: [], SECOND: []}
     for tag, content in _fields([bytes(record)]):
         maps.setdefault(tag, []).append(content)
     features = {name: _values(value) for name, value in _entries(maps[FIRST])}
+    shapes = {}
+    for annex in [name for name in features if name.endswith((REST, SHAPE))]:
+        name = annex[: annex.rindex("#")]
+        types = [type(values[0]) for values in (features.get(name), features[annex]) if values]
+        if annex.endswith(REST) and types == [float, bytes]:
+            features[name] = join_floats(features[name], features.pop(annex)[0])
+        elif annex.endswith(SHAPE) and name in features and types[-1:] == [int]:
+            shapes[name] = features.pop(annex)
     context = set(features)
     for name, value in _entries(maps[SECOND]):
         steps = [_values([step]) for step in _within(value, FIRST)]
         features[f"feature_lists.{name}" if name in context else name] = steps
-    return features
+    return features, shapes
 
 
 def walk(data: Bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -23,13 +23,13 @@ from readers.arrow.buffers import (
     numbers_of,
     offsets_from,
 )
+from readers.examples.annexes import absorb_annexes
 from readers.examples.errors import RowError
 from readers.examples.features import ParsedExamples, Records, Stored, as_array
 from readers.examples.record import FIRST, SECOND, feature_name
 from readers.examples.wire import Batch
-from readers.schema import LENGTHS, LIST, Feature, Schema
+from readers.schema import LENGTHS, LIST, STEPS, Feature, Schema
 
-STEPS = "steps"
 # The column of a feature list that shares its name with a context feature.
 _PREFIX = "feature_lists."
 _LENGTH_BYTES = 5
@@ -57,7 +57,7 @@ def infer_schema(records: Records) -> Schema:
     """
     records = as_array(records)
     examples = ParsedExamples(records)
-    schema = examples.infer()
+    schema = absorb_annexes(examples.infer(), examples.read)
     if examples.sequences:
         schema |= _FeatureLists(records).infer(set(schema))
     return schema
@@ -142,7 +142,7 @@ class _FeatureLists:
             kind = (
                 kinds[column] if column in kinds else examples.infer().get("", Feature(None)).kind
             )
-            _, lengths, values = examples.read({"": Feature(kind, shape=(None,))})[""]
+            _, lengths, values, _ = examples.read({"": Feature(kind, shape=(None,))})[""]
         except RowError as error:
             raise _about(key, error, rows) from None
         step_counts = np.bincount(rows, minlength=self._count)

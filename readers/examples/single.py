@@ -16,12 +16,14 @@ import numpy as np
 import pyarrow as pa
 
 from readers.arrow.buffers import numpy_type
+from readers.examples.annexes import reshaped
 from readers.examples.errors import MalformedExample
 from readers.examples.record import FIRST, LIST_TAGS, MAX_VARINT_BYTES, SECOND
+from readers.examples.rests import apply_rests, join_floats
 from readers.examples.sequences import is_feature_list
 from readers.examples.values import value_type
 from readers.examples.wire import unpack_short_varints, unpack_varints
-from readers.schema import RAW_DTYPES, Feature
+from readers.schema import ANNEXES, RAW_DTYPES, REST, SHAPE, Feature
 
 # Slices of these are bytes, so one copy makes a value.
 RecordBuffer = bytes | mmap.mmap
@@ -46,12 +48,25 @@ class SingleDecoder:
         # All that stands before the values, for the entries so far whose lengths took one byte.
         self._short_headers: dict[bytes, _Step] = {}
         self.others: dict[str, Feature] = {}
+        self._annexes: list[tuple[str, str, Callable[[Any, Any], Any]]] = []
         for name, feature in schema.items():
-            if convert := converter(feature):
-                is_list = feature.kind == "bytes" and bool(feature.shape) and not feature.raw
-                self._plan[name.encode()] = (name, convert), LIST_TAGS[feature.kind or ""], is_list
-            else:
+            if not self._add_step(name, feature):
                 self.others[name] = feature
+                continue
+            for suffix, is_held, join in (
+                (REST, feature.has_rest, _with_rest),
+                (SHAPE, feature.needs_shapes, _with_shape),
+            ):
+                if is_held and name + suffix not in schema:
+                    self._add_step(name + suffix, ANNEXES[suffix])
+                    self._annexes.append((name, name + suffix, join))
+
+    def _add_step(self, name: str, feature: Feature) -> bool:
+        """Plan how to convert a feature. Return False if only the batch decoder can."""
+        if convert := converter(feature):
+            is_list = feature.kind == "bytes" and bool(feature.shape) and not feature.raw
+            self._plan[name.encode()] = (name, convert), LIST_TAGS[feature.kind or ""], is_list
+        return convert is not None
 
     def decode(self, data: RecordBuffer, at: int, end: int) -> dict[str, Any] | None:
         """Decode the record in `data[at:end]`, or return None if its encoding is unusual."""
@@ -73,6 +88,9 @@ class SingleDecoder:
                     row[step[0]] = step[1](data, start, at)
         except (IndexError, ValueError, struct.error, MalformedExample):
             return None
+        for name, annex, join in self._annexes:
+            if (held := row.pop(annex, None)) is not None and row[name] is not None:
+                row[name] = join(row[name], held)
         return row
 
     def _entry(self, data: RecordBuffer, entry: int) -> tuple[_Step | None, int, int]:
@@ -95,6 +113,18 @@ class SingleDecoder:
         if end != stop:
             raise ValueError
         return step, at, stop
+
+
+def _with_rest(rounded: np.ndarray, rest: bytes) -> np.ndarray | np.float64:
+    if not rounded.ndim:
+        return np.float64(join_floats([float(rounded)], rest)[0])
+    counts, offsets = np.array([rounded.size]), np.array([0, len(rest)])
+    exact = apply_rests(rounded.astype("<f4").ravel(), counts, np.frombuffer(rest, "u1"), offsets)
+    return exact.reshape(rounded.shape)
+
+
+def _with_shape(values: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return reshaped(values, shape.tolist())
 
 
 def _field(data: RecordBuffer, at: int, tag: int) -> tuple[int, int]:

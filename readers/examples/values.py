@@ -46,7 +46,7 @@ def unpack_raw(name: str, feature: Feature, stored: Stored) -> Stored:
     if (wrong := (rest != 0) | (stored.counts > 1)).any():
         raise misfit(name, f"its bytes are not one array of {feature.dtype}", wrong.argmax())
     numbers = data != 0 if dtype.kind == "b" else np.require(data.view(dtype), requirements="A")
-    return Stored(stored.present, counts, number_array(numbers))
+    return stored._replace(counts=counts, values=number_array(numbers))
 
 
 def restore(name: str, feature: Feature, stored: Stored) -> pa.Array:

@@ -5,6 +5,7 @@ In a record a null is None, and no type depends on the records around it.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -16,16 +17,17 @@ import pyarrow as pa
 from readers.arrow.buffers import gather, numpy_type, validity_of, windows
 from readers.errors import DataprepError
 from readers.examples import ordered
+from readers.examples.annexes import join_annexes, reshaped, with_annexes
 from readers.examples.batches import decode_numpy, to_numpy, with_nulls
-from readers.examples.record import decode_record
+from readers.examples.record import decode_with_shapes
 from readers.examples.sequences import is_feature_list
 from readers.examples.single import RecordBuffer, SingleDecoder, converter
 from readers.examples.values import unpack_raw, value_type
 from readers.formats.blocks import Spans
 from readers.loading.columns import Columns, objects, split
-from readers.schema import RAW_DTYPES, Feature, Schema
+from readers.schema import RAW_DTYPES, REST, Feature, Schema
 
-_DTYPES = {int: np.int64, float: np.float32, bytes: object}
+_DTYPES = {int: np.int64, float: np.float64, bytes: object}
 # With fewer records than this, decoding each alone is faster than a batch.
 _FEW_RECORDS = 256
 # A value this large is copied only when its record is served, so the processor still has it cached.
@@ -69,7 +71,9 @@ class SchemalessDecoder(Decoder):
     """Without a schema nothing tells one value from a list of one, so every feature is a list."""
 
     def record(self, record: bytes) -> dict[str, Any]:
-        return {name: _array(values) for name, values in decode_record(record).items()}
+        features, shapes = decode_with_shapes(record)
+        row = {name: _array(values) for name, values in features.items()}
+        return row | {name: reshaped(row[name], shape) for name, shape in shapes.items()}
 
     def columns(self, spans: Spans) -> Columns:
         rows = list(self.rows(spans))
@@ -81,7 +85,7 @@ class ExampleDecoder(Decoder):
     """Decodes Examples by their schema, and copies each large value once."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+        self._schema, self._held = schema, with_annexes(schema)
         self._single = SingleDecoder(schema)
         self._few = 2 if self._single.others else _FEW_RECORDS
         self._may_be_in_order = not any(
@@ -109,7 +113,7 @@ class ExampleDecoder(Decoder):
         if not found:
             columns = decode_numpy(gather(data, starts, ends), self._schema)
             return {name: column[places] for name, column in columns.items()}
-        return {name: self._column(name, data, at, places) for name, at in found.items()}
+        return {name: self._column(name, data, found, places) for name in self._schema}
 
     def _locate(
         self, spans: Spans
@@ -119,7 +123,7 @@ class ExampleDecoder(Decoder):
         starts, first, places = np.unique(spans.starts, return_index=True, return_inverse=True)
         ends, found = spans.ends[first], None
         if self._may_be_in_order:
-            found = ordered.locate(np.frombuffer(spans.data, np.uint8), starts, ends, self._schema)
+            found = ordered.locate(np.frombuffer(spans.data, np.uint8), starts, ends, self._held)
         return Spans(spans.data, starts, ends), places, found
 
     def _small_rows(self, spans: Spans) -> Iterator[dict[str, Any]]:
@@ -135,11 +139,17 @@ class ExampleDecoder(Decoder):
             return self._each(spans)
         values = [
             self._large_values(name, spans, at.start[places], at.end[places])
-            if at.present.all() and _are_large(at.start, at.end)
-            else split(self._column(name, spans.data, at, places))
+            if at.present.all() and _are_large(at.start, at.end) and self._is_whole(name, found)
+            else split(self._column(name, spans.data, found, places))
             for name, at in found.items()
+            if name in self._schema
         ]
-        return map(dict, map(zip, itertools.repeat(list(found)), zip(*values, strict=True)))
+        return map(dict, map(zip, itertools.repeat(list(self._schema)), zip(*values, strict=True)))
+
+    def _is_whole(self, name: str, found: dict[str, ordered.FeatureRanges]) -> bool:
+        """Return True if these records' values of the feature need none of its annexes."""
+        feature = self._schema[name]
+        return not (feature.has_rest and len(found[name + REST].start)) and not feature.needs_shapes
 
     def _large_values(
         self, name: str, records: Spans, starts: np.ndarray, ends: np.ndarray
@@ -164,18 +174,26 @@ class ExampleDecoder(Decoder):
         return row
 
     def _column(
-        self, name: str, data: RecordBuffer, found: ordered.FeatureRanges, places: np.ndarray
+        self,
+        name: str,
+        data: RecordBuffer,
+        found: dict[str, ordered.FeatureRanges],
+        places: np.ndarray,
     ) -> np.ndarray:
         """Decode one feature of the records that `places` picks from those in `found`."""
-        feature, present = self._schema[name], found.present[places]
-        picks = places if present.all() else (found.present.cumsum() - 1)[places[present]]
-        try:
-            values = _copied_once(feature, data, found.start[picks], found.end[picks])
-        except (ValueError, DataprepError):  # The general way, below, says what is wrong.
-            values = None
-        if values is not None:
-            return with_nulls(values, present)
-        stored = ordered.read(np.frombuffer(data, np.uint8), feature.kind, found)
+        feature, at = self._schema[name], found[name]
+        present = at.present[places]
+        picks = places if present.all() else (at.present.cumsum() - 1)[places[present]]
+        if self._is_whole(name, found):
+            with contextlib.suppress(ValueError, DataprepError):  # The general way says what it is.
+                values = _copied_once(feature, data, at.start[picks], at.end[picks])
+                if values is not None:
+                    return with_nulls(values, present)
+        parts = {
+            held: ordered.read(np.frombuffer(data, np.uint8), part.kind, found[held])
+            for held, part in with_annexes({name: feature}).items()
+        }
+        stored = join_annexes(name, feature, parts)
         stored = unpack_raw(name, feature, stored) if feature.raw else stored
         return to_numpy(name, feature, stored)[places]
 
@@ -232,7 +250,12 @@ def _dicts(columns: dict[str, list[Any]], count: int) -> Iterator[dict[str, Any]
 def _array(values: list[Any]) -> Any:
     if values and isinstance(values[0], list):  # The steps of a SequenceExample.
         return [_array(step) for step in values]
-    return np.array(values, _DTYPES[type(values[0])] if values else None)
+    array = np.array(values, _DTYPES[type(values[0])] if values else None)
+    if values and array.dtype == np.float64:  # It is float32, unless the record held a rest.
+        with np.errstate(over="ignore"):
+            floats = array.astype(np.float32)
+        return floats if np.array_equal(floats, array, equal_nan=True) else array
+    return array
 
 
 def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:

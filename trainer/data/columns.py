@@ -6,6 +6,7 @@ the very same tensors. `stored` decodes what they hold as bytes.
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import re
@@ -21,7 +22,7 @@ from dataprep.encoding.columns import encode_batch
 from readers.base import Metadata, Reader, Task
 from readers.errors import DataprepError
 from readers.examples import decode_batch
-from readers.schema import Feature, Schema
+from readers.schema import REST, Feature, Schema
 from readers.tables.base import check_columns
 from readers.tensorflow import Batch, from_batches
 from trainer.data import stored
@@ -94,6 +95,14 @@ class LabelPipeline(Pipeline):
         names = [*self._inputs.columns, *([self._label] if self._label else [])]
         check_columns(names, list(found))
         self._schema = {name: _agreed(name, found[name], columns.get(name)) for name in names}
+        # Keras rounds to float32 whatever goes to any other model or input, so rests aren't parsed.
+        outputs = keras.tree.flatten(getattr(model, "outputs", None) or [])
+        is_wide = "float64" in (model.compute_dtype, *(output.dtype for output in outputs))
+        self._exact = [
+            name
+            for name, feature in self._schema.items()
+            if feature.has_rest and (is_wide or name in self._inputs.wide)
+        ]
         self._reported_nulls = False
         # An image that can't be decoded is reported by its file's name.
         self._file_names = {n: found[n] for n in _FILE_NAMES if n in found and self._inputs.images}
@@ -130,7 +139,10 @@ class LabelPipeline(Pipeline):
     def parse(self, records: tf.Tensor) -> Tensors:
         """Parse serialized Examples into features, with the labels unless predicting."""
         specs = {name: self._spec(name, feature) for name, feature in self._schema.items()}
+        specs |= {name + REST: tf.io.FixedLenFeature((), tf.string, b"") for name in self._exact}
         values = tf.io.parse_example(records, specs)
+        for name in self._exact:
+            values[name] = stored.with_rests(values[name], values.pop(name + REST))
         for name, feature in self._schema.items():
             if name in self._inputs.masked:
                 values[name], values[name + MISSING] = _unmark(values[name], _as_stored(feature))
@@ -231,6 +243,7 @@ class _InputColumns:
         columns: The columns to parse.
         masked: The columns for which the model has an input that marks the nulls.
         images: For each column of image files, the input that takes their pixels.
+        wide: The columns that go to an input of float64 or of integers.
     """
 
     def __init__(self, model: keras.Model, schema: Schema, label: str) -> None:
@@ -239,6 +252,7 @@ class _InputColumns:
         known = {label, *schema, *(name + MISSING for name in schema)}
         self._names = list(schema)
         self.images: dict[str, keras.KerasTensor] = {}
+        self.wide: set[str] = set()
         if self._targets is not None:
             names = keras.tree.flatten(names_of(self._targets, known))
             if label in names:
@@ -249,6 +263,8 @@ class _InputColumns:
             if len(names) == 1 and names[0] not in schema:
                 names = self._for_one_input(targets[0])
             self._names = names
+            pairs = zip(names, itertools.cycle(targets))
+            self.wide = {name for name, one in pairs if one.dtype.endswith(("64", "int32"))}
             self.images = {
                 name: target
                 for name, target in zip(names, targets, strict=False)
@@ -292,7 +308,9 @@ class _InputColumns:
 
 
 def _as_trained(values: Tensors, trained: Feature) -> Tensors:
-    return values if values.dtype == tf.string else tf.cast(values, stored.model_dtype(trained))
+    if values.dtype in (tf.string, tf.float64):
+        return values
+    return tf.cast(values, stored.model_dtype(trained))
 
 
 def _fitted(values: Tensors, target: keras.KerasTensor) -> Tensors:

@@ -54,6 +54,45 @@ def numbers(stored: Tensors, feature: Feature) -> Tensors:
     return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
 
 
+def with_rests(floats: Tensors, rests: tf.Tensor) -> Tensors:
+    """Return a parsed batch of float32s as the float64s that they and their rests stand for.
+
+    `readers.examples.rests` has the layout. A record without a rest has an empty one.
+    """
+    is_ragged = isinstance(floats, tf.RaggedTensor)
+    flat = floats.values if is_ragged else tf.reshape(floats, [-1])
+    sizes = tf.cast(tf.strings.length(rests), tf.int64)
+    each = math.prod(floats.shape[1:]) if not is_ragged else 0
+    counts = floats.row_lengths() if is_ragged else tf.ones_like(sizes) * each
+    fits = tf.equal(sizes, 4 * counts) | tf.equal(sizes, 8 * counts)
+    data = tf.strings.reduce_join(tf.where(fits, rests, b"")) + bytes(8)
+    words = tf.cast(tf.io.decode_raw(data, tf.int32), tf.int64)
+    widths = tf.repeat(tf.cast(fits, tf.int64) * sizes // tf.maximum(4 * counts, 1), counts)
+    places = tf.cumsum(widths, exclusive=True)
+    low, high = tf.gather(words, places), tf.gather(words, places + 1)
+    rounded = _widened_bits(flat)
+    near = rounded + (low - rounded + 2**31) % 2**32 - 2**31
+    bits = tf.where(widths == 2, high * 2**32 + low % 2**32, tf.where(widths == 1, near, rounded))
+    exact = tf.bitcast(bits, tf.float64)
+    exact = tf.where(
+        (tf.cast(exact, tf.float32) == flat) | tf.math.is_nan(flat) | (tf.abs(flat) < 2.0**-125),
+        exact,
+        tf.bitcast(rounded, tf.float64),
+    )
+    if is_ragged:
+        return floats.with_values(exact)
+    return tf.reshape(exact, [-1, *floats.shape[1:]])
+
+
+def _widened_bits(floats: tf.Tensor) -> tf.Tensor:
+    """Return the bits of float32s as float64s. A plain cast would flush subnormals to zero."""
+    bits = tf.cast(tf.bitcast(floats, tf.int32), tf.int64)
+    size = bits % 2**31
+    small = tf.cast(size, tf.float64) * tf.constant(2.0**-149, tf.float64)
+    wide = tf.where(size < 2**23, tf.where(bits < 0, -small, small), tf.cast(floats, tf.float64))
+    return tf.bitcast(wide, tf.int64)
+
+
 def _viewed(data: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Reinterpret the bytes along the last axis of `data` as numbers of `dtype`."""
     return tf.bitcast(data if dtype.size > 1 else data[..., 0], dtype)

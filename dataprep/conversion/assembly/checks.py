@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import itertools
 from typing import NamedTuple
 
 from dataprep.conversion.assembly.kept import count_kept
@@ -16,8 +16,9 @@ from dataprep.conversion.sources.base import ListedSource
 from dataprep.conversion.tasks.labels import check_labels
 from dataprep.conversion.tasks.rejection import check_rejected
 from dataprep.conversion.tasks.splitting import check_split_names
+from dataprep.encoding.features import ALL
 from readers.errors import DataprepError
-from readers.schema import Schema
+from readers.schema import ANNEXES, Schema
 from readers.wording import counted
 
 
@@ -74,15 +75,16 @@ def check_records(converted: Converted, decision: Decision, runner: TaskRunner) 
 
 
 def _check_features(schema: Schema, job: Job) -> None:
-    for name in job.options.exact if schema else ():
-        if not any(f"{feature}.".startswith(f"{name}.") for feature in schema):
-            raise DataprepError(f"--exact names {name!r}, which no record has. Check the name.")
-    for name, feature in schema.items():
-        if feature.shape.count(None) > 1:
-            logging.getLogger("dataprep").warning(
-                "%r has arrays of differing shapes, and is stored flat. To rebuild them, "
-                "store each one's shape as another feature.",
-                name,
+    named = {"--exact": job.options.exact, "--float32": set(job.options.float32) - {ALL}}
+    for flag, names in named.items() if schema else ():
+        for name in names:
+            if not any(f"{feature}.".startswith(f"{name}.") for feature in schema):
+                raise DataprepError(f"{flag} names {name!r}, which no record has. Check the name.")
+    for name, suffix in itertools.product(schema, ANNEXES):
+        if name + suffix in schema:
+            raise DataprepError(
+                f"The name {name + suffix!r} is reserved for a part of the feature {name!r}, and "
+                "its values don't fit that feature. Rename it or leave it out, in a hook."
             )
 
 
@@ -99,7 +101,7 @@ def _fill_null_columns(schema: Schema, listed: ListedSource, job: Job) -> Schema
         with contextlib.suppress(DataprepError):
             if table is not None and column in table.names:
                 only = pa.schema([table.field(column)])
-                return schema_of(only, exact=options.exact, raw_arrays=options.raw_arrays)
+                return schema_of(only, **options.encoding)
         return {}
 
     return fill_null_columns(schema, declared)

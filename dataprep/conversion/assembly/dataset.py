@@ -167,7 +167,6 @@ def _read_pages(folder: str, names: list[str]) -> Iterator[bytes]:
 
 
 def _advise(manifest: Manifest, converted: Converted, *, is_update: bool) -> None:
-    advice.warn_narrowed(converted.narrowed, set(converted.plain_floats))
     if converted.parts:
         advice.suggest_raw_arrays(manifest.schema)
     elif not is_update:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from typing import Any
 
 from dataprep.encoding.features import SchemaConflictError
 from dataprep.options import ConvertOptions
@@ -81,9 +82,16 @@ def check_records(
     problems += [
         f"{n!r} is new" for n, f in schema.items() if n not in base.schema and not f.nullable
     ]
+    # Without a ledger, only the records' bytes show that an input is appended a second time.
+    unlisted = [one for one in base.conversions if "ledger" not in one]
+    if exact := [n for n in rounded_features(unlisted) if n in schema and schema[n].has_rest]:
+        raise SchemaConflictError(
+            f"{output} holds {', '.join(exact)} rounded to float32. Append with "
+            f"--float32 {','.join(exact)}, or convert everything anew to keep every bit."
+        )
     merged = merge_schemas(base.schema, schema)
     problems += [
-        f"{name!r} is {_type(schema[name])} here and {_type(old)} there"
+        f"{name!r} is {schema[name].type_text} here and {old.type_text} there"
         for name, old in base.schema.items()
         if not _reads_the_same(old, merged[name])
     ]
@@ -94,15 +102,14 @@ def check_records(
         )
 
 
+def rounded_features(conversions: list[dict[str, Any]]) -> list[str]:
+    """Return the float64 features that any of a manifest's `conversions` rounded."""
+    return sorted({name for one in conversions for name in one.get("narrowed", ())})
+
+
 def _reads_the_same(old: Feature, merged: Feature) -> bool:
     """Return True if the old records would still be decoded with their own type and shape."""
     is_wider_decimal = all(DECIMAL.fullmatch(f.dtype or "") for f in (old, merged))
     keeps_type = old.dtype == merged.dtype or old.dtype in _AS_STORED or is_wider_decimal
-    # One size that varies is found from the count of the values. Two can't be.
-    keeps_rank = len(old.shape) == len(merged.shape) and merged.shape.count(None) <= 1
-    return old.kind is None or (keeps_type and (keeps_rank or old.shape == merged.shape))
-
-
-def _type(feature: Feature) -> str:
-    sizes = ", ".join("?" if size is None else str(size) for size in feature.shape)
-    return f"{feature.dtype or feature.kind}{f'[{sizes}]' if sizes else ''}"
+    keeps_rank = len(old.shape) == len(merged.shape) or old.shaped
+    return old.kind is None or (keeps_type and keeps_rank)

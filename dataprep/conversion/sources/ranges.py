@@ -352,4 +352,4 @@ class ListedRanges(PlannedSource):
             return None if self.request.hook else metadata.schema
         from dataprep.encoding.columns import schema_of
 
-        return schema_of(metadata.arrow_schema, exact=options.exact, raw_arrays=options.raw_arrays)
+        return schema_of(metadata.arrow_schema, **options.encoding)

@@ -23,6 +23,7 @@ import numpy as np
 from dataprep.buckets import BUCKETS, HashBuckets, bucket_numbers
 from dataprep.conversion.job import Job, Part, SideFile, TaskResult
 from dataprep.conversion.parts import PartWriter, open_shard, write_side_file
+from dataprep.conversion.publishing.appending import rounded_features
 from dataprep.conversion.stages.base import Stage, StageContext, count_records
 from dataprep.encoding.columns import select_features
 from dataprep.encoding.features import SchemaConflictError
@@ -31,7 +32,7 @@ from readers.base import digest
 from readers.datasets.manifest import Shard
 from readers.examples import infer_schema
 from readers.io import storage
-from readers.schema import Schema
+from readers.schema import Schema, merge_schemas
 
 # The numbers are big-endian, so that keys sort as bytes.
 _FIELDS = np.dtype([("digest", "V32"), ("group", ">u4"), ("rank", ">i8"), ("position", ">i8")])
@@ -131,15 +132,17 @@ class Dedup(Stage):
                 f"--dedup names {self.feature!r}, which no record has. It applies to what the hook "
                 f"gives, whose features are: {', '.join(schema):.500}."
             )
-        for narrowed in features.keys() & context.narrowed:
-            raise SchemaConflictError(
-                f"{narrowed!r} is rounded to float32, so --dedup would take different values for "
-                f"equal. Keep every bit with --exact {narrowed}."
-            )
-        # A mask is only in the records that need one, which may all be the dataset's.
         stored = self.select(base.schema or {}) if base is not None else {}
-        own = {name: one for name, one in features.items() if one.kind or name not in stored}
-        return dict(sorted((stored | own).items()))
+        rounded = {*context.narrowed, *rounded_features(base.conversions if base else [])}
+        for name in features.keys() & rounded:
+            raise SchemaConflictError(
+                f"{name!r} is rounded to float32, so --dedup would take different values for "
+                "equal. Convert all the records without --float32."
+            )
+        # A mask is only in the records that need one, which may all be the dataset's. A shape
+        # counts only where it may vary, since tables' arrays don't hold theirs.
+        merged = merge_schemas(stored, features)
+        return {name: replace(f, shaped=f.needs_shapes) for name, f in sorted(merged.items())}
 
     def select(self, schema: Schema) -> Schema:
         """Return the feature, or for a nested column all the features that it became."""

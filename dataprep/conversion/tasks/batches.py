@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,10 +17,12 @@ from dataprep.conversion.tasks.labels import keeps_labels, rows_keep_labels
 from dataprep.conversion.tasks.output import Records, Serialized
 from dataprep.conversion.tasks.splitting import ABSENT, decode_feature
 from dataprep.encoding.columns import encode_batch
-from dataprep.encoding.features import SchemaConflictError, is_narrowed
+from dataprep.encoding.features import SchemaConflictError, is_rounded
 from dataprep.encoding.objects import as_rows, as_table
+from dataprep.encoding.rows import drop_rests
 from dataprep.runtime.breadcrumb import leave_breadcrumb
 from readers.errors import DataprepError
+from readers.examples.features import as_array
 from readers.schema import Feature, Schema
 
 Batch = FileBatch | RowBatch
@@ -66,7 +68,11 @@ def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) ->
 
 
 def encode_table(
-    conversion: Conversion, table: pa.RecordBatch | pa.Table, split: Any, source: Schema
+    conversion: Conversion,
+    table: pa.RecordBatch | pa.Table,
+    split: Any,
+    source: Schema,
+    shaped: Collection[str] = (),
 ) -> Records:
     """Encode a table's rows. A feature that `source` stored exactly or raw is stored so again."""
     options, column = conversion.job.options, conversion.output.split_column
@@ -75,7 +81,12 @@ def encode_table(
     exact = {n for n, f in source.items() if f.kind == "bytes" and f.dtype in ("double", "uint64")}
     raw = {name for name, feature in source.items() if feature.raw}
     encoded = encode_batch(
-        table, exact={*options.exact, *exact}, raw_arrays=options.raw_arrays, raw=raw
+        table,
+        exact={*options.exact, *(n for n in exact if not is_rounded(n, options.float32))},
+        float32=options.float32,
+        raw_arrays=options.raw_arrays,
+        raw=raw,
+        shaped={*shaped, *(name for name, feature in source.items() if feature.shaped)},
     )
     splits = None
     if column is not None and len(table) and (column.name in table.schema.names or split is ABSENT):
@@ -87,9 +98,13 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
     options, column = conversion.job.options, conversion.output.split_column
     source = (batch.schema if isinstance(batch, RowBatch) else None) or {}
     if conversion.hook is None and isinstance(batch, RowBatch) and batch.are_records:
-        if not (options.raw_arrays or _has_labels_to_number(conversion, batch)):
+        is_stored_anew = options.raw_arrays or (source and (options.float32 or options.exact))
+        if not (is_stored_anew or _has_labels_to_number(conversion, batch)):
             splits = column.of_records(batch.values, batch.schema) if column else None
-            return Records(batch.values, batch.schema, splits, frozenset(source))
+            values = batch.values
+            if options.float32:
+                values = as_array(drop_rests(one, options.float32) for one in values.to_pylist())
+            return Records(values, batch.schema, splits)
         if options.raw_arrays and batch.schema is None:
             raise SchemaConflictError(
                 "--raw-arrays needs the records' schema, and this dataset has none. "
@@ -112,10 +127,9 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
     table = as_table(result)
     if column and split is ABSENT and column.name in {*given.schema.names} - {*table.schema.names}:
         raise _SplitFirst
-    encoded = encode_table(conversion, table, split, source)
-    if isinstance(result, Mapping) and encoded.schema:
-        lists = {name for name, values in result.items() if isinstance(values, list | tuple)}
-        conversion.output.features.plain_floats |= lists & encoded.schema.keys()
+    columns = result.items() if isinstance(result, Mapping) else ()
+    shaped = [name for name, values in columns if getattr(values, "ndim", 0) > 2]
+    encoded = encode_table(conversion, table, split, source, shaped)
     if has_classes and conversion.hook and conversion.labels_passed and len(table):
         stored = batch.values if source else None  # type: ignore[union-attr]
         conversion.labels_passed = keeps_labels(given, table, stored, encoded.values)
@@ -175,15 +189,21 @@ def _with_source_features(
     for name, found in schema.items():
         was, column = source.get(name), (found.path or (name,))[0]
         if was and column in same and (was.kind, was.raw) == (found.kind, found.raw):
-            shape = was.shape if _fits(was, found, table[column]) else found.shape
-            schema[name] = replace(was, shape=shape, nullable=was.nullable or found.nullable)
-    inherited = frozenset(name for name, feature in source.items() if is_narrowed(feature))
-    return records._replace(schema=schema, inherited=inherited)
+            keeps_shape = not found.shaped and _fits(was, found, table[column])
+            schema[name] = replace(
+                was,
+                shape=was.shape if keeps_shape else found.shape,
+                nullable=was.nullable or found.nullable,
+                shaped=found.shaped,
+            )
+    return records._replace(schema=schema)
 
 
 def _fits(was: Feature, found: Feature, column: pa.Array | pa.ChunkedArray) -> bool:
     """Return True if the column's arrays, which were decoded flat, still fit the shape of `was`."""
     if was.shape == found.shape or was.path or found.shape != (None,):
         return was.shape == found.shape
+    if not was.ragged_shape:
+        return False
     size = math.prod(length or 1 for length in was.shape)
     return all(n % size == 0 for n in pc.list_value_length(column).to_pylist() if n is not None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
@@ -12,8 +12,8 @@ from dataprep.conversion.parts import PartSink, write_side_file
 from dataprep.conversion.stages import stages_for
 from dataprep.conversion.tasks.labels import LabelNumbers
 from dataprep.conversion.tasks.splitting import SplitColumn
-from dataprep.encoding.features import SchemaBuilder
-from dataprep.encoding.rows import RowEncoder, describe_example
+from dataprep.encoding.features import SchemaBuilder, round_schema
+from dataprep.encoding.rows import RowEncoder, describe_example, drop_rests
 from dataprep.history.log import InputLog
 from readers.arrow.buffers import number_array
 from readers.errors import DataprepError
@@ -39,13 +39,11 @@ class Records(NamedTuple):
 
     schema: None for bytes that we know nothing of.
     splits: each record's split, where `--split-by` decides it.
-    inherited: the features that were rounded to float32 before this conversion.
     """
 
     values: pa.Array
     schema: Schema | None
     splits: Sequence[str] | None = None
-    inherited: frozenset[str] = frozenset()
 
 
 class Output:
@@ -58,7 +56,7 @@ class Output:
 
     def __init__(self, job: Job, task: ConvertTask, log: InputLog) -> None:
         options = job.options
-        self.encoder = RowEncoder(options.exact, options.raw_arrays)
+        self.encoder = RowEncoder(**options.encoding)
         self.features = SchemaBuilder()
         self.split_column = SplitColumn(options.split_by) if options.split_by else None
         self.labels = LabelNumbers(options.classes) if options.classes else None
@@ -82,8 +80,7 @@ class Output:
         if self._declared is None:
             from dataprep.encoding.declared import DeclaredTypes
 
-            options = self._job.options
-            self._declared = DeclaredTypes(self.encoder, options.exact, options.raw_arrays)
+            self._declared = DeclaredTypes(self.encoder)
             self._encode = self._declared.encode
         return self._declared.rows(batch)
 
@@ -106,6 +103,8 @@ class Output:
             value = record
         else:
             raise DataprepError(f"The hook gave a {type(value).__name__}. It must give {_RETURNS}.")
+        if isinstance(value, bytes) and self._job.options.float32:
+            record = drop_rests(record, self._job.options.float32)
         check_record_size(len(record))
         if self.split_column is not None:
             given = None if self._log.streamed else self.given  # A stream holds many inputs.
@@ -140,7 +139,7 @@ class Output:
             else:
                 self.features.add_record(features)
         elif not self._has_source_schema:
-            self._add_schema(self.source_schema, self.source_schema or ())
+            self._add_schema(self.source_schema)
             self._has_source_schema = True
         (self._writers.get(split) or self._open(split)).write(record)
         if self._is_ranked:
@@ -156,7 +155,7 @@ class Output:
         count, inputs = len(records.values), np.asarray(numbers)
         if not count:
             return
-        self._add_schema(records.schema, records.inherited)
+        self._add_schema(records.schema)
         places = np.arange(count)
         divisions = [(split, records.values, places)]
         if records.splits is not None:
@@ -176,11 +175,11 @@ class Output:
                 self._ranks[name].frombytes(ranks.astype(np.int64).tobytes())
         self._ranked += count
 
-    def _add_schema(self, schema: Schema | None, inherited: Collection[str]) -> None:
+    def _add_schema(self, schema: Schema | None) -> None:
         if schema is None:
             self._opaque = True
         else:
-            self.features.add_schema(schema, inherited)
+            self.features.add_schema(schema)
 
     def _open(self, split: str | None) -> PartSink:
         if self.split_column is not None:
@@ -202,16 +201,11 @@ class Output:
                     part = part._replace(ranks=result.side_files[-1].name)
                 result.parts.append(part)
         result.has_records = bool(result.parts)
-        schema, plain_floats = self.features.schema(), self.features.plain_floats
-        if schema is not None and self._declared is not None:
-            schema, unchanged = self._declared.restore(schema)
-            plain_floats = plain_floats - unchanged
-        result.schema, result.opaque = schema, self._opaque
-        # Python floats from a float32 column lose nothing.
-        result.narrowed = [
-            n for n in self.features.narrowed if schema and schema[n].dtype != "float"
-        ]
-        result.plain_floats = [name for name in result.narrowed if name in plain_floats]
+        result.opaque = self._opaque
+        if (schema := self.features.schema()) is not None:
+            schema = self._declared.restore(schema) if self._declared else schema
+            result.schema = rounded = round_schema(schema, self._job.options.float32)
+            result.narrowed = [name for name in schema if rounded[name] != schema[name]]
 
     def discard(self) -> None:
         for writer in self._writers.values():

@@ -75,6 +75,8 @@ class Splitter:
             if self._key is None:
                 return batch
             batch = decode_feature(batch, self._key, None)
+            if self._key in batch.schema.names and batch[self._key].type == pa.float64():
+                return _float_texts(batch[self._key])
         if self._key not in batch.schema.names:
             raise DataprepError(
                 "Give --split-key with the column that identifies a sample"
@@ -82,6 +84,16 @@ class Splitter:
                 f"The columns are: {', '.join(batch.schema.names)}."
             )
         return batch[self._key]
+
+
+def _float_texts(keys: pa.Array) -> pa.Array:
+    """Spell a record's float as a float32 if it is one, whatever else its batch holds."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    floats = keys.cast(pa.float32(), safe=False)
+    is_float32 = pc.equal(floats.cast(pa.float64()), keys)
+    return pc.if_else(is_float32, floats.cast(pa.string()), keys.cast(pa.string()))
 
 
 class SplitColumn:

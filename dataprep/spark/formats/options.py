@@ -58,6 +58,7 @@ WRITE: Parsers = {
     **dict.fromkeys(("records_per_file", "workers", "max_errors", "seed"), parse_count),
     **dict.fromkeys(("batch_size", "maxRecordsPerFile"), parse_count),
     **dict.fromkeys(("flat", "sync", "shuffle", "raw_arrays", "random_access"), parse_flag),
+    "float32": _as_given,
     "sparse_vectors": parse_flag,
     "partitionOverwriteMode": _as_given,
 }
