@@ -45,7 +45,7 @@ class Values(NamedTuple):
 def to_stored(leaf: Leaf, exact: bool, rounded: bool) -> Values:
     """Convert a leaf's values.
 
-    With `exact`, each float64 or uint64 is stored as 8 bytes. With `rounded`, a float64 has no rest.
+    With `exact`, each float64 or uint64 is stored as 8 bytes. With `rounded`, no rests are kept.
     """
     array, arrow_type = leaf.values, leaf.values.type
     if arrow_type in _BYTES_DTYPES:

@@ -252,9 +252,9 @@ def _array(values: list[Any]) -> Any:
         return [_array(step) for step in values]
     array = np.array(values, _DTYPES[type(values[0])] if values else None)
     if values and array.dtype == np.float64:  # It is float32, unless the record held a rest.
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             floats = array.astype(np.float32)
-        return floats if np.array_equal(floats, array, equal_nan=True) else array
+            return floats if floats.astype(np.float64).tobytes() == array.tobytes() else array
     return array
 
 

@@ -101,7 +101,7 @@ def _save(
     for field in frame.schema if record_type else ():  # spark-tfrecord stores decimals as floats.
         if (kind := without_decimals(field.dataType)) != field.dataType:
             frame = frame.withColumn(field.name, column(field.name).cast(kind))
-    if record_type:  # Its doubles are floats too, with nothing beside them.
+    if record_type or partition_by:  # Spark's layout has spark-tfrecord's bytes.
         given.setdefault("float32", "all")
     for theirs, ours in (("codec", "compression"), ("maxRecordsPerFile", "records_per_file")):
         if value := given.pop(theirs, None):

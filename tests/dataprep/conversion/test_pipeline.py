@@ -205,7 +205,7 @@ def test_the_hooks_of_a_table(table, out, caplog):
     dataprep.convert(table, out, hook=lambda row: row, overwrite=True)
     by_row = examples_of(out)
     caplog.clear()
-    assert dataprep.convert(table, out, overwrite=True).narrowed == ["x"]
+    assert dataprep.convert(table, out, overwrite=True, float32="all").narrowed == ["x"]
     assert examples_of(out) == by_row
     assert caplog.text.count("'x' is float64") == 1
     dataprep.convert(table, out, overwrite=True, exact="x", columns=["x"], limit=2)

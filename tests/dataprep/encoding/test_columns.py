@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given, settings
 
 from dataprep.encoding.columns import encode_batch, schema_of
-from dataprep.encoding.features import is_narrowed
 from readers import DataprepError, Feature
 from readers.examples import decode_batch, decode_numpy
 from readers.schema import merge_schemas, schema_from_json, schema_to_json
@@ -30,9 +29,9 @@ def round_trip(column, **options):
     return decode_batch(encoded.records, encoded.schema)["a"]
 
 
-def refusal(column):
+def refusal(column, **options):
     with pytest.raises(DataprepError) as caught:
-        encode_batch(pa.table({"a": column}))
+        encode_batch(pa.table({"a": column}), **options)
     return caught.value
 
 
@@ -55,7 +54,7 @@ def test_protobuf_reads_the_expected_values(drawn):
     table, rows = drawn
     encoded = encode_batch(table)
     for record, row in zip(encoded.records.to_pylist(), rows, strict=True):
-        found = parse(record)
+        found = {name: one for name, one in parse(record).items() if not name.endswith("#rest")}
         assert same(sorted(found.items()), sorted(expected_features(table.schema, row).items()))
         assert all(encoded.schema[name].kind == kind for name, (kind, _) in found.items())
 
@@ -64,15 +63,15 @@ def test_protobuf_reads_the_expected_values(drawn):
 @given(arrow_tables.tables())
 def test_tables_come_back_whatever_their_batches(drawn):
     table, _ = drawn
-    whole = encode_batch(table, exact=table.column_names)
-    halves = [encode_batch(half, exact=table.column_names) for half in (table[:2], table[2:])]
+    whole = encode_batch(table)
+    halves = [encode_batch(half) for half in (table[:2], table[2:])]
     assert pa.concat_arrays([half.records for half in halves]) == whole.records
     schema = schema_from_json(schema_to_json(merge_schemas(*(half.schema for half in halves))))
     assert schema == whole.schema
     decoded = decode_batch(whole.records, schema)
     decoded.validate(full=True)
     assert same(decoded.to_pylist(), table.to_pylist())
-    assert decoded.schema == decode_batch([], schema_of(table.schema, exact="abc")).schema
+    assert decoded.schema == decode_batch([], schema_of(table.schema)).schema
     assert all(len(array) == len(table) for array in decode_numpy(whole.records, schema).values())
 
 
@@ -112,7 +111,7 @@ def test_the_outside_parquet_files_come_back_as_pyarrow_reads_them(shared_data):
     assert len(files) == 9
     for file in files:
         table = pq.read_table(file)
-        encoded = encode_batch(table, exact=table.column_names)
+        encoded = encode_batch(table)
         assert len([parse(record) for record in encoded.records.to_pylist()]) == len(table)
         assert same(decode_batch(encoded.records, encoded.schema).to_pylist(), table.to_pylist())
 
@@ -161,18 +160,12 @@ def test_values_that_would_change_are_refused_unless_exact():
     assert "--exact a" in str(error)
     assert round_trip(huge, exact=["a"]) == huge
 
-    error = refusal(pa.array([{"b": 1.0}, {"b": 1e39}]))
+    error = refusal(pa.array([{"b": 1.0}, {"b": 1e39}]), float32=["a"])
     assert error.row == 1
     assert "'a.b' has the value 1e+39" in str(error)
     assert features_of([{"b": 1e39}], exact=["a.b"]) == [
         {"a.b": ("bytes", [struct.pack("<d", 1e39)])}
     ]
-
-
-def test_only_float64_is_reported_as_narrowed():
-    table = pa.table({"a": [0.1], "b": np.float32([0.1]), "c": [[0.1]], "d": [0.1]})
-    schema = encode_batch(table, exact=["d"]).schema
-    assert [name for name, feature in schema.items() if is_narrowed(feature)] == ["a", "c"]
 
 
 def test_what_a_null_covers_is_neither_stored_nor_refused():

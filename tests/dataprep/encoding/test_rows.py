@@ -45,7 +45,9 @@ def test_protobuf_reads_what_was_given(row):
         items = items if isinstance(items, list) else [items]
         return [item.encode() if isinstance(item, str) else item for item in items]
 
-    np.testing.assert_equal(stored(row)[0], {k: flat(v) for k, v in row.items() if v is not None})
+    found = {name: one for name, one in stored(row)[0].items() if not name.endswith("#rest")}
+    shapes = {f"{k}#shape": np.array(v.shape) for k, v in row.items() if np.ndim(v) > 1}
+    np.testing.assert_equal(found, {k: flat(v) for k, v in (row | shapes).items() if v is not None})
 
 
 def test_rarer_values():
@@ -81,7 +83,9 @@ def test_rarer_values():
 
 
 def test_an_array_keeps_its_shape_and_dtype_in_the_schema():
-    assert stored({"a": np.zeros((2, 3), np.uint8)})[1] == {"a": Feature("int64", "uint8", (2, 3))}
+    assert stored({"a": np.zeros((2, 3), np.uint8)})[1] == {
+        "a": Feature("int64", "uint8", (2, 3), shaped=True)
+    }
 
 
 def test_exact_keeps_every_bit():
@@ -94,14 +98,12 @@ def test_exact_keeps_every_bit():
         2**63,
         [-(2**63) - 1],
         np.uint64(2**63),
-        1e39,
-        np.array([1e39]),
         [1, "a"],
         object(),
         1j,
         np.array([1j]),
     ],
-    ids=range(9),
+    ids=range(7),
 )
 def test_a_value_that_would_change_is_refused_by_name(value):
     with pytest.raises(DataprepError, match="'wrong'"):
