@@ -127,7 +127,7 @@ def test_dedup_splits_and_stats_tell_close_values_apart(tmp_path):
     assert column(out) == values
     sides = dataprep.convert(out, tmp_path / "split", split="a=0.5,b=0.5", split_key="x").splits
     assert min(sides.values()) > 15
-    numbers = dataprep.stats(out, workers=1).features["x"].numbers
+    numbers = dataprep.stats(out, workers=1).features["x"].values
     assert (numbers.min, numbers.max) == (values[0], values[-1])
 
 
