@@ -17,11 +17,11 @@ from readers.inventory import kinds
 from readers.inventory.listing import Listing, ListingFullError, decode_name, path_of
 from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.inventory.sniffing import (
-    JSON_DOCUMENT,
     ONE_OBJECT,
     archive_kind,
-    is_one_nested_line,
+    is_json_document,
     kind_of_file,
+    kind_of_text,
 )
 from readers.inventory.stored import Archive, StoredFile, list_archive
 from readers.io import storage
@@ -30,15 +30,18 @@ from readers.io.scratch import Scratch
 _FILES_SAMPLED = 16
 # An archive's first files, up to either limit, show whether it may hold a table.
 _PEEK_FILES, _PEEK_BYTES = 64, 16 << 20
-_FEW_DOCUMENTS = 4
 
 
 class SourceUse(enum.Enum):
     """What the caller will do with the source, which limits the readers that may be chosen."""
 
     ANYTHING = "whatever the source is"
+    COLUMNS = "the same, but a `.txt` file is a table, because an option for CSV was given"
     FILES = "files, because an option for files was given"
     WHOLE_FILES = "files for a hook, which can open any format"
+
+
+_FOR_FILES = (SourceUse.FILES, SourceUse.WHOLE_FILES)
 
 
 def detect_reader(
@@ -51,7 +54,7 @@ def detect_reader(
     """
     given = [path for path in paths if not storage.is_hidden(storage.basename(path))] or paths
     given = _without_side_files(given)
-    found = {_kind_of_source(path, wanted, len(given) == 1): path for path in _sample(given)}
+    found = {_kind_of_source(path, wanted): path for path in _sample(given)}
     for kind, path in found.items():
         if kind in kinds.UNREAD:
             raise DataprepError(
@@ -65,7 +68,13 @@ def detect_reader(
             "or --reader folder to take each file as one input."
         )
     kind = next(iter(found))
-    if kind in kinds.ARCHIVES and wanted is SourceUse.ANYTHING:
+    if kind == "lines" and _may_be_classes(given):
+        raise DataprepError(
+            f"{given[0]} and the others lie in folders that may be their classes. Pass --reader "
+            "folder for a record of each file with its class, or --reader lines for one of each "
+            "line."
+        )
+    if kind in kinds.ARCHIVES and wanted not in _FOR_FILES:
         return (
             _table_kind_in(_sample_archives(given, kind), kind, selection or FileSelection())
             or kind
@@ -85,19 +94,16 @@ def _without_side_files(paths: list[str]) -> list[str]:
     return data if has_shards else paths
 
 
-def _kind_of_source(path: str, wanted: SourceUse, is_alone: bool) -> str:
-    """Return the kind of one path that the user named. `is_alone` says that it is the only one."""
+def _kind_of_source(path: str, wanted: SourceUse) -> str:
+    """Return the kind of one path that the user named."""
     if storage.is_folder(path):
         return _kind_of_folder(path, wanted)
     file, suffix = StoredFile(path, 0, ""), kinds.split_suffix(path)[1]
-    kind = {"txt": "csv", "json": "jsonl"}.get(suffix) or kind_of_file(file)
-    kind = _classify_file(wanted, path, kind)
-    if kind == "jsonl" and suffix == "json" and is_alone and is_one_nested_line(file):
-        raise DataprepError(
-            f"{kinds.unread_problem(path, JSON_DOCUMENT)}, or pass --reader jsonl to read it as "
-            "one row. A COCO file goes to --annotations."
-        )
-    return kind
+    if suffix == "txt":
+        if wanted is SourceUse.ANYTHING:
+            return kind_of_text(file)
+        return "csv" if wanted is SourceUse.COLUMNS else "folder"
+    return _classify_file(wanted, path, "jsonl" if suffix == "json" else kind_of_file(file))
 
 
 def _classify_file(wanted: SourceUse, path: str, kind: str) -> str:
@@ -140,27 +146,32 @@ def _majority_kind(
     files: dict[str, StoredFile], kind_of: Callable[[StoredFile], str], wanted: SourceUse
 ) -> str:
     """Return the kind of most of the files, leaving out documents that only describe the rest."""
+    paths = list(files)
+    if wanted is not SourceUse.WHOLE_FILES:
+        paths = [path for path in paths if kinds.is_plain(path) or not kinds.is_note(path)] or paths
+        data = [path for path in paths if kinds.is_plain(path) or not kinds.is_document(path)]
+        if 2 * sum(kinds.split_suffix(path)[1] in kinds.MEDIA for path in data) >= len(data) > 0:
+            return "folder"
+        is_larger = 2 * sum(files[p].size for p in data) > sum(files[p].size for p in paths)
+        if len(paths) - len(data) <= max(len(data), _FILES_SAMPLED * is_larger):
+            paths = data
+    votes = Counter(kind_of(files[path]) for path in _sample(paths))
+    votes["jsonl" if votes["jsonl"] else "folder"] += votes.pop(ONE_OBJECT, 0)
+    kind = max(votes, key=lambda kind: (votes[kind], kind != "folder"))
+    # Arrays in folders such as walk/ and run/ are samples of those classes.
+    is_json = kind == "jsonl" and all(path.lower().endswith(".json") for path in paths)
+    return "folder" if is_json and _may_be_classes(paths) and _is_array(files[paths[0]]) else kind
 
-    def winner(paths: Sequence[str]) -> str:
-        votes = Counter(kind_of(files[path]) for path in _sample(paths))
-        if votes["jsonl"]:  # A file of one line may be a sample, or a table's short last part.
-            votes["jsonl"] += votes.pop(ONE_OBJECT, 0)
-        votes["folder"] += votes.pop(ONE_OBJECT, 0)
-        return max(votes, key=lambda kind: (votes[kind], kind != "folder"))
 
-    if wanted is SourceUse.WHOLE_FILES:
-        return winner(list(files))
-    paths = [path for path in files if kinds.is_plain(path) or not kinds.is_note(path)]
-    data = [path for path in paths if kinds.is_plain(path) or not kinds.is_document(path)]
-    documents = len(paths) - len(data)
-    if not data or documents > max(_FILES_SAMPLED, len(data)):
-        return winner(paths or list(files))
-    kind = winner(data)
-    if documents <= len(data) or kind not in ("csv", "jsonl", "folder", *kinds.ARCHIVES):
-        return kind
-    size = sum(files[path].size for path in data)
-    are_minor = 2 * size > sum(files[path].size for path in paths)
-    return kind if kind != "folder" and documents <= _FEW_DOCUMENTS and are_minor else winner(paths)
+def _is_array(file: StoredFile) -> bool:
+    with file.open_inflated() as stream:
+        return is_json_document(stream, may_be_object=False)
+
+
+def _may_be_classes(paths: Iterable[str]) -> bool:
+    """Return True if files lie in several folders that are no splits or `key=value` partitions."""
+    folders = {storage.basename(path.rpartition("/")[0]) for path in paths}
+    return sum(bool(name) and "=" not in name and not split_of_folder(name) for name in folders) > 1
 
 
 def _sample_archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
@@ -221,11 +232,6 @@ def _table_kind_of_listing(archive: Archive, listing: Listing) -> str | None:
     files = {path_of(archive.file.path, member): member for member in members}
     stored = {path: StoredFile.of(path, member, archive) for path, member in files.items()}
     kind = _majority_kind(stored, kind_of_file, SourceUse.ANYTHING) if stored else None
-    if kind == JSON_DOCUMENT and len(stored) <= _FEW_DOCUMENTS:
-        raise DataprepError(
-            f"{kinds.unread_problem(next(iter(stored)), kind)}, or pass --reader {archive.kind} "
-            "to store each file whole, as one record."
-        )
     if kind not in kinds.TABLES:
         return None
     data = [member.name for path, member in files.items() if not kinds.is_document(path)]
@@ -234,6 +240,4 @@ def _table_kind_of_listing(archive: Archive, listing: Listing) -> str | None:
     if data and 2 * len(tables) <= len(data):
         return None
     # Tables in folders such as walk/ and run/ may as well be samples of those classes.
-    folders = {storage.basename(name.rpartition("/")[0]) for name in tables}
-    classes = [name for name in folders if name and "=" not in name and not split_of_folder(name)]
-    return kind if len(classes) < 2 or kind != "csv" else None
+    return None if kind == "csv" and _may_be_classes(tables) else kind

@@ -12,8 +12,8 @@ from readers.base import Metadata, Paths, Reader, Task, check_reader_options
 from readers.errors import DataprepError
 from readers.io import storage
 from readers.io.access import Access
-from readers.io.numbering import check_numbering, warn_of_gaps
-from readers.io.sources import expand_sources, source_list
+from readers.io.numbering import check_named_files, check_numbering
+from readers.io.sources import expand_braces, expand_sources, source_list
 from readers.options import parse_flag
 from readers.tables import TABLE_READERS
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "dataprep.readers"
+# Any of these says that a `.txt` file is a table.
+_CSV_OPTIONS = ("delimiter", "header", "names", "skip_rows", "quote", "types", "decimal", "ragged")
 
 Source = Paths | Reader
 
@@ -148,6 +150,7 @@ def _open(
         cache = open_cache(cache_dir, cache_size)
     # A plugin's URL is no file's, and may hold what the stores refuse, such as a password.
     is_plugin = scheme_reader or (reader and reader not in _built_in_names())
+    uris = uris if is_plugin else expand_braces(uris)
     is_stored = not is_plugin or storage_options or cache
     access = Access(uris if is_stored else (), storage_options, cache)
     name = reader or scheme_reader or _detect(uris, for_file_hook, options)
@@ -201,6 +204,8 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
     wanted = SourceUse.WHOLE_FILES if for_file_hook else SourceUse.ANYTHING
     if selection.nested or are_samples or options.get("annotations"):
         wanted = SourceUse.FILES
+    elif wanted is SourceUse.ANYTHING and not options.keys().isdisjoint(_CSV_OPTIONS):
+        wanted = SourceUse.COLUMNS
     paths = expand_sources(uris)
     name = detect_reader(paths, wanted, selection)
     if name != "folder":
@@ -209,7 +214,7 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
         for pattern in patterns:
             check_numbering(paths, pattern)
         if not patterns:
-            warn_of_gaps(paths)
+            check_named_files(paths, name)
     return name
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
-
 from readers.base import Unit
+from readers.errors import DataprepError
 from readers.files.base import FileReader
 from readers.inventory import kinds
 from readers.inventory.scanning import SourceScanner
@@ -44,10 +43,10 @@ class ArchiveReader(FileReader):
             elif self._admit_archive(file.path):
                 found.append(file.path)
         if hidden:
-            logging.getLogger("dataprep").warning(
-                "Left out: %s under a name that starts with _, such as %s. To read such names, "
-                "pass the reader option dot_files=true.",
-                *(counted(len(hidden), "archive"), hidden[0]),
+            raise DataprepError(
+                f"{counted(len(hidden), 'archive')} would be left out for a name that starts with "
+                f"_, such as {hidden[0]}. Pass the reader option dot_files=true to read such "
+                "names too, or choose the archives with a glob."
             )
         check_numbering(found)
         return found

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from readers.base import Metadata, Paths, Reader, Task, check_range, digest
 from readers.errors import DataprepError
 from readers.files.annotations.files import AnnotationFiles
-from readers.files.catalog import Catalog, label_of
+from readers.files.catalog import Catalog, FileUse
+from readers.files.classes import KnownClasses
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, decode_name, encode_name
 from readers.inventory.loader import Loader
-from readers.inventory.samples import Grouper, Item, Sample
+from readers.inventory.samples import Item, Sample
 from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.io import storage
 from readers.io.scratch import Scratch
@@ -34,14 +35,16 @@ _SPARE_FILES = 64
 _LISTING_LOCK = threading.RLock()
 
 
-def file_row(item: Item, data: Any, labels: Mapping[str, int]) -> dict[str, Any]:
+def file_row(
+    item: Item, data: Any, labels: Mapping[str, int], folder_classes: Mapping[str, str]
+) -> dict[str, Any]:
     """Build the row of a file or sample from its loaded `data`. `labels` numbers the classes."""
     if isinstance(item, Sample):
         row = data
     else:
         row = {"data": data, "filename": item.name}
         if labels:
-            row["label"] = label_of(item.name, labels)
+            row["label"] = labels.get(folder_classes.get(item.name.rpartition("/")[0], ""))
     if item.features is None:
         return row
     row = row | item.features
@@ -56,23 +59,23 @@ def file_row(item: Item, data: Any, labels: Mapping[str, int]) -> dict[str, Any]
 class _ListedSources(NamedTuple):
     """The listings of all of a reader's sources, and what was derived from them.
 
-    `extensions` are those of the samples' files. `copies` are the temporary files that the listings
+    `features` name the samples' files. `copies` are the temporary files that the listings
     point into.
     """
 
     listings: dict[str, Listing]
     catalog: Catalog
     samples: dict[str, list[Sample]]
-    extensions: set[str]
+    features: set[str]
     copies: list[str]
 
 
 class FileReader(Reader):
     """Serves each file as a row of `data`, `filename` and `label`. Each source is one shard.
 
-    The label is the position of the file's folder in `metadata.class_names`. With `group_by_key`, a
-    row is a sample instead: `__key__`, and each file's bytes under its extension. docs/sources.md
-    describes the options.
+    The label is the position of the file's class in `metadata.class_names`. With `group_by_key`, a
+    row is a sample instead: `__key__`, and each file's bytes under its extension or its folder's
+    name. docs/sources.md describes the options.
     """
 
     kind: ClassVar[str]
@@ -92,7 +95,9 @@ class FileReader(Reader):
         annotation_key: str | None = None,
         annotation_label: str | None = None,
         annotation_options: str | Mapping[str, object] | None = None,
+        allow_missing: bool | str = False,
     ) -> None:
+        self._allow_missing = parse_flag("allow_missing", allow_missing)
         self.group_by_key = parse_flag("group_by_key", group_by_key)
         self.selection = FileSelection.parse(nested, members, name_encoding, dot_files)
         self._annotations = AnnotationFiles.parse(
@@ -156,6 +161,8 @@ class FileReader(Reader):
         *,
         split_folders: bool = False,
         keep_splits: bool = False,
+        use: FileUse = FileUse.ROWS,
+        known: KnownClasses | None = None,
     ) -> Catalog:
         """Build the catalog of finished listings, and remove their files that aren't inputs."""
         return Catalog(
@@ -165,6 +172,9 @@ class FileReader(Reader):
             annotations=self._annotations,
             split_folders=split_folders,
             keep_splits=keep_splits,
+            use=use,
+            known=known or KnownClasses(),
+            allow_missing=self._allow_missing,
         )
 
     def _read_as(self) -> str:
@@ -197,13 +207,14 @@ class FileReader(Reader):
         listings = {source: Listing(source) for source in self.sources}
         for source, listing in listings.items():
             self.scan(source, listing, spool)
-        catalog, grouper = self.catalog(listings, keep_splits=self._made is not None), Grouper()
+        catalog = self.catalog(listings, keep_splits=self._made is not None)
+        grouper = catalog.grouper()
         samples = {
-            source: grouper.group(listing.members(), source)
+            source: grouper.group(listing, source)
             for source, listing in listings.items()
             if self.group_by_key
         }
-        return _ListedSources(listings, catalog, samples, grouper.extensions, copies)
+        return _ListedSources(listings, catalog, samples, grouper.features, copies)
 
     def create_shards(self) -> dict[str, tuple[int, int]]:
         listed = self._listed
@@ -215,14 +226,17 @@ class FileReader(Reader):
         inputs = (listed.samples if self.group_by_key else listed.listings).get(source)
         check_range(task, {} if inputs is None else {source: (0, len(inputs))})
         blank = dict.fromkeys(self.metadata.column_names or ())
-        join, labels, loader = listed.catalog.join, self._labels, Loader()
+        join, loader = listed.catalog.join, Loader()
+        row = functools.partial(
+            file_row, labels=self._labels, folder_classes=listed.catalog.folder_classes
+        )
         try:
             if self.group_by_key:
                 for sample in listed.samples[source][task.start : task.end]:
-                    yield blank | file_row(join(sample, source), loader.load_sample(sample), labels)
+                    yield blank | row(join(sample, source), loader.load_sample(sample))
             else:
                 for member in listed.listings[source].members(task.start, task.end):
-                    yield blank | file_row(join(member, source), loader.load(member), labels)
+                    yield blank | row(join(member, source), loader.load(member))
         finally:
             loader.close()
 
@@ -250,7 +264,7 @@ class FileReader(Reader):
         import pyarrow as pa
 
         if self.group_by_key:
-            files = dict.fromkeys(sorted(self._listed.extensions), pa.large_binary())
+            files = dict.fromkeys(sorted(self._listed.features), pa.large_binary())
             columns = {"__key__": pa.string(), **files}
         else:
             columns = {"data": pa.large_binary(), "filename": pa.string()}

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Iterator, Mapping
+import enum
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from readers.errors import DataprepError
+from readers.files import classes, pairing
 from readers.files import split_folders as splitting
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.annotations.join import Join, NamedInput
 from readers.files.inputs import Census
 from readers.inventory.listing import Listing
-from readers.inventory.samples import Item, split_name
+from readers.inventory.samples import Item, Sample
 from readers.io import storage
+from readers.wording import first_few
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+# The layout shows in so many sources, and in so many of the files that lie side by side.
+_SOURCES_SAMPLED, _FILES_SAMPLED = 4, 20_000
 
-def label_of(name: str, labels: Mapping[str, int]) -> int | None:
-    """Return the label of a file's folder, or of the folder above a split, as in `cat/train/`."""
-    above, _, folder = name.rpartition("/")[0].rpartition("/")
-    label = labels.get(folder)
-    if label is None and above and splitting.split_of_folder(folder):
-        return labels.get(above.rpartition("/")[2])
-    return label
+
+class FileUse(enum.Enum):
+    """What becomes of the files, which decides how much about them must be clear."""
+
+    HOOK = "a hook makes records of them"
+    ROWS = "they are served as rows, with their labels"
+    RECORDS = "their rows are stored as they are"
 
 
 class Catalog:
@@ -39,6 +45,12 @@ class Catalog:
         annotations: The annotations to join to the files.
         split_folders: Whether each file gets the split of its folder.
         keep_splits: Whether to leave out the warning that the source's splits are read together.
+        use: What becomes of the files. Layouts are refused only if `reader` is given too.
+        known: The classes that the labels must fit.
+        allow_missing: Whether a file may lack its annotations, and a sample some of its files.
+
+    Attributes:
+        folder_classes: The class of each folder that has one.
     """
 
     def __init__(
@@ -50,11 +62,17 @@ class Catalog:
         annotations: AnnotationFiles | None,
         split_folders: bool,
         keep_splits: bool,
+        use: FileUse,
+        known: classes.KnownClasses,
+        allow_missing: bool,
     ) -> None:
+        is_whole = all(one.limit is None for one in listings.values()) or all(
+            len(one) < (one.limit or 0) for one in listings.values()
+        )
         census = Census(listings)
         stored = annotations.take_from(census) if annotations else []
         if reader and not are_samples:
-            census.remove_containers(reader, is_annotated=bool(annotations))
+            census.remove_containers(reader)
         if reader:
             census.remove_documents()
         self._split_folders = splitting.split_folders({folder for _, folder in census.folders()})
@@ -68,26 +86,82 @@ class Catalog:
         if not (split_folders or keep_splits):
             splitting.warn_of_merged_splits(splits)
         self.splits = splits if split_folders else []
-        self.class_names = (
-            [] if are_samples else self._class_names_of(f for _, f in census.folders())
-        )
+        self._wants_whole = use is FileUse.RECORDS and not allow_missing
+        self.folder_classes: dict[str, str] = {}
+        if not are_samples:
+            self.folder_classes = classes.classes_of_folders(
+                {folder for _, folder in census.folders()},
+                self._split_folders,
+                known,
+                is_whole=is_whole,
+            )
+        self.class_names = sorted(set(self.folder_classes.values()), key=storage.natural_key)
         self.unmatched: dict[str, int] = {}
         self.feature_types: dict[str, pa.DataType] = {}
-        self._join = None
+        self._join: Join | None = None
+        self._fills_labels = False
         if annotations:
-            join = Join(annotations, stored, list(self._named_inputs(listings, are_samples)))
-            self._join, self.unmatched, self.feature_types = join, join.unmatched, join.types
-            if "label" in join.types:
-                self.class_names = join.class_names
-            elif len(self.class_names) == 1:  # Such as `images`.
-                self.class_names = []
+            files = list(self._named_inputs(listings, are_samples))
+            self._join = Join(annotations, stored, files, self.class_names)
+            self._take_annotations(self._join, files)
+        if reader and use is not FileUse.HOOK:
+            if not (are_samples or known.is_stated):
+                self._check_unpaired(listings, reader, use)
+                classes.check_class_folders(self.folder_classes, reader)
+            if use is FileUse.RECORDS and not (are_samples or annotations):
+                census.check_records(reader, self.folder_classes)
+        if reader or use is FileUse.RECORDS:
+            classes.check_case([*known.names, *self.class_names], [known.names])
+
+    def _take_annotations(self, join: Join, files: list[NamedInput]) -> None:
+        """Let the annotations' label replace or complete the folders', and refuse gaps in them."""
+        self.unmatched, self.feature_types = join.unmatched, join.types
+        if "label" in join.types:
+            # Tiny ImageNet has class folders for training, and a table for validation.
+            self._fills_labels = bool(join.without_row) and not join.has_lists
+            self._fills_labels &= not set(join.class_names).isdisjoint(self.class_names)
+            if self._fills_labels:
+                names = {*self.class_names, *join.class_names}
+                self.class_names = sorted(names, key=storage.natural_key)
+            else:
+                self.class_names, self.folder_classes = join.class_names, {}
+        if self._wants_whole and join.without_row:
+            # A split with no rows at all, such as a competition's test set, is unlabelled.
+            annotated = {file.split for file in set(files).difference(join.without_row)}
+            if lone := [file.name for file in join.without_row if file.split in annotated]:
+                raise DataprepError(
+                    f"--annotations has no row for {first_few(lone, most=3)}. Add the rows, or "
+                    "pass the reader option allow_missing=true to store what is missing as null."
+                )
+
+    def _check_unpaired(self, listings: Mapping[str, Listing], reader: str, use: FileUse) -> None:
+        """Refuse files that pair up by their stems, since each is only a part of a record."""
+        for source, listing in itertools.islice(listings.items(), _SOURCES_SAMPLED):
+            pair = self.folder_classes and pairing.PartFolders(listing.names()).example
+            if not pair and use is FileUse.RECORDS:
+                names = list(itertools.islice(listing.names(), _FILES_SAMPLED))
+                pair = (found := pairing.find_side_by_side(names)) and found[1]
+            if pair:
+                raise DataprepError(
+                    f"{source}: its files pair up by name, as {pair[0]} and {pair[1]} do. Pass "
+                    "--group-by-key to make one record of each sample, choose some files with the "
+                    f"reader option members=PATTERN, or pass --reader {reader} to make one record "
+                    "of each file."
+                )
+
+    def grouper(self) -> pairing.Grouper:
+        """Return a `Grouper` for this source, which refuses incomplete samples if it should."""
+        return pairing.Grouper(self._split_of if self._wants_whole else None)
 
     def join(self, item: Item, source: str) -> Item:
         """Return a file or sample of `source` with its split and its annotations filled in."""
+        folder = (item.first_file if isinstance(item, Sample) else item.name).rpartition("/")[0]
         if self._gives_splits:
-            item = item._replace(split=self._split_of(source, item.name.rpartition("/")[0]))
+            item = item._replace(split=self._split_of(source, folder))
         if self._join:
             rows, features = self._join.of(source, item.name)
+            if self._fills_labels and not rows:
+                features = features | {"label": self.folder_classes.get(folder)}
             item = item._replace(rows=rows, features=features)
         return item
 
@@ -97,22 +171,16 @@ class Catalog:
             folder = folder.rpartition("/")[0]
         return self._split_folders[folder] if folder else self._source_splits[source]
 
-    def _class_names_of(self, folders: Iterable[str]) -> list[str]:
-        """Return the sorted class names that these folders stand for."""
-        names: dict[bool, set[str]] = collections.defaultdict(set)
-        for folder in set(folders):
-            is_split = folder in self._split_folders
-            holder = folder.rpartition("/")[0] if is_split else folder
-            names[is_split].add(storage.basename(holder))
-        # Splits lie in their classes' folders in some sources. One such folder is just the root.
-        found = names[False] | (names[True] if len(names[True]) > 1 else set())
-        return sorted(found - {"", "."}, key=storage.natural_key)
-
     def _named_inputs(
         self, listings: Mapping[str, Listing], are_samples: bool
     ) -> Iterator[NamedInput]:
         """Yield the source, name and split of each file, or of each sample."""
         for source, listing in listings.items():
-            names = (split_name(name)[0] if are_samples else name for name in listing.names())
-            for name in dict.fromkeys(names):
-                yield NamedInput(source, name, self._split_of(source, name.rpartition("/")[0]))
+            if are_samples:
+                samples = pairing.group_samples(listing, source)
+                inputs = {s.name: tuple(m.name for m in s.members.values()) for s in samples}
+            else:
+                inputs = {name: (name,) for name in listing.names()}
+            for name, files in inputs.items():
+                split = self._split_of(source, files[0].rpartition("/")[0])
+                yield NamedInput(source, name, split, files)

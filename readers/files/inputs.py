@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-import logging
 import re
+import shlex
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -13,8 +13,6 @@ from readers.errors import DataprepError
 from readers.files.split_folders import in_no_split
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, Member, path_of
-from readers.inventory.sniffing import JSON_DOCUMENT
-from readers.wording import counted
 
 _NOTE, _DOCUMENT, _SAMPLE = "note", "document", "sample"
 # More documents than this are the data, whatever their names.
@@ -42,6 +40,8 @@ class Census:
 
     def __init__(self, listings: Mapping[str, Listing]) -> None:
         self.listings = listings
+        # The names of the files that were removed though they may hold labels, with their roles.
+        self._label_files: dict[str, str] = {}
         # Most files are plainly samples, and are only counted. The others' numbers are kept.
         self._plain: collections.Counter[tuple[str, str]] = collections.Counter()
         self._groups: dict[_FileGroup, array[int]] = collections.defaultdict(lambda: array("q"))
@@ -79,7 +79,7 @@ class Census:
                 del self._groups[group]
         return taken
 
-    def remove_containers(self, reader: str, *, is_annotated: bool) -> None:
+    def remove_containers(self, reader: str) -> None:
         """Refuse archives, tables and shards among the files, but only remove a few tables."""
         whole = f"or pass --reader {reader} to store each file whole, as one record"
         for group in self._groups_with(kinds.ARCHIVES):
@@ -95,11 +95,9 @@ class Census:
         )
         if total == 1:
             for group in self._groups:
-                kind = JSON_DOCUMENT if group.suffix == "json" else group.role
-                if kind == JSON_DOCUMENT or kind in kinds.UNREAD_ALONE:
-                    raise DataprepError(
-                        f"{kinds.unread_problem(self._first_path(group), kind)}, {whole}."
-                    )
+                if group.role in kinds.UNREAD_ALONE:
+                    problem = kinds.unread_problem(self._first_path(group), group.role)
+                    raise DataprepError(f"{problem}, {whole}.")
         groups = self._groups_with([*kinds.TABLES, *kinds.UNREAD, "dataset"])
         count = self._count(groups)
         samples = (
@@ -113,8 +111,7 @@ class Census:
         labels = [g for g in self._groups_with([_DOCUMENT]) if g.suffix == "json"]
         if self._count(labels) <= min(_MOST_DOCUMENTS, self._plain.total() - 1):
             groups += [group for group in labels if _LABELS.search(self._first_member(group).name)]
-        if groups and not is_annotated:
-            self._warn_of_tables(groups)
+        self._label_files |= {m.name: group.role for group in groups for m in self._members(group)}
         self._remove(groups, "tables among the files")
 
     def remove_documents(self) -> None:
@@ -135,7 +132,10 @@ class Census:
         total = self._plain.total() + self._count(data)
         if total and self._count(notes) <= max(_MOST_DOCUMENTS, total):
             self._remove(notes, "READMEs and other documents")
-        if self._count(documents) <= _MOST_DOCUMENTS:
+        # Each class of Tiny ImageNet has a list of boxes above its images.
+        if self._count(documents) <= _MOST_DOCUMENTS + len(documents):
+            names = (member.name for group in documents for member in self._members(group))
+            self._label_files |= {n: _NOTE for n in names if _LABELS.search(n.rpartition("/")[2])}
             self._remove(documents, "READMEs and other documents")
 
     def remove_unsplit(self, has_split: Callable[[str, str], bool]) -> None:
@@ -165,13 +165,49 @@ class Census:
             f"Pass --reader {group.role} to read the tables' rows, {whole}."
         )
 
-    def _warn_of_tables(self, groups: list[_FileGroup]) -> None:
-        logging.getLogger("dataprep").warning(
-            "Left out: %s among the files, such as %s. If a table describes them, join it with "
-            "--annotations %s.",
-            counted(self._count(groups), "table"),
-            *(self._first_path(groups[0]), self._first_member(groups[0]).name),
+    def check_records(self, reader: str, classes: Mapping[str, str]) -> None:
+        """Refuse files that, with no hook and no annotations, would not make whole records.
+
+        `classes` holds the class of each folder that has one.
+        """
+        whole = f"pass --reader {reader} to store each file whole, as one record"
+        files = (name for listing in self.listings.values() for name in listing.names())
+        endings = collections.Counter(name[name.rfind(".") :] for name in files)
+        media = {ending for ending in endings if ending[1:].lower() in kinds.MEDIA}
+        compressed = (
+            m.name for group in self._groups_with([_SAMPLE]) for m in self._members(group)
         )
+        media |= {n[n.rfind(".") :] for n in compressed if kinds.split_suffix(n)[1] in kinds.MEDIA}
+        only_media = f"the reader option members={','.join(f'*{one}' for one in sorted(media))}"
+        are_labelled = all(folder in classes for _, folder in self.folders())
+        unused = [n for n, role in self._label_files.items() if role != _NOTE or not are_labelled]
+        if unused and self.folders():
+            name = max(unused, key=lambda name: bool(_LABELS.search(name)))
+            raise DataprepError(
+                f"{name} lies among the files, and may hold their labels. Join it with "
+                f"--annotations {_pattern_for(name, unused)}, leave it out with "
+                f"{only_media if media else 'the reader option members=PATTERN'}, or {whole}."
+            )
+        if media and (texts := self._groups_with([_DOCUMENT])):
+            names = [self._first_member(group).name for group in texts]
+            raise DataprepError(
+                f"{names[0]} lies among {min(media)} files, and may describe them. Join it with "
+                f"--annotations {_pattern_for(names[0], names)}, pair the files by name with "
+                f"--group-by-key, leave it out with {only_media}, or {whole}."
+            )
+        has_classes = any("=" not in name for name in classes.values())
+        if 2 * sum(map(endings.__getitem__, media)) < endings.total() and not has_classes:
+            source, member = next(
+                (source, member)
+                for source, listing in self.listings.items()
+                for member in listing.members()
+                if kinds.split_suffix(member.name)[1] not in kinds.MEDIA
+            )
+            raise DataprepError(
+                f"{path_of(source, member)} is no picture, sound or video, and lies in no class "
+                "folder, so it may hold many records or a part of one. Give a hook that reads it, "
+                f"pass --reader csv or --reader lines if it is text, or {whole}."
+            )
 
     def _groups_with(self, roles: Iterable[str]) -> list[_FileGroup]:
         wanted = set(roles)
@@ -198,6 +234,15 @@ class Census:
     def _remove(self, groups: Iterable[_FileGroup], reason: str) -> None:
         for group in groups:
             self._reasons[group.source] |= dict.fromkeys(self._groups.pop(group), reason)
+
+
+def _pattern_for(name: str, names: Iterable[str]) -> str:
+    """Return what to type after `--annotations` for `name` and the like of it among `names`."""
+    file = name.rpartition("/")[2]
+    others = [other.rpartition("/")[2] for other in names if other != name]
+    ending = f".{file.partition('.')[2]}"
+    is_series = ending.count(".") > 1 and any(other.endswith(ending) for other in others)
+    return shlex.quote(file if file in others else f"*{ending}" if is_series else name)
 
 
 def _role_and_suffix(name: str) -> tuple[str, str]:

@@ -51,9 +51,6 @@ UNREAD = {
     "SQLite": UnreadFormat(
         "sqlite sqlite3", rb"SQLite format 3\0", "Read it with the SQLite plugin"
     ),
-    "JSON document": UnreadFormat(
-        "", None, "Rewrite it with one object on each line, as jq -c '.[]' does"
-    ),
     "Feather version 1": UnreadFormat("", rb"FEA1", "Save it again with pyarrow.feather first"),
 }
 # One of these alone is a whole dataset, but a folder of them usually has a sample in each.
@@ -79,7 +76,9 @@ _MAGIC = {
     "parquet": rb"PAR1",
     # After "ORC" come a stripe's bytes, which unlike text soon hold a control character.
     "orc": rb"ORC(?s:.{0,16})[\0-\x08]",
-    "arrow": rb"ARROW1\0\0|\xff{4}(?s:..)\0\0[\x04-\x20]\0\0\0",
+    # A file, a stream, or a stream from before Arrow 0.15, which starts with its schema's length.
+    "arrow": rb"ARROW1\0\0|\xff{4}(?s:..)\0\0[\x04-\x20]\0\0\0"
+    rb"|(?s:...)\0\x10\0{5}\x0a\0[\x0c\x0e]\0\x06\0\x05\0",
     **{kind: row.magic for kind, row in _ALL_UNREAD.items() if row.magic},
 }
 RECORD_NAME = re.compile(rf"\.({'|'.join(FORMATS)})s?(-\d+-of-\d+)?(\.gz|\.zlib|\.zz|\.zstd?)?$")
@@ -90,6 +89,14 @@ _DOCUMENTS = (
     "names lst idx index tfindex pbtxt md5 sha1 sha256 log"
 )
 DOCUMENTS = frozenset(_DOCUMENTS.split())
+# Suffixes of formats that hold one picture, sound, film, shape or paper in each file.
+_MEDIA = (
+    "jpg jpeg jpe jfif jp2 jxl png gif bmp tif tiff webp avif heic heif ppm pgm pbm pnm pfm tga "
+    "exr hdr ico svg psd dng cr2 nef arw dcm dicom nii nrrd mha svs fits "
+    "wav flac mp3 ogg oga opus m4a aac aif aiff au wma sph amr mid midi "
+    "mp4 m4v avi mov mkv webm mpg mpeg wmv flv 3gp ply obj off stl pcd glb las laz pdf"
+)
+MEDIA = frozenset(_MEDIA.split())
 _NOTE = re.compile(
     r"(read_?me|licen[cs]e|notice|copying|copyright|changelog|citation|(md5|sha\d+|check)sums?)"
     r"([-_. ].*)?",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import fnmatch
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -96,7 +97,9 @@ def parse_encoding(option: str, name: str) -> str:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Return True if a name matches one of the globs. A glob may leave out leading folders."""
-    return any(fnmatch.fnmatchcase(f"/{name}", f"*/{p.removeprefix('./')}") for p in patterns)
+    path = unicodedata.normalize("NFC", f"/{name}")
+    globs = (unicodedata.normalize("NFC", one.removeprefix("./")) for one in patterns)
+    return any(fnmatch.fnmatchcase(path, f"*/{one}") for one in globs)
 
 
 class SourceScanner:

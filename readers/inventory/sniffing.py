@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import csv
 import re
+from collections import Counter
+from typing import BinaryIO
 
 from readers.errors import DataprepError
 from readers.formats.shard import HEAD_BYTES
@@ -13,10 +16,13 @@ from readers.inventory.stored import StoredFile
 from readers.io import storage
 from readers.io.compressed import compression_of, inflate_head
 
-# Two kinds of `.json` file that are not JSON Lines: an array of objects, and a single object.
-JSON_DOCUMENT, ONE_OBJECT = "JSON document", "one object"
+# A `.json` file of one object, which may be a sample or a table's short last part.
+ONE_OBJECT = "one object"
 
 _JSON_HEAD_BYTES, _LONGEST_FIRST_LINE = 64 << 10, 256 << 20
+_TEXT_HEAD_BYTES, _LINES_SAMPLED = 64 << 10, 100
+_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[{\]]")
+_FIGURE = re.compile(r"[-+]?\.?\d[-+\d.,:/eET ]*")
 
 
 def record_format(path: str) -> str | None:
@@ -81,23 +87,63 @@ def _kind_of_content(file: StoredFile) -> str | None:
 
 
 def _kind_of_json(file: StoredFile) -> str:
-    """Return "jsonl", `ONE_OBJECT` or `JSON_DOCUMENT` for JSON text, or else "folder"."""
+    """Return "jsonl" for lines or an array of objects, `ONE_OBJECT` for one, or else "folder"."""
     try:
         with file.open_inflated() as stream:
             head = stream.readline(_LONGEST_FIRST_LINE)
             head += stream.read(_JSON_HEAD_BYTES)
     except DataprepError:
         return "folder"
-    if re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head):
-        return JSON_DOCUMENT
+    if _ARRAY.match(head):
+        return "jsonl"
     # Nobody compresses samples one by one, so a compressed object is a table's part.
     alone = ONE_OBJECT if file.path.lower().endswith(".json") else "jsonl"
     return ("folder", alone, "jsonl")[kinds.json_lines_in(head)]
 
 
-def is_one_nested_line(file: StoredFile) -> bool:
-    """Return True if a file is one line of nested JSON, as `json.dump` writes a whole dataset."""
+def is_json_document(stream: BinaryIO, *, may_be_object: bool) -> bool:
+    """Return True if UTF-8 text is an array of objects or, if `may_be_object`, a single object."""
+    head = stream.read(_JSON_HEAD_BYTES)
+    if _ARRAY.match(head) or not may_be_object:
+        return bool(_ARRAY.match(head))
+    while b"\n" not in head.strip() and len(head) < _LONGEST_FIRST_LINE:
+        if not (more := stream.read(len(head))):
+            break
+        head += more
+    first, _, rest = head.removeprefix(b"\xef\xbb\xbf").strip().partition(b"\n")
+    is_lines = rest and (first.rstrip().endswith(b"}") or rest.startswith(b"{"))
+    return first.startswith(b"{") and not is_lines
+
+
+def kind_of_text(file: StoredFile) -> str:
+    """Return "csv" for a `.txt` file that clearly is a table, and "lines" for one that is not.
+
+    It clearly is one if its lines have the same number of fields, and a column holds figures.
+
+    Raises:
+        DataprepError: If the lines have the same number of fields, all of which are text.
+    """
     with file.open_inflated() as stream:
-        line = stream.readline(_LONGEST_FIRST_LINE)
-        is_all = not stream.read(_JSON_HEAD_BYTES).strip()
-    return is_all and re.search(rb'":\s*(\[\s*)?[{\[]', line) is not None
+        head = stream.read(_TEXT_HEAD_BYTES)
+    lines = [line.decode("latin-1") for line in head.replace(b"\0", b"").splitlines() if line]
+    lines = lines[: -1 if len(head) == _TEXT_HEAD_BYTES else None][:_LINES_SAMPLED]
+    doubtful = None
+    for mark in "\t,;|":
+        rows = [next(csv.reader([line], delimiter=mark)) for line in lines]
+        width = max(widths := Counter(map(len, rows)), key=widths.__getitem__, default=0)
+        even = [row for row in rows if len(row) == width]
+        # A title or two may stand above a table.
+        if width < 2 or len(even) < max(2, 0.7 * len(rows)):
+            continue
+        for column in zip(*even[1:], strict=True):
+            figures = [bool(_FIGURE.fullmatch(cell.strip())) for cell in column if cell.strip()]
+            if 2 * sum(figures) > len(figures):
+                return "csv"
+        is_prose = mark in ",;" and all(cell[:1] == " " for row in even for cell in row[1:])
+        doubtful = doubtful or (None if is_prose else mark)
+    if doubtful:
+        raise DataprepError(
+            f"{file.path} may be plain text, or a table split at {doubtful!r}. Pass --reader lines "
+            "for a row of each line, or --reader csv to take the first line as the column names."
+        )
+    return "lines"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import fnmatch
 import itertools
-import logging
 import re
 from collections.abc import Iterable, Iterator
 
@@ -21,18 +20,18 @@ def check_numbering(paths: Iterable[str], pattern: str | None = None) -> None:
         if pattern is None or fnmatch.fnmatchcase(path, pattern.replace("**/", "*")):
             raise DataprepError(
                 f"{path} is missing, so records would be. Restore it, or name the other files "
-                "one by one to go without it."
+                "one by one, with --reader, to go without it."
             )
 
 
-def warn_of_gaps(paths: list[str]) -> None:
-    """Warn of a gap among files that were named one by one, as when a shell expands a glob."""
-    if len(paths) > 1:
-        for path in itertools.islice(_gaps(paths), 1):
-            if not storage.is_file(path):
-                logging.getLogger("dataprep").warning(
-                    "%s is missing, so its records are not among those read.", path
-                )
+def check_named_files(paths: list[str], reader: str) -> None:
+    """Refuse a gap among files that were named one by one, as when a shell expands a glob."""
+    for path in itertools.islice(_gaps(paths), 1) if len(paths) > 1 else ():
+        if not storage.is_file(path):
+            raise DataprepError(
+                f"{path} is missing, so records would be. Restore it, or pass --reader {reader} "
+                "to read just the files that you named."
+            )
 
 
 def _gaps(paths: Iterable[str]) -> Iterator[str]:

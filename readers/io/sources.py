@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import os
+import re
 from collections.abc import Sequence
+
+from braceexpand import UnbalancedBracesError, braceexpand
 
 from readers.errors import DataprepError
 from readers.io import storage
+
+MAX_BRACE_NAMES = 1_000_000
 
 Locations = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -21,9 +27,32 @@ def source_list(uri: object) -> list[str]:
     return [os.fspath(one) for one in uris]
 
 
+def expand_braces(sources: list[str]) -> list[str]:
+    """Expand `a-{00..09}.tar` and `{a,b}.csv` as a shell does. A path that exists stays as is."""
+    expanded: list[str] = []
+    for source in sources:
+        if "{" not in source or os.path.exists(source):
+            expanded.append(source)
+            continue
+        # The library builds each range whole, so the size is checked before it is called.
+        ranges = (abs(int(a) - int(b)) + 1 for a, b in re.findall(r"(-?\d+)\.\.(-?\d+)", source))
+        lists = (items.count(",") + 1 for items in re.findall(r"\{[^{]*", source))
+        letters = 52 ** len(re.findall(r"\{[A-Za-z]\.\.", source))
+        if math.prod(ranges) * math.prod(lists) * letters > MAX_BRACE_NAMES:
+            raise DataprepError(
+                f"Braces may stand for at most {MAX_BRACE_NAMES:,} names. Use a glob instead."
+            )
+        try:
+            expanded += braceexpand(source)
+        except UnbalancedBracesError:
+            expanded.append(source)
+    return expanded
+
+
 def expand_sources(uri: Locations) -> list[str]:
     """List the files and folders that `uri` names, and refuse one that lies in another."""
-    paths = [path for one in source_list(uri) for path in storage.expand(storage.normalize(one))]
+    sources = expand_braces(source_list(uri))
+    paths = [path for one in sources for path in storage.expand(storage.normalize(one))]
     named = collections.Counter(paths)
     for path in paths:
         above = itertools.accumulate(path.split("/"), "{}/{}".format)

@@ -11,4 +11,5 @@ TABLE_READERS = {
     "arrow": "readers.tables.arrow:ArrowReader",
     "csv": "readers.tables.text.csv:CsvReader",
     "jsonl": "readers.tables.text.jsonl:JsonLinesReader",
+    "lines": "readers.tables.text.lines:LinesReader",
 }

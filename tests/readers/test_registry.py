@@ -58,7 +58,7 @@ def test_sources_are_told_by_content_and_by_name(tmp_path):
         "LOUD.TAR": "tar",
         "x.zip": "zip",
         "texts": "folder",
-        "texts/a.txt": "csv",
+        "texts/a.txt": "lines",
     }
     assert {name: detect_reader([str(tmp_path / name)]) for name in kinds} == kinds
     with pytest.raises(DataprepError, match="different kinds"):

@@ -28,9 +28,11 @@ from dataprep.runtime.engines import ENGINES
 from readers.base import Unit, digest
 from readers.errors import ChangedError, UsageError
 from readers.files.base import FileReader
-from readers.files.catalog import Catalog
+from readers.files.catalog import Catalog, FileUse
+from readers.files.classes import KnownClasses
+from readers.files.pairing import Grouper
 from readers.inventory.listing import Listing, ListingFullError, Member, Members
-from readers.inventory.samples import Grouper, Item, split_name
+from readers.inventory.samples import Item, split_name
 from readers.io import access, owned, storage
 
 if TYPE_CHECKING:
@@ -103,20 +105,22 @@ class ListedFiles(PlannedSource):
         self._listings = {name: Listing(name) for name in self.units if name not in self.unread}
         self._scanning = self._start_listing(workspace)
 
-        self._catalog = catalog = self._make_catalog() if needs_catalog and self._listings else None
+        known = KnownClasses(options.classes or known_classes, options.classes is not None)
+        catalog = self._make_catalog(known) if needs_catalog and self._listings else None
+        self._catalog = catalog
         if catalog:
             self.splits, self.unmatched = tuple(catalog.splits), catalog.unmatched
         if catalog and has_labels and (catalog.class_names or not reader.group_by_key):
-            known_classes = known_classes if catalog.class_names or options.append else ()
-            known, fixed = options.classes or known_classes, options.classes is not None
-            self.class_names = merge_classes(catalog.class_names, known, fixed=fixed) or None
+            kept = known.names if catalog.class_names or options.append or known.is_stated else ()
+            merged = merge_classes(catalog.class_names, kept, fixed=known.is_stated)
+            self.class_names = merged or None
         named_folders = frozenset(
             storage.basename(name)
             for name, unit in self.units.items()
             if name in self._folders and unit.root not in (None, name)
         )
         labels = {name: label for label, name in enumerate(self.class_names or ())}
-        self.feed = FileFeed(labels, named_folders)
+        self.feed = FileFeed(labels, catalog.folder_classes if catalog else {}, named_folders)
 
     def _start_listing(self, workspace: Workspace) -> Future[None] | None:
         """List the units on the engine, or return the thread's work if that lists them here."""
@@ -141,12 +145,16 @@ class ListedFiles(PlannedSource):
         for listing in self._listings.values():
             listing.limit = 0
 
-    def _make_catalog(self) -> Catalog:
+    def _make_catalog(self, known: KnownClasses) -> Catalog:
         options = self.request.options
         while not self._listed(0.2):
             self.request.progress(Progress("Listing", self._files_listed(), None, "files"))
         return self._reader.catalog(
-            self._listings, split_folders=options.split_folders, keep_splits=options.is_split
+            self._listings,
+            split_folders=options.split_folders,
+            keep_splits=options.is_split,
+            use=FileUse.HOOK if self.request.hook else FileUse.RECORDS,
+            known=known,
         )
 
     def _scan_here(self, scratch: str) -> None:
@@ -204,11 +212,12 @@ class ListedFiles(PlannedSource):
         is_remote = ENGINES[self.request.options.engine].is_remote
         if self._reader.group_by_key or len(self._listings) > 1 or is_remote:
             self._listed(None)
-        grouper, left = Grouper(), self.request.options.limit
+        grouper = self._catalog.grouper() if self._catalog else Grouper()
+        left = self.request.options.limit
         for source, listing in self._listings.items():
             items: Iterable[Item] = self._members(listing)
             if self._reader.group_by_key:
-                items = grouper.group(listing.members(), source)
+                items = grouper.group(listing, source)
                 self._samples[source] = len(items)
             if self._catalog and (self._catalog.splits or self._reader.has_annotations):
                 items = map(self._catalog.join, items, itertools.repeat(source))

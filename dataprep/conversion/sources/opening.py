@@ -17,7 +17,7 @@ from readers.datasets.dataset import DatasetReader
 from readers.datasets.versions import without_version
 from readers.files.base import FileReader
 from readers.io import storage
-from readers.io.sources import source_list
+from readers.io.sources import expand_braces, source_list
 
 _SOURCES: dict[type, type[ReaderSource]] = {
     FileReader: FileSource,
@@ -49,7 +49,8 @@ def name_sources(given: registry.Source) -> list[str]:
         if "://" not in one
         and (glob.has_magic(one) or os.path.exists(os.path.expanduser(without_version(one))))
         else one.rstrip("/")
-        for one in source_list(given)
+        for named in source_list(given)
+        for one in ([named] if "://" in named else expand_braces([named]))
     ]
 
 

@@ -131,6 +131,8 @@ class TableSource(RangeSource["FileTableReader"]):
             # The folders that made a key text, such as month=09, may have been dropped since.
             for origin in origins(read_manifest(output)):
                 self.reader.folders.text_keys.update(origin.get("text_keys", ()))
+        if options.on_error == "skip" and not self.is_callers:  # The caller may read theirs again.
+            vars(self.reader)["skips_bad_lines"] = True
         # A lone file is surveyed sooner by this process's threads than by one local worker.
         is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
         self.reader.prepare(functools.partial(self._survey, engine) if is_shared else None)

@@ -14,6 +14,7 @@ from readers.datasets.versions import parse_version
 from readers.errors import DataprepError, UsageError
 from readers.examples.framing import entry_start, varint
 from readers.examples.record import FIRST, decode_record, walk
+from readers.files.classes import check_case, clean_name
 from readers.io import storage
 from readers.options import parse_list
 from readers.wording import counted
@@ -45,6 +46,7 @@ def read_classes(given: str | os.PathLike[str] | Iterable[str]) -> tuple[str, ..
         names = list(given)
     if not names or not all(isinstance(name, str) and name for name in names):
         raise UsageError(f"--classes must give one or more names; got {names!r:.200}.")
+    names = list(map(clean_name, names))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise UsageError(f"--classes has {name!r} {count} times. Give each class its own name.")
@@ -83,7 +85,7 @@ def _names_in_file(path: str) -> list[str]:
 
 def merge_classes(found: Iterable[str], known: Sequence[str], *, fixed: bool) -> list[str]:
     """Return the `known` names and then the new ones in `found`. Refuse new ones if `fixed`."""
-    names = list(dict.fromkeys([*known, *found]))
+    names = list(dict.fromkeys(map(clean_name, [*known, *found])))
     if fixed and (others := names[len(known) :]):
         shown = ", ".join(map(repr, others[:5])) + (", ..." if others[5:] else "")
         raise DataprepError(
@@ -129,6 +131,7 @@ def unify_classes(
     if not (fixed or any(numberings)):
         return None
     names = merge_classes((name for own in numberings for name in own), known, fixed=fixed)
+    check_case(names, ([*map(clean_name, own)] for own in (known, *numberings)))
     reader.class_names = names
     if () in numberings and len(numberings) > 1:
         unnamed = next(path for path, own in shards.items() if not own)
@@ -138,7 +141,9 @@ def unify_classes(
         )
     place = {name: number for number, name in enumerate(names)}
     changed = {
-        own: [place[name] for name in own] for own in numberings if list(own) != names[: len(own)]
+        own: [place[clean_name(name)] for name in own]
+        for own in numberings
+        if list(own) != names[: len(own)]
     }
     for root, manifest in reader.manifests.items():
         if tuple(manifest.class_names or ()) in changed and manifest.shards:

@@ -22,6 +22,7 @@ from dataprep.history.log import InputLog
 from dataprep.history.stamps import contexts_of, file_digests, stamps_of
 from readers.errors import DataprepError, UnreadableFileError
 from readers.files.base import file_row
+from readers.files.classes import clean_name
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
 
@@ -57,11 +58,13 @@ class FileFeed:
     """The `InputFeed` of files.
 
     Attributes:
-        labels: Each class folder's number, where the records or the hook's batches have a label.
+        labels: Each class's number, where the records or the hook's batches have a label.
+        folder_classes: The class of each folder that has one.
         named_folders: The names of the source folders, where those begin their files' names.
     """
 
     labels: Mapping[str, int]
+    folder_classes: Mapping[str, str]
     named_folders: frozenset[str]
 
     def convert(self, conversion: Conversion, content: TaskFiles) -> TaskResult:
@@ -114,9 +117,12 @@ class _FileTask(NamedTuple):
         else:
             for number, item in enumerate(self.items):
                 if (file := self._load(number, item)) is not None:
-                    arguments = file.arguments() if form else (file_row(item, file.data, labels),)
+                    arguments = file.arguments() if form else (self._row(file, labels),)
                     keywords = {"annotations": item.rows} if annotated else {}
                     conversion.add_input(number, item.name, arguments, file.split, keywords)
+
+    def _row(self, file: File, labels: Mapping[str, int]) -> dict[str, Any]:
+        return file_row(file.item, file.data, labels, self.feed.folder_classes)
 
     def _load(self, number: int, item: Item) -> File | None:
         """Load a file or sample, or reject it and return None if it can't be read."""
@@ -142,7 +148,7 @@ class _FileTask(NamedTuple):
     def _batch_labels(self) -> Mapping[str, int]:
         """Give the class folders their numbers in the hook's `class_names`, if it has them."""
         folders, hook = self.feed.labels, self.conversion.hook
-        names = (hook and hook.class_names) or []
+        names = list(map(clean_name, (hook and hook.class_names) or ()))
         if folders.keys().isdisjoint(names):
             return folders
         if missing := [name for name in folders if name not in names]:
@@ -158,7 +164,7 @@ class _FileTask(NamedTuple):
                 split = None if file.split is ABSENT else file.split
                 batch = waiting.setdefault(split, FileBatch([], [], split))
                 batch.files.append(file)
-                batch.rows.append(file_row(item, file.data, labels))
+                batch.rows.append(self._row(file, labels))
             count, total_bytes = count + 1, total_bytes + item.size
             is_large = size is None and total_bytes >= _BYTES_PER_BATCH
             if is_large or count == (size or FILES_PER_BATCH) or number == len(self.items) - 1:

@@ -6,7 +6,6 @@ names stay only where each record can be traced to an input with the same label.
 
 from __future__ import annotations
 
-import logging
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dataprep.conversion.tasks.classes import LABEL
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
+from readers.files.classes import clean_name
 from readers.schema import Schema
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class LabelNumbers:
         if isinstance(label, bytes):
             label = label.decode(errors="surrogateescape")
         if isinstance(label, str):
-            if label not in self._numbers:
+            if (label := clean_name(label)) not in self._numbers:
                 raise DataprepError(
                     f"The label {label!r:.80} is not in --classes. Add it to the end of the list."
                 )
@@ -72,13 +72,13 @@ class LabelNumbers:
 
 
 def check_labels(schema: Schema) -> None:
-    """Warn if `--classes` had no label to number, and refuse labels that stayed text."""
-    if LABEL not in schema:
-        logging.getLogger("dataprep").warning(
-            "--classes names the values of the feature 'label', and no record has one. If the "
-            "class is in another column, have a hook give it as 'label'."
+    """Refuse `--classes` if there was no label to number, or if labels stayed text."""
+    if schema and LABEL not in schema:
+        raise DataprepError(
+            "--classes names the values of the feature 'label', and no record has one. Leave it "
+            "out or, if the class is in another column, have a hook give that as 'label'."
         )
-    elif schema[LABEL].kind == "bytes" and not schema[LABEL].raw:
+    if LABEL in schema and schema[LABEL].kind == "bytes" and not schema[LABEL].raw:
         raise DataprepError(
             "--classes can't number the text labels of records that come serialized. "
             "Have the hook give dicts."

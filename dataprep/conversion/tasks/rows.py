@@ -19,6 +19,7 @@ from dataprep.history.ledger import InputRun, Page
 from dataprep.history.log import InputLog
 from dataprep.history.units import unit_name
 from readers.base import Reader, Task, check_count
+from readers.errors import DataprepError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -39,27 +40,41 @@ class RangeFeed:
 
     def convert(self, conversion: Conversion, content: list[Task]) -> TaskResult:
         classes = self.reader.metadata.class_names
-        add_rows(conversion, self._read(content, conversion.log), has_classes=bool(classes))
+        add_rows(conversion, self._read(content, conversion), has_classes=bool(classes))
         return conversion.finish(classes)
 
-    def _read(self, ranges: list[Task], log: InputLog) -> Iterator[RowBatch]:
+    def _read(self, ranges: list[Task], conversion: Conversion) -> Iterator[RowBatch]:
+        import numpy as np
+
         from dataprep.history.rows import RowHasher
 
         first = 0
         for task in ranges:
             name, count, hasher = task.shard_name, 0, RowHasher()
+            bad = self._reject_bad_lines(conversion, task, first - task.start)
             for batch in numbered(self.reader.read_batches(task), name, first, task.start - first):
                 hasher.add(values := batch.values)
                 for edit in self.edits:
                     values = edit(name, values)
                 schema = self.reader.metadata.schema if batch.are_records else None
-                yield replace(
-                    batch, values=values, schema=schema, split=self.shard_splits.get(name)
-                )
                 count += len(batch)
+                split = self.shard_splits.get(name)
+                batch = replace(batch, values=values, schema=schema, split=split)
+                if bad:
+                    batch = batch.where(~np.isin(batch.numbers, bad), split)
+                if len(batch):
+                    yield batch
             check_count(task, count)
-            log.range_digests.append(hasher.digest())
+            conversion.log.range_digests.append(hasher.digest())
             first += count
+
+    def _reject_bad_lines(self, conversion: Conversion, task: Task, offset: int) -> list[int]:
+        """Reject the rows of a text file that can't be read, and return their input numbers."""
+        bad = self.reader.bad_rows(task) if hasattr(self.reader, "bad_rows") else []
+        for row, fault in bad:
+            error = DataprepError(f"{task.shard_name}, {fault}")
+            conversion.reject(row + offset, f"{task.shard_name} row {row}", error)
+        return [row + offset for row, _ in bad]
 
     def identify(self, content: list[Task], log: InputLog) -> InputIdentities:
         runs = [_as_run(*pair) for pair in zip(content, log.range_digests, strict=True)]

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import collections
-import logging
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from readers.errors import DataprepError
 from readers.files.annotations.files import AnnotationFiles, FoundAnnotations
 from readers.files.split_folders import split_of_file, split_of_folder
 from readers.io import storage
-from readers.wording import counted
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from readers.files.annotations.sheets import Sheet
 
-log = logging.getLogger("dataprep")
-
 
 class NamedInput(NamedTuple):
-    """The source, name and split of one file or sample."""
+    """One file or sample. `files` are the names of a sample's files, or else just `name`."""
 
     source: str
     name: str
     split: str | None
+    files: tuple[str, ...]
 
 
 class Join:
@@ -34,8 +32,9 @@ class Join:
 
     Attributes:
         unmatched: The counts of files with no row, and of rows with no file.
-        types: The type of each feature that the rows give. All are lists if some file has several
-            rows.
+        without_row: The files that have no row.
+        has_lists: Whether some file has several rows, which makes every feature a list.
+        types: The type of each feature that the rows give.
         class_names: The values of a text label, in the order of their numbers.
     """
 
@@ -44,18 +43,24 @@ class Join:
         wanted: AnnotationFiles,
         found: Sequence[FoundAnnotations],
         files: Sequence[NamedInput],
+        folder_classes: Collection[str],
     ) -> None:
-        from readers.files.annotations.sheets import read_sheet
+        from readers.files.annotations.sheets import SourceNames, read_sheet
 
-        names = {storage.basename(form) for file in files for form in _name_forms(file.name)}
+        index: dict[str, list[NamedInput]] = collections.defaultdict(list)
+        for file in files:
+            for ending in {one for form in _name_forms(file) for one in _path_endings(form)}:
+                index[ending].append(file)
+        whole = {_plain(name).rpartition("/")[2] for file in files for name in file.files}
+        names = SourceNames(whole, index.keys(), set(folder_classes))
         sheets = [read_sheet(one.file, wanted, names) for one in found]
         self._matches: dict[tuple[str, str], tuple[Sheet, str]] = {}
-        without_file: list[str] = []
+        without_file = 0
         for place, sheet in zip(found, sheets, strict=True):
-            claims = _match_files(place, sheet, files)
-            without_file += [k for k, rows in sheet.rows.items() if k not in claims for _ in rows]
+            claims = _match_files(place, sheet, _candidates(place, sheet, index))
+            without_file += sum(len(rows) for key, rows in sheet.rows.items() if key not in claims)
             for key, claimants in claims.items():
-                for source, name, _ in claimants:
+                for source, name, *_ in claimants:
                     earlier, _ = self._matches.setdefault((source, name), (sheet, key))
                     if earlier is not sheet:
                         raise DataprepError(
@@ -67,24 +72,15 @@ class Join:
                 f"No row of {found[0].file.path} names a file of the source, such as "
                 f"{files[0].name}. Check that it describes these files."
             )
-        without_row = [file.name for file in files if file[:2] not in self._matches]
+        self.without_row = [file for file in files if file[:2] not in self._matches]
         self.unmatched = {
-            "files with no row": len(without_row),
-            "rows with no file": len(without_file),
+            "files with no row": len(self.without_row),
+            "rows with no file": without_file,
         }
-        for lone, noun, lack in ((without_row, "file", "row"), (without_file, "row", "file")):
-            if lone:
-                shown = ", ".join(map(repr, list(dict.fromkeys(lone))[:3]))
-                log.warning(
-                    "--annotations: %s with no %s, such as %s.",
-                    counted(len(lone), noun),
-                    lack,
-                    shown,
-                )
-        self._as_lists = any(sheet.has_lists for sheet in sheets)
+        self.has_lists = any(sheet.has_lists for sheet in sheets)
         self.types: dict[str, pa.DataType] = {}
         for sheet in sheets:
-            self.types = sheet.types(self._as_lists) | self.types
+            self.types = sheet.types(self.has_lists) | self.types
         self._blank = dict.fromkeys(self.types)
         self.class_names = list(dict.fromkeys(n for sheet in sheets for n in sheet.class_names))
         if any(sheet.class_names not in ([], self.class_names) for sheet in sheets):
@@ -95,14 +91,18 @@ class Join:
         if (match := self._matches.get((source, name))) is None:
             return [], self._blank
         sheet, key = match
-        return sheet.rows[key], self._blank | sheet.features(key, self._as_lists)
+        return sheet.rows[key], self._blank | sheet.features(key, self.has_lists)
 
 
-def _name_forms(name: str) -> list[str]:
-    """Return a file's name, and also that name without its suffix if it has one."""
-    name = name.removeprefix("./")
-    stem, dot, suffix = name.rpartition(".")
-    return [name, stem] if dot and stem and "/" not in suffix else [name]
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name.removeprefix("./"))
+
+
+def _name_forms(file: NamedInput) -> list[str]:
+    """Return the names that may stand for a file or sample: whole ones, then without the suffix."""
+    names = [_plain(name) for name in dict.fromkeys((*file.files, file.name))]
+    stem, dot, suffix = names[0].rpartition(".")
+    return [*names, stem] if dot and stem and "/" not in suffix else names
 
 
 def _path_endings(name: str) -> Iterator[str]:
@@ -110,6 +110,21 @@ def _path_endings(name: str) -> Iterator[str]:
     while name:
         yield name
         name = name.partition("/")[2]
+
+
+def _candidates(
+    place: FoundAnnotations, sheet: Sheet, index: Mapping[str, list[NamedInput]]
+) -> list[NamedInput]:
+    """Return the files that a sheet may name, in time that depends on the sheet's size alone.
+
+    `index` has the files under each ending of each form of their names.
+    """
+    found: dict[NamedInput, None] = {}
+    for key in sheet.rows:
+        beside = index.get(_plain(f"{place.folder}/{key}"), ()) if place.folder else ()
+        endings = (index[ending] for ending in _path_endings(key) if ending in index)
+        found.update(dict.fromkeys(beside or next(endings, ())))
+    return list(found)
 
 
 def _match_files(
@@ -122,10 +137,7 @@ def _match_files(
     left = []
     for file in files:
         keys = (
-            key
-            for form in _name_forms(file.name)
-            for key in _path_endings(form)
-            if key in sheet.rows
+            key for form in _name_forms(file) for key in _path_endings(form) if key in sheet.rows
         )
         if key := next(keys, None):
             claims[key].append(file)
@@ -137,7 +149,7 @@ def _match_files(
         for ending in _path_endings(key):
             longer[ending].append(key)
     for file in left:
-        fitting = sorted(key for form in _name_forms(file.name) for key in longer.get(form, ()))
+        fitting = sorted({key for form in _name_forms(file) for key in longer.get(form, ())})
         if len(fitting) > 1:
             raise DataprepError(
                 f"{file.name} could be {fitting[0]!r} or {fitting[1]!r} of {place.file.path}. "
@@ -159,7 +171,7 @@ def _nearest_files(place: FoundAnnotations, key: str, files: list[NamedInput]) -
     split = split_of_file(place.file.path)
     for is_near in (
         lambda file: file.source == place.source and file.name.startswith(inside),
-        lambda file: f"{inside}{key}".removeprefix("./") in _name_forms(file.name),
+        lambda file: _plain(f"{inside}{key}") in _name_forms(file),
         lambda file: split is not None and file.split == split,
     ):
         files = list(filter(is_near, files)) or files

@@ -6,7 +6,6 @@ two joined archives. This parser goes on to the last byte and accounts for every
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from zlib import adler32
 
@@ -99,10 +98,6 @@ def _skip_end_marker(read_at: Callable[[int, int], bytes], at: int, path: str) -
         return at, b""
     if at == marker + _BLOCK:
         raise corrupt(path, marker, "the tar header here is wiped")
-    if is_header(header):
-        logging.getLogger("dataprep").warning(
-            "%s: an archive ends at offset %d and another follows. Both are read.", path, marker
-        )
     return at, header
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import pyarrow as pa
 
-from readers.base import Paths
+from readers.base import Paths, digest
 from readers.errors import DataprepError
 from readers.inventory.scanning import parse_encoding
 from readers.inventory.stored import StoredFile
@@ -28,7 +29,7 @@ from readers.tables.text.blocks import (
     end_line,
     parse_ahead,
 )
-from readers.tables.text.cells import parse_types
+from readers.tables.text.cells import LOOKS_TYPED, parse_types
 from readers.tables.text.header import Header, HeaderOptions, read_header
 from readers.tables.text.inference import (
     NULL_SPELLINGS,
@@ -39,10 +40,12 @@ from readers.tables.text.inference import (
 )
 from readers.tables.text.survey import survey_files
 
-log = logging.getLogger("dataprep")
-
 _SAMPLE_BYTES = 64 << 10
+_TOTAL = re.compile(r"(?:grand )?totals?\b|sum(?=[ :]*$)", re.IGNORECASE)
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+# A block with its rows as text, and the counts of the rows that were left out.
+_ParsedBlock = tuple[TextBlock, tuple[pa.Table, Counter[str]]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,9 @@ class _CsvOptions:
     decimal: str | None
     date_format: str | None
     skip_ragged: bool
+    # Saved states hold a fingerprint of the repr, and must still match where these aren't given.
+    is_quote_stated: bool = field(repr=False)
+    total_row: str | None = field(repr=False)
 
 
 @dataclass
@@ -65,14 +71,12 @@ class _CsvFile(TextFile):
         conversions: The parser of each column, or None for a column that stays text.
         text_nulls: The spellings that mean null in a text column.
         literal: The columns stated to be strings, to which `text_nulls` doesn't apply.
-        total_label: The first cell of its last row, if that row looks like a spreadsheet's totals.
     """
 
     header: Header | None = None
     conversions: Mapping[str, CellParser | None] = field(default_factory=dict)
     text_nulls: Sequence[str] = ()
     literal: Sequence[str] = ()
-    total_label: str = ""
 
 
 class CsvReader(FileTableReader[_CsvFile]):
@@ -94,12 +98,13 @@ class CsvReader(FileTableReader[_CsvFile]):
         decimal: str | None = None,
         date_format: str | None = None,
         delimiter: str | None = None,
-        quote: str = "double",
+        quote: str | None = None,
         escape: str = "double",
         header: bool | str | None = None,
         names: str | Sequence[str] | None = None,
         skip_rows: int | str | None = None,
         ragged: str = "fail",
+        total_row: str | None = None,
         encoding: str = "utf-8",
         partition: str | Sequence[str] = (),
         members: str | Sequence[str] = (),
@@ -107,7 +112,7 @@ class CsvReader(FileTableReader[_CsvFile]):
     ) -> None:
         layout = HeaderOptions(
             delimiter=None if delimiter is None else _parse_delimiter(delimiter),
-            quoted=_check_choice("quote", quote, "double", "none") == "double",
+            quoted=_check_choice("quote", quote or "double", "double", "none") == "double",
             backslash=_check_choice("escape", escape, "double", "backslash") == "backslash",
             header=None if header is None else parse_flag("header", header),
             names=None if names is None else parse_list(names),
@@ -126,6 +131,8 @@ class CsvReader(FileTableReader[_CsvFile]):
             decimal=None if decimal is None else _check_choice("decimal", decimal, ".", ","),
             date_format=date_format,
             skip_ragged=_check_choice("ragged", ragged, "fail", "skip") == "skip",
+            is_quote_stated=quote is not None,
+            total_row=total_row and _check_choice("total_row", total_row, "keep", "skip"),
         )
         super().__init__(
             uri,
@@ -136,6 +143,10 @@ class CsvReader(FileTableReader[_CsvFile]):
             members=members,
             name_encoding=name_encoding,
         )
+
+    def fingerprint(self) -> str:
+        is_shorter = self._options.total_row == "skip"
+        return digest([super().fingerprint(), "skip"]) if is_shorter else super().fingerprint()
 
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
@@ -161,12 +172,6 @@ class CsvReader(FileTableReader[_CsvFile]):
             text_nulls = sorted({text for column in typed for text in column.nulls_seen} - {""})
             literal = [name for name, type in options.types.items() if type == pa.string()]
         for file in surveyed:
-            if file.total_label:
-                log.warning(
-                    "%s: the last row starts with %r, and is read as a record like the others. "
-                    "If it is a totals row, delete it.",
-                    *(file.info.path, file.total_label),
-                )
             if file.header:
                 file.conversions, file.text_nulls, file.literal = conversions, text_nulls, literal
                 # A delimiter at the end of every line makes a column with no name and no values.
@@ -241,21 +246,45 @@ def _survey_file(
             names=header.names,
             skip_ragged=options.skip_ragged,
             quoted_nulls=header.all_quoted,
+            doubts_quotes=header.dialect.delimiter == "\t" and not options.is_quote_stated,
         )
         blocks = cut_blocks(info.path, stream, rest, header.dialect.record_end)
         parsed = parse_ahead(info.path, blocks, survey)
-        last_rows = None
+        parsed = _settle_total_row(info.path, header, parsed, options.total_row)
         while group := list(itertools.islice(parsed, BLOCKS_PER_BATCH)):
             for block, (table, skipped) in group:
                 file.add_block(len(block.data), table.num_rows)
                 file.skipped.update(skipped)
-                last_rows = table if table.num_rows else last_rows
             _observe(info.path, header, [(block, table) for block, (table, _) in group], columns)
             if file.has_rows(limit):
-                return file
-    if last_rows:
-        file.total_label = _total_label(last_rows[-1:].to_pylist()[0])
+                break
     return file
+
+
+def _settle_total_row(
+    path: str, header: Header, parsed: Iterator[_ParsedBlock], choice: str | None
+) -> Iterator[_ParsedBlock]:
+    """Pass the blocks on. If the last row looks like totals, keep it, cut it off or refuse it."""
+    held: list[_ParsedBlock] = []  # The last block that has rows, and those after it.
+    for one in parsed:
+        if one[1][0].num_rows:
+            yield from held
+            held = []
+        held.append(one)
+    label = held and choice != "keep" and _total_label(held[0][1][0][-1:].to_pylist())
+    if not label:
+        yield from held
+        return
+    block, (table, _) = held[0]
+    offset = header.dialect.offset_of_row(block.data, table.num_rows - 1, label)
+    if choice is None:
+        raise BadText(
+            offset,
+            f"the last row starts with {label[:60]!r}, so it may be the totals of the others. Pass "
+            "the reader option total_row=skip to leave it out, or total_row=keep if it is data.",
+        ).located(path, block)
+    skipped = sum((counts for _, (_, counts) in held), Counter({"total rows": 1}))
+    yield block._replace(data=block.data[:offset]), (table[:-1], skipped)
 
 
 def _find_header(
@@ -301,10 +330,14 @@ def _observe(
             columns[name].observe(texts.combine_chunks(), locate)
 
 
-def _total_label(last_row: dict[str, str | None]) -> str:
-    """Return a row's first filled cell if it is a word such as "Total", or else ""."""
-    label = next(filter(None, last_row.values()), "")
-    return label if label.strip(" :").lower() in ("total", "totals", "grand total", "sum") else ""
+def _total_label(last_rows: list[dict[str, str | None]]) -> str:
+    """Return the last row's first filled cell if that row looks like totals, or else ""."""
+    label, *rest = [cell.strip() for row in last_rows for cell in row.values() if cell] or [""]
+    if not (word := _TOTAL.match(label)):
+        return ""
+    # With more words, as in "Total sales", only a row of figures is in doubt.
+    is_figures = bool(rest) and all(re.match(LOOKS_TYPED, cell) for cell in rest)
+    return label if is_figures or not label[word.end() :].strip(" :") else ""
 
 
 def _parse_blocks(

@@ -197,10 +197,21 @@ class Dialect:
         )
 
     def survey(
-        self, data: bytes, names: Sequence[str], *, skip_ragged: bool, quoted_nulls: bool
+        self,
+        data: bytes,
+        names: Sequence[str],
+        *,
+        skip_ragged: bool,
+        quoted_nulls: bool,
+        doubts_quotes: bool,
     ) -> tuple[pa.Table, Counter[str]]:
-        """Check and parse a block for the survey. Return its rows, and counts of those left out."""
+        """Check and parse a block for the survey. Return its rows, and counts of those left out.
+
+        With `doubts_quotes`, refuse a quoted field that may as well be rows with quotes in them.
+        """
         check_utf8(data)
+        if doubts_quotes and self.quoted and b'"' in data:
+            self._check_no_rows_in_quotes(end_line(data), len(names))
         plain, empty = self.to_plain(data)
         ragged: list[pyarrow.csv.InvalidRow] = []
         table = self.parse([plain], names, quoted_nulls=quoted_nulls, ragged=ragged)
@@ -211,6 +222,22 @@ class Dialect:
                 f"the row {row.text[:60]!r} has {row.actual_columns} fields, and the table has "
                 f"{len(names)} columns, split at {self.delimiter!r}. Mend the row, or pass a "
                 "reader option: ragged=skip leaves such rows out, skip_rows=N passes over lines "
-                "above the header, and delimiter=CHARACTER sets the delimiter.",
+                "above the header, and delimiter=CHARACTER sets the delimiter."
+                + (" If its quotes are plain text, pass quote=none." if '"' in row.text else ""),
             )
         return table, Counter({"empty rows": empty, "ragged rows": len(ragged)})
+
+    def _check_no_rows_in_quotes(self, data: bytes, width: int) -> None:
+        """Raise `BadText` at a quoted field over several lines that each have `width` fields."""
+        mark = self.delimiter.encode()
+        for field in self._patterns.quoted.finditer(data):
+            if b"\n" in field[0]:
+                first, last = data.rfind(b"\n", 0, field.start()), data.find(b"\n", field.end())
+                lines = [line for line in data[first + 1 : last].splitlines() if line]
+                if all(line.count(mark) == width - 1 for line in lines):
+                    raise BadText(
+                        field.start(),
+                        f"a quote opens here and closes {len(lines) - 1} line(s) later, and each "
+                        "of those lines is a whole row by itself. Pass the reader option "
+                        "quote=none if quotes are plain text, or quote=double if it is one field.",
+                    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import itertools
-import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from readers.tables.base import repeated
 from readers.tables.text.blocks import BadText, check_utf8
 from readers.tables.text.cells import LOOKS_TYPED
 from readers.tables.text.dialect import Dialect
-
-log = logging.getLogger("dataprep")
 
 _ROWS_SAMPLED = 40
 _DELIMITERS = (b",", b";", b"\t", b"|")
@@ -83,17 +80,13 @@ def read_header(path: str, sample: bytes, options: HeaderOptions) -> Header | No
         is_stated = options.skip_rows is not None or options.header is False
         titles = 0 if is_stated else _count_titles(rows)
         top = rows[titles]
+        if titles:
+            _check_titles(rows, titles)
         if options.header is None:
             _check_one_header_row(rows[titles:])
         names, unnamed = _column_names(top, options)
     except BadText as fault:
         raise BadText(start + fault.offset, fault.problem) from None
-    if titles:
-        log.warning(
-            "%s: %d row(s) above the header are skipped as a title, from %r on. "
-            "If that is wrong, pass the reader option skip_rows=N.",
-            *(path, titles, rows[0].cells[0][:60]),
-        )
     skipped.update({"title rows": titles, "empty rows": sum(at < top.offset for at in empty)})
     all_quoted = all(dialect.is_all_quoted(row.record) for row in rows[titles:])
     data_start = start + top.offset + (0 if options.header is False else len(top.record))
@@ -174,6 +167,20 @@ def _count_titles(rows: list[_TopRow]) -> int:
         if is_header and fits and (set_apart or are_titles) and not row.record.startswith(b"#"):
             return count
     return 0
+
+
+def _check_titles(rows: list[_TopRow], titles: int) -> None:
+    """Refuse titles that may as well be the top of one column of text with delimiters in it."""
+    above, top = rows[titles - 1 : titles + 1]
+    is_set_apart = top.offset > above.offset + len(above.record) or above.record.startswith(b"#")
+    has_values = any(_is_value(cell) for row in rows[titles + 1 :] for cell in row.cells)
+    is_even = len({len(row.cells) for row in rows[titles:]}) == 1
+    if not (is_set_apart or has_values or len(above.cells) > 1 or (is_even and top.filled > 2)):
+        raise BadText(
+            rows[0].offset,
+            f"{rows[0].cells[0][:60]!r} may be a title, or the top of a single column. Pass the "
+            f"reader option skip_rows={titles} if it is a title, or --reader lines for plain text.",
+        )
 
 
 def _is_value(cell: str) -> bool:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from readers.tables.base import repeated
-from readers.tables.text.blocks import BadText
+from readers.tables.text.blocks import BadText, check_utf8
 
 MAX_NESTING = 64
 # Arrow's parser takes no line of over a million bytes.
@@ -29,10 +29,8 @@ _MANY_COLUMNS = 256
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _STRING = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_ONE_PER_LINE = (
-    "JSON Lines has one whole object on each line. Mend the line; or, if the file is one JSON "
-    "document, rewrite it with jq -c '.[]' (an array) or jq -c . (indented objects)."
-)
+OR_SKIP = "With --on-error skip, a conversion rejects just that line."
+_ONE_PER_LINE = f"JSON Lines has one whole object on each line. Mend the line. {OR_SKIP}"
 
 
 class _Number(str):
@@ -101,6 +99,24 @@ def _parse_line(line: bytes, offset: int) -> dict[str, Any]:
     return row
 
 
+def check_line(line: bytes) -> None:
+    """Raise `BadText` if a line can't be a row, whatever the other lines hold."""
+    check_utf8(line)
+    check_nesting(line + b"\n", np.array([0, len(line) + 1]))
+    _check_value(_parse_line(line, 0))
+
+
+def _check_value(value: object) -> None:
+    if isinstance(value, dict | list):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_value(item)
+    elif isinstance(value, _Number):
+        if math.isinf(float(value)):
+            raise BadText(0, f"the number {value:.40} is too large for float64.")
+    elif isinstance(value, str) and (half := _SURROGATE.search(value)):
+        raise BadText(0, f"{half[0]!a} is half of a character, which UTF-8 can't hold.")
+
+
 def outline(line: bytes, offset: int) -> bytes:
     """Shorten a line that is too long for Arrow to one with the same types and the same faults."""
     if len(line) <= LONGEST_FOR_ARROW:
@@ -164,6 +180,23 @@ def without_timestamps(type: pa.DataType) -> pa.DataType:
     if pa.types.is_list(type):
         return pa.list_(without_timestamps(type.value_type))
     return pa.string() if pa.types.is_timestamp(type) else type
+
+
+def empty_objects_as_text(table: pa.Table) -> pa.Table:
+    """Turn the objects that never have a key, at any depth, into the text `{}`."""
+
+    def convert(array: pa.Array) -> pa.Array:
+        if "struct<>" not in str(array.type):
+            return array
+        if pa.types.is_list(array.type):
+            values = convert(array.values)
+            return pa.ListArray.from_arrays(array.offsets, values, mask=array.is_null())
+        if not array.type.num_fields:
+            return pc.if_else(array.is_valid(), "{}", pa.scalar(None, pa.string()))
+        fields = list(map(convert, array.flatten()))
+        return pa.StructArray.from_arrays(fields, array.type.names, mask=array.is_null())
+
+    return pa.table([convert(one.combine_chunks()) for one in table.columns], table.schema.names)
 
 
 def leaves(type: pa.DataType, place: KeyPath = ()) -> Iterator[tuple[KeyPath, pa.DataType]]:

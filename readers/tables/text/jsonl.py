@@ -1,43 +1,48 @@
-"""The reader of JSON Lines files."""
+"""The reader of JSON Lines files, and of JSON documents that hold an array of objects."""
 
 from __future__ import annotations
 
 import bisect
-import codecs
 import contextlib
 import functools
+import io
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from readers.base import Paths
+from readers.base import Paths, digest
 from readers.errors import DataprepError
+from readers.inventory import kinds
 from readers.inventory.scanning import parse_encoding
+from readers.inventory.sniffing import is_json_document
 from readers.inventory.stored import StoredFile
+from readers.io.compressed import START, Entry
 from readers.tables.base import check_columns
-from readers.tables.files import FileTableReader, ParallelMap, wider_type
+from readers.tables.files import ParallelMap, wider_type
 from readers.tables.text.blocks import (
     BadText,
     TextBlock,
-    TextFile,
     check_utf8,
     count_lines,
-    cut_blocks,
     end_line,
     parse_ahead,
 )
 from readers.tables.text.cells import parse_types
 from readers.tables.text.inference import CellParser, ColumnSurvey, merge_columns
+from readers.tables.text.json_documents import rewrite_as_lines
 from readers.tables.text.json_values import (
     LONGEST_FOR_ARROW,
+    OR_SKIP,
+    check_line,
     check_nesting,
+    empty_objects_as_text,
     filled_lines,
     leaves,
     line_starts,
@@ -48,6 +53,7 @@ from readers.tables.text.json_values import (
     wide_integers,
     without_timestamps,
 )
+from readers.tables.text.linewise import LineFile, LinewiseReader
 from readers.tables.text.survey import survey_files
 
 MAX_KEYS = 10_000
@@ -61,19 +67,38 @@ class _JsonOptions:
     columns: list[str] | None
     types: dict[str, pa.DataType]
     encoding: str
+    # Saved states hold a fingerprint of the repr, and must still match where this isn't given.
+    array_key: str | None = field(repr=False)
 
 
 @dataclass
-class _JsonFile(TextFile):
+class _JsonFile(LineFile):
     """A surveyed JSON Lines file.
 
     Attributes:
         conversions: The parser of each key whose type was stated, or None if it stays text.
         is_regular: Whether Arrow can parse the lines as they are, without `rewrite`.
+        types: The keys' types as they are parsed, before empty objects become text.
+        is_document: Whether the file is one JSON document, which is read as lines of its rows.
+        array_key: The reader option `field`.
     """
 
     conversions: Mapping[str, CellParser | None] = field(default_factory=dict)
     is_regular: bool = True
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    is_document: bool = False
+    array_key: str | None = None
+
+    @contextlib.contextmanager
+    def _open(self, start: Entry, entries: list[Entry] | None) -> Iterator[BinaryIO]:
+        if not self.is_document:
+            with super()._open(start, entries) as stream:
+                yield stream
+            return
+        with super()._open(START, None) as stream:
+            lines, outside = rewrite_as_lines(self.info.path, stream, self.array_key)
+        self.skipped["keys outside the array of rows"] = outside
+        yield io.BytesIO(lines)
 
 
 class _SurveyedLines(NamedTuple):
@@ -95,8 +120,8 @@ class _SurveyedLines(NamedTuple):
     wide: dict[tuple[str, ...], int]
 
 
-class JsonLinesReader(FileTableReader[_JsonFile]):
-    """Serves the rows of files with a JSON object on each line. docs/tables.md has the options."""
+class JsonLinesReader(LinewiseReader[_JsonFile]):
+    """Serves JSON objects, one on each line or in an array. docs/tables.md has the options."""
 
     title = "JSON Lines"
     suffixes = (".jsonl", ".ndjson", ".json")
@@ -109,6 +134,7 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
         columns: str | Sequence[str] | None = None,
         as_vector: bool | str = False,
         types: str | Mapping[str, object] | None = None,
+        field: str | None = None,
         encoding: str = "utf-8",
         partition: str | Sequence[str] = (),
         members: str | Sequence[str] = (),
@@ -124,34 +150,36 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
             name_encoding=name_encoding,
         )
         self._options = _JsonOptions(
-            self.columns, parse_types(types), parse_encoding("encoding", encoding)
+            self.columns, parse_types(types), parse_encoding("encoding", encoding), field
         )
+
+    def fingerprint(self) -> str:
+        key = self._options.array_key
+        return super().fingerprint() if key is None else digest([super().fingerprint(), key])
 
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_JsonFile]:
-        surveyed, keys = survey_files(
-            files, functools.partial(_JsonFindings, self._options), run, limit
-        )
+        is_alone = len(files) == 1 and kinds.split_suffix(files[0].path)[1] == "json"
+        begin = functools.partial(_JsonFindings, self._options, is_alone, self.skips_bad_lines)
+        surveyed, keys = survey_files(files, begin, run, limit)
         if not any(file.first_rows[-1] for file in surveyed):
             raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
-        schema, conversions = keys.conclude()
+        types, conversions = keys.conclude()
+        schema = empty_objects_as_text(pa.schema(types).empty_table()).schema
         for file in surveyed:
-            file.schema, file.conversions = schema, conversions
+            file.schema, file.types, file.conversions = schema, types, conversions
         return surveyed
 
     def _read(
         self, file: _JsonFile, names: list[str], start: int, end: int
     ) -> Iterator[pa.RecordBatch]:
         stated = self._options.types
-        schema = pa.schema(
-            (name, pa.string()) if name in stated else file.schema.field(name) for name in names
-        )
-
+        schema = pa.schema((k, pa.string() if k in stated else file.types[k]) for k in names)
         most_lines = _CELLS_READ_AT_ONCE // max(_count_leaves(schema.types), 1)
 
         def parse(blocks: list[bytes]) -> Iterator[pa.Table]:
-            text = b"".join(blocks)
+            text = file.replace_bad_lines(b"".join(blocks), b"{}")
             has_long_line = max(map(len, blocks)) > LONGEST_FOR_ARROW
             is_many = sum(map(count_lines, blocks)) > most_lines
             for data in _split_lines(text, most_lines) if is_many else [text]:
@@ -166,7 +194,12 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
                         continue
                 yield table_of([json.loads(line) for _, line in filled_lines(data)], schema)
 
-        for table in file.read(start, end, self._replay, parse):
+        has_empty = "struct<>" in str(schema.types)
+
+        def parse_empty(blocks: list[bytes]) -> Iterator[pa.Table]:
+            return map(empty_objects_as_text, parse(blocks))
+
+        for table in file.read(start, end, self._replay, parse_empty if has_empty else parse):
             for batch in table.to_batches():
                 for name in stated.keys() & names:
                     if found := file.conversions[name]:
@@ -175,10 +208,15 @@ class JsonLinesReader(FileTableReader[_JsonFile]):
 
 
 class _JsonFindings:
-    """The `Findings` of a JSON Lines survey: the widest type that each key has had."""
+    """The `Findings` of a JSON Lines survey: the widest type that each key has had.
 
-    def __init__(self, options: _JsonOptions) -> None:
-        self._options = options
+    `is_alone` says that the source is a single `.json` file. Only then may one object be a whole
+    table, since among several files it is a row.
+    """
+
+    def __init__(self, options: _JsonOptions, is_alone: bool, skips_bad_lines: bool) -> None:
+        self._options, self._skips = options, skips_bad_lines
+        self._may_be_object = is_alone or options.array_key is not None
         self._types: dict[str, pa.DataType] = {}
         self._wide: dict[tuple[str, ...], str] = {}
         self._stated = {
@@ -188,21 +226,40 @@ class _JsonFindings:
     def survey(self, info: StoredFile, limit: int | None) -> _JsonFile:
         file = _JsonFile.begin(info, self._options.encoding)
         with file.first_pass() as stream:
-            head = stream.read(len(codecs.BOM_UTF8))
-            if head == codecs.BOM_UTF8:
-                file.offsets[0], head = len(head), b""
-            blocks = cut_blocks(info.path, stream, TextBlock(head, 1), _line_end)
-            survey = functools.partial(_survey_block, self._options)
-            for block, parts in parse_ahead(info.path, blocks, survey):
+            file.is_document = is_json_document(stream, may_be_object=self._may_be_object)
+        place = info.path
+        if file.is_document:
+            file.seekable, file.array_key = False, self._options.array_key
+            place += " (where each object counts as a line)"
+        file.entries = [START]
+        with file.first_pass() as stream:
+            for block, parts in parse_ahead(place, file.cut_lines(stream), self._try_block):
+                size = len(block.data)
+                if parts is None:
+                    file.note_bad_lines(block, check_line)
+                    block = block._replace(data=file.replace_bad_lines(block.data, b"{}"))
+                    try:
+                        parts = _survey_block(self._options, block.data)
+                    except BadText as fault:
+                        raise fault.located(place, block) from None
                 for part in parts:
                     rest = TextBlock(block.data[part.offset :], block.line_at(part.offset))
-                    self._observe(info.path, rest, part)
+                    self._observe(place, rest, part)
                     file.skipped["empty rows"] += part.empty_lines
                     file.is_regular &= part.is_regular
-                file.add_block(len(block.data), sum(part.rows for part in parts))
+                file.add_block(size, sum(part.rows for part in parts))
                 if file.has_rows(limit):
                     break
         return file
+
+    def _try_block(self, data: bytes) -> list[_SurveyedLines] | None:
+        """Survey a block, or return None if it has a fault and bad lines are to be skipped."""
+        try:
+            return _survey_block(self._options, data)
+        except BadText:
+            if self._skips:
+                return None
+            raise
 
     def merge(self, later: _JsonFindings) -> bool:
         wider = {k: wider_type(self._types.get(k, type), type) for k, type in later._types.items()}
@@ -250,8 +307,8 @@ class _JsonFindings:
                 return _type_change_error(offset, name, f"{known} before, and {type} here")
         return _type_change_error(0, name, f"{known} before, and something else from here on")
 
-    def conclude(self) -> tuple[pa.Schema, dict[str, CellParser | None]]:
-        """Return the table's schema and the stated keys' parsers. Refuse to round an integer."""
+    def conclude(self) -> tuple[dict[str, pa.DataType], dict[str, CellParser | None]]:
+        """Return the keys' types and the stated keys' parsers. Refuse to round an integer."""
         for name, type in self._types.items():
             for place, leaf in leaves(type, (name,)):
                 if place in self._wide and pa.types.is_floating(leaf):
@@ -265,7 +322,7 @@ class _JsonFindings:
             check_columns(self._stated, list(self._types))
         conversions = {name: column.conversion(".", False) for name, column in self._stated.items()}
         stated = self._options.types
-        return pa.schema((k, stated.get(k, type)) for k, type in self._types.items()), conversions
+        return {k: stated.get(k, type) for k, type in self._types.items()}, conversions
 
 
 def _type_change_error(offset: int, name: str, change: str) -> BadText:
@@ -283,10 +340,6 @@ def _is_valid(table: pa.Table) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def _line_end(data: bytes, at_least: int) -> int | None:
-    return data.find(b"\n", at_least) + 1 or None
 
 
 def _count_leaves(types: Iterable[pa.DataType]) -> int:
@@ -373,7 +426,7 @@ def _parse_rewritten(data: bytes, options: _JsonOptions) -> pa.Table:
         raise BadText(
             offset,
             f"{result}. Mend the line, leave its key out with `columns`, or keep an outsized "
-            "number as text with the reader option types=KEY:string.",
+            f"number as text with the reader option types=KEY:string. {OR_SKIP}",
         )
     # Arrow puts the stated keys first, whether or not the lines have them.
     return result.select(list({key: None for line in lines if line for key in json.loads(line)}))

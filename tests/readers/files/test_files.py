@@ -114,14 +114,13 @@ def test_a_cut_or_damaged_tar_is_never_short(tmp_path):
 
 
 @pytest.mark.parametrize("compression", ["", *COMPRESSORS])
-def test_joined_archives_are_read_whole(tmp_path, compression, caplog):
+def test_joined_archives_are_read_whole(tmp_path, compression):
     halves = [sorted_files(5, seed=seed) for seed in (1, 2)]
     pack = COMPRESSORS.get(compression, bytes)
     first, second = (pack(write_tar(tmp_path / "half", half).read_bytes()) for half in halves)
     tar = tmp_path / "x.tar"
     tar.write_bytes(first + second)
     assert files_of(tar) == halves[0] + halves[1]
-    assert "another follows" in caplog.text
     if compression:
         for damaged in (first[:-5], first + second[:-5], first + b"?" + second[1:]):
             tar.write_bytes(damaged)
@@ -211,7 +210,7 @@ def test_the_webdataset_sample_has_90_samples(shared_data):
     assert {f"{s['__key__']}.{e}": s[e] for s in samples for e in ("png", "cls")} == expected
 
 
-def test_grouping_never_gives_silent_halves(tmp_path, caplog):
+def test_grouping_never_gives_silent_halves(tmp_path):
     names = ["v1.2/a.JPG", "v1.2/b.jpg", "v1.2/c.jpg", "README", "v1.2/b.seg.cls", "v1.2/a.seg.cls"]
     tar = write_tar(tmp_path / "x.tar", [(name, name[-9:].encode()) for name in names])
     reader = open_reader(tar, group_by_key=True)
@@ -220,7 +219,6 @@ def test_grouping_never_gives_silent_halves(tmp_path, caplog):
         {"__key__": "v1.2/b", "jpg": b"1.2/b.jpg", "seg.cls": b"b.seg.cls"},
         {"__key__": "v1.2/c", "jpg": b"1.2/c.jpg", "seg.cls": None},
     ]
-    assert "1 sample without the usual files" in caplog.text
     assert reader.skipped == {"files without an extension": 1}
     with pytest.raises(DataprepError, match="has two 'jpg' files"):
         files_of(write_tar(tmp_path / "twice.tar", [("a.jpg", b"1")] * 2), group_by_key=True)

@@ -275,9 +275,37 @@ def test_what_is_left_out_is_counted(write, small_blocks):
     assert skipped == {"title rows": 1, "empty rows": 3, "ragged rows": 1}
 
 
-def test_a_totals_row_is_pointed_out(write, caplog):
-    assert len(rows(write("name,n\nx,1\nTotal,1\n"))) == 2
-    assert "totals row" in caplog.text
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("count", [1, 90])
+def test_a_totals_row_is_ambiguous(write, small_blocks, compress, count):
+    path = write(compress(b"id,n\n" + b"7,1\n" * count + b"Total,9\n" + b",\n" * 70))
+    assert all(word in refusal(path) for word in (f"line {count + 2}", "total_row=skip"))
+    assert rows(path, 7, total_row="skip") == [{"id": 7, "n": 1}] * count
+    assert open_reader(path, total_row="skip").skipped == {"total rows": 1, "empty rows": 70}
+    assert rows(path, total_row="keep")[-1] == {"id": "Total", "n": 9}
+
+
+def test_a_title_that_begins_with_total_is_data(write):
+    assert len(rows(write("film,by\nUp,Docter\nTotal Recall,Verhoeven\n"))) == 2
+
+
+def test_a_quote_that_swallows_rows_of_a_tsv_is_ambiguous(write):
+    path = write('a\tb\tn\n1\t"Go on.\t2\n2\tPlain.\t2\n3\tShe left."\t2\n4\tx\t2\n', "t.tsv")
+    assert all(word in refusal(path) for word in ("line 2", "quote=none", "quote=double"))
+    assert [row["b"] for row in rows(path, quote="none")] == [
+        '"Go on.',
+        "Plain.",
+        'She left."',
+        "x",
+    ]
+    assert [row["a"] for row in rows(path, quote="double")] == [1, 4]
+    assert rows(write('a\tb\tn\n1\t"x\ny"\t2\n', "u.tsv")) == [{"a": 1, "b": "x\ny", "n": 2}]
+
+
+def test_the_top_of_a_single_column_is_not_taken_for_a_title(write):
+    path = write("text\nhello, world\nwell, then\n")
+    assert "skip_rows=1" in refusal(path)
+    assert rows(path, skip_rows=1) == [{"hello": "well", "world": "then"}]
 
 
 def test_files_of_a_folder_share_their_types(write, tmp_path):

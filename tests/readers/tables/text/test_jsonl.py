@@ -62,7 +62,7 @@ def test_keys_may_come_late_and_in_other_files(write, small_blocks, tmp_path):
         ('{"a": 1}', '{"a": 1}{"a": 2}', ["one whole object"]),
         ('{"a": 1}', '{"a":\n1}', ["one whole object"]),
         ('{"a": 1}', "null", ["isn't an object"]),
-        ('{"a": 1}', '[{"a": 1}]', ["jq -c"]),
+        ('{"a": 1}', '[{"a": 1}]', ["isn't an object", "--on-error skip"]),
         ('{"a": 1}', '{"a": 1e999}', ["Mend the line"]),
         ('{"a": "x"}', '{"a": "\\ud800"}', ["Mend the line"]),
         pytest.param('{"a": 1}', '{"b":' + "[" * 10**5 + "]" * 10**5 + "}", ["nest"], id="deep"),
@@ -94,3 +94,58 @@ def test_stated_types(write):
 def test_pythons_nan_and_infinity(write):
     written = [{"a": float("nan"), "b": [float("-inf")], "s": "NaN"}, {"a": 1.0, "b": [], "s": ""}]
     assert repr(rows(write("\n".join(map(json.dumps, written)), "t.jsonl"))) == repr(written)
+
+
+def test_a_key_that_is_always_an_empty_object_is_text(write):
+    path = write(
+        '{"a":{},"b":{"c":{},"d":1},"e":[{},null]}\n{"a":null,"e":[]}\n{"a":{}}', "t.jsonl"
+    )
+    assert rows(path, 2) == [
+        {"a": "{}", "b": {"c": "{}", "d": 1}, "e": ["{}", None]},
+        {"a": None, "b": None, "e": []},
+        {"a": "{}", "b": None, "e": None},
+    ]
+
+
+@given(st.lists(ROWS, min_size=1, max_size=6), st.sampled_from([None, 0, 2]), st.booleans())
+def test_an_array_is_a_table(tmp_path_factory, written, indent, is_wrapped):
+    path = tmp_path_factory.mktemp("json") / "table.json"
+    document = {"version": 1, "data": written} if is_wrapped else written
+    path.write_text(json.dumps(document, indent=indent), newline="\r\n")
+    with mock.patch.object(blocks, "BLOCK_BYTES", 100):
+        assert rows(path, 2) == written
+    assert open_reader(path).skipped == (
+        {"keys outside the array of rows": 1} if is_wrapped else {}
+    )
+
+
+def test_arrays_may_be_many_and_compressed(write, tmp_path):
+    write('\ufeff[{"a": 1}]', "t/0.json")
+    write("[]", "t/1.json")
+    write(gzip.compress(b'[\n{"a": 2}\n]\n'), "t/2.json.gz")
+    assert rows(tmp_path / "t") == [{"a": 1}, {"a": 2}]
+
+
+def test_a_document_with_no_one_array_of_rows_names_the_choices(write):
+    path = write('{"train": [{"a": 1}], "test": [{"a": 2}]}', "t.json")
+    assert all(word in refusal(path) for word in ("field=train", "field=test", "field=."))
+    assert rows(path, field="test") == [{"a": 2}]
+    assert rows(path, field=".") == [{"train": [{"a": 1}], "test": [{"a": 2}]}]
+    assert len({open_reader(path, field=key).fingerprint() for key in ("train", "test")}) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('[{"a": 1},\n{"a": 2}', "line 2: this isn't JSON"),
+        ('[{"a": 1},]', "isn't JSON"),
+        ('[{"a": 1}]\n[{"a": 2}]', "line 2: this isn't JSON: Extra data"),
+        ('[{"a": 1}, 2]', "counts as a line), line 2: this isn't an object"),
+        ('[{"a": "' + "x" * 2**20 + '"}]', "over 1 MiB"),
+        ('[{"a":' + "[" * 10**5 + "]" * 10**5 + "}]", "nest"),
+    ],
+    ids=range(6),
+)
+def test_bad_documents_are_refused(write, monkeypatch, text, words):
+    monkeypatch.setattr("readers.tables.text.json_documents.MAX_DOCUMENT_BYTES", 1 << 20)
+    assert words in refusal(write(text, "t.json"))

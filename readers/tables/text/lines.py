@@ -1,0 +1,84 @@
+"""The reader of plain text, which gives a row for each line."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from readers.base import Paths
+from readers.inventory.scanning import parse_encoding
+from readers.inventory.stored import StoredFile
+from readers.tables.files import ParallelMap
+from readers.tables.text.blocks import BadText, TextFile, check_utf8, end_line
+from readers.tables.text.linewise import LineFile, LinewiseReader
+from readers.tables.text.survey import survey_files
+
+_SCHEMA = pa.schema({"text": pa.string()})
+
+
+class LinesReader(LinewiseReader[LineFile]):
+    """Serves each line of text files, empty ones too, as a row with the column `text`."""
+
+    title = "lines"
+    suffixes = (".txt", ".text")
+    _options: str  # The encoding.
+
+    def __init__(
+        self,
+        uri: Paths,
+        *,
+        columns: str | Sequence[str] | None = None,
+        encoding: str = "utf-8",
+        members: str | Sequence[str] = (),
+        name_encoding: str = "utf-8",
+    ) -> None:
+        super().__init__(
+            uri, columns=columns, union_columns=True, members=members, name_encoding=name_encoding
+        )
+        self._options = parse_encoding("encoding", encoding)
+
+    def _survey(
+        self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
+    ) -> list[LineFile]:
+        begin = functools.partial(_LineCounter, self._options, self.skips_bad_lines)
+        return survey_files(files, begin, run, limit)[0]
+
+    def _read(
+        self, file: LineFile, names: list[str], start: int, end: int
+    ) -> Iterator[pa.RecordBatch]:
+        def parse(blocks: list[bytes]) -> Iterator[pa.Table]:
+            text = end_line(file.replace_bad_lines(b"".join(blocks), b"")).replace(b"\r\n", b"\n")
+            lines = pc.split_pattern(pa.array([text[:-1]], pa.binary()), b"\n").flatten()
+            yield pa.table([lines.cast(pa.string())], schema=_SCHEMA)
+
+        for table in file.read(start, end, self._replay, parse):
+            yield from table.to_batches()
+
+
+class _LineCounter:
+    """The `Findings` of plain text, which has no types to find."""
+
+    def __init__(self, encoding: str, skips_bad_lines: bool) -> None:
+        self._encoding, self._skips = encoding, skips_bad_lines
+
+    def survey(self, info: StoredFile, limit: int | None) -> TextFile:
+        file = LineFile.begin(info, self._encoding)
+        file.schema = _SCHEMA
+        with file.first_pass() as stream:
+            for block in file.cut_lines(stream):
+                try:
+                    check_utf8(block.data)
+                except BadText as fault:
+                    if not self._skips:
+                        raise fault.located(info.path, block) from None
+                    file.note_bad_lines(block, check_utf8, has_blank_rows=True)
+                file.add_block(len(block.data), end_line(block.data).count(b"\n"))
+                if file.has_rows(limit):
+                    break
+        return file
+
+    def merge(self, later: _LineCounter) -> bool:
+        return True
