@@ -117,7 +117,7 @@ def convert(
         raw_arrays: Store numeric arrays as their bytes, which read faster.
         random_access: Index every record, for lookups. The shards are then uncompressed.
         limit: Convert only this many inputs, from the start of the source.
-        group_by_key: Make one sample of the files that share a name up to its extension.
+        group_by_key: Make one sample of the files with one stem, in a folder or its siblings.
         nested: Open the archives that lie inside archives or folders.
         annotations: A file of labels or other values to join to the source's files.
         classes: The class names in the order of their numbers: a list, a text file or a dataset.

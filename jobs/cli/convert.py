@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.argument("paths", nargs=-1, required=True, metavar="SOURCE... OUT")
 @click.option("--hook", metavar="FILE", help="A Python file with prepare_data, _batch or _stream.")
 @with_declared_options(ConvertOptions)
-@click.option("--group-by-key", is_flag=True, help="Take x.jpg and x.cls as one sample.")
+@click.option("--group-by-key", is_flag=True, help="Take files with one stem as one sample.")
 @click.option("--nested", is_flag=True, help="Read archives inside archives as folders.")
 @click.option("--annotations", metavar="FILE", help="A table or COCO file to join to the files.")
 @with_reader_options
