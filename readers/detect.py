@@ -30,6 +30,7 @@ from readers.io.scratch import Scratch
 _FILES_SAMPLED = 16
 # An archive's first files, up to either limit, show whether it may hold a table.
 _PEEK_FILES, _PEEK_BYTES = 64, 16 << 20
+_BINARY_KINDS = ("dataset", "parquet", "orc", "arrow", *kinds.UNREAD)
 
 
 class SourceUse(enum.Enum):
@@ -152,8 +153,11 @@ def _majority_kind(
         data = [path for path in paths if kinds.is_plain(path) or not kinds.is_document(path)]
         if 2 * sum(kinds.split_suffix(path)[1] in kinds.MEDIA for path in data) >= len(data) > 0:
             return "folder"
+        # Documents that outnumber the rest are the data, unless they are few and the rest is
+        # larger or is shards.
         is_larger = 2 * sum(files[p].size for p in data) > sum(files[p].size for p in paths)
-        if len(paths) - len(data) <= max(len(data), _FILES_SAMPLED * is_larger):
+        is_main = data and (is_larger or kind_of(files[data[0]]) in _BINARY_KINDS)
+        if len(paths) - len(data) <= max(len(data), _FILES_SAMPLED if is_main else 0):
             paths = data
     votes = Counter(kind_of(files[path]) for path in _sample(paths))
     votes["jsonl" if votes["jsonl"] else "folder"] += votes.pop(ONE_OBJECT, 0)

@@ -24,7 +24,7 @@ def sorted_files(count, classes=4, size=40, seed=0):
     numbers = random.Random(seed)
     return [
         (
-            f"set/{i * classes // count}/{seed}-{i}.bin",
+            f"set/{i * classes // count}/{seed}-{i}.png",
             numbers.randbytes(numbers.randint(1, 2 * size)),
         )
         for i in range(count)

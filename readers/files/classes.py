@@ -12,10 +12,14 @@ from readers.wording import first_few
 
 
 class KnownClasses(NamedTuple):
-    """The classes of the dataset that is added to or, if `is_stated`, those of `--classes`."""
+    """The classes of the dataset that is added to or, if `is_stated`, those of `--classes`.
+
+    `is_first` says that the source is the first of several that `--append` will bring together.
+    """
 
     names: Sequence[str] = ()
     is_stated: bool = False
+    is_first: bool = False
 
 
 def clean_name(name: str) -> str:
@@ -51,7 +55,7 @@ def classes_of_folders(
     classes = {f: path[-1 - last] for f, path in paths.items() if len(path) > first + last}
     names = set(map(clean_name, known.names))
     listed = {f: name for f, path in paths.items() for name in path if name in names}
-    if not classes and (names or not is_whole):
+    if not classes and (names or known.is_first or not is_whole):
         # One class on its own: a test set, or a folder that is appended.
         nearest = {f: n for f, path in paths.items() for n in path if not is_part_name(n)}
         return nearest | listed

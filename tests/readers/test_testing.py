@@ -25,6 +25,7 @@ SOURCES = [
     ("csv", "t.csv"),
     ("csv", "t.csv.gz"),
     ("jsonl", "t.jsonl"),
+    ("lines", "lines.txt"),
     ("tar", "f.tar"),
     ("tar", "f.tar.gz"),
     ("zip", "f.zip"),
@@ -42,6 +43,7 @@ def samples(tmp_path_factory):
     pyarrow.orc.write_table(pa.Table.from_pylist(ROWS), folder / "t.orc")
     pyarrow.feather.write_feather(pa.Table.from_pylist(ROWS), folder / "t.arrow", chunksize=9)
     csv = "n,x\n" + "".join(f"{row['n']},{row['x']}\n" for row in ROWS)
+    (folder / "lines.txt").write_text(csv)
     (folder / "t.csv").write_text(csv)
     (folder / "t.csv.gz").write_bytes(gzip.compress(csv.encode()))
     lines = [str(row).replace("'", '"').replace("nan", "NaN") for row in ROWS]

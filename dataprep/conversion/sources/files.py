@@ -26,6 +26,7 @@ from dataprep.history.units import unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES
 from readers.base import Unit, digest
+from readers.datasets.manifest import has_manifest
 from readers.errors import ChangedError, UsageError
 from readers.files.base import FileReader
 from readers.files.catalog import Catalog, FileUse
@@ -105,7 +106,8 @@ class ListedFiles(PlannedSource):
         self._listings = {name: Listing(name) for name in self.units if name not in self.unread}
         self._scanning = self._start_listing(workspace)
 
-        known = KnownClasses(options.classes or known_classes, options.classes is not None)
+        is_first = options.append and not has_manifest(self.request.output)
+        known = KnownClasses(options.classes or known_classes, bool(options.classes), is_first)
         catalog = self._make_catalog(known) if needs_catalog and self._listings else None
         self._catalog = catalog
         if catalog:

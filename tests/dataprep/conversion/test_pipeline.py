@@ -81,14 +81,14 @@ def test_every_form_that_a_hook_may_give(tmp_path, out, hook_file):
     [
         (
             "def prepare_data(f, name): return 1 / ('0-77' not in name) and b''",
-            r"(?s)0-77\.bin.*hook\.py\", line 3.*ZeroDiv",
+            r"(?s)0-77\.png.*hook\.py\", line 3.*ZeroDiv",
         ),
         (
             "def prepare_data(f, name): yield b''; raise KeyError(7)",
             "(?s)failed on set/.*KeyError: 7",
         ),
         ("def prepare_data(f, name): raise SystemExit(0)", "failed on set/"),
-        ("def prepare_data(f, name): return 'text'", r"\.bin: The hook gave a str"),
+        ("def prepare_data(f, name): return 'text'", r"\.png: The hook gave a str"),
         ("def prepare_data(f, name): return {'x': 1 if '/0/' in name else 1.5}", "Feature 'x' is"),
         ("def prepare_data(row): return row", r"must be prepare_data\(file_object, filename\)"),
         ("def prepare(f, name): pass", "has no hook for files"),

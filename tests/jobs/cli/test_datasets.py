@@ -97,7 +97,7 @@ def test_a_failure_shows_only_the_users_frames_unless_asked(dataset, tmp_path):
 
 
 def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(tmp_path):
-    tar = write_tar(tmp_path / "in.tar", [(str(i), b"") for i in range(60)])
+    tar = write_tar(tmp_path / "in.tar", [(f"{i}.png", b"") for i in range(60)])
     (tmp_path / "hook.py").write_text(
         "import time\nprepare_data = lambda f, n: time.sleep(0.02) or b''"
     )

@@ -75,17 +75,15 @@ def test_two_versions_are_not_mixed(tfds):
         open_reader(tfds.parent)
 
 
-def test_a_gap_is_refused_unless_the_files_were_chosen(tmp_path, caplog):
+def test_a_gap_is_refused_unless_the_files_were_chosen(tmp_path):
     for number in (0, 1, 3):
         write(tmp_path / f"train-{number:05}-of-00004", number)
-    for source in (tmp_path, f"{tmp_path}/train-*"):
+    for source in (tmp_path, f"{tmp_path}/train-*", sorted(tmp_path.iterdir())):
         with pytest.raises(DataprepError, match="train-00002-of-00004 is missing"):
             open_reader(source)
     assert ids(open_reader(f"{tmp_path}/train-0000[01]-*")) == [0, 1]
     assert ids(open_reader(tmp_path / "train-00003-of-00004")) == [3]
-    assert not caplog.text
-    assert ids(open_reader(sorted(tmp_path.iterdir()))) == [0, 1, 3]
-    assert "train-00002-of-00004 is missing" in caplog.text
+    assert ids(open_reader(sorted(tmp_path.iterdir()), reader="dataset")) == [0, 1, 3]
 
 
 def test_a_gap_among_table_files_is_refused(tmp_path):

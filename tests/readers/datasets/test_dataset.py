@@ -19,7 +19,7 @@ def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dataset")
     files = [(f"{i:03}", b"%03d" % i * 90_000) for i in range(90)]
     options = {"records_per_file": 30, "compression": "none"}
-    dataprep.convert(write_tar(folder / "in.tar", files), folder / "out", **options)
+    dataprep.convert(write_tar(folder / "in.tar", files), folder / "out", reader="tar", **options)
     return folder / "out"
 
 

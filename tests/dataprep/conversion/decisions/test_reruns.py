@@ -117,7 +117,7 @@ def test_an_append_keeps_to_the_split_rule(out, folder, other):
 
 
 def test_an_empty_side_gets_a_warning(out, folder, caplog):
-    dataprep.convert(folder({"a/1": ""}), out, split="train=0.5,val=0.5")
+    dataprep.convert(folder({"1.png": ""}), out, split="train=0.5,val=0.5")
     assert caplog.text.count("has no records") == 1
 
 

@@ -146,7 +146,9 @@ def test_what_changed_is_named_and_never_mixed(tmp_path, tar, out, hook_file):
 def test_a_disk_that_takes_no_more(tmp_path, out):
     import resource
 
-    files = [(str(i), random.Random(i).randbytes(20_000 if i == 90 else 50)) for i in range(100)]
+    files = [
+        (f"{i}.png", random.Random(i).randbytes(20_000 if i == 90 else 50)) for i in range(100)
+    ]
     arguments = ["convert", write_tar(tmp_path / "in.tar", files), out, "--workers", 1]
 
     def limit():

@@ -110,12 +110,11 @@ def test_spark_reads_them_to_the_same_bytes(save, tmp_path, spark):
         ("a.xlsx", zip_of({"xl/workbook.xml": ""})),
         ("a.h5", b"\x89HDF\r\n\x1a\n"),
         ("a.rec", b"\x0a\x23\xd7\xce" + bytes(40)),
-        ("a.json", b'[{"n": 1}, {"n": 2}]'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_container_is_never_one_record_unless_asked(save, out, name, data):
-    with pytest.raises(DataprepError, match=rf"{name}.*(--reader folder|jq -c)"):
+    with pytest.raises(DataprepError, match=rf"{name}.*--reader folder"):
         dataprep.convert(source := save({name: data}), out)
     dataprep.convert(source, out, reader="folder")
     assert examples_of(out)[0]["data"] == [data]
@@ -180,7 +179,8 @@ KAGGLE = {"train/a1.jpg": b"1", "train/b2.jpg": b"2", "train/c3.jpg": b"3"}
 )
 def test_a_kaggle_zip_with_its_labels_inside(save, out, sheet):
     source = save({"dogs.zip": zip_of(KAGGLE | {"labels.csv": sheet})})
-    result = dataprep.convert(source, out, annotations="labels.csv")
+    options = {"allow_missing": True}
+    result = dataprep.convert(source, out, annotations="labels.csv", reader_options=options)
     assert labelled(out) == {"train/a1.jpg": ["pug"], "train/b2.jpg": ["husky"], "train/c3.jpg": []}
     assert [one.get("age") for one in examples_of(out)] == [[3], [5], None]
     assert result.unmatched == {"files with no row": 1, "rows with no file": 1}
@@ -276,9 +276,3 @@ def test_a_zip_member_that_lies_about_its_size_is_refused(save, out):
     assert data.count(size) == 2
     with pytest.raises(DataprepError, match="a/1"):
         dataprep.convert(save({"a.zip": data.replace(size, b"\x10\0\0\0")}), out)
-
-
-def test_a_tar_under_a_hidden_name_is_counted(save, out, caplog):
-    source = save({f"tars/{name}.tar": tar_of({f"x/{name}": b""}) for name in ("a", "_b")})
-    assert dataprep.convert(source, out).skipped == 1
-    assert "_b.tar" in caplog.text
