@@ -31,12 +31,18 @@ class LinesReader(LinewiseReader[LineFile]):
         uri: Paths,
         *,
         columns: str | Sequence[str] | None = None,
+        partition: str | Sequence[str] = (),
         encoding: str = "utf-8",
         members: str | Sequence[str] = (),
         name_encoding: str = "utf-8",
     ) -> None:
         super().__init__(
-            uri, columns=columns, union_columns=True, members=members, name_encoding=name_encoding
+            uri,
+            columns=columns,
+            union_columns=True,
+            partition=partition,
+            members=members,
+            name_encoding=name_encoding,
         )
         self._options = parse_encoding("encoding", encoding)
 
