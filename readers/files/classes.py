@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from readers.errors import DataprepError
-from readers.files.pairing import count_shared, is_part_name
+from readers.files.pairing import MOST_PARTS, count_shared, is_part_name
+from readers.files.split_folders import split_of_folder
 from readers.wording import first_few
 
 
@@ -80,10 +81,12 @@ def _path_without_splits(folder: str, splits: Collection[str]) -> list[str]:
 
 def check_class_folders(classes: Mapping[str, str], reader: str) -> None:
     """Refuse classes that lie inside each other, or that are named like the parts of a sample."""
-    parts = sorted({name for name in classes.values() if is_part_name(name)})
-    if len(parts) > 1 or "images" in parts:
+    names = {name for name in classes.values() if not split_of_folder(name)}
+    parts = [name.lower() for name in names if is_part_name(name)]
+    # Among many classes, a "mask" and a "label" are just things.
+    if "images" in parts or (0 < len(names) <= MOST_PARTS and len(parts) >= min(len(names), 2)):
         raise DataprepError(
-            f"The folders {first_few(sorted(set(classes.values())))} don't look like classes. Name "
+            f"The folders {first_few(sorted(names))} don't look like classes. Name "
             "the classes with --classes, or choose the files with the reader option "
             "members=PATTERN. If they are parts of samples, name the folder that holds them all "
             "and pass --group-by-key, which needs a sample's files to have one stem. With "

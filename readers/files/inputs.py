@@ -7,6 +7,7 @@ import re
 import shlex
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from readers.errors import DataprepError
@@ -46,15 +47,19 @@ class Census:
         self._plain: collections.Counter[tuple[str, str]] = collections.Counter()
         self._groups: dict[_FileGroup, array[int]] = collections.defaultdict(lambda: array("q"))
         self._reasons: dict[str, dict[int, str]] = collections.defaultdict(dict)
+        self._plain_suffixes: collections.Counter[str] = collections.Counter()
         for source, listing in listings.items():
-            plain: dict[str, int] = collections.defaultdict(int)
+            plain: dict[tuple[str, str], int] = collections.defaultdict(int)
             for number, name in enumerate(listing.names()):
-                folder = name.rpartition("/")[0]
-                if kinds.is_plain(name):
-                    plain[folder] += 1
+                folder, _, file = name.rpartition("/")
+                _, dot, suffix = file.rpartition(".")
+                if dot and kinds.is_plain_suffix(suffix):
+                    plain[folder, suffix] += 1
                 else:
                     self._groups[_FileGroup(source, folder, *_role_and_suffix(name))].append(number)
-            self._plain.update({(source, folder): count for folder, count in plain.items()})
+            for (folder, suffix), count in plain.items():
+                self._plain[source, folder] += count
+                self._plain_suffixes[suffix] += count
 
     def folders(self) -> set[tuple[str, str]]:
         """Return the source and name of each folder that still holds a file."""
@@ -98,16 +103,15 @@ class Census:
                 if group.role in kinds.UNREAD_ALONE:
                     problem = kinds.unread_problem(self._first_path(group), group.role)
                     raise DataprepError(f"{problem}, {whole}.")
-        groups = self._groups_with([*kinds.TABLES, *kinds.UNREAD, "dataset"])
+        for group in self._groups_with([*kinds.UNREAD, "dataset"]):
+            self._refuse(group, f"leave it out with the reader option members=PATTERN, {whole}")
+        groups = self._groups_with(kinds.TABLES)
         count = self._count(groups)
         samples = (
             total - count - min(self._count(self._groups_with([_DOCUMENT])), 1 if count else 0)
         )
         if groups and count >= max(samples, 2 if samples else 1):
             self._refuse(max(groups, key=lambda group: len(self._groups[group])), whole)
-        unread = [group for group in groups if group.role not in kinds.TABLES]
-        if unread and 2 * self._size(unread) > self._total_size() and count > 1:
-            self._refuse(unread[0], whole)
         labels = [g for g in self._groups_with([_DOCUMENT]) if g.suffix == "json"]
         if self._count(labels) <= min(_MOST_DOCUMENTS, self._plain.total() - 1):
             groups += [group for group in labels if _LABELS.search(self._first_member(group).name)]
@@ -171,13 +175,10 @@ class Census:
         `classes` holds the class of each folder that has one.
         """
         whole = f"pass --reader {reader} to store each file whole, as one record"
-        files = (name for listing in self.listings.values() for name in listing.names())
-        endings = collections.Counter(name[name.rfind(".") :] for name in files)
-        media = {ending for ending in endings if ending[1:].lower() in kinds.MEDIA}
-        compressed = (
-            m.name for group in self._groups_with([_SAMPLE]) for m in self._members(group)
-        )
-        media |= {n[n.rfind(".") :] for n in compressed if kinds.split_suffix(n)[1] in kinds.MEDIA}
+        others = (member for group in self._groups for member in self._members(group))
+        endings = collections.Counter({f".{s}": n for s, n in self._plain_suffixes.items()})
+        endings.update("".join(PurePosixPath(member.name).suffixes[-2:]) for member in others)
+        media = {ending for ending in endings if kinds.split_suffix(ending)[1] in kinds.MEDIA}
         only_media = f"the reader option members={','.join(f'*{one}' for one in sorted(media))}"
         are_labelled = all(folder in classes for _, folder in self.folders())
         unused = [n for n, role in self._label_files.items() if role != _NOTE or not are_labelled]
@@ -218,12 +219,6 @@ class Census:
 
     def _members(self, group: _FileGroup) -> Iterator[Member]:
         return map(self.listings[group.source].member, self._groups[group])
-
-    def _size(self, groups: Iterable[_FileGroup]) -> int:
-        return sum(member.size for group in groups for member in self._members(group))
-
-    def _total_size(self) -> int:
-        return sum(m.size for listing in self.listings.values() for m in listing.members())
 
     def _first_member(self, group: _FileGroup) -> Member:
         return next(self._members(group))

@@ -19,18 +19,19 @@ from readers.inventory import kinds
 from readers.inventory.listing import Listing, Member
 from readers.inventory.samples import Sample, split_name
 
+_SPLIT = "(?:train|val|valid|test)"
 _PART = (
     r"(?:(?:image|img|mask|label|annot(?:ation)?|ann|trimap|xml|depth|caption|transcript|input"
     r"|target|seg(?:mentation)?|ground_?truth)s?(?:tr|class|object)?"
-    r"|jpegimages|(?:left|right)img8bit|gt(?:fine|coarse)?|rgb|disparity)"
+    r"|jpegimages|(?:left|right)img8bit|gt(?:fine|coarse)?|rgb|disparity|hr|lr)"
 )
-_PART_NAME = re.compile(_PART, re.IGNORECASE)
+_PART_NAME = re.compile(rf"(?:{_SPLIT}[-_]?)?{_PART}", re.IGNORECASE)
 _PART_TAIL = re.compile(rf"(?<=.)[-_]{_PART}(?:_[a-z]+)*$", re.IGNORECASE)
-_SPLIT_AND_PART = re.compile(rf"(train|val|valid|test)[-_]?({_PART})", re.IGNORECASE)
+_SPLIT_AND_PART = re.compile(rf"({_SPLIT})[-_]?({_PART})", re.IGNORECASE)
 # What YOLO's tools leave among the label files.
 _TOOL_FILE = re.compile(r"(?:^|/)(?:classes\.txt|[^/]*\.cache)$")
 # More sibling folders than this are classes, or videos, and no parts of a sample.
-_MOST_PARTS = 12
+MOST_PARTS = 12
 
 # Splits a file's name into its sample's key and its feature.
 Splitter = Callable[[str], tuple[str, str]]
@@ -118,7 +119,7 @@ class PartFolders:
         # The parts, with an example, by the strength of the evidence and by their depth.
         found: dict[tuple[bool, int], tuple[set[str], tuple[str, str]]] = {}
         for (lead, _), family in families.items():
-            if not 1 < len(family) <= _MOST_PARTS:
+            if not 1 < len(family) <= MOST_PARTS:
                 continue
             first, *others = sorted(family, key=lambda step: -len(self._files[family[step]]))
             for other in others:

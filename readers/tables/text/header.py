@@ -15,7 +15,7 @@ from readers.tables.text.cells import LOOKS_TYPED
 from readers.tables.text.dialect import Dialect
 
 _ROWS_SAMPLED = 40
-_DELIMITERS = (b",", b";", b"\t", b"|")
+_DELIMITERS = (b",", b";", b"\t", b"|", b"\x01")  # The last is Hive's.
 _EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?(\r\n|\n|\r)')
 
 
@@ -98,8 +98,10 @@ def _detect_dialect(
 ) -> Dialect:
     bare = re.sub(rb'"[^"]*"', b'""', text) if options.quoted else text
     lines = [line for line in bare.splitlines() if line.strip()][:_ROWS_SAMPLED]
-    if delimiter is None:
-        delimiter = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", path.lower()) else None
+    if delimiter is None and re.search(r"\.(tsv|tab)(\.\w+)?$", path.lower()):
+        # A file that was saved again with another delimiter may keep its name.
+        is_resaved = b"\t" not in bare and re.search(rb"[,;|]", b"".join(lines[:1]))
+        delimiter = None if is_resaved else "\t"
     delimiter = delimiter or _sniff_delimiter(lines)
     mark = delimiter.encode()
     top = next((line for line in lines if mark in line), b"")

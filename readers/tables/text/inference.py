@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import bisect
 import logging
+import re
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +25,8 @@ from readers.tables.text.cells import (
 log = logging.getLogger("dataprep")
 
 NULL_SPELLINGS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N")
+# Marks such as `?` and `-`, and a spreadsheet's errors, which often stand for a missing number.
+_PLACEHOLDER = re.compile(r"\W{1,3}|#[A-Z/0]+[!?]")
 
 # Gives "FILE, line N" for a row of the values being looked at, and the text in it.
 Locate = Callable[[int, str], str]
@@ -60,6 +64,7 @@ class ColumnSurvey:
         is_tidy: Whether no cell has needed trimming, or spelled out a null.
         example: The place and text of the first value that two readings could parse differently.
         misfit: The place and text of the value that ruled out the last reading.
+        placeholder: That value, if it may stand for null.
     """
 
     name: str
@@ -73,6 +78,7 @@ class ColumnSurvey:
     is_tidy: bool = True
     example: str = ""
     misfit: str = ""
+    placeholder: str = ""
 
     @classmethod
     def begin(
@@ -114,6 +120,8 @@ class ColumnSurvey:
                 ),
             )
             self.misfit = _cite(trimmed, pc.indices_nonzero(is_value)[index].as_py(), locate)
+            text = values[index].as_py()
+            self.placeholder = text if _PLACEHOLDER.fullmatch(text) else ""
         elif left and len(values) and not self.example:
             self.example = _cite_ambiguous_value(left[0], trimmed, is_value, locate)
         self.readings = left
@@ -136,7 +144,7 @@ class ColumnSurvey:
             self.is_blank &= later.is_blank
             self.is_tidy &= later.is_tidy
             self.example = self.example or later.example
-            self.misfit = later.misfit
+            self.misfit, self.placeholder = later.misfit, later.placeholder
 
     def _is_mostly_typed(self, values: pa.Array) -> bool:
         typed = pc.match_substring_regex(values[:1000], LOOKS_TYPED)
@@ -153,6 +161,12 @@ class ColumnSurvey:
                 f"Column {self.name!r} was given the type {self.stated}, but {self.misfit}. "
                 "Mend the value, or change the reader option `types`, `null_values`, `decimal` "
                 "or `date_format`."
+            )
+        if self.placeholder:
+            raise DataprepError(
+                f"Column {self.name!r} has numbers or dates, but {self.misfit}. Pass the reader "
+                f"option null_values={shlex.quote(self.placeholder)} if that means a missing "
+                f"value, or types={self.name}:string to keep the column as text."
             )
         if self.misfit:
             log.warning(

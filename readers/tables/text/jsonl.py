@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import functools
 import io
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -29,19 +26,24 @@ from readers.tables.files import ParallelMap, wider_type
 from readers.tables.text.blocks import (
     BadText,
     TextBlock,
-    check_utf8,
     count_lines,
     end_line,
     parse_ahead,
 )
 from readers.tables.text.cells import parse_types
 from readers.tables.text.inference import CellParser, ColumnSurvey, merge_columns
+from readers.tables.text.json_blocks import (
+    WIDE_KEYS,
+    JsonOptions,
+    SurveyedLines,
+    parse_lines,
+    survey_block,
+    type_change_error,
+)
 from readers.tables.text.json_documents import rewrite_as_lines
 from readers.tables.text.json_values import (
     LONGEST_FOR_ARROW,
-    OR_SKIP,
     check_line,
-    check_nesting,
     empty_objects_as_text,
     filled_lines,
     leaves,
@@ -50,25 +52,13 @@ from readers.tables.text.json_values import (
     outline,
     rewrite,
     table_of,
-    wide_integers,
     without_timestamps,
 )
 from readers.tables.text.linewise import LineFile, LinewiseReader
 from readers.tables.text.survey import survey_files
 
 MAX_KEYS = 10_000
-# Arrow gives every line a cell for every key, so lines of few keys out of many are parsed in parts.
-_LINES_SURVEYED_AT_ONCE, _WIDE_LINES_SURVEYED_AT_ONCE, _WIDE_KEYS = 2048, 128, 256
 _CELLS_READ_AT_ONCE = 1 << 23
-
-
-@dataclass(frozen=True)
-class _JsonOptions:
-    columns: list[str] | None
-    types: dict[str, pa.DataType]
-    encoding: str
-    # Saved states hold a fingerprint of the repr, and must still match where this isn't given.
-    array_key: str | None = field(repr=False)
 
 
 @dataclass
@@ -101,31 +91,12 @@ class _JsonFile(LineFile):
         yield io.BytesIO(lines)
 
 
-class _SurveyedLines(NamedTuple):
-    """What the survey found in a run of lines.
-
-    Attributes:
-        offset: The offset of the first line in its block.
-        stated: The values, as text, of the keys whose type the user stated.
-        is_regular: Whether Arrow could parse the lines without `rewrite`.
-        wide: For each key with an integer that float64 would round, the offset of one such line.
-    """
-
-    offset: int
-    rows: int
-    schema: pa.Schema
-    stated: pa.Table
-    is_regular: bool
-    empty_lines: int
-    wide: dict[tuple[str, ...], int]
-
-
 class JsonLinesReader(LinewiseReader[_JsonFile]):
     """Serves JSON objects, one on each line or in an array. docs/tables.md has the options."""
 
     title = "JSON Lines"
     suffixes = (".jsonl", ".ndjson", ".json")
-    _options: _JsonOptions
+    _options: JsonOptions
 
     def __init__(
         self,
@@ -149,7 +120,7 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
             members=members,
             name_encoding=name_encoding,
         )
-        self._options = _JsonOptions(
+        self._options = JsonOptions(
             self.columns, parse_types(types), parse_encoding("encoding", encoding), field
         )
 
@@ -185,10 +156,10 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
             for data in _split_lines(text, most_lines) if is_many else [text]:
                 if not file.is_regular:
                     data = rewrite(data, self.columns, stated)
-                is_sparse = len(names) > _WIDE_KEYS and data.count(b"\n") * len(names) > len(data)
+                is_sparse = len(names) > WIDE_KEYS and data.count(b"\n") * len(names) > len(data)
                 is_for_arrow = not has_long_line and not is_sparse
                 if is_for_arrow and (file.is_regular or not may_be_non_finite(data)):
-                    table = _parse(data, schema, others="ignore")
+                    table = parse_lines(data, schema, others="ignore")
                     if _is_valid(table):
                         yield table
                         continue
@@ -214,7 +185,7 @@ class _JsonFindings:
     table, since among several files it is a row.
     """
 
-    def __init__(self, options: _JsonOptions, is_alone: bool, skips_bad_lines: bool) -> None:
+    def __init__(self, options: JsonOptions, is_alone: bool, skips_bad_lines: bool) -> None:
         self._options, self._skips = options, skips_bad_lines
         self._may_be_object = is_alone or options.array_key is not None
         self._types: dict[str, pa.DataType] = {}
@@ -239,7 +210,7 @@ class _JsonFindings:
                     file.note_bad_lines(block, check_line)
                     block = block._replace(data=file.replace_bad_lines(block.data, b"{}"))
                     try:
-                        parts = _survey_block(self._options, block.data)
+                        parts = survey_block(self._options, block.data)
                     except BadText as fault:
                         raise fault.located(place, block) from None
                 for part in parts:
@@ -252,10 +223,10 @@ class _JsonFindings:
                     break
         return file
 
-    def _try_block(self, data: bytes) -> list[_SurveyedLines] | None:
+    def _try_block(self, data: bytes) -> list[SurveyedLines] | None:
         """Survey a block, or return None if it has a fault and bad lines are to be skipped."""
         try:
-            return _survey_block(self._options, data)
+            return survey_block(self._options, data)
         except BadText:
             if self._skips:
                 return None
@@ -271,7 +242,7 @@ class _JsonFindings:
         self._types, self._wide = types, later._wide | self._wide
         return True
 
-    def _observe(self, path: str, block: TextBlock, parsed: _SurveyedLines) -> None:
+    def _observe(self, path: str, block: TextBlock, parsed: SurveyedLines) -> None:
         """Widen the keys' types to hold those of more lines. Refuse a type that conflicts."""
         is_wider = False
         for name, type in zip(parsed.schema.names, parsed.schema.types, strict=True):
@@ -302,10 +273,10 @@ class _JsonFindings:
         """Build the error for the first line whose key `name` doesn't fit the type `known`."""
         for offset, line in filled_lines(block.data):
             alone = json.dumps({name: json.loads(outline(line, offset)).get(name)}).encode()
-            type = without_timestamps(_parse(alone).schema.field(name).type)
+            type = without_timestamps(parse_lines(alone).schema.field(name).type)
             if wider_type(known, type) is None:
-                return _type_change_error(offset, name, f"{known} before, and {type} here")
-        return _type_change_error(0, name, f"{known} before, and something else from here on")
+                return type_change_error(offset, name, f"{known} before, and {type} here")
+        return type_change_error(0, name, f"{known} before, and something else from here on")
 
     def conclude(self) -> tuple[dict[str, pa.DataType], dict[str, CellParser | None]]:
         """Return the keys' types and the stated keys' parsers. Refuse to round an integer."""
@@ -325,14 +296,6 @@ class _JsonFindings:
         return {k: stated.get(k, type) for k, type in self._types.items()}, conversions
 
 
-def _type_change_error(offset: int, name: str, change: str) -> BadText:
-    return BadText(
-        offset,
-        f"key {name!r} changes its type: {change}. Mend the line, leave the key out with "
-        f"`columns`, or keep it as text with the reader option types={name}:string.",
-    )
-
-
 def _is_valid(table: pa.Table) -> bool:
     """Validate a table, since older versions of Arrow miscount lists that hold only nulls."""
     try:
@@ -350,91 +313,3 @@ def _split_lines(data: bytes, most_lines: int) -> list[bytes]:
     """Cut text into runs of at most `most_lines` whole lines."""
     starts = line_starts(end_line(data))[:-1:most_lines].tolist()
     return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
-
-
-def _survey_block(options: _JsonOptions, data: bytes) -> list[_SurveyedLines]:
-    """Check a block and survey its lines, fewer at a time if they have many keys."""
-    check_utf8(data)
-    data = end_line(data)
-    starts = line_starts(data)
-    check_nesting(data, starts)
-    # Only a block's last line can be longer than a block.
-    if len(data) - (last := int(starts[-2])) > LONGEST_FOR_ARROW:
-        data = data[:last] + outline(data[last:], last)
-        starts[-1] = len(data)
-    parts: list[_SurveyedLines] = []
-    first, lines = 0, len(starts) - 1
-    while first < lines:
-        may_be_wide = len(parts[-1].schema) > _WIDE_KEYS if parts else lines > 2 * _WIDE_KEYS
-        step = _WIDE_LINES_SURVEYED_AT_ONCE if may_be_wide else _LINES_SURVEYED_AT_ONCE
-        own, first = starts[first : first + step + 1], first + step
-        try:
-            parts.append(_survey_lines(options, data[own[0] : own[-1]], own))
-        except BadText as fault:
-            raise BadText(int(own[0]) + fault.offset, fault.problem) from None
-    return parts
-
-
-def _survey_lines(options: _JsonOptions, data: bytes, edges: np.ndarray) -> _SurveyedLines:
-    """Parse a run of lines to find their types. `edges` are their offsets in the block."""
-    lines, firsts = len(edges) - 1, np.frombuffer(data, np.uint8)[edges[:-1] - edges[0]]
-    rows = objects = int(np.count_nonzero(firsts == ord("{")))
-    if objects != lines:
-        starts = [line.lstrip()[:1] for _, line in filled_lines(data)]
-        rows, objects = len(starts), starts.count(b"{")
-    table = None
-    # Arrow lets objects span or share lines, and takes a bare null for one.
-    if not options.types and objects == rows:
-        with contextlib.suppress(pa.ArrowException):
-            table = _parse(data)
-    is_regular = table is not None and table.num_rows == rows
-    if table is None or not is_regular:
-        table = _parse_rewritten(data, options)
-    if options.columns is not None:
-        table = table.select([name for name in options.columns if name in table.schema.names])
-    stated = table.select([name for name in options.types if name in table.schema.names])
-    wide = wide_integers(data, table)
-    return _SurveyedLines(
-        int(edges[0]),
-        table.num_rows,
-        table.schema,
-        stated,
-        is_regular,
-        lines - rows,
-        wide,
-    )
-
-
-def _parse_rewritten(data: bytes, options: _JsonOptions) -> pa.Table:
-    """Parse lines that Arrow can't take as they are, or raise `BadText` at the first bad one."""
-    lines = rewrite(data, options.columns, options.types, finite=True).split(b"\n")
-    # Stated as text, so that Arrow doesn't take any for timestamps.
-    stated = pa.schema((name, pa.string()) for name in options.types)
-
-    def attempt(count: int) -> pa.Table | str:
-        try:
-            return _parse(b"\n".join(lines[:count]), stated)
-        except pa.ArrowInvalid as error:
-            return str(error).partition(" in row")[0].rstrip(".")
-
-    result = attempt(len(lines))
-    if isinstance(result, str):
-        row = bisect.bisect(range(len(lines)), False, key=lambda n: isinstance(attempt(n + 1), str))
-        offset = list(filled_lines(data))[row][0]
-        if change := re.search(r"Column\(/([^/]*).*\) changed (from \w+ to \w+)", result):
-            raise _type_change_error(offset, change[1], change[2])
-        raise BadText(
-            offset,
-            f"{result}. Mend the line, leave its key out with `columns`, or keep an outsized "
-            f"number as text with the reader option types=KEY:string. {OR_SKIP}",
-        )
-    # Arrow puts the stated keys first, whether or not the lines have them.
-    return result.select(list({key: None for line in lines if line for key in json.loads(line)}))
-
-
-def _parse(data: bytes, schema: pa.Schema | None = None, others: str = "infer") -> pa.Table:
-    return pyarrow.json.read_json(
-        pa.BufferReader(data or b"\n"),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 2),
-        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
-    )

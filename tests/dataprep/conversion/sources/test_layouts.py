@@ -203,7 +203,8 @@ def test_files_that_pair_up_are_samples(layout):
 
 def test_part_folders_are_never_classes():
     put("t/images/a.png t/masks/b.png u/images/0.png u/masks/0.png")
-    assert "don't look like classes" in refusal("t")
+    put("v/train/a.png v/train_labels/a_L.png")
+    assert all("don't look like classes" in refusal(source) for source in "tv")
     assert "--group-by-key" in refusal(["u/images", "u/masks"])
     assert "span sources" in refusal(["u/images", "u/masks"], group_by_key=True)
     with pytest.raises(DataprepError, match="--group-by-key"):
@@ -236,6 +237,13 @@ def test_files_of_no_known_kind_are_refused(names):
     assert "--reader folder" in refusal("t")
     assert len(records("t", reader="folder")) == len(names.split())
     assert len(records("t", hook=lambda file, name: {"name": name})) == len(names.split())
+
+
+def test_hives_text_files_are_read_as_the_refusal_says():
+    put("t/ds=1/000000_0", "7\x01a\n8\x01b\n")
+    assert "header=false" in refusal("t", reader="csv")
+    found = records("t", reader="csv", reader_options={"header": False, "names": "n,x"})
+    assert found == [{"n": [7], "x": [b"a"], "ds": [1]}, {"n": [8], "x": [b"b"], "ds": [1]}]
 
 
 def test_numpy_archives_are_refused():

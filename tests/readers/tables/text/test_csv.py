@@ -151,6 +151,19 @@ def test_dressed_numbers_stay_text_with_a_warning(write, caplog, cell):
     assert f"line 2 holds {cell!r}" in caplog.text
 
 
+@pytest.mark.parametrize("mark", ["?", "-", "#DIV/0!"])
+def test_a_mark_among_numbers_may_be_null_or_text(write, mark):
+    path = column_file(write, [1, 2, mark])
+    assert all(word in refusal(path) for word in ("line 4", "null_values=", "types=x:string"))
+    assert table(path, null_values=mark)["x"].to_pylist() == [1, 2, None]
+    assert table(path, types="x:string")["x"].to_pylist() == ["1", "2", mark]
+
+
+def test_a_tsv_may_have_been_saved_with_another_delimiter(write):
+    assert rows(write("a;b\nx, y;2\n", "t.tsv")) == [{"a": "x, y", "b": 2}]
+    assert rows(write("a\nx, y\n", "u.tsv")) == [{"a": "x, y"}]
+
+
 def test_a_late_fraction_makes_a_float_column(write, small_blocks):
     column = table(column_file(write, [*range(300), "0.5"]))["x"]
     assert (column.type, column[-1].as_py()) == (pa.float64(), 0.5)
