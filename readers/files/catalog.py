@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from readers.errors import DataprepError
@@ -137,10 +137,12 @@ class Catalog:
     def _check_unpaired(self, listings: Mapping[str, Listing], reader: str, use: FileUse) -> None:
         """Refuse files that pair up by their stems, since each is only a part of a record."""
         for source, listing in itertools.islice(listings.items(), _SOURCES_SAMPLED):
-            pair = self.folder_classes and pairing.PartFolders(listing.names()).example
+            pair: Sequence[str] | None = None
+            if self.folder_classes:
+                pair = pairing.PartFolders(listing.names()).example
             if not pair and use is FileUse.RECORDS:
                 names = list(itertools.islice(listing.names(), _FILES_SAMPLED))
-                pair = (found := pairing.find_side_by_side(names)) and found[1]
+                pair = found[1] if (found := pairing.find_side_by_side(names)) else None
             if pair:
                 raise DataprepError(
                     f"{source}: its files pair up by name, as {pair[0]} and {pair[1]} do. Pass "

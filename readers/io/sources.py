@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from readers.errors import DataprepError
 from readers.io import storage
@@ -44,7 +44,7 @@ def expand_braces(sources: list[str]) -> list[str]:
             )
         try:
             expanded += braceexpand(source)
-        except UnbalancedBracesError:
+        except ValueError:  # Braces that don't pair up are part of the name.
             expanded.append(source)
     return expanded
 

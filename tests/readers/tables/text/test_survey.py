@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from readers import DataprepError, Task, open_reader
 from readers.io import compressed
-from readers.tables.text import jsonl, survey
+from readers.tables.text import json_blocks, jsonl, survey
 from tests.readers.tables.rows import refusal, rows
 from tests.stored import read_all
 
@@ -108,7 +108,7 @@ def test_a_long_line_is_checked_like_any_other(write, end, message):
 
 def test_sparse_lines_are_read_a_few_at_a_time(write, monkeypatch):
     monkeypatch.setattr(jsonl, "_CELLS_READ_AT_ONCE", 500)
-    monkeypatch.setattr(jsonl, "_LINES_SURVEYED_AT_ONCE", 7)
+    monkeypatch.setattr(json_blocks, "_LINES_SURVEYED_AT_ONCE", 7)
     lines = [json.dumps({f"k{n % 50}": n}) for n in range(200)]
     reader = open_reader(write("\n".join(lines), "t.jsonl"))
     assert {len(batch) for batch in reader.read_batches(reader.tasks()[0])} == {10}
