@@ -48,6 +48,7 @@ def convert(
     append: bool = False,
     update: bool = False,
     keep_days: int | None = None,
+    allow_shrink: bool = False,
     dry_run: bool = False,
     flat: bool = False,
     sync: bool = True,
@@ -99,6 +100,7 @@ def convert(
         update: Make the dataset in `output` equal to the source, converting only what changed.
         keep_days: How long replaced versions stay. By default the one that this call replaces stays
             for 7 days. A number applies to all of them, and 0 keeps none.
+        allow_shrink: Let an update lose half of the records or more to inputs that vanished.
         dry_run: Return the plan, and change nothing.
         flat: Write only shards, straight into `output`, with no manifest.
         sync: Wait for the disk, so that the dataset survives a power cut.

@@ -56,6 +56,7 @@ class ConvertOptions:
         least=0,
         is_free=True,
     )
+    allow_shrink: bool = switch("Let --update lose half of the records or more.", is_free=True)
     dry_run: bool = switch("Print what would be done, and change nothing.", is_free=True)
     flat: bool = switch("Write only shards, straight into OUT.")
     sync: bool = switch("Wait until the disk has it.  [default: sync]", default=True, is_free=True)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from readers.datasets.manifest import dataset_root
-from readers.errors import DataprepError
+from readers.errors import DataprepError, SourceMissingError
 from readers.files.split_folders import split_of_folder
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, ListingFullError, decode_name, path_of
@@ -124,7 +124,7 @@ def _kind_of_folder(path: str, wanted: SourceUse) -> str:
         return "dataset"
     files = _visible_files(path)
     if not files and root is None:
-        raise DataprepError(f"{path} holds no files but hidden ones. Check the path.")
+        raise SourceMissingError(f"{path} holds no files but hidden ones. Check the path.")
     if not any(file.size for file in files):
         return "dataset" if all(kinds.RECORD_NAME.search(f.path) for f in files) else "folder"
     if wanted is SourceUse.FILES:  # Tables beside the archives may be their annotations.

@@ -74,6 +74,18 @@ class UnreadableFileError(DataprepError):
     kind = "input"
 
 
+class SourceMissingError(DataprepError):
+    """A source doesn't exist, or holds no data, as when its disk is not mounted."""
+
+    kind = "source_missing"
+
+
+class SourceUnfinishedError(DataprepError):
+    """A part of a source is still being written."""
+
+    kind = "source_unfinished"
+
+
 class UnexpectedError(DataprepError):
     """A worker failed for an unknown reason, so another try may succeed."""
 

@@ -12,9 +12,10 @@ from dataprep.conversion.assembly.checks import check_fruitful, check_records
 from dataprep.conversion.assembly.dataset import Outcome, commit_dataset
 from dataprep.conversion.assembly.replaced import remove_replaced
 from dataprep.conversion.decisions import decide
-from dataprep.conversion.decisions.decision import UpToDate
+from dataprep.conversion.decisions.decision import Decision, UpToDate
+from dataprep.conversion.decisions.losses import check_rejected_anew, check_vanished
 from dataprep.conversion.decisions.repeats import find_repeat
-from dataprep.conversion.job import Job
+from dataprep.conversion.job import Converted, Job
 from dataprep.conversion.publishing.staging import check_folder, find_dataset, staged
 from dataprep.conversion.request import Request
 from dataprep.conversion.runner import TaskRunner
@@ -60,6 +61,8 @@ def run_conversion(
             running.callback(runner.close)
             runner.staging = remove_replaced(decision, runner)
             converted = decision.listed.convert(runner, decision.wanted)
+            check_rejected_anew(converted, decision, request, staging.folder)
+            check_vanished(converted, decision, request)
 
         check_fruitful(converted, decision, runner)
         repeat = find_repeat(converted, request, source, decision, runner)
@@ -82,4 +85,10 @@ def _preview(request: Request, source: Source, engine: Engine) -> ConvertResult:
     existing = find_dataset(request.output, request.options)
     with tempfile.TemporaryDirectory(prefix="dataprep-") as folder, contextlib.ExitStack() as stack:
         decision = decide(request, source, existing, Workspace(folder, engine, stack))
+        if (
+            isinstance(decision, Decision)
+            and decision.kept
+            and not any(mask.any() for mask in (decision.wanted or {}).values())
+        ):  # With nothing to convert, the outcome is known.
+            check_vanished(Converted(), decision, request)
         return accounts.describe_plan(request.output, source, decision)

@@ -34,7 +34,7 @@ _LAST_TASKS, _CUTS_OF_LAST_TASKS, _FEWEST_IN_A_CUT = 2, 6, 64
 _OVERHEAD_BYTES = 100
 _TASKS_WANTED = 64
 _MOST_RECORDS = 1 << 18
-FILES_PER_BATCH = 64
+_FILES_PER_BATCH, _BYTES_PER_BATCH = 64, 64 << 20
 _FEWEST_ROWS_PER_BATCH = 1024
 # Each call of prepare_stream sets up anew and ends in a partial batch or pack.
 _FEWEST_PER_STREAM = 256
@@ -54,7 +54,7 @@ def granule(hook: HookSource | None, inputs: str, options: ConvertOptions) -> in
     form = hook and hook.form(inputs, options)
     if form == "batch":
         are_files = inputs in ("files", "samples")
-        return options.batch_size or (FILES_PER_BATCH if are_files else 1)
+        return options.batch_size or (_FILES_PER_BATCH if are_files else 1)
     return (options.batch_size or _FEWEST_PER_STREAM) if form == "stream" else 1
 
 
@@ -150,6 +150,40 @@ def _growing_tasks(files: Iterable[S], options: ConvertOptions, granule: int) ->
             task, total, size = [], total + size, 0
     if task:
         yield task
+
+
+def note_batches(files: Iterable[S], options: ConvertOptions, lengths: deque[int]) -> Iterator[S]:
+    """Yield one unit's files, and add to `lengths` the length of each batch as it ends.
+
+    A batch depends on nothing before its first file, so any whole batches are cut the same again.
+    """
+    most = options.batch_size or _FILES_PER_BATCH
+    most_bytes = DEFAULT_SHARD_SIZE if options.batch_size else _BYTES_PER_BATCH
+    count = size = 0
+    for file in files:
+        count, size = count + 1, size + file.size
+        if count == most or size >= most_bytes:
+            lengths.append(count)
+            count = size = 0
+        yield file
+    if count:
+        lengths.append(count)
+
+
+def end_with_batches(
+    tasks: Iterable[list[S]], lengths: deque[int]
+) -> Iterator[tuple[list[S], list[int]]]:
+    """Yield each task with its batches' lengths. An unfinished batch moves to the next task."""
+    waiting: list[S] = []
+    for task in tasks:
+        waiting += task
+        count, batches = 0, []
+        while lengths and count + lengths[0] <= len(waiting):
+            batches.append(lengths.popleft())
+            count += batches[-1]
+        if batches:
+            yield waiting[:count], batches
+            waiting = waiting[count:]
 
 
 def records_per_task(records: int, size: int | None, options: ConvertOptions) -> int:

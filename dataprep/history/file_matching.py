@@ -40,6 +40,9 @@ class ComparableFiles(Protocol):
     def smaller_digests(self, chosen: Mapping[str, np.ndarray]) -> list[list[int]]:
         """Return the digests of each chosen sample less some files. Plain files give no list."""
 
+    def batch_lengths(self) -> list[int]:
+        """Return the length of each batch of the listed files, or none if the hook takes none."""
+
 
 def _hashes(prefix: str, names: Iterable[str]) -> bytes:
     return array("Q", (xxh3_64_intdigest(encode_name(prefix + name)) for name in names)).tobytes()
@@ -190,6 +193,7 @@ def changed_files(source: ComparableFiles, ledgers: list[Ledger], same: Collecti
             unlisted += bytes([run.unit in same]) * run.inputs
         old.add(page.inputs, stamps=columns.stamps, digests=columns.digests)
         old.add(page.inputs, contexts=columns.contexts)
+        old.add(page.inputs, **_batch_columns(columns.batches))
         states += columns.states
     new, counts = _listed(
         source, lambda u, names: {"names": _hashes(f"{unit_name(u)}\0{source.context(u)}\0", names)}
@@ -213,20 +217,38 @@ def changed_files(source: ComparableFiles, ledgers: list[Ledger], same: Collecti
 
     match, stamps = Match(), old["stamps"].copy()
     stamps[pairs[pairs >= 0]] = new["stamps"][pairs >= 0]
-    ends = np.cumsum([page.inputs for page in pages], dtype=int)
-    for page, gone, own in zip(pages, np.split(free, ends), np.split(stamps, ends), strict=False):
-        gone[:] = page.with_groups_of(gone)
-        match.gone[id(page)], match.stamps[id(page)] = gone, own
-    free &= state == PRESENT
-    wanted = np.append(free, True)[pairs]
+    wanted = pairs < 0
     changed = int((pair_keys(new["names"][wanted], old["names"][free]) >= 0).sum())
     retried = int((pair_keys(new["names"][wanted], old["names"][state == REJECTED]) >= 0).sum())
-    match.wanted = _by_unit(wanted, counts)
     match.changes.update(
         added=max(int(wanted.sum()) - changed - retried, 0),
         changed=changed,
         retried=retried,
         removed=int(free.sum()) - changed,
     )
+    match.unchanged = _by_unit(~wanted, counts)
+    if not wanted.all() and (lengths := source.batch_lengths()):
+        redone = ~wanted & ~_in_same_batches(pairs, lengths, old)
+        wanted, free[pairs[redone]], match.redone = wanted | redone, True, int(redone.sum())
+    match.wanted = _by_unit(wanted, counts)
+    match.gone = {id(page): own for page, own in _by_page(pages, free)}
+    match.stamps = {id(page): own for page, own in _by_page(pages, stamps)}
     match.remove_pages(page for one in ledgers for page in one.pages if not page.has_files)
     return match
+
+
+def _batch_columns(lengths: list[int]) -> dict[str, np.ndarray]:
+    """Return each file's place in its batch, and the length of that batch."""
+    sizes = np.array(lengths, np.int64)
+    places = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return {"places": places, "lengths": np.repeat(sizes, sizes)}
+
+
+def _in_same_batches(pairs: np.ndarray, lengths: list[int], old: _FileColumns) -> np.ndarray:
+    """Return a mask of the files whose batch has just the files of an old batch, in its order."""
+    new = _batch_columns(lengths)
+    firsts = np.arange(len(pairs)) - new["places"]
+    holds = (pairs >= 0) & (pairs == pairs[firsts] + new["places"])
+    for name, values in new.items():
+        holds &= old[name].view(np.int64)[pairs] == values
+    return ~np.isin(firsts, firsts[~holds])

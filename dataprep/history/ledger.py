@@ -86,6 +86,7 @@ class PageColumns:
     contexts: a hash of what was joined to the file, such as its annotations.
     first, hashes: for each split ("" if none), each record's first input, and its hash.
     groups: for each split, (first record, records, last input) of those made of several inputs.
+    batches: the number of files in each call of a batch hook.
     """
 
     states: array[int]
@@ -96,13 +97,14 @@ class PageColumns:
     first: dict[str, array[int]]
     hashes: dict[str, array[int]]
     groups: dict[str, list[tuple[int, int, int]]]
+    batches: list[int] = field(default_factory=list)
 
     def pack(self) -> bytes:
         names = "\0".join(self.names)
         if names.count("\0") >= len(self.names):
             names = "\0".join(name.replace("\0", "\ufffd") for name in self.names)
         columns = [
-            json.dumps([list(self.first), self.groups]).encode(),
+            json.dumps([list(self.first), self.groups, self.batches]).encode(),
             encode_name(names),
             *(one.tobytes() for one in (self.states, self.digests, self.stamps, self.contexts)),
         ]
@@ -115,7 +117,7 @@ class PageColumns:
     @classmethod
     def unpack(cls, packed: bytes | memoryview) -> PageColumns:
         head, names, states, *rest = map(bytes, _frames(_decompress(packed)))
-        splits, groups = json.loads(head)
+        splits, *grouping = json.loads(head)
         digests, stamps, contexts = (array("Q", column) for column in rest[:3])
         first, hashes = {}, {}
         for split, planes, hashed in zip(splits, rest[3::2], rest[4::2], strict=True):
@@ -124,7 +126,7 @@ class PageColumns:
                 data[i::4] = planes[i * count : (i + 1) * count]
             first[split], hashes[split] = array("I", data), array("Q", hashed)
         listed = decode_name(names).split("\0") if digests else []
-        return cls(array("B", states), listed, digests, stamps, contexts, first, hashes, groups)
+        return cls(array("B", states), listed, digests, stamps, contexts, first, hashes, *grouping)
 
 
 @dataclass(frozen=True)

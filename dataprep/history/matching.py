@@ -31,17 +31,21 @@ class Match:
 
     Attributes:
         wanted: For each unit that was listed, a mask of the inputs to convert.
+        unchanged: For an update, the same of those that the dataset has with the same content.
         gone: By the `id` of a page, a mask of its inputs to remove.
         replaced: The same for those among `gone` that grew into another input.
         stamps: By the `id` of a page, the stamps that its files have now.
         changes: How many inputs were "added", "changed", "retried" and "removed".
+        redone: How many unchanged inputs are wanted only because their batches changed.
     """
 
     wanted: dict[str, np.ndarray] = field(default_factory=dict)
+    unchanged: dict[str, np.ndarray] = field(default_factory=dict)
     gone: dict[int, np.ndarray] = field(default_factory=dict)
     replaced: dict[int, np.ndarray] = field(default_factory=dict)
     stamps: dict[int, np.ndarray] = field(default_factory=dict)
     changes: Counter[str] = field(default_factory=Counter)
+    redone: int = 0
 
     @property
     def inputs(self) -> int:

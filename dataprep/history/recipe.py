@@ -74,6 +74,10 @@ class Recipe:
     def _concealed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return conceal(values, "" if all(map(is_public, values.values())) else self._salt)
 
+    def has_hook_of(self, earlier: Mapping[str, Any]) -> bool:
+        """Return True if a stored recipe read its inputs alike, and gave them to the same hook."""
+        return not differences({**earlier, "options": self.stored["options"]}, self.stored)
+
     def usage_differences(self, used: Mapping[str, str], engine: Engine) -> list[str]:
         """Describe each file, module or variable that the hook used or named and that changed."""
         seen = {key: value for key, value in used.items() if not key.startswith(_NAMED)}

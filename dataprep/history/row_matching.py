@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dataprep.history.ledger import PRESENT, REJECTED, InputRun, Ledger, Page
+from dataprep.history.ledger import PRESENT, REJECTED, REMOVED, InputRun, Ledger, Page
 from dataprep.history.matching import Match
 from dataprep.history.units import unit_name
 from readers.base import Task, Unit
@@ -17,6 +17,7 @@ from readers.base import Task, Unit
 class ComparableRows(Protocol):
     units: Mapping[str, Unit]
     is_in_files: bool
+    is_batched: bool
 
     def spans(self) -> dict[str, tuple[int, int]]:
         """Return the first row's number and the row count of each listed unit."""
@@ -111,7 +112,8 @@ def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection
         is_same = digests[rows.task(shards[rows.run.unit])] == rows.run.digest
         (held if is_same else lost).append(rows)
 
-    match = all_wanted(spans, {shards[rows.run.unit] for rows in held})
+    holding = {rows.run.unit for rows in held}
+    match = all_wanted(spans, [shards[unit] for unit in holding])
 
     def window(rows: StoredRows) -> np.ndarray:
         shard = shards.get(rows.run.unit)
@@ -126,13 +128,18 @@ def changed_rows(source: ComparableRows, ledgers: list[Ledger], same: Collection
     for rows in lost:
         rows.mask_in(match.gone)[:] = rows.states() == PRESENT
     _count_row_changes(match, held, lost, window)
-    for rows in held:  # A batch's records go together, so its other rows are wanted again too.
-        if rows.page.grouped and id(rows.page) in match.gone:
-            gone = match.gone[id(rows.page)]
-            more = (rows.page.with_groups_of(gone) & ~gone)[rows.start : rows.end]
-            more &= rows.states() == PRESENT
-            window(rows)[more] = gone[rows.start : rows.end][more] = True
-            match.changes["changed"] += int(more.sum())
+    match.unchanged = {shards[unit]: ~match.wanted[shards[unit]] for unit in holding}
+    if source.is_batched:
+        # A batch never spans units, but any row that comes or goes may move the unit's batches.
+        moved = {rows.run.unit for rows in lost if (rows.states() == PRESENT).any()}
+        counts = Counter[str]()
+        for rows in held:
+            counts[rows.run.unit] += int((rows.states() != REMOVED).sum())
+        moved |= {unit for unit in holding if counts[unit] != spans[shards[unit]][1]}
+        for rows in [r for r in held if r.run.unit in moved or REJECTED in r.states()]:
+            present = rows.states() == PRESENT
+            window(rows)[present] = rows.mask_in(match.gone)[present] = True
+            match.redone += int(present.sum())
     match.remove_pages(page for one in ledgers for page in one.pages if page.has_files)
     return match
 

@@ -12,6 +12,7 @@ from readers.inventory.listing import Member, Packing
 from readers.inventory.samples import Sample
 from readers.io import storage
 from readers.io.limits import MAX_RECORD_BYTES
+from readers.io.stamps import exact_info
 from readers.io.window import open_window
 
 _READ_AHEAD_BYTES = 128 << 10  # Small files share a system call.
@@ -20,7 +21,7 @@ _READ_AHEAD_BYTES = 128 << 10  # Small files share a system call.
 def open_member(member: Member, *, buffered: bool = True) -> BinaryIO:
     """Open a member of any size as a file."""
     if member.packing == Packing.ZIPPED:
-        return open_zipped(member, storage.info(member.path))
+        return open_zipped(member, exact_info(member.path))
     if member.packing == Packing.LOOSE:
         return storage.open_read(storage.join(member.path, member.name), buffered=buffered)
     file = storage.open_read(member.path, buffered=buffered)
@@ -34,7 +35,7 @@ class Loader:
         self._path = ""
         self._file: BinaryIO | None = None
         self._ahead, self._ahead_offset = b"", 0
-        self._info = functools.cache(storage.info)
+        self._info = functools.cache(exact_info)
 
     @staticmethod
     def stamp(member: Member) -> int:

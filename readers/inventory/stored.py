@@ -13,6 +13,7 @@ from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.io import storage
 from readers.io.compressed import inflate
 from readers.io.scratch import Scratch
+from readers.io.stamps import exact_info
 
 # Copies are named in pickled readers, so they last as long as the process that made them.
 _scratch = Scratch()
@@ -57,7 +58,7 @@ class StoredFile(NamedTuple):
             # The inflated copy is on another machine, or went with the process that made it.
             member = next(m for m in list_archive(archive).members() if m.name == member.name)
         if seeks and self.is_stream:
-            return storage.open_read(_seekable_copy(member, self.stamp))
+            return storage.open_read(_seekable_copy(member, exact_info(member.path)))
         return open_member(member, buffered=buffered)
 
     def open_inflated(self) -> BinaryIO:
@@ -76,15 +77,19 @@ class StoredFile(NamedTuple):
             )
 
 
-@functools.cache
 def list_archive(archive: Archive) -> Listing:
-    """List an archive's selected files, once in each process."""
+    """List an archive's selected files, once in each process for as long as it is unchanged."""
+    return _list_archive(archive._replace(file=exact_info(archive.file.path)))
+
+
+@functools.cache
+def _list_archive(archive: Archive) -> Listing:
     listing = Listing(archive.file.path)
     SourceScanner(listing, archive.selection, _scratch).add_archive(archive.file.path, archive.kind)
     return listing
 
 
 @functools.cache
-def _seekable_copy(member: Member, stamp: str) -> str:
-    """Return the path of this process's copy of a member. A new `stamp` makes a new copy."""
+def _seekable_copy(member: Member, archive: storage.FileInfo) -> str:
+    """Return the path of this process's copy of a member. A changed `archive` makes a new copy."""
     return copy_member(member, _scratch()).path

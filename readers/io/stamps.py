@@ -12,6 +12,12 @@ from readers.io import storage
 _SECOND = 10**9
 
 
+def exact_info(path: str) -> storage.FileInfo:
+    """Describe a file for use as the key of a cache, which must not outlive the file's bytes."""
+    file = storage.info(path)
+    return file if storage.is_remote(path) else file._replace(stamp=str(stamp_of(file)))
+
+
 def stamp_of(file: storage.FileInfo) -> int:
     """Compute a positive 63-bit number that stays the same only while the file does.
 

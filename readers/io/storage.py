@@ -11,7 +11,7 @@ import glob
 from collections.abc import Callable
 from typing import BinaryIO, Concatenate, ParamSpec, TypeVar
 
-from readers.errors import DataprepError
+from readers.errors import SourceMissingError
 from readers.io import access
 from readers.io.access import Access as Access
 from readers.io.stores import store_for
@@ -74,9 +74,9 @@ def expand(pattern: str) -> list[str]:
     if _store(pattern).kind(pattern) in ("file", "directory"):
         return [pattern]
     if not glob.has_magic(pattern):
-        raise DataprepError(f"{pattern}: no such file or folder. Check the path.")
+        raise SourceMissingError(f"{pattern}: no such file or folder. Check the path.")
     if not (found := _store(pattern).glob(pattern)):
-        raise DataprepError(f"{pattern}: nothing matches. Check the pattern.")
+        raise SourceMissingError(f"{pattern}: nothing matches. Check the pattern.")
     return sorted(found, key=natural_key)
 
 

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from readers.errors import DataprepError
+from readers.errors import DataprepError, SourceMissingError
 from readers.inventory import kinds
 from readers.inventory.listing import path_of
 from readers.inventory.scanning import FileSelection
@@ -66,7 +66,9 @@ def list_files(
         files += kept
     chosen = folders.choose([file.path for file in files])
     if not (files := [file for file in files if file.path in chosen]):
-        raise DataprepError(f"{', '.join(sources)}: there is no data file here. Check the path.")
+        raise SourceMissingError(
+            f"{', '.join(sources)}: there is no data file here. Check the path."
+        )
     for path, count in collections.Counter(file.path for file in files).items():
         if count > 1:
             raise DataprepError(f"{path} is named twice, which would repeat its records.")

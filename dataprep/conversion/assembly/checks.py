@@ -38,7 +38,8 @@ def check_fruitful(converted: Converted, decision: Decision, runner: TaskRunner)
     if converted.rejected:
         first = converted.rejected[0]["error"]
         raise DataprepError(f"Every input was rejected or dropped. The first: {first}")
-    if (inputs or options.update) and not options.append and staging.holds_records():
+    may_empty = options.append or (options.allow_shrink and not inputs)
+    if (inputs or options.update) and not may_empty and staging.holds_records():
         cause = (
             f"The hook gave no record for {counted(inputs, 'input')}: does it return one?"
             if inputs
@@ -57,6 +58,8 @@ def check_records(converted: Converted, decision: Decision, runner: TaskRunner) 
     tally.add(converted)
     class_names = tally.class_names if job.hook else decision.listed.class_names
     class_names = class_names or list(job.options.classes or ()) or None
+    if job.options.update and runner.staging.existing:
+        _check_class_numbers(runner.staging.existing.class_names or [], class_names or [], output)
     _check_features(tally.schema or {}, job)
     schema = None if tally.opaque else tally.schema
     if schema is not None and job.options.classes:
@@ -72,6 +75,16 @@ def check_records(converted: Converted, decision: Decision, runner: TaskRunner) 
     if base and (shards or splits):
         appending.check_splits(output, base, splits)
     return RecordTypes(schema, class_names)
+
+
+def _check_class_numbers(old: list[str], new: list[str], output: str) -> None:
+    """Refuse an update whose hook, table or `--classes` gives a number another meaning."""
+    for number, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was != now:
+            raise FutileError(
+                f"Class {number} is {was!r} in {output}, and would become {now!r}, under the "
+                "models trained on it. Put new classes last, or give --overwrite to renumber them."
+            )
 
 
 def _check_features(schema: Schema, job: Job) -> None:

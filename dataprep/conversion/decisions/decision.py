@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from readers.wording import counted
 if TYPE_CHECKING:
     import numpy as np
 
-    from dataprep.history.matching import Amended
+    from dataprep.history.matching import Amended, Match
 
 _log = logging.getLogger("dataprep")
 
@@ -37,6 +37,25 @@ class Kept:
     removals: dict[str, np.ndarray]
     used: dict[str, str]
     classes: list[str] | None
+
+
+@dataclass(frozen=True)
+class Before:
+    """The dataset before an update, against which the update's losses are measured.
+
+    Attributes:
+        records: Its records, with those that `--dedup` removed.
+        inputs: Its inputs, without the rejected ones.
+        compare: Pairs the source with it. It is None if the hook is another one, or is unknown.
+        has_vanished: True if some of its inputs are known to be gone.
+        retries: The number of its rejected inputs, if trying those again is all that is to do.
+    """
+
+    records: int
+    inputs: int
+    compare: Callable[[], Match] | None = None
+    has_vanished: bool = False
+    retries: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,6 +101,7 @@ class Decision(SourceChanges):
         wanted: The inputs to convert.
         reasons: Why an update converts everything.
         kept: For an update, what stays of the dataset.
+        before: For an update, the dataset as it is.
         amended: For an append, the conversions whose inputs grew, by their numbers.
     """
 
@@ -90,6 +110,7 @@ class Decision(SourceChanges):
     wanted: Masks = None
     reasons: list[str] = field(default_factory=list)
     kept: Kept | None = None
+    before: Before | None = None
     amended: dict[int, Amended] = field(default_factory=dict)
 
     @property

@@ -1,4 +1,4 @@
-"""Tells, once an append has run its tasks, whether it only repeats what the dataset has.
+"""Tells, once a job has run its tasks, whether it only repeats what the dataset has.
 
 The records themselves are compared where the inputs can't tell: for a DataFrame, and for a
 conversion that kept no ledger.
@@ -34,7 +34,9 @@ class Repeat(NamedTuple):
 def find_repeat(
     converted: Converted, request: Request, source: Source, decision: Decision, runner: TaskRunner
 ) -> Repeat:
-    """Compare what an append converted with its dataset. No other job is a repeat."""
+    """Compare what an append converted with its dataset, or see that all retries failed again."""
+    if decision.before and 0 < decision.before.retries == len(converted.rejected):
+        return Repeat(True)
     if (base := runner.staging.base) is None:
         return Repeat(False)
     output, parts = request.output, [(p.shard, 0, p.shard.records) for p in converted.parts]

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dataprep.conversion.decisions.decision import Decision, Kept, UpToDate, find_same_stamps
+from dataprep.conversion.decisions.decision import (
+    Before,
+    Decision,
+    Kept,
+    UpToDate,
+    find_same_stamps,
+)
 from dataprep.conversion.request import Request
-from dataprep.conversion.sources.base import Source, Workspace
+from dataprep.conversion.sources.base import ListedSource, Source, Workspace
 from dataprep.conversion.stages import stages_for
 from dataprep.history.ledger import Ledger
 from dataprep.history.recipe import differences
@@ -32,8 +39,13 @@ def decide_update(
     ledgers, reasons = _read_reusable_ledgers(request, source, manifest, workspace.engine)
     # Models were trained on these numbers, so even a class that is gone keeps its own.
     known = max((one.classes or [] for one in ledgers), key=len, default=manifest.class_names or [])
+
+    def redo_all(listed: ListedSource, reasons: list[str], match: Match | None = None) -> Decision:
+        before = _measure(request, manifest, ledgers, listed, match)
+        return Decision(listed, "overwrite", reasons=reasons, before=before)
+
     if reasons:
-        return Decision(source.list_inputs(workspace, known), "overwrite", reasons=reasons)
+        return redo_all(source.list_inputs(workspace, known), reasons)
     mentions = Counter(name for ledger in ledgers for name in ledger.units)
     same = {
         unit: entry
@@ -54,21 +66,52 @@ def decide_update(
 
     listed = source.list_inputs(workspace, known, choose_unread)
     if not _numbers_hold(ledgers, listed.class_names):
-        return Decision(listed, "overwrite", reasons=["the source has other classes now"])
+        return redo_all(listed, ["the source has other classes now"])
     match = listed.find_changed(ledgers)
     kept, unread = _keep(manifest, ledgers, match), {unit: same[unit] for unit in listed.unread}
     changes = {**match.changes, "unchanged": sum(page.present for page in kept.pages)}
+    changes["changed"] = match.changes["changed"] + match.redone
     is_changed = (
-        any(match.changes.values()) or len(ledgers) > 1 or kept.classes != listed.class_names
+        any(match.changes.values())
+        or match.redone
+        or len(ledgers) > 1
+        or kept.classes != listed.class_names
     )
     if is_changed and hindrance:
-        return Decision(listed, "overwrite", reasons=[f"the inputs changed, and {hindrance}"])
+        return redo_all(listed, [f"the inputs changed, and {hindrance}"], match)
     stamps = {(unit_name(name), unit.stamp) for name, unit in source.units.items()}
     has_stamps = stamps >= {(name, entry.stamp) for name, entry in ledgers[0].units.items()}
     if is_same_source and has_stamps and not is_changed:
         return UpToDate(listed, changes=changes, unread=unread)
     action = "update" if is_changed else "nothing"
-    return Decision(listed, action, match.wanted, kept=kept, changes=changes, unread=unread)
+    before = _measure(request, manifest, ledgers, listed, match)
+    return Decision(
+        listed, action, match.wanted, kept=kept, before=before, changes=changes, unread=unread
+    )
+
+
+def _measure(
+    request: Request,
+    manifest: Manifest,
+    ledgers: list[Ledger],
+    listed: ListedSource,
+    match: Match | None,
+) -> Before:
+    entries, pages = manifest.conversions, [page for one in ledgers for page in one.pages]
+    records = manifest.records + sum(entry.get("duplicates", 0) for entry in entries)
+    if not ledgers:
+        return Before(records, sum(entry["converted"] + entry["dropped"] for entry in entries))
+    before = Before(records, sum(page.present for page in pages))
+    if match is not None:
+        rejected = sum(page.rejected for page in pages)
+        is_retry = (
+            len(ledgers) == 1 and match.changes.total() == match.changes["retried"] == rejected
+        )
+        vanished = bool(match.changes["removed"])
+        return Before(records, before.inputs, lambda: match, vanished, rejected * is_retry)
+    if all(request.recipe.has_hook_of(ledger.recipe) for ledger in ledgers):
+        return replace(before, compare=lambda: listed.find_changed(ledgers))
+    return before
 
 
 def _read_reusable_ledgers(

@@ -118,6 +118,10 @@ class ListedSource(ABC):
         """Return the hashed bytes of a listed unit, if it is a table's file. Call this last."""
         return None
 
+    def find_zeroed(self) -> str | None:
+        """Return a listed archive whose end is still all zeros, if there is one."""
+        return None
+
     def table_schema(self) -> pa.Schema | None:
         """Return the columns that the source declares, if it is a table."""
         return None

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from dataprep.conversion import planning
 from dataprep.conversion.job import Converted, ConvertTask
 from dataprep.conversion.runner import TaskRunner
-from dataprep.conversion.sources import places
+from dataprep.conversion.sources import places, unfinished
 from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
 from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import ReaderSource
@@ -32,6 +32,7 @@ from readers.files.base import FileReader
 from readers.files.catalog import Catalog, FileUse
 from readers.files.classes import KnownClasses
 from readers.files.pairing import Grouper
+from readers.inventory import kinds
 from readers.inventory.listing import Listing, ListingFullError, Member, Members
 from readers.inventory.samples import Item, split_name
 from readers.io import access, owned, storage
@@ -57,6 +58,15 @@ class FileSource(ReaderSource[FileReader]):
         if self.request.options.split_key:
             raise UsageError("Files are split by their names, so leave --split-key out.")
         places.check_output_is_apart(self.request.output, self.reader.folders, may_be_one=False)
+
+    def check_finished(self) -> None:
+        unfinished.check_no_writer(self.request.source_names)
+        files = [file for _, file in self.reader.named_files()]
+        # Among loose files an empty one is an input, unless a table's files are all empty.
+        if any(unit.archive for unit in self.units.values()) or not any(f.size for f in files):
+            packed = (*kinds.ARCHIVES, *kinds.TABLES)
+            empty = (file.path for file in files if not file.size)
+            unfinished.check_not_empty(p for p in empty if kinds.kind_of_name(p) in packed)
 
     def make_scope(self, reader_options: Mapping[str, Any]) -> str:
         joined = [Unit.of_file(file).stamp for file in self.reader.annotation_files()]
@@ -96,8 +106,9 @@ class ListedFiles(PlannedSource):
         self._folders, self._fingerprint = set(reader.folders), reader.fingerprint()
         self._inputs = "samples" if reader.group_by_key else "files"
         self._samples: dict[str, int] = {}
+        self._is_batched = hook is not None and hook.form(self._inputs, options) == "batch"
 
-        has_labels = hook is None or hook.form(self._inputs, options) == "batch"
+        has_labels = hook is None or self._is_batched
         is_joined = reader.has_annotations or options.split_folders
         needs_catalog = is_joined or has_labels or reader.needs_catalog
         # An append knows the old units' classes already.
@@ -235,17 +246,22 @@ class ListedFiles(PlannedSource):
 
     def _cut(self, wanted: Masks, granule: int) -> Iterator[TaskFiles]:
         starts: deque[tuple[int, str]] = deque()  # The number of each unit's first file.
+        options, lengths = self.request.options, deque[int]()
 
         def files() -> Iterator[Item]:
             count = 0
             for unit, items in self.items():
                 starts.append((count, unit))
-                for item in items if wanted is None else itertools.compress(items, wanted[unit]):
+                chosen = items if wanted is None else itertools.compress(items, wanted[unit])
+                if self._is_batched:
+                    chosen = planning.note_batches(chosen, options, lengths)
+                for item in chosen:
                     count += 1
                     yield item
 
-        end = 0
-        for task in planning.cut_files(files(), self.request.options, granule):
+        end, cuts = 0, planning.cut_files(files(), options, granule)
+        tasks = planning.end_with_batches(cuts, lengths) if self._is_batched else None
+        for task, batches in tasks or zip(cuts, itertools.repeat([])):
             at, end, shares = end, end + len(task), []
             while at < end:
                 while len(starts) > 1 and starts[1][0] <= at:
@@ -255,8 +271,17 @@ class ListedFiles(PlannedSource):
                 at = stop
             # `Members` pickle several times as fast as a plain list.
             are_members = isinstance(task[0], Member)
-            yield TaskFiles(Members(cast("list[Member]", task)) if are_members else task, shares)
+            items = Members(cast("list[Member]", task)) if are_members else task
+            yield TaskFiles(items, shares, batches)
         self._listed(None)
+
+    def batch_lengths(self) -> list[int]:
+        tasks = self._cut(None, 1) if self._is_batched else ()
+        return [length for files in tasks for length in files.batches]
+
+    def find_zeroed(self) -> str | None:
+        archives = (pair for pair in self._listings.items() if self.units[pair[0]].archive)
+        return next((path for path, one in archives if unfinished.is_zeroed_tar(path, one)), None)
 
     def digests(self, chosen: Mapping[str, np.ndarray]) -> array[int]:
         return array("Q", self._read_each(file_digests, chosen))

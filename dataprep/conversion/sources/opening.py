@@ -12,9 +12,12 @@ from dataprep.conversion.sources.base import Source
 from dataprep.conversion.sources.files import FileSource
 from dataprep.conversion.sources.ranges import DatasetSource, RangeSource, TableFiles, TableSource
 from dataprep.conversion.sources.reading import ReaderSource
+from dataprep.conversion.sources.unfinished import check_no_writer
 from readers import registry
+from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.versions import without_version
+from readers.errors import SourceMissingError
 from readers.files.base import FileReader
 from readers.io import storage
 from readers.io.sources import expand_braces, source_list
@@ -33,7 +36,21 @@ def open_source(
     """Open and fingerprint a path, glob or URL, a list of those, or a reader."""
     takes_files = request.hook and request.hook.takes_files(request.options)
     opener = registry.open_for_file_hook if takes_files else registry.open_reader
-    reader = opener(given, **reader_options)
+    try:
+        reader = opener(given, **reader_options)
+        source = _as_source(reader, given, reader_options, request)
+    except SourceMissingError:
+        if request.options.update:  # Its files may only be out of sight, with their writer.
+            check_no_writer(request.source_names)
+        raise
+    if request.options.update:
+        source.check_finished()
+    return source
+
+
+def _as_source(
+    reader: Reader, given: registry.Source, reader_options: Mapping[str, Any], request: Request
+) -> ReaderSource:
     is_callers = hasattr(given, "read_records")
     if request.options.limit and reader is not given:  # The caller's may be read again.
         reader.expect_at_most(request.options.limit)

@@ -43,14 +43,19 @@ def check_output_is_apart(output: str, folders: Iterable[str], *, may_be_one: bo
 def _reached_from(folder: str) -> Iterator[str]:
     """Yield the folder and the targets of its links to folders. The reader has refused loops."""
     yield _real(folder)
-    waiting = [] if storage.is_remote(folder) else [folder]
+    if not storage.is_remote(folder):
+        yield from (_real(entry.path) for entry in subfolders(folder) if entry.is_symlink())
+
+
+def subfolders(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Yield all the folders below a local one, empty ones too. Links are followed."""
+    waiting = [folder]
     while waiting:
         with os.scandir(waiting.pop()) as entries:
             for entry in entries:
                 if entry.is_dir():
                     waiting.append(entry.path)
-                    if entry.is_symlink():
-                        yield _real(entry.path)
+                    yield entry
 
 
 def check_distinct(units: Iterable[str]) -> None:

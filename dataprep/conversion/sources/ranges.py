@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 from dataprep.conversion import planning
 from dataprep.conversion.job import Converted, ConvertTask
 from dataprep.conversion.runner import TaskRunner
-from dataprep.conversion.sources import places
+from dataprep.conversion.sources import places, unfinished
 from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
 from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import R, ReaderSource
@@ -122,6 +122,10 @@ class TableSource(RangeSource["FileTableReader"]):
     def check_places(self) -> None:
         self.check_folders(may_be_output=False)
 
+    def check_finished(self) -> None:
+        unfinished.check_no_writer(self.request.source_names)
+        unfinished.check_not_empty(file.path for file in self.reader.input_files() if not file.size)
+
     def origin(self) -> dict[str, object]:
         return self.reader.origin()
 
@@ -183,6 +187,10 @@ class DatasetSource(RangeSource[DatasetReader]):
     @staticmethod
     def name_reader(reader: DatasetReader) -> list[str]:
         return list(reader.manifests or reader.checksums())
+
+    def check_finished(self) -> None:
+        if not self.reader.manifests:
+            unfinished.check_no_writer(self.request.source_names)
 
     def check_places(self) -> None:
         self.check_folders(may_be_output=True)
@@ -266,6 +274,8 @@ class ListedRanges(PlannedSource):
         self._digests: dict[Task, str] = {}
         self._hashed: dict[str, HashedFile] | None = None
         self.is_in_files = source.is_in_files
+        hook, inputs = self.request.hook, "records" if metadata.arrow_schema is None else "rows"
+        self.is_batched = bool(hook and hook.form(inputs, self.request.options) == "batch")
         self.unread = choose_unread(self.context, self.class_names) if choose_unread else ()
         if self.unread:
             reader.expect_only(self.units.keys() - self.unread)

@@ -48,6 +48,9 @@ class ReaderSource(Generic[R]):
     def check_places(self) -> None:
         """Refuse an output that would be read back in."""
 
+    def check_finished(self) -> None:
+        """Refuse a source that is still being written. Only an update asks."""
+
     def make_scope(self, reader_options: Mapping[str, Any]) -> str:
         return self.request.scope
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dataprep.conversion.job import TaskResult
-from dataprep.conversion.planning import FILES_PER_BATCH
 from dataprep.conversion.tasks.conversion import Conversion
 from dataprep.conversion.tasks.inputs import File, FileBatch
 from dataprep.conversion.tasks.splitting import ABSENT
@@ -26,8 +25,6 @@ from readers.files.classes import clean_name
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
 
-_BYTES_PER_BATCH = 64 << 20
-
 
 class UnitShare(NamedTuple):
     """So many neighbouring files of a task come from one unit. `archive` is the `Unit`'s."""
@@ -38,10 +35,14 @@ class UnitShare(NamedTuple):
 
 
 class TaskFiles(NamedTuple):
-    """The content of a task: the places of its files or samples, and the units that they are in."""
+    """The content of a task: the places of its files or samples, and the units that they are in.
+
+    For a batch hook, `batches` has the number of files in each call.
+    """
 
     items: Sequence[Item]
     shares: Sequence[UnitShare] = ()
+    batches: Sequence[int] = ()
 
     def runs(self) -> list[InputRun]:
         return [InputRun(share.unit, share.inputs) for share in self.shares]
@@ -69,14 +70,15 @@ class FileFeed:
 
     def convert(self, conversion: Conversion, content: TaskFiles) -> TaskResult:
         with contextlib.closing(Loader()) as loader:
-            _FileTask(self, conversion, content.items, loader).run()
+            _FileTask(self, conversion, content.items, content.batches, loader).run()
         return conversion.finish(list(self.labels) or None)
 
     def identify(self, content: TaskFiles, log: InputLog) -> InputIdentities:
         items = content.items
         digests = array("Q", map(log.digests.get, range(len(items)), itertools.repeat(0)))
         names = [item.name for item in items]
-        return InputIdentities(content.runs(), names, digests, content.stamps(), contexts_of(items))
+        stamps, contexts = content.stamps(), contexts_of(items)
+        return InputIdentities(content.runs(), names, digests, stamps, contexts, content.batches)
 
     def find_change(self, content: TaskFiles, page: Page) -> str | None:
         if page.runs != content.runs():
@@ -92,7 +94,7 @@ class FileFeed:
         return None
 
     def select(self, content: TaskFiles, numbers: list[int]) -> TaskFiles:
-        return TaskFiles([content.items[number] for number in numbers])
+        return TaskFiles([content.items[number] for number in numbers], (), [1] * len(numbers))
 
 
 class _FileTask(NamedTuple):
@@ -101,6 +103,7 @@ class _FileTask(NamedTuple):
     feed: FileFeed
     conversion: Conversion
     items: Sequence[Item]
+    batches: Sequence[int]
     loader: Loader
 
     def run(self) -> None:
@@ -156,20 +159,17 @@ class _FileTask(NamedTuple):
         return {name: label for label, name in enumerate(names)}
 
     def _batches(self) -> Iterator[FileBatch]:
-        labels, size = self._batch_labels(), self.conversion.job.options.batch_size
+        labels, ends = self._batch_labels(), set(itertools.accumulate(self.batches))
         waiting: dict[str | None, FileBatch] = {}
-        count = total_bytes = 0
         for number, item in enumerate(self.items):
             if (file := self._load(number, item)) is not None:
                 split = None if file.split is ABSENT else file.split
                 batch = waiting.setdefault(split, FileBatch([], [], split))
                 batch.files.append(file)
                 batch.rows.append(self._row(file, labels))
-            count, total_bytes = count + 1, total_bytes + item.size
-            is_large = size is None and total_bytes >= _BYTES_PER_BATCH
-            if is_large or count == (size or FILES_PER_BATCH) or number == len(self.items) - 1:
+            if number + 1 in ends:
                 yield from waiting.values()
-                waiting, count, total_bytes = {}, 0, 0
+                waiting = {}
 
     def _streams(self, annotated: bool) -> list[Stream]:
         items = self.items

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from dataprep.conversion.job import Content, ConvertTask, Job, TaskResult
@@ -32,6 +32,7 @@ class InputIdentities(NamedTuple):
     digests: array[int]
     stamps: array[int]
     contexts: array[int]
+    batches: Sequence[int] = ()
 
 
 class InputFeed(Protocol[Content]):
@@ -103,6 +104,7 @@ def _make_page(inputs: InputIdentities, log: InputLog, result: TaskResult) -> Pa
         {split or "": first for split, first in log.first.items()},
         {split or "": hashes for split, hashes in log.hashes.items()},
         {split or "": groups for split, groups in log.groups.items()},
+        list(inputs.batches),
     )
     return Page(
         runs=inputs.runs,

@@ -16,6 +16,7 @@ from readers.errors import DataprepError, UnreadableFileError, corrupt
 from readers.inventory.listing import Admit, Listing, Member, Packing, Place, encode_name
 from readers.io import storage
 from readers.io.compressed import check_inflation, new_inflater
+from readers.io.stamps import exact_info
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error)
 _ZIP_ZSTD = 93
@@ -47,7 +48,7 @@ def list_zip(path: str, source: str, listing: Listing, admit: Admit, encoding: s
     `encoding` applies to the names that the zip doesn't mark as UTF-8.
     """
     listing.enter(Place(path, Packing.ZIPPED))
-    entries = _read_directory(file := storage.info(path), source, encoding)
+    entries = _read_directory(file := exact_info(path), source, encoding)
     check_inflation(source, file.size, sum(entry.file_size for entry in entries))
     for number, entry in enumerate(entries):
         if entry.flag_bits & 1:

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import struct
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -192,3 +193,59 @@ def test_a_stored_ledger_opens_and_a_newer_one_is_refused(out):
     (out / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(DataprepError, match="from a newer dataprep"):
         trace(open_reader(out), 0)
+
+
+def prepare_batch(batch):
+    """Make records that depend on their neighbours, as padding does."""
+    texts = [str(text) for text in batch["data"].to_pylist()]
+    return {"text": texts, "batch": [" ".join(texts)] * len(texts)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "redone"),
+    [({"f1_4": "edited"}, 1), ({"f1_2": "edited"}, 2), ({"g": "new"}, 2), ({"f1_2": None}, 2)],
+    ids=["last", "middle", "added", "removed"],
+)
+def test_whole_batches_of_files_are_redone(tmp_path, tars, out, changes, redone):
+    job = {"hook": prepare_batch, "batch_size": 2}
+    dataprep.convert(tars.folder, out, update=True, **job)
+    tars(1, **changes)
+    assert dataprep.convert(tars.folder, out, update=True, **job).records == redone
+    dataprep.convert(tars.folder, tmp_path / "fresh", **job)
+    assert sorted(records_of(out)) == sorted(records_of(tmp_path / "fresh"))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_whole_batches_of_rows_are_redone(tmp_path, out, parquet, size):
+    job = {"hook": prepare_batch, "batch_size": size}
+    for last in (["c", "d", "e"], ["c", "d", "e", "f"]):
+        parquet({"data": ["a", "b"]}, "t/1.parquet")
+        parquet({"data": last}, "t/2.parquet")
+        result = dataprep.convert(tmp_path / "t", out, update=True, **job)
+    dataprep.convert(tmp_path / "t", tmp_path / "fresh", **job)
+    assert result.records == 4 and sorted(records_of(out)) == sorted(records_of(tmp_path / "fresh"))
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "feature", "expected"),
+    [
+        ({"c/1": "meow", "d/2": "woof"}, {"d/2": "woof", "c/3": "purr"}, "data", ["purr", "woof"]),
+        (
+            {"1.csv": "x\n1\n", "2.csv": "x\n2\n"},
+            {"2.csv": "x\n2\n", "3.csv": "x\n3\n"},
+            "x",
+            [2, 3],
+        ),
+    ],
+    ids=["files", "table"],
+)
+def test_a_zip_with_the_same_size_and_time_is_listed_again(
+    tmp_path, out, values, first, then, feature, expected
+):
+    for members in (first, then):
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            for name, text in members.items():
+                archive.writestr(zipfile.ZipInfo(name), text)
+        os.utime(tmp_path / "a.zip", (1e9, 1e9))
+        dataprep.convert(tmp_path / "a.zip", out, update=True)
+    assert values(feature) == expected

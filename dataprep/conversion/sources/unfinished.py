@@ -1,0 +1,72 @@
+"""Finds the signs that a source is still being written, which an update must not take for loss."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+from collections.abc import Iterable, Iterator
+
+from dataprep.conversion.sources.places import subfolders
+from readers.errors import DataprepError, SourceUnfinishedError
+from readers.inventory.listing import Listing
+from readers.io import storage
+
+# Where Spark and Hadoop keep a job's files until it commits.
+_TEMPORARY = "_temporary"
+# A tar ends with two empty blocks, and is then filled up to a whole record of twenty.
+_MOST_TAR_PADDING = 23 * 512
+
+
+def check_no_writer(sources: Iterable[str]) -> None:
+    """Refuse paths and patterns among whose folders a job is writing."""
+    for source in sources:
+        if folder := next(_temporary_folders(source), None):
+            raise SourceUnfinishedError(
+                f"{folder} shows that a job is writing the source. Update once it has finished. "
+                "If that job has died, write its data again, or delete that folder."
+            )
+
+
+def _temporary_folders(source: str) -> Iterator[str]:
+    pattern = source
+    while glob.has_magic(pattern):  # A pattern for files matches nothing in an emptied folder.
+        pattern = storage.parent(pattern)
+        yield from _matches(storage.join(pattern, _TEMPORARY))
+    for folder in filter(storage.is_folder, _matches(source)):
+        if not storage.is_remote(folder):
+            yield from (entry.path for entry in subfolders(folder) if entry.name == _TEMPORARY)
+            continue
+        for file in storage.walk(folder):
+            above, mark, _ = file.path[len(folder) :].partition(f"/{_TEMPORARY}/")
+            if mark:
+                yield f"{folder}{above}/{_TEMPORARY}"
+
+
+def _matches(pattern: str) -> list[str]:
+    with contextlib.suppress(DataprepError):
+        return storage.expand(pattern)
+    return []
+
+
+def check_not_empty(paths: Iterable[str]) -> None:
+    """Refuse these empty tables or archives, unless a job has marked their folder as finished."""
+    for path in paths:
+        if not storage.is_file(storage.join(storage.parent(path), "_SUCCESS")):
+            raise SourceUnfinishedError(
+                f"{path} is empty, as a file is that is about to be written. Update once it is "
+                "whole. If it is meant to hold nothing, delete it."
+            )
+
+
+def is_zeroed_tar(path: str, listing: Listing) -> bool:
+    """Return True for a plain tar with more zeros after its last file than any padding has.
+
+    Some tools give a copy its full size first, and a reader takes the zeros for the tar's end.
+    """
+    end = 0
+    for member in listing.members():
+        if member.packing or member.path != path:
+            return False
+        end = max(end, member.offset + member.size)
+    start = storage.info(path).size - _MOST_TAR_PADDING
+    return start > end and not any(storage.read_range(path, start, _MOST_TAR_PADDING))
