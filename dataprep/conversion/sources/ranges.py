@@ -20,7 +20,7 @@ from dataprep.conversion.tasks.rows import RangeFeed
 from dataprep.history import contents
 from dataprep.history.contents import FileContent, HashedFile
 from dataprep.history.ledger import Ledger, UnitEntry
-from dataprep.history.units import unit_name
+from dataprep.history.units import public_name, unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES, Engine
 from readers.base import Reader, Task, digest
@@ -29,7 +29,7 @@ from readers.datasets.folder_keys import folder_keys
 from readers.datasets.manifest import has_manifest, read_manifest
 from readers.datasets.origin import origins
 from readers.datasets.versions import without_version
-from readers.errors import UsageError
+from readers.errors import ChangedError, UsageError
 from readers.files import split_folders
 from readers.io import access, storage
 from readers.io.sources import expand_sources
@@ -79,6 +79,9 @@ class RangeSource(ReaderSource[R]):
     def unit_facts(self) -> list[Mapping[str, object]]:
         """Return whatever else decides a unit's records, each as a mapping from the units."""
         return []
+
+    def check_units_lasted(self, earlier: Iterable[str]) -> None:
+        """Refuse an append whose new units may hold the records of `earlier` ones."""
 
     def hash_files(
         self, engine: Engine, units: Collection[str], earlier: Iterable[FileContent]
@@ -215,6 +218,18 @@ class DatasetSource(RangeSource[DatasetReader]):
         splits = self._own_splits() or super().make_feed(engine, known_classes).shard_splits
         return RangeFeed(reader, splits, [edit for edit in edits if callable(edit)])
 
+    def check_units_lasted(self, earlier: Iterable[str]) -> None:
+        names = set(earlier)
+        for root, manifest in self.reader.manifests.items():
+            gone = names - {unit_name(storage.join(root, one.path)) for one in manifest.shards}
+            was_had = any(name.startswith(f"{public_name(root)}/") for name in gone)
+            if was_had and manifest.commit.action in ("update", "append"):
+                raise ChangedError(
+                    f"{root} has moved records into other shards since it was appended to "
+                    f"{self.request.output}, so they would be repeated. Give --update, with all "
+                    "the dataset's sources."
+                )
+
     def _own_splits(self) -> dict[str, str]:
         reader, options = self.reader, self.request.options
         if not reader.splits:
@@ -348,7 +363,10 @@ class ListedRanges(PlannedSource):
         from dataprep.history.known_units import new_rows
 
         earlier = (one.content for ledger in ledgers for one in ledger.units.values())
-        return new_rows(self, ledgers, self._hash_files(filter(None, earlier)), unread)
+        match = new_rows(self, ledgers, self._hash_files(filter(None, earlier)), unread)
+        if match.inputs:
+            self._source.check_units_lasted(name for ledger in ledgers for name in ledger.units)
+        return match
 
     def find_changed(self, ledgers: list[Ledger]) -> Match:
         from dataprep.history.row_matching import changed_rows

@@ -140,7 +140,7 @@ def prepare_batch(batch):
 
 @pytest.mark.parametrize("hook", [None, prepare_batch])
 def test_a_sample_that_gained_files_replaces_its_record(out, folder, append, hook):
-    job = {"group_by_key": True, "hook": hook}
+    job = {"group_by_key": True, "hook": hook, "reader_options": {"allow_missing": True}}
     first = {"a.jpg": "a", "a.x": "1", "a.y": "2", "b.jpg": "b"}
     append(folder(first), **job)
     append(folder({"b.x": "3", "b.y": "4"}), **job)
@@ -163,6 +163,16 @@ def test_an_updated_dataset_is_appended_once(tmp_path, folder, values, append):
         dataprep.convert(folder(files), tmp_path / "mid", update=True)
         append(tmp_path / "mid")
     assert values("data") == ["a", "c", "d"]
+
+
+def test_a_dataset_whose_shards_were_rewritten_is_refused(tmp_path, folder, values, append):
+    source = folder({"cat/1": "a", "cat/2": "b", "dog/1": "c"})
+    dataprep.convert(source, mid := tmp_path / "mid", update=True)
+    append(mid)
+    dataprep.convert(folder({"cat/2": "edited"}), mid, update=True)
+    with pytest.raises(DataprepError, match="would be repeated"):
+        append(mid)
+    assert values("data") == ["a", "b", "c"]
 
 
 def test_a_plugins_shard_is_known_by_all_its_rows(out, append):

@@ -101,7 +101,7 @@ def test_a_tar_whose_copy_was_given_its_size_first(tmp_path, update, refusal):
     tar = write_tar(tmp_path / "a.tar", [(f"x/{n}.jpg", b"x" * 6000) for n in range(20)])
     update(tar)
     size = tar.stat().st_size
-    os.truncate(tar, 100_000)
+    os.truncate(tar, 103_000)
     os.truncate(tar, size)
     assert refusal(tar, "long run of zeros") == "source_unfinished"
 
