@@ -43,6 +43,8 @@ _factories: dict[str, str | ReaderFactory] = {
     "zip": "readers.files.archive:ZipReader",
     "folder": "readers.files.folder:FolderReader",
     **TABLE_READERS,
+    "delta": "readers.tables.lakehouse.delta:DeltaReader",
+    "iceberg": "readers.tables.lakehouse.iceberg:IcebergReader",
     "odps": "readers.odps:OdpsReader",
 }
 
@@ -194,6 +196,7 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
     from readers.datasets.versions import parse_version
     from readers.detect import SourceUse, detect_reader
     from readers.inventory.scanning import FileSelection
+    from readers.inventory.table_logs import reader_of_table
 
     if any(parse_version(storage.normalize(uri)) for uri in uris):
         return "dataset"
@@ -207,6 +210,8 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
     elif wanted is SourceUse.ANYTHING and not options.keys().isdisjoint(_CSV_OPTIONS):
         wanted = SourceUse.COLUMNS
     paths = expand_sources(uris)
+    if table := reader_of_table(paths[0]):
+        return table
     name = detect_reader(paths, wanted, selection)
     if name != "folder":
         named = set(paths)

@@ -25,6 +25,7 @@ from readers.io import storage
 from tests.archives import sorted_files, write_tar
 from tests.odps.projects import server  # noqa: F401
 from tests.readers.io.stores import servers
+from tests.readers.tables.lakehouse.tables import IcebergTable, days
 from tests.stored import examples_of, read_all
 from tests.test_docs import ROOT, blocks, named_files, run_block  # noqa: F401
 
@@ -104,6 +105,7 @@ def first_block(page, holding, languages="bash|python"):
         ("spark", [("spark-dataframes.md", "pyspark")]),
         ("train", [("training.md", "dataprep train")]),
         ("torch", [("frameworks.md", "points.csv"), ("frameworks.md", "TaskDataset")]),
+        ("delta", [("lakehouse.md", "write_deltalake"), ("lakehouse.md", "dataprep convert")]),
         ("k8s", [("kubernetes.md", "k8s render")]),
     ],
     ids=lambda value: (value or "none") if isinstance(value, str) else "",
@@ -123,6 +125,14 @@ def test_odps_runs_its_first_example(server, tmp_path):  # noqa: F811
     variables = environment(tmp_path / "env", "odps")
     run_block("bash", command.replace("odps://shop/clicks", url), tmp_path, variables)
     assert [example["item"] for example in examples_of(tmp_path / "clicks")] == [[3], [4]]
+
+
+def test_iceberg_reads_a_folder(tmp_path):
+    table = IcebergTable(tmp_path, str(tmp_path / "warehouse"))
+    table.append(days(0, 2))
+    variables = environment(tmp_path / "env", "iceberg")
+    run_block("bash", f"dataprep convert {table.path} out --columns id", tmp_path, variables)
+    assert [example["id"] for example in examples_of(tmp_path / "out")] == [[n] for n in range(8)]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from readers.errors import CorruptDataError, DataprepError
 from readers.formats.table import FORMATS
+from readers.inventory import table_logs
 from readers.inventory.sniffing import record_format
 from readers.io import storage
 from readers.io.numbering import check_numbering
@@ -40,7 +41,7 @@ class BareFolder:
     def read(cls, folder: str) -> BareFolder:
         """List a folder. Refuse it if a shard is missing or it holds several TFDS datasets."""
         found, described = cls(), []
-        for file in storage.walk(folder):
+        for file in table_logs.walk(folder):
             if storage.is_hidden(file.path[len(folder) + 1 :]):
                 found.skipped["hidden files"] += 1
             elif is_side_file(file):

@@ -11,6 +11,7 @@ from readers.datasets.bare import BareFolder, is_side_file
 from readers.datasets.manifest import Manifest, Shard, dataset_root, is_changing, unfinished
 from readers.datasets.versions import parse_version, read_version
 from readers.errors import DataprepError
+from readers.inventory import table_logs
 from readers.io import storage
 from readers.io.sources import expand_sources
 
@@ -93,9 +94,11 @@ class ShardListing:
     def _add_paths(self, paths: list[str]) -> None:
         roots = functools.cache(dataset_root)
         by_path = functools.cache(lambda root: {s.path: s for s in self._manifest(root).shards})
+        bare = []
         for path in paths:
             if storage.is_folder(path):
                 self._add_folder(path, roots(path))
+                bare += [] if roots(path) else [path]
                 continue
             root = roots(storage.parent(path))
             if root and (shard := by_path(root).get(path.removeprefix(f"{root}/"))):
@@ -108,6 +111,8 @@ class ShardListing:
                 self.bare.skipped["side files"] += 1
             else:
                 self.entries[path] = file
+                bare.append(path)
+        table_logs.check_named(bare)
 
     def _keep_split(self, split: str) -> None:
         """Drop the shards outside `split`. Refuse a source that has no such split."""

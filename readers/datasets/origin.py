@@ -35,9 +35,11 @@ def data_origin(reader: Reader) -> list[dict[str, Any]]:
 def describe_origin(origin: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Describe an origin for people, as (label, text) pairs."""
     hook = origin["hook"] or {}
+    snapshot = origin.get("snapshot", "")
     lines = {
         "made": f"{origin['time']} by dataprep {origin['version']}",
         "sources": first_few(origin["sources"], origin["source_count"]),
+        "snapshot": snapshot and f"{snapshot['id']} ({snapshot['format']})",
         "partitions": first_few(origin["partitions"]),
         "hook": hook and f"{hook['name']} ({hook['digest'][:12]})",
         "hook parameters": describe_values(hook.get("parameters", {})),

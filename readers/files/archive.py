@@ -5,7 +5,7 @@ from __future__ import annotations
 from readers.base import Unit
 from readers.errors import DataprepError
 from readers.files.base import FileReader
-from readers.inventory import kinds
+from readers.inventory import kinds, table_logs
 from readers.inventory.scanning import SourceScanner
 from readers.io import storage
 from readers.io.numbering import check_numbering
@@ -34,7 +34,7 @@ class ArchiveReader(FileReader):
     def _archives_in(self, folder: str) -> list[str]:
         """Return the archives below a folder, and count the other files as left out."""
         found, hidden = [], []
-        for file in storage.walk(folder):
+        for file in table_logs.walk(folder):
             name = file.path[len(folder) + 1 :]
             is_archive = kinds.kind_of_name(name) in kinds.ARCHIVES
             if storage.is_hidden(name) and not (is_archive and self.selection.dot_files):

@@ -15,7 +15,7 @@ from readers.errors import DataprepError
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.catalog import Catalog, FileUse
 from readers.files.classes import KnownClasses
-from readers.inventory import kinds
+from readers.inventory import kinds, table_logs
 from readers.inventory.listing import Listing, decode_name, encode_name
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
@@ -104,6 +104,7 @@ class FileReader(Reader):
             annotations, annotation_key, annotation_label, annotation_options
         )
         paths = expand_sources(uri)
+        table_logs.check_named(paths)
         self.folders = [path for path in paths if storage.is_folder(path)]
         self._left_out: Counter[str] = Counter()
         self.sources = self._find_sources(paths)

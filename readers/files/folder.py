@@ -9,6 +9,7 @@ import xxhash
 
 from readers.base import Unit
 from readers.files.base import FileReader
+from readers.inventory import table_logs
 from readers.inventory.listing import Member, Packing
 from readers.inventory.scanning import SourceScanner
 from readers.io import storage
@@ -29,7 +30,7 @@ class FolderReader(FileReader):
         self._files: dict[str, list[storage.FileInfo]] = {}
         for path in paths:
             if path in folders:
-                self._files.setdefault(path, []).extend(storage.walk(path))
+                self._files.setdefault(path, []).extend(table_logs.walk(path))
             else:
                 self._files.setdefault(storage.parent(path), []).append(storage.info(path))
         return list(self._files)

@@ -23,6 +23,7 @@ from readers.base import Paths, Task, Unit, check_count, check_range, digest
 from readers.errors import DataprepError
 from readers.inventory.scanning import FileSelection
 from readers.inventory.stored import StoredFile
+from readers.inventory.table_logs import check_named
 from readers.io import storage
 from readers.io.sources import source_list
 from readers.options import parse_flag
@@ -69,7 +70,7 @@ F = TypeVar("F", bound=TableFile)
 
 
 @dataclass
-class _TablePlan(Generic[F]):
+class TablePlan(Generic[F]):
     """The result of surveying a table. `files`, `shards` and `partitions` are keyed by path."""
 
     files: dict[str, F]
@@ -111,7 +112,7 @@ class FileTableReader(TableReader, Generic[F]):
         self._selection = FileSelection.parse(members=members, name_encoding=name_encoding)
         self._replay = Replay()
         self._listed: tuple[list[StoredFile], collections.Counter[str]] | None = None
-        self._made_plan: _TablePlan[F] | None = None
+        self._made_plan: TablePlan[F] | None = None
         self._limit: int | None = None
 
     @abstractmethod
@@ -135,6 +136,7 @@ class FileTableReader(TableReader, Generic[F]):
 
     def use_files(self, files: list[StoredFile]) -> None:
         """Make `files` the table's files, in place of those that the source's path names."""
+        check_named([file.path for file in files if not file.archive])
         self._listed = files, collections.Counter()
 
     def origin(self) -> dict[str, Any]:
@@ -164,13 +166,13 @@ class FileTableReader(TableReader, Generic[F]):
         return f"{self.title} in {counted(len(files), 'file')}"
 
     @property
-    def _plan(self) -> _TablePlan[F]:
+    def _plan(self) -> TablePlan[F]:
         if self._made_plan is None:
             self.prepare()
         assert self._made_plan
         return self._made_plan
 
-    def _make_plan(self, run: ParallelMap | None, limit: int | None) -> _TablePlan[F]:
+    def _make_plan(self, run: ParallelMap | None, limit: int | None) -> TablePlan[F]:
         infos = self.input_files()
         assert self._listed
         skipped = self._listed[1].copy()
@@ -185,7 +187,7 @@ class FileTableReader(TableReader, Generic[F]):
                 schemas[path] = pa.schema([*file.schema, *added])
         schema = _common_schema(schemas, self.columns, self._union_columns)
         shards = {path: (0, file.first_rows[-1]) for path, file in files.items()}
-        return _TablePlan(files, shards, partitions, schema, dict(+skipped))
+        return TablePlan(files, shards, partitions, schema, dict(+skipped))
 
     def source_schema(self) -> pa.Schema:
         return self._plan.schema

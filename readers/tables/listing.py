@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import json
-import re
 from collections.abc import Sequence
 
 from readers.errors import DataprepError, SourceMissingError
-from readers.inventory import kinds
+from readers.inventory import kinds, table_logs
 from readers.inventory.listing import path_of
 from readers.inventory.scanning import FileSelection
 from readers.inventory.sniffing import archive_kind
@@ -18,8 +17,6 @@ from readers.io.numbering import check_numbering
 from readers.io.sources import expand_sources
 from readers.tables.folders import PartitionFolders
 
-# These formats keep replaced files beside the live ones, and only their log tells which is which.
-_TABLE_LOGS = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 # What Hugging Face keeps beside a dataset's files.
 _SIDE_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SAVED_STATE = "state.json"
@@ -36,7 +33,9 @@ def list_files(
     sources = folders.sources
     files: list[StoredFile] = []
     skipped: collections.Counter[str] = collections.Counter()
-    for path in filter(folders.admits, expand_sources(sources)):
+    paths = list(filter(folders.admits, expand_sources(sources)))
+    table_logs.check_named(paths)
+    for path in paths:
         if storage.is_file(path):
             kept = [StoredFile(*storage.info(path))]
             # A shell's `*` brings Spark's empty _SUCCESS along as if it had been typed.
@@ -91,12 +90,8 @@ def _files_in_archive(
 def _drop_hidden(
     folder: str, files: list[StoredFile], skipped: collections.Counter[str]
 ) -> list[StoredFile]:
-    """Drop hidden files, and refuse the folder of a Delta, Hudi or Iceberg table."""
-    if any(_TABLE_LOGS.search(file.path[len(folder) :]) for file in files):
-        raise DataprepError(
-            f"{folder} is a Delta, Hudi or Iceberg table, whose folder also holds replaced "
-            "rows. Load it with Spark and pass the DataFrame to dataprep.convert."
-        )
+    """Drop hidden files, and those that a log among them leaves out."""
+    files = table_logs.live_files(folder, files, skipped)
     visible = [file for file in files if not storage.is_hidden(file.path[len(folder) :])]
     skipped["hidden files"] += len(files) - len(visible)
     return visible

@@ -32,7 +32,7 @@ _LAST_MICROSECOND_IN_NANOSECONDS = 2**63 // 1000
 
 
 @dataclass
-class _ParquetFile(TableFile):
+class SurveyedParquet(TableFile):
     """A surveyed Parquet file, in which a part is one row group or a run of tiny ones.
 
     Attributes:
@@ -46,7 +46,7 @@ class _ParquetFile(TableFile):
     int96_unit: str = "ns"
 
 
-class ParquetReader(BinaryTableReader[_ParquetFile]):
+class ParquetReader(BinaryTableReader[SurveyedParquet]):
     """Serves the rows of Parquet files as pyarrow reads them. docs/tables.md has the options."""
 
     title = "Parquet"
@@ -54,8 +54,8 @@ class ParquetReader(BinaryTableReader[_ParquetFile]):
 
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
-    ) -> list[_ParquetFile]:
-        surveyed = [file for _, file in map_on_threads(_survey_file, self.columns, files)]
+    ) -> list[SurveyedParquet]:
+        surveyed = [file for _, file in map_on_threads(survey_file, self.columns, files)]
         parts = list(_int96_parts(surveyed, limit))
         run = run or functools.partial(map_on_threads, threads=2)
         if far := parts and [
@@ -73,12 +73,19 @@ class ParquetReader(BinaryTableReader[_ParquetFile]):
                     file.schema = parquet.schema_arrow
         return surveyed
 
-    def _decode(self, file: _ParquetFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-        wanted = rows_per_batch(file.first_rows[part + 1] - file.first_rows[part], file.sizes[part])
-        safe = min(wanted, *(_safe_rows(file, group, names) for group in _row_groups(file, part)))
-        with _open(file) as parquet:
-            batches = parquet.iter_batches(safe, _row_groups(file, part), names, use_threads=False)
-            yield from batches if safe == wanted else _join_small_batches(batches, wanted)
+    def _decode(
+        self, file: SurveyedParquet, part: int, names: list[str]
+    ) -> Iterator[pa.RecordBatch]:
+        return read_part(file, part, names)
+
+
+def read_part(file: SurveyedParquet, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Yield the columns `names` of one part of a file."""
+    wanted = rows_per_batch(file.first_rows[part + 1] - file.first_rows[part], file.sizes[part])
+    safe = min(wanted, *(_safe_rows(file, group, names) for group in _row_groups(file, part)))
+    with _open(file) as parquet:
+        batches = parquet.iter_batches(safe, _row_groups(file, part), names, use_threads=False)
+        yield from batches if safe == wanted else _join_small_batches(batches, wanted)
 
 
 @functools.lru_cache(maxsize=4)
@@ -88,7 +95,7 @@ def _footer(file: StoredFile) -> pq.FileMetaData:
 
 
 @contextlib.contextmanager
-def _open(file: _ParquetFile, **options: Any) -> Iterator[pq.ParquetFile]:
+def _open(file: SurveyedParquet, **options: Any) -> Iterator[pq.ParquetFile]:
     # With a buffer size, columns stream instead of being loaded a row group at a time.
     usual = {
         "buffer_size": 4 << 20 if storage.is_remote(file.info.path) else 64 << 10,
@@ -104,7 +111,9 @@ def _open(file: _ParquetFile, **options: Any) -> Iterator[pq.ParquetFile]:
         )
 
 
-def _survey_file(columns: list[str] | None, info: StoredFile) -> _ParquetFile:
+def survey_file(
+    columns: list[str] | None, info: StoredFile, int96_unit: str = "ns"
+) -> SurveyedParquet:
     """Find a file's schema and parts from its footer."""
     footer = _footer(info)
     first_rows, first_groups = [0], [0]
@@ -121,7 +130,8 @@ def _survey_file(columns: list[str] | None, info: StoredFile) -> _ParquetFile:
         first_groups[-1] += 1
         sizes[-1] += size
     int96 = [path for _, path in _leaf_columns(footer, columns, "INT96")]
-    file = _ParquetFile(info, None, first_rows, sizes, first_groups=first_groups, int96=int96)
+    file = SurveyedParquet(info, None, first_rows, sizes, first_groups=first_groups, int96=int96)
+    file.int96_unit = int96_unit
     with _open(file) as parquet:
         file.schema = parquet.schema_arrow
     return file
@@ -145,13 +155,13 @@ def _prefixes(path: str) -> set[str]:
     return {path, *(path[:at] for at, letter in enumerate(path) if letter == ".")}
 
 
-def _row_groups(file: _ParquetFile, part: int) -> range:
+def _row_groups(file: SurveyedParquet, part: int) -> range:
     return range(*file.first_groups[part : part + 2])
 
 
 def _int96_parts(
-    files: list[_ParquetFile], limit: int | None
-) -> Iterator[tuple[_ParquetFile, int]]:
+    files: list[SurveyedParquet], limit: int | None
+) -> Iterator[tuple[SurveyedParquet, int]]:
     """Yield the parts with INT96 timestamps, among the table's first `limit` rows.
 
     INT96 covers all years to the nanosecond, so only the values tell which int64 unit holds them.
@@ -164,7 +174,7 @@ def _int96_parts(
         before += file.first_rows[-1]
 
 
-def _read_ticks(file: _ParquetFile, part: int, path: str, unit: str) -> Iterator[pa.Array]:
+def _read_ticks(file: SurveyedParquet, part: int, path: str, unit: str) -> Iterator[pa.Array]:
     """Yield the INT96 timestamps of one column of a part, as int64 counts of `unit`."""
     with _open(file, coerce_int96_timestamp_unit=unit) as parquet:
         for batch in parquet.iter_batches(
@@ -180,7 +190,7 @@ def _leaf_values(values: pa.Array) -> pa.Array:
     return values
 
 
-def _find_time_out_of_range(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+def _find_time_out_of_range(_: None, item: tuple[SurveyedParquet, int]) -> str | None:
     """Name a column of the part with a time too early or late for int64 nanoseconds, if any."""
     for path in item[0].int96:
         for ticks in _read_ticks(*item, path, "us"):
@@ -189,7 +199,7 @@ def _find_time_out_of_range(_: None, item: tuple[_ParquetFile, int]) -> str | No
     return None
 
 
-def _find_nanoseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
+def _find_nanoseconds(_: None, item: tuple[SurveyedParquet, int]) -> str | None:
     """Name a column of the part with a time that microseconds would round, if any."""
     for path in item[0].int96:
         for fine, coarse in zip(
@@ -200,7 +210,7 @@ def _find_nanoseconds(_: None, item: tuple[_ParquetFile, int]) -> str | None:
     return None
 
 
-def _safe_rows(file: _ParquetFile, number: int, names: list[str]) -> int:
+def _safe_rows(file: SurveyedParquet, number: int, names: list[str]) -> int:
     """Return how many rows of a row group fit in a batch if all repeat its longest value."""
     footer = _footer(file.info)
     group = footer.row_group(number)

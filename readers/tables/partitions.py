@@ -78,8 +78,8 @@ class PartitionFilter:
     """The partitions that a user chose: those that meet all conditions of any one alternative."""
 
     def __init__(self, given: str | Sequence[str] = ()) -> None:
-        texts = given if isinstance(given, list | tuple) else [given]
-        self.alternatives = [one for text in texts for one in _parse(str(text))]
+        self.texts = list(map(str, given if isinstance(given, list | tuple) else [given]))
+        self.alternatives = [one for text in self.texts for one in _parse(text)]
 
     def __bool__(self) -> bool:
         return bool(self.alternatives)

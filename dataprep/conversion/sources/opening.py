@@ -10,6 +10,7 @@ from typing import Any
 from dataprep.conversion.request import Request
 from dataprep.conversion.sources.base import Source
 from dataprep.conversion.sources.files import FileSource
+from dataprep.conversion.sources.logged import LoggedSource, LoggedTable
 from dataprep.conversion.sources.ranges import DatasetSource, RangeSource, TableFiles, TableSource
 from dataprep.conversion.sources.reading import ReaderSource
 from dataprep.conversion.sources.unfinished import check_no_writer
@@ -24,6 +25,7 @@ from readers.io.sources import expand_braces, source_list
 
 _SOURCES: dict[type, type[ReaderSource]] = {
     FileReader: FileSource,
+    LoggedTable: LoggedSource,
     TableFiles: TableSource,
     DatasetReader: DatasetSource,
     object: RangeSource,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import glob
 import io
 import os
@@ -17,6 +19,8 @@ from readers.io.stores.base import FileInfo, Store, naming
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+
+_MOUNTS = "/proc/self/mounts"
 
 
 class _NamedFile(io.FileIO):
@@ -89,7 +93,7 @@ class LocalStore(Store):
             self.write_bytes(draft, data)
             if durable:
                 self.sync(draft)
-            os.replace(draft, path)
+            _replace(draft, path)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
@@ -104,6 +108,8 @@ class LocalStore(Store):
             os.close(descriptor)
 
     def make_folder(self, path: str) -> None:
+        if (mount := _mountpoint_of(path)) is not None:
+            raise _cannot_rename(f"{mount} is mounted by Mountpoint for S3, which")
         os.makedirs(path, exist_ok=True)
 
     def duplicate(self, source: str, target: str) -> None:
@@ -121,7 +127,7 @@ class LocalStore(Store):
                 with naming(target):
                     shutil.copyfile(source, draft)
                 self.sync(draft)
-            os.replace(draft, target)
+            _replace(draft, target)
         finally:
             with contextlib.suppress(FileNotFoundError):  # Renaming a link onto its twin leaves it.
                 os.unlink(draft)
@@ -131,3 +137,33 @@ class LocalStore(Store):
 
     def remove_empty_folder(self, folder: str) -> None:
         os.rmdir(folder)
+
+
+def _replace(draft: str, path: str) -> None:
+    try:
+        os.replace(draft, path)
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):
+            raise _cannot_rename(f"{urls.parent(path)} is on a mount that") from None
+        raise
+
+
+def _cannot_rename(subject: str) -> DataprepError:
+    return DataprepError(
+        f"{subject} can't rename files, so nothing can be committed there. Write to the bucket's "
+        "own URL instead, such as s3://bucket/folder."
+    )
+
+
+def _mountpoint_of(path: str) -> str | None:
+    """Return the Mountpoint for S3 that holds `path`, where we might not even delete a draft."""
+    mounts = _mountpoints(_MOUNTS)
+    return next((one for one in mounts if f"{os.path.realpath(path)}/".startswith(f"{one}/")), None)
+
+
+@functools.cache
+def _mountpoints(table: str) -> list[str]:
+    with contextlib.suppress(OSError), open(table, errors="surrogateescape") as lines:
+        mounts = (line.split() for line in lines if line.startswith("mountpoint-s3 "))
+        return [fields[1].replace("\\040", " ") for fields in mounts]
+    return []

@@ -174,7 +174,7 @@ def test_partitions_are_chosen_by_option_or_by_several_urls(partitioned):
         ("?partition=ds=3", {}, r"no partition ds=3\. Its last ones are: .*ds=11,zone=c"),
         ("?partition=day=3", {}, "no partition key 'day'. Its partition keys are: ds, zone"),
         ("?partition=ds", {}, "is not a partition"),
-        ("?partition=ds=2,10", {}, "give `partition` again"),
+        ("?partition=ds=2,10", {}, "Join alternatives with `or`"),
         ("?ds=2", {}, "'ds' has no meaning"),
         ("?partition=ds=2", {"partition": "ds=2"}, "not both"),
         ("", {"columns": ["nme"]}, "Did you mean 'name'"),
