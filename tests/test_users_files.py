@@ -32,6 +32,7 @@ LOOKALIKES = {
         *("manifest.json", "rejected.jsonl", "data/data-00003.recordio", "index/data-00001"),
         *("data", "_ledger/00001-0", "_staging", "_staging/lock", "_staging/job.json"),
         *(f"_staging/{HEX}/notes.txt", "_staging/.notes.tmp", "data-1.recordio"),
+        *("_versions", "_versions/00001.json", "_versions/00002.json", "_versions/log.json"),
     ],
     "export": [
         *("part-00007.parquet", "2023/part-00000.parquet", "part-00001.jsonl", "_SUCCESS", "val"),
@@ -61,6 +62,12 @@ class World:
     def plant(self, names):
         """Add a file or a link to any folder, or move a folder away and leave a link to it."""
         folders = sorted(Path(folder) for folder, _, _ in os.walk(self.root))
+        # All that lies in an unfinished job's own folder is that job's.
+        folders = [
+            f
+            for f in folders
+            if not any(p.with_name("job.json").exists() for p in (f, *f.parents[:-1]))
+        ]
         folder = self.random.choice([*folders, self.root, self.out, self.out])
         path = folder / self.random.choice(names * 2 + NAMES)
         away = self.home / f"{len(self.planted)}"
@@ -116,7 +123,11 @@ def state_of(path):
 def convert(world):
     modes = world.random.choice(["overwrite", "overwrite", "update", "append", "overwrite flat"])
     options = dict.fromkeys(modes.split(), True) | {"sync": False, "records_per_file": 3}
-    dataprep.convert(world.source, world.out, **options)
+    dataprep.convert(world.source, world.out, keep_days=world.random.choice([None, 0]), **options)
+
+
+def restore(world):
+    dataprep.restore(world.out, 1, keep_days=world.random.choice([None, 0]))
 
 
 def export_folder(world):
@@ -177,7 +188,7 @@ def write_part_files(world):
 
 
 COMMANDS = {
-    "dataset": [convert],
+    "dataset": [convert, convert, convert, restore],
     "export": [export_folder],
     "file": [export_file, predict, report],
     "run": [save_run],

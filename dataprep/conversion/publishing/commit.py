@@ -176,7 +176,7 @@ def _plan_version(
         keep_days=keep_days,
     )
     owned.check_inside(output, changes.paths())
-    needed = replaced.files if replaced else [layout.NAME]
+    needed = [*replaced.files, *[retention.LOG] * (not log)] if replaced else [layout.NAME]
     ours = {*present, *flat, *retention.kept_files(log)}
     owned.check_free(output, {*links, *needed} - ours)
     return changes

@@ -229,9 +229,15 @@ def test_a_killed_conversion_resumes_to_the_local_bytes(top, tmp_path):
     assert shards(out) == shards(local) and not [
         f for f in storage.walk(out) if "_staging" in f.path
     ]
+    first, records = open_reader(out), read_all(open_reader(local))
     dataprep.convert(source, out, hook=hook, overwrite=True, workers=1)
     extra = write_tar(tmp_path / "more.tar", sorted_files(1, seed=1))
     for folder in (out, local):
         dataprep.convert(extra, folder, hook=hook, append=True, workers=1)
     assert read_all(open_reader(out)) == read_all(open_reader(local))
     assert len(shards(out)) == 2 and dataprep.verify(out, workers=1).ok
+
+    assert read_all(first) == read_all(open_reader(f"{out}@1")) == records
+    assert dataprep.restore(out, 1, keep_days=0).number == 4
+    assert shards(out) == shards(local)[:-1] and read_all(first) == records
+    assert not [file for file in storage.walk(out) if "_versions" in file.path]
