@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dataprep.hooks import usage
+from dataprep.hooks.fingerprints import path_digest
 from dataprep.hooks.loading import HookFile, HookSource
 from dataprep.options import ConvertOptions
 from dataprep.runtime.engines import Engine
@@ -79,21 +80,23 @@ class Recipe:
         return not differences({**earlier, "options": self.stored["options"]}, self.stored)
 
     def usage_differences(self, used: Mapping[str, str], engine: Engine) -> list[str]:
-        """Describe each file, module or variable that the hook used or named and that changed."""
+        """Describe each thing that the hook used or named and that changed."""
         seen = {key: value for key, value in used.items() if not key.startswith(_NAMED)}
         changed: list[str] = []
         if any(value not in (usage.WRITTEN, usage.UNSEEN) for value in seen.values()):
             # A worker is asked, since it may have other files and variables than the driver.
             bundle = self._hook.bundle if isinstance(self._hook, HookFile) else None
             ((_, changed),) = engine.run(_changed_keys, bundle, [seen])
-        names = {storage.basename(key.partition(":")[2]) for key in seen}
+        opened = (key for key in seen if key.startswith(("file:", "database:")))
+        names = {storage.basename(key.partition(":")[2]) for key in opened}
         changed += [
             key.replace(_NAMED, "file:", 1)
             for key, value in self.named.items()
             if used.get(key, value) != value
             and storage.basename(key.partition(":")[2]) not in names
         ]
-        words = [f"the {usage.describe(key)}, which the hook uses, changed" for key in changed]
+        described = dict.fromkeys(usage.describe(key).replace(" ./", " ", 1) for key in changed)
+        words = [f"the {thing}, which the hook uses, changed" for thing in described]
         return words if len(words) < 5 else [*words[:3], f"so did {len(words) - 3:,} more"]
 
     def origin(
@@ -150,7 +153,9 @@ def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
 def warn_of_varied(used: Mapping[str, str]) -> None:
     """Warn of what changed under the running hook, which may be only a scratch file."""
     for key, value in used.items():
-        if value == usage.VARIED and key.startswith(("file:", "module:", "variable:")):
+        if value == usage.VARIED and key.startswith(
+            ("file:", "database:", "module:", "package:", "variable:")
+        ):
             logging.getLogger("dataprep").warning(
                 "The %s, which the hook uses, was not the same for all inputs. If the records "
                 "depend on it, convert again with --update.",
@@ -171,12 +176,12 @@ def _parameters_digest(parameters: Mapping[str, Any]) -> str:
 
 def _named_files(hook: HookSource | None, parameters: Mapping[str, Any]) -> dict[str, str]:
     texts = [os.fspath(v) for v in parameters.values() if isinstance(v, str | os.PathLike)]
-    paths = {text: text for text in texts if os.path.isfile(text)}
-    if isinstance(hook, HookFile):
-        bundle = hook.bundle
-        home = bundle.path.removesuffix(bundle.main)
-        paths |= {name: home + name for name in bundle.files.keys() - bundle.code.keys()}
-    return {_NAMED + name: usage.path_digest("file", paths[name]) for name in sorted(paths)}
+    paths = {text: text for text in texts} | (hook.named_paths() if hook else {})
+    return {
+        _NAMED + name: path_digest("module", path)
+        for name, path in sorted(paths.items())
+        if os.path.isfile(path)
+    }
 
 
 def _private(opening: Mapping[str, Any]) -> dict[str, Any]:

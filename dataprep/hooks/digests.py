@@ -12,6 +12,7 @@ import hashlib
 import io
 import sys
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -40,6 +41,13 @@ def value_digest(value: object) -> str:
         ) from error
 
 
+def texts_in(value: object) -> set[str]:
+    """Return the strings and paths in all that `value_digest` hashes."""
+    pickler = _StablePickler(io.BytesIO(), {})
+    pickler.dump(value)
+    return pickler.texts
+
+
 def _digest(value: object, seen: dict[int, tuple[int, Any]]) -> str:
     stream = io.BytesIO()
     _StablePickler(stream, seen).dump(value)
@@ -50,9 +58,12 @@ class _StablePickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, seen: dict[int, tuple[int, Any]]) -> None:
         super().__init__(stream, protocol=4)
         self._seen = seen
+        self.texts: set[str] = set()
 
     def persistent_id(self, value: object) -> object:
         """Return a stable stand-in to pickle for `value`, or None to pickle `value` itself."""
+        if isinstance(value, str | PurePath):
+            self.texts.add(str(value))
         if type(value) is str:  # Or else it would count which equal strings are one object.
             return value.encode("utf-8", "surrogatepass") + b"\0text"
         if isinstance(value, set | frozenset):

@@ -12,10 +12,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from dataprep.hooks import signatures
+from dataprep.hooks.fingerprints import code_digest
 from dataprep.hooks.signatures import ANNOTATIONS, BATCH, DATA, STREAM, Signatures
 from dataprep.options import ConvertOptions
 from dataprep.runtime.userfile import Bundle, load_user_file
 from dataprep.runtime.userfile.errors import hide_in_errors
+from readers.base import digest
 
 _FORMS = {STREAM: "stream", BATCH: "batch"}
 
@@ -48,7 +50,11 @@ class HookSource(ABC):
 
     @abstractmethod
     def digest(self) -> str:
-        """Hash the hook's code."""
+        """Hash the hook's code, without its comments."""
+
+    @abstractmethod
+    def named_paths(self) -> dict[str, str]:
+        """Return the paths that the hook's strings would name, by keys that hold anywhere."""
 
     @abstractmethod
     def _signatures(self) -> Signatures:
@@ -94,7 +100,13 @@ class HookFile(HookSource):
         return self.bundle.main
 
     def digest(self) -> str:
-        return self.bundle.code_digest()
+        return digest([code_digest(source) for source in self.bundle.code.values()])
+
+    def named_paths(self) -> dict[str, str]:
+        bundle = self.bundle
+        home, texts = os.path.dirname(bundle.path), bundle.texts
+        paths = {name: os.path.join(home, name) for name in texts | bundle.files.keys()}
+        return paths | {os.path.join(".", text): text for text in texts}
 
     def _signatures(self) -> Signatures:
         code = self.bundle.code
@@ -123,6 +135,11 @@ class HookFunction(HookSource):
         from dataprep.hooks.digests import value_digest
 
         return value_digest(self.function)
+
+    def named_paths(self) -> dict[str, str]:
+        from dataprep.hooks.digests import texts_in
+
+        return {text: text for text in texts_in(self.function) if "." in text or "/" in text}
 
     def _signatures(self) -> Signatures:
         return dict.fromkeys(self._namespace(), _signature(self.function))

@@ -1,64 +1,60 @@
-"""What users' code really used: the files that it opened, its modules, and the variables it read.
+"""What users' code really used: its files, modules, packages and environment variables.
 
-The record maps keys such as "file:labels.json" to digests, never to values. Python's audit events
-show what is opened, and the stack shows on whose behalf. Files that C code opens, the answers of
-`os.path.exists`, installed libraries, databases and services can't be seen.
+The record maps keys such as "file:labels.json" to fingerprints, never to values. `watching` sees
+the uses. Files that C code opens, services, and what other programs read can't be seen.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
-import importlib.util
+import importlib
+import itertools
 import os
-import stat
 import sys
-from collections.abc import Iterable, Mapping
-from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
-from types import FrameType, ModuleType
+import tempfile
+import time
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-import xxhash
-
+from dataprep.hooks import watching
+from dataprep.hooks.fingerprints import (
+    MISSING,
+    UNSEEN,
+    find_module,
+    package_version,
+    path_digest,
+    path_stamp,
+)
+from dataprep.hooks.watching import PROGRAM_EVENTS, Cause
 from dataprep.runtime.userfile import is_users_code
 from dataprep.runtime.userfile.errors import OUR_PACKAGES, hide_in_errors
-from readers.io import storage
-from readers.io.stamps import stamp_of
 
 # Values that aren't digests. A file that the code writes is its output, so it may change freely.
-MISSING, WRITTEN, VARIED, UNSEEN = "missing", "written", "varied", "unseen"
+WRITTEN, VARIED = "written", "varied"
 
 _HERE = "<here>"  # Stands for the folder of the user's file, which differs between machines.
-_MOST_BYTES_HASHED = 256 << 20
 _SYSTEM = ("/dev/", "/proc/", "/sys/", "/etc/ssl/", "/usr/share/", "/usr/lib/")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_UNSEEN_EVENTS = {
-    "socket.connect": "the network",
-    "sqlite3.connect": "a database",
-    "subprocess.Popen": "other programs",
-    "os.system": "other programs",
-}
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir", *_UNSEEN_EVENTS})
-# What these open or read is not the user's doing, even with the user's frames further down.
-_NOT_ON_BEHALF = (
-    "<frozen importlib",
-    *(f"{Path(__file__).resolve().parents[2] / name}/" for name in ("dataprep", "trainer", "jobs")),
-)
+_UNSEEN_EVENTS = {"socket.connect": "the network"} | dict.fromkeys(PROGRAM_EVENTS, "other programs")
+_READS = {"open": "file", "os.listdir": "folder", "os.scandir": "folder"}
+_FILE_CLOCK_LAG_NS = 20_000_000  # Files get their times from a coarser clock.
 
 _active: list[Recorder] = []
 _environment: dict[str, str] = {}  # As it was before the user's code could set anything.
 
 
 class Recorder:
-    """Records what user code reads anywhere in this process, until `stop` is called."""
+    """Records the files, folders and variables that user code reads, and its own modules."""
 
-    def __init__(self, folder: str | None, all_modules: bool) -> None:
+    _module_kind = "file"
+
+    def __init__(self, folder: str | None) -> None:
         self.folder = folder
         self._used: dict[str, str] = {}
-        self._stamps: dict[str, int] = {}
-        self._modules: set[str] = set() if all_modules else set(sys.modules)
+        self._stamps: dict[str, object] = {}
+        self._modules = set(sys.modules)
         self._given = 0
         self._changed: set[str] = set()
 
@@ -66,8 +62,8 @@ class Recorder:
         """Return all entries, or only the first `repeated` and those new since the last call."""
         for name in sys.modules.keys() - self._modules:
             self._modules.add(name)
-            if path := _users_module_file(name):
-                self._used[f"module:{name}"] = _file_digest(path)
+            if (path := _module_file(name)) and self._is_own_module(name, path):
+                self._used[f"module:{name}"] = path_digest(self._module_kind, path)
         used = self._used.copy()
         if repeated is not None and len(used) > repeated:
             keys = list(used)
@@ -78,29 +74,35 @@ class Recorder:
 
     def stop(self) -> None:
         _active.remove(self)
+        watching.listeners.remove(self.note_event)
 
-    def note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def note_event(self, event: str, arguments: tuple[Any, ...], cause: Cause = Cause.USER) -> None:
+        if cause is Cause.USER:
+            self._note_use(event, arguments)
+
+    def _note_use(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _UNSEEN_EVENTS:
             self._used[f"unseen:{_UNSEEN_EVENTS[event]}"] = UNSEEN
-        elif not isinstance(arguments[0], int):
-            path = os.fsdecode(arguments[0] or ".")
-            if not path.startswith(_SYSTEM) and _is_users_file(path):
-                kind = "file" if event == "open" else "folder"
-                self._note_path(kind, path, kind == "file" and bool(arguments[2] & _WRITING))
+        elif event == "variable":
+            name = os.fsdecode(arguments[0])
+            if (key := f"variable:{name}") not in self._used:
+                self._used[key] = _variable_digest(name)
+                hide_in_errors({f"${name}": _environment.get(name)})
+        elif event in _READS and (path := _users_path(arguments[0] or ".")):
+            self._note_path(_READS[event], path, event == "open" and bool(arguments[2] & _WRITING))
 
-    def note_variable(self, name: str) -> None:
-        if (key := f"variable:{name}") not in self._used:
-            self._used[key] = _variable_digest(name)
-            hide_in_errors({f"${name}": _environment.get(name)})
+    def _is_own_module(self, name: str, path: str) -> bool:
+        return is_users_code(path)
+
+    def _key(self, kind: str, path: str) -> str:
+        if self.folder and path.startswith(f"{self.folder}/"):
+            path = _HERE + path.removeprefix(self.folder)
+        return f"{kind}:{path}"
 
     def _note_path(self, kind: str, path: str, writing: bool) -> None:
-        name = os.path.normpath(path)
-        if self.folder and name.startswith(f"{self.folder}/"):
-            name = _HERE + name.removeprefix(self.folder)
-        key = f"{kind}:{name}"
-        if (before := self._used.get(key)) == WRITTEN:
+        if (before := self._used.get(key := self._key(kind, path))) == WRITTEN:
             return
-        stamp = _stamp(path)
+        stamp = path_stamp(path), kind == "database" and path_stamp(f"{path}-wal")
         if writing or self._stamps.get(key) != stamp:
             self._stamps[key] = stamp
             now = WRITTEN if writing else path_digest(kind, path)
@@ -108,16 +110,107 @@ class Recorder:
             self._changed.add(key)
 
 
-def start(folder: str | os.PathLike[str] | None = None, *, all_modules: bool = False) -> Recorder:
-    """Begin recording. `folder` is that of the user's file.
+class HookRecorder(Recorder):
+    """Records all that a hook uses in a worker, also through libraries and threads.
 
-    With `all_modules`, the user's modules that are imported already count too.
+    That adds the paths whose existence it tests, SQLite's files and the installed packages that it
+    imports. Temporary files are left out.
     """
-    _install()
+
+    _module_kind = "module"
+
+    def __init__(self, folder: str | None) -> None:
+        super().__init__(folder)
+        self._modules.clear()
+        self._imported: set[str] = set()
+        self._unversioned: set[str] = set()
+        self._temporary: set[str] = set()
+        self._temporary_folder, self._began = f"{tempfile.gettempdir()}/", time.time_ns()
+        self._first_program: int | None = None
+
+    def collect(self, repeated: int | None = None) -> dict[str, str]:
+        for name in sorted(self._imported - self._unversioned):
+            if (key := f"package:{name}") in self._used or name not in sys.modules:
+                continue
+            path = _module_file(name)
+            version = MISSING if path and is_users_code(path) else package_version(name, sys.path)
+            if version != MISSING:
+                self._used[key] = version
+            else:  # Its files must tell.
+                self._unversioned.add(name)
+                self._modules -= {one for one in self._modules if one.partition(".")[0] == name}
+        return super().collect(repeated)
+
+    def _is_own_module(self, name: str, path: str) -> bool:
+        return is_users_code(path) or name.partition(".")[0] in self._unversioned
+
+    def note_event(self, event: str, arguments: tuple[Any, ...], cause: Cause = Cause.USER) -> None:
+        if event == "import":
+            self._imported.add(arguments[0])
+        elif event.startswith("tempfile."):
+            self._temporary.add(os.fsdecode(arguments[0]))
+        elif event == "stat":
+            # A library that is being imported looks for tools and devices all over the machine.
+            path = cause is not Cause.IMPORT and _users_path(arguments[0])
+            if path and self._key("path", path) not in self._used:
+                self._note_path("path", path, False)
+        elif event == "sqlite3.connect":
+            name = os.fsdecode(arguments[0])
+            name = unquote(urlsplit(name).path) if name.startswith("file:") else name
+            if name not in ("", ":memory:") and (path := _users_path(name)):
+                self._note_path("database", path, False)
+        elif event in ("os.mkdir", "os.remove", "os.rmdir", "os.rename"):
+            self._note_change(event, arguments)
+        elif cause is not Cause.IMPORT or event == "open":
+            if event in PROGRAM_EVENTS:
+                self._first_program = self._first_program or time.time_ns() - _FILE_CLOCK_LAG_NS
+            self._note_use(event, arguments)
+
+    def _note_change(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if arguments[-1] not in (-1, None):  # The name is relative to an open folder.
+            return
+        for path in filter(None, map(_users_path, arguments[: 1 + (event == "os.rename")])):
+            self._note_path("path" if event == "os.mkdir" else "file", path, True)
+            if event in ("os.remove", "os.rmdir"):
+                self._temporary.discard(path)
+
+    def _note_path(self, kind: str, path: str, writing: bool) -> None:
+        if self._temporary and not self._temporary.isdisjoint(_with_parents(path)):
+            return
+        if kind != "folder" and self._key(kind, path) not in self._used:
+            # Another program, or C code, may have written the file for the hook to read.
+            if path.startswith(self._temporary_folder) and _changed_since(path, self._began):
+                if not writing:
+                    return
+            elif self._first_program and _changed_since(path, self._first_program):
+                writing = True
+        super()._note_path(kind, path, writing)
+        if writing and self._key("path", path) in self._used:
+            super()._note_path("path", path, writing)
+
+
+def _with_parents(path: str) -> itertools.accumulate[str]:
+    return itertools.accumulate(os.path.abspath(path).split("/"), "{}/{}".format)
+
+
+def _changed_since(path: str, nanoseconds: int) -> bool:
+    try:
+        return not os.path.isdir(path) and os.stat(path).st_ctime_ns >= nanoseconds
+    except (OSError, ValueError):
+        return False
+
+
+def start(folder: str | os.PathLike[str] | None = None, *, for_hook: bool = False) -> Recorder:
+    """Begin recording. `folder` is that of the user's file."""
+    watching.watch_files()
+    if for_hook:
+        watching.watch_whole_process()
     _environment.clear()
     _environment.update(os.environ)
-    _active.append(Recorder(os.fspath(folder) if folder else None, all_modules))
-    return _active[-1]
+    recorder = (HookRecorder if for_hook else Recorder)(os.fspath(folder) if folder else None)
+    _active.append(recorder)
+    watching.listeners.append(recorder.note_event)
+    return recorder
 
 
 def so_far() -> dict[str, str]:
@@ -142,10 +235,11 @@ def _merged(before: str, now: str) -> str:
 
 
 def changed_keys(used: Mapping[str, str], folder: str | os.PathLike[str] | None) -> list[str]:
-    """Return the keys of `used` whose file, module or variable has another digest now."""
+    """Return the keys of `used` whose fingerprints have changed."""
     if not _active:
         _environment.clear()
         _environment.update(os.environ)
+    importlib.invalidate_caches()
     home = os.fspath(folder or "")
     return [
         key
@@ -159,50 +253,37 @@ def describe(key: str) -> str:
     return f"{kind} {name.removeprefix(f'{_HERE}/')}"
 
 
-def _users_module_file(name: str) -> str | None:
-    """Return the file of the imported module `name`, if it is the user's own and importable."""
+def _module_file(name: str) -> str | None:
+    """Return the file of the imported module `name`, if it is importable and not ours."""
     module = sys.modules.get(name)
     # Asking a lazy module for an attribute would import it.
     path = vars(module).get("__file__") if type(module) is ModuleType else None
     top = name.partition(".")[0]
     if top in (*OUR_PACKAGES, "__main__", "__mp_main__") or top.startswith("dataprep_user_"):
         return None
-    return path if isinstance(path, str) and os.path.isfile(path) and _is_users_file(path) else None
+    return path if isinstance(path, str) and os.path.isfile(path) else None
 
 
-def _file_digest(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type,unused-ignore]
+def _users_path(given: object) -> str | None:
+    """Return a call's path in its plainest form, unless it is the system's or a library's."""
+    if not isinstance(given, str | bytes | os.PathLike):
+        return None
+    path = os.path.normpath(os.fsdecode(given))
+    is_systems = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
+    return path if is_users_code(path) and not is_systems else None
 
 
 def _digest_now(key: str, folder: str) -> str:
     kind, _, name = key.partition(":")
+    search = [folder, *sys.path] if folder else sys.path
     if kind == "variable":
         return _variable_digest(name)
+    if kind == "package":
+        return package_version(name, search)
     if kind == "module":
-        spec = _find_module(name, [folder, *sys.path] if folder else sys.path)
-        return path_digest("file", spec.origin) if spec and spec.origin else MISSING
+        spec = find_module(name, search)
+        return path_digest(kind, spec.origin) if spec and spec.origin else MISSING
     return path_digest(kind, name.replace(_HERE, folder, 1) if name.startswith(_HERE) else name)
-
-
-def path_digest(kind: str, path: str) -> str:
-    try:
-        if kind == "folder":
-            names = sorted(name for name in os.listdir(os.fsencode(path)) if name != b"__pycache__")
-            return xxhash.xxh3_128_hexdigest(b"/".join(names))
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):  # Reading a pipe would take its data.
-            return UNSEEN
-        return _file_digest(path) if status.st_size <= _MOST_BYTES_HASHED else str(_stamp(path))
-    except (OSError, ValueError):
-        return MISSING
-
-
-def _stamp(path: str) -> int:
-    try:
-        return stamp_of(storage.FileInfo(os.path.abspath(path), 0, ""))
-    except (OSError, ValueError):
-        return 0
 
 
 def _variable_digest(name: str) -> str:
@@ -210,60 +291,3 @@ def _variable_digest(name: str) -> str:
     if (value := _environment.get(name)) is None:
         return MISSING
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 10_000, 12).hex()
-
-
-def _find_module(name: str, path: Iterable[str]) -> ModuleSpec | None:
-    """Find the module `name` as `import` would, but without running its packages."""
-    top, *below = name.split(".")
-    importlib.invalidate_caches()
-    spec = PathFinder.find_spec(top, list(path))
-    with contextlib.suppress(ImportError, ValueError):
-        spec = spec or importlib.util.find_spec(top)  # An editable install has its own finder.
-    for part in below:
-        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
-    return spec
-
-
-def _is_users_file(path: str) -> bool:
-    return is_users_code(path) and "-packages/" not in path
-
-
-@functools.cache
-def _whose(filename: str) -> str:
-    if filename.startswith(_NOT_ON_BEHALF):
-        return "ours"
-    if _is_users_file(filename):
-        return "user"
-    is_standard = filename.startswith(("<frozen", os.path.dirname(os.__file__)))
-    return "standard" if is_standard and "-packages/" not in filename else "library"
-
-
-def _is_for_user(frame: FrameType | None, through: tuple[str, ...]) -> bool:
-    """Return True if user code made the call in `frame`, directly or `through` such code."""
-    while frame is not None and _whose(frame.f_code.co_filename) in through:
-        frame = frame.f_back
-    return frame is not None and _whose(frame.f_code.co_filename) == "user"
-
-
-@functools.cache
-def _install() -> None:
-    """Install the audit hook. It can't be removed, so one serves all recorders."""
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and _active:
-            caller = sys._getframe().f_back
-            if _is_for_user(caller, ("standard", "library")):
-                for recorder in _active:
-                    recorder.note_event(event, arguments)
-
-    # Reading a variable raises no event. Libraries read many that change no result, such as a
-    # session's token, so only the user's own readings count.
-    def get_variable(environ: Any, name: Any) -> Any:
-        if _active and _is_for_user(sys._getframe(1), ("standard",)):
-            for recorder in _active:
-                recorder.note_variable(os.fsdecode(name))
-        return plain_get(environ, name)
-
-    plain_get = type(os.environ).__getitem__
-    type(os.environ).__getitem__ = get_variable  # type: ignore[method-assign,assignment,unused-ignore]
-    sys.addaudithook(audit)

@@ -14,6 +14,7 @@ from dataprep.conversion.tasks.splitting import ABSENT, Splitter
 from dataprep.history.log import InputLog
 from dataprep.hooks import usage
 from dataprep.hooks.loading import Hook
+from dataprep.hooks.watching import calls_hook
 from dataprep.runtime import journal
 from dataprep.runtime.breadcrumb import leave_breadcrumb, limit_input_time
 from dataprep.runtime.userfile import UserCodeError, user_error
@@ -113,6 +114,7 @@ class Conversion:
 
         return journal.current.call(self._place, whole_result, arguments[0], usage)
 
+    @calls_hook
     def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         assert self.hook is not None
         try:
@@ -196,6 +198,7 @@ def outputs(result: Any, name: str) -> Iterable[Any]:
     return () if result is None else (result,)
 
 
+@calls_hook
 def _each(results: Iterable[Any], name: str) -> Iterator[Any]:
     try:
         yield from (value for value in results if value is not None)

@@ -16,6 +16,7 @@ from typing import Any
 from dataprep.conversion.tasks.conversion import Conversion, named
 from dataprep.conversion.tasks.output import Serialized
 from dataprep.encoding.features import SchemaConflictError
+from dataprep.hooks.watching import calls_hook
 from dataprep.runtime.breadcrumb import leave_breadcrumb
 from dataprep.runtime.userfile import user_error
 from readers.errors import DataprepError
@@ -144,6 +145,7 @@ class _StreamCall:
         leave_breadcrumb(None)
         self._write_waiting()
 
+    @calls_hook
     def _results(self, inputs: Iterator[Input]) -> Generator[Any]:
         hook = self._conversion.hook
         assert hook is not None

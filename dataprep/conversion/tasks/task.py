@@ -15,6 +15,7 @@ from dataprep.history.ledger import REJECTED, InputRun, Page, PageColumns
 from dataprep.history.log import InputLog
 from dataprep.hooks import usage
 from dataprep.hooks.loading import HookFile
+from dataprep.hooks.watching import calls_hook
 from readers.io import storage
 from readers.schema import schema_to_json
 
@@ -68,15 +69,18 @@ class TaskSetup(NamedTuple):
         if (hook := self.job.hook) is None:
             return TaskSetup, tuple(self)
         home = storage.parent(hook.bundle.path) if isinstance(hook, HookFile) else None
-        return _arrive, (self.job.folder, home, cloudpickle.dumps(tuple(self)))
+        return _arrive, (self.job.folder, home, cloudpickle.dumps(self.job), *self[1:])
 
 
-def _arrive(job_folder: str, home: str | None, pickled: bytes) -> TaskSetup:
+@calls_hook
+def _arrive(
+    job_folder: str, home: str | None, job: bytes, feed: InputFeed, named: Mapping[str, str]
+) -> TaskSetup:
     if job_folder not in _recorders:
         while _recorders:
             _recorders.popitem()[1].stop()
-        _recorders[job_folder] = usage.start(home, all_modules=True)
-    return TaskSetup(*pickle.loads(pickled))
+        _recorders[job_folder] = usage.start(home, for_hook=True)
+    return TaskSetup(pickle.loads(job), feed, named)
 
 
 def run_task(setup: TaskSetup, task: ConvertTask) -> TaskResult:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import atexit
-import hashlib
 import logging
 import os
 import re
@@ -93,9 +92,10 @@ class Bundle:
         names = sorted(self.files)
         return {n: self.files[n] for n in names if n == self.main or n.endswith(".py")}
 
-    def code_digest(self) -> str:
-        """Hash the Python files alone, since a hook may well write to a log file that it names."""
-        return hashlib.sha256(b"\0".join(self.code.values())).hexdigest()[:32]
+    @property
+    def texts(self) -> set[str]:
+        """The strings in the code, any of which may name a file."""
+        return {text for source in self.code.values() for text in _mentions(source)[0]}
 
     def announce(self, destination: str) -> None:
         """Log which files go to `destination`, such as "the executors", and which do not."""
