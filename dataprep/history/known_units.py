@@ -37,10 +37,7 @@ class _EarlierUnit:
 
 
 def new_rows(
-    source: ComparableRows,
-    ledgers: list[Ledger],
-    hashed: Mapping[str, HashedFile],
-    unread: Mapping[str, UnitEntry],
+    source: ComparableRows, ledgers: list[Ledger], hashed: Mapping[str, HashedFile]
 ) -> Match:
     """Want the rows of the new units and of those that grew, and those rejected before."""
     spans = source.spans()
@@ -52,40 +49,32 @@ def new_rows(
                 by_digest[unit.digest].append(unit)
 
     same: dict[str, list[_EarlierUnit]] = {}
-    grown = {}
+    outgrown: set[_EarlierUnit] = set()
     beginnings = _find_by_rows(source, by_name, by_digest[None], hashed)
     for shard, (first, count) in spans.items():
         named, stamp = by_name[unit_name(shard)], source.units[shard].stamp
         file, begun = hashed.get(shard), beginnings[shard]
         equal = [unit for unit in named if stamp and unit.entry.stamp == stamp]
         equal += by_digest[file.content.digest] if file else []
-        if equal or any(
-            unit.entry.inputs == count or _end(unit) == first + count for unit in begun
-        ):
+        if equal or any(count in (unit.entry.inputs, _end(unit) - first) for unit in begun):
             same[shard] = equal + begun
-        elif count:
-            by_bytes = [
-                u for digest in (file.beginnings if file else ()) for u in by_digest[digest]
-            ]
-            grown[shard] = begun + _one_of_each(by_bytes, unit_name(shard))
-            if file and named and not grown[shard]:
+            continue
+        if file:
+            by_bytes = [unit for digest in file.beginnings for unit in by_digest[digest]]
+            begun += _one_of_each(by_bytes, unit_name(shard))
+            if named and not begun:
                 _check_is_new(source, shard, named[-1], (first, count))
+        outgrown.update(begun)
 
     match = all_wanted(spans, same)
+    for rows in (rows for unit in outgrown for rows in unit.runs):
+        if count := int((rows.states() == PRESENT).sum()):
+            rows.mask_in(match.gone)[:] = rows.mask_in(match.replaced)[:] = True
+            match.changes["changed"] += count
     for shard, units in same.items():
-        for rows in (rows for unit in units for rows in unit.runs):
+        for unit, rows in ((unit, rows) for unit in units for rows in unit.runs):
             window = rows.window(match.wanted[shard], spans[shard][0])
-            window &= ~np.isin(rows.states()[: len(window)], KNOWN)
-    # A file that the source still has as it was didn't grow, whatever begins with its bytes.
-    staying = {unit for units in same.values() for unit in units}
-    for shard, entry in unread.items():
-        staying.update(by_digest[entry.content.digest] if entry.content else ())
-        staying.update(u for u in by_name[unit_name(shard)] if u.entry.stamp == entry.stamp)
-    for unit in {unit for units in grown.values() for unit in units} - staying:
-        for rows in unit.runs:
-            if count := int((rows.states() == PRESENT).sum()):
-                rows.mask_in(match.gone)[:] = rows.mask_in(match.replaced)[:] = True
-                match.changes["changed"] += count
+            window &= unit not in outgrown and ~np.isin(rows.states()[: len(window)], KNOWN)
     return match
 
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dataprep.history.ledger import PRESENT, Ledger, Page
-from readers.errors import ChangedError
 
 
 class Amended(NamedTuple):
@@ -58,6 +57,11 @@ class Match:
             self.gone[id(page)] = np.ones(page.inputs, bool)
             self.changes["removed"] += page.present
 
+    def splits_a_record(self, page: Page) -> bool:
+        """Return True if a record came both of inputs that are gone and of inputs that stay."""
+        others = page.with_groups_of(gone := self.gone[id(page)]) & ~gone
+        return others.any() and PRESENT in np.asarray(page.columns().states)[others]
+
     def amend(self, ledger: Ledger) -> Amended:
         """Take the inputs that are gone, and the rejected ones, out of a ledger's pages."""
         pages, stays = [], defaultdict(list)
@@ -65,21 +69,9 @@ class Match:
             key, kept = id(page), {s: np.ones(count, bool) for s, count in page.records.items()}
             if key in self.gone or page.rejected:
                 gone = self.gone.get(key, np.zeros(page.inputs, bool))
-                _check_records_are_own(page, gone)
                 page, kept = page.without(gone, self.stamps.get(key), self.replaced.get(key))
             pages.append(page)
             for split, mask in kept.items():
                 stays[split].append(mask)
         masks = {split: np.concatenate(some) for split, some in stays.items()}
         return Amended(replace(ledger, pages=pages), masks)
-
-
-def _check_records_are_own(page: Page, gone: np.ndarray) -> None:
-    """Refuse to remove records that also came of inputs which won't be converted again."""
-    others = page.with_groups_of(gone) & ~gone
-    if others.any() and (np.asarray(page.columns().states)[others] == PRESENT).any():
-        raise ChangedError(
-            f"An input of {page.runs[0].unit} has grown, and the hook made its records together "
-            "with those of inputs that this source lacks. Name all the dataset's sources, with "
-            "--update."
-        )

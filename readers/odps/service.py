@@ -20,7 +20,7 @@ from odps.tunnel import (
     TableTunnel,
 )
 
-from readers.errors import ChangedError, DataprepError
+from readers.errors import ChangedError, DataprepError, SourceMissingError
 from readers.odps.address import Address
 from readers.odps.login import Login, hiding_secrets
 from readers.odps.private import DecodeError, NotRetried, own_options, without_retries
@@ -40,6 +40,7 @@ _LONGEST_QUOTA_WAIT_SECONDS = 15
 _QUOTA_WAITS_BEFORE_NOTICE = 5
 _TRANSIENT_STATUSES = (308, 408, 429)
 _TRANSIENT_CODES = ("FlowExceeded", "CorruptedDataStream", "DataUnderReplication")
+MISSING_CODES = ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
 _CHANGED_CODES = ("TableModified", "SchemaModified", "DataVersionConflict")
 _REMEDIES = {
     401: "Check the credentials in the environment.",
@@ -58,6 +59,8 @@ class ServiceError(DataprepError):
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code
+        if code in MISSING_CODES:
+            self.kind = SourceMissingError.kind
 
 
 _FAILURES = (

@@ -20,12 +20,11 @@ from readers.errors import DataprepError
 from readers.odps import sql
 from readers.odps.address import Partition, spec_of
 from readers.odps.download import Snapshot, counted_by_session
-from readers.odps.service import BadStream, Service, ServiceError
+from readers.odps.service import MISSING_CODES, BadStream, Service, ServiceError
 from readers.odps.types import arrow_type, sql_type, wire_type
 from readers.tables.partitions import check_keys
 
 MAX_BLOCKS = 20_000
-_MISSING_CODES = ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
 _SCRATCH_DAYS = 2
 
 
@@ -34,7 +33,7 @@ def find_table(service: Service) -> Table | None:
     try:
         return service.describe()
     except ServiceError as error:
-        if error.code not in _MISSING_CODES:
+        if error.code not in MISSING_CODES:
             raise
     # A wrong endpoint or project gives the same answer, and is better reported before the job.
     project = service.address.project
@@ -212,7 +211,7 @@ class TableUpload:
         try:
             return counted_by_session(self._service, snapshot).count > 0
         except ServiceError as error:
-            if error.code not in _MISSING_CODES:
+            if error.code not in MISSING_CODES:
                 raise
             return False
 

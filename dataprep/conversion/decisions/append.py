@@ -26,7 +26,7 @@ def decide_append(
     choose_unread = None if request.options.limit else lambda *_: same
     listed = source.list_inputs(workspace, base.class_names or (), choose_unread)
     unread = {unit: same[unit] for unit in listed.unread}
-    match = listed.find_new([*ledgers.values()], unread)
+    match = listed.find_new([*ledgers.values()])
     unchanged = sum(map(len, match.wanted.values())) - match.inputs
     unchanged += sum(entry.inputs or 0 for entry in unread.values())
     changes = {"added": max(match.inputs - match.changes["changed"], 0), "unchanged": unchanged}
@@ -37,6 +37,13 @@ def decide_append(
             f"An input has grown, and --limit would replace its records in {request.output} by "
             "only some. Leave --limit out."
         )
+    for page in (page for ledger in ledgers.values() for page in ledger.pages):
+        if id(page) in match.gone and match.splits_a_record(page):
+            raise ChangedError(
+                f"An input of {page.runs[0].unit} has grown, and the hook made its records "
+                "together with those of inputs that this source lacks. Give --update, with all "
+                "the dataset's sources."
+            )
     amended = {
         number: match.amend(ledger)
         for number, ledger in ledgers.items()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from dataprep.conversion.job import Converted
 from dataprep.conversion.runner import TaskRunner
 from dataprep.history.contents import FileContent
-from dataprep.history.ledger import Ledger, UnitEntry
+from dataprep.history.ledger import Ledger
 from dataprep.runtime.engines import Engine
 from readers.base import Unit
 from readers.schema import Schema
@@ -130,7 +130,7 @@ class ListedSource(ABC):
         """Return the features that the dataset gets if no record comes."""
         return None
 
-    def find_new(self, ledgers: list[Ledger], unread: Mapping[str, UnitEntry]) -> Match:
+    def find_new(self, ledgers: list[Ledger]) -> Match:
         """Find the inputs that no ledger has. Only a repeatable source is asked."""
         raise NotImplementedError
 

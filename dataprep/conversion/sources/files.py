@@ -20,7 +20,7 @@ from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import ReaderSource
 from dataprep.conversion.tasks.classes import merge_classes
 from dataprep.conversion.tasks.files import FileFeed, TaskFiles, UnitShare
-from dataprep.history.ledger import Ledger, UnitEntry
+from dataprep.history.ledger import Ledger
 from dataprep.history.stamps import file_digests, smaller_sample_digests
 from dataprep.history.units import unit_name
 from dataprep.progress import Progress
@@ -321,7 +321,7 @@ class ListedFiles(PlannedSource):
             )
         return converted
 
-    def find_new(self, ledgers: list[Ledger], unread: Mapping[str, UnitEntry]) -> Match:
+    def find_new(self, ledgers: list[Ledger]) -> Match:
         from dataprep.history.file_matching import new_files
 
         return new_files(self, ledgers)

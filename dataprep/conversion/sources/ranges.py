@@ -19,7 +19,7 @@ from dataprep.conversion.tasks.classes import unify_classes
 from dataprep.conversion.tasks.rows import RangeFeed
 from dataprep.history import contents
 from dataprep.history.contents import FileContent, HashedFile
-from dataprep.history.ledger import Ledger, UnitEntry
+from dataprep.history.ledger import Ledger
 from dataprep.history.units import public_name, unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES, Engine
@@ -359,11 +359,11 @@ class ListedRanges(PlannedSource):
         self._hash_files()  # Reading the rows then checks that the files stayed as they were.
         return super().convert(runner, wanted)
 
-    def find_new(self, ledgers: list[Ledger], unread: Mapping[str, UnitEntry]) -> Match:
+    def find_new(self, ledgers: list[Ledger]) -> Match:
         from dataprep.history.known_units import new_rows
 
         earlier = (one.content for ledger in ledgers for one in ledger.units.values())
-        match = new_rows(self, ledgers, self._hash_files(filter(None, earlier)), unread)
+        match = new_rows(self, ledgers, self._hash_files(filter(None, earlier)))
         if match.inputs:
             self._source.check_units_lasted(name for ledger in ledgers for name in ledger.units)
         return match

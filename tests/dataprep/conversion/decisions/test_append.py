@@ -90,13 +90,16 @@ def test_a_rotated_log_is_followed_among_others(out, folder, values, append, row
 
 
 def test_rows_that_are_equal_by_chance_are_all_kept(folder, values, append):
-    append(source := folder({"mon.csv": "id\n1\n2\n"}))
+    append(folder({"mon.csv": "id\n1\n2\n"}))
     append(folder({"mon.csv": "id\n1\n2\n3\n"}))
     append(folder({"tue.csv": "id\n7\n8\n3\n"}) / "tue.csv")
     assert values("id") == [1, 2, 3, 3, 7, 8]
-    folder({"wed.csv": "id\n7\n8\n3\n9\n"})  # Tuesday's file is still there, so it didn't grow.
-    append(source)
-    assert values("id") == [1, 2, 3, 3, 3, 7, 7, 8, 8, 9]
+
+
+def test_snapshots_that_each_hold_the_last_one_give_each_row_once(folder, values, append):
+    for day, rows in (("mon", "1\n"), ("tue", "1\n2\n"), ("wed", "1\n2\n3\n")):
+        append(folder({f"{day}.csv": f"id\n{rows}"}))
+    assert values("id") == [1, 2, 3]
 
 
 def test_equal_files_of_two_partitions_are_two_inputs(folder, values, append):

@@ -215,6 +215,16 @@ def test_whole_batches_of_files_are_redone(tmp_path, tars, out, changes, redone)
     assert sorted(records_of(out)) == sorted(records_of(tmp_path / "fresh"))
 
 
+def test_a_stream_is_redone_whole(tars, out):
+    def prepare_stream(files):
+        yield {"all": b"".join(file.read() for file, _ in files)}
+
+    dataprep.convert(tars.folder, out, hook=prepare_stream, update=True)
+    tars(1, f1_2="edited")
+    result = dataprep.convert(tars.folder, out, hook=prepare_stream, update=True)
+    assert "prepare_stream" in result.reasons[0] and b"edited" in records_of(out)[0]
+
+
 @pytest.mark.parametrize("size", [None, 2])
 def test_whole_batches_of_rows_are_redone(tmp_path, out, parquet, size):
     job = {"hook": prepare_batch, "batch_size": size}
