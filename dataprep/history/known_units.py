@@ -72,7 +72,7 @@ def new_rows(
             rows.mask_in(match.gone)[:] = rows.mask_in(match.replaced)[:] = True
             match.changes["changed"] += count
     for shard, units in same.items():
-        for unit, rows in ((unit, rows) for unit in units for rows in unit.runs):
+        for unit, rows in ((one, rows) for one in units for rows in one.runs):
             window = rows.window(match.wanted[shard], spans[shard][0])
             window &= unit not in outgrown and ~np.isin(rows.states()[: len(window)], KNOWN)
     return match

@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from readers.errors import DataprepError, UsageError
+from readers.errors import DataprepError, SourceMissingError, UsageError
 from readers.io.storage import natural_key
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -110,7 +110,7 @@ class PartitionFilter:
             if not found:
                 specs = (",".join(f"{key}={value}" for key, value in pairs) for pairs in distinct)
                 last = "; ".join(sorted(specs, key=natural_key)[-5:]) or "none"
-                raise DataprepError(
+                raise SourceMissingError(
                     f"{table} has no partition {','.join(map(str, conditions))}. "
                     f"Its last ones are: {last}."
                 )
