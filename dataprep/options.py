@@ -70,9 +70,10 @@ class ConvertOptions:
         DEFAULT_SHARD_SIZE, "For each worker.  [default: 128MB]", "SIZE", least=1
     )
     split: tuple[tuple[str, float], ...] = option(
-        (), "Such as train=0.9,val=0.1; or folders.", "NAME=SHARE,..."
+        (), "Such as train=0.9,val=0.1; or folders, or none.", "NAME=SHARE,..."
     )
     split_folders: bool = False  # Set by split="folders".
+    split_none: bool = False  # Set by split="none".
     split_key: str | None = option(None, "What decides the split of a table's row.", "COLUMN")
     split_by: str | None = option(None, "The column that names each record's split.", "COLUMN")
     dedup: str | None = option(None, "Keep only the first record of each value.", "FEATURE")
@@ -107,8 +108,8 @@ class ConvertOptions:
             values["compression"] = "none" if values.get("random_access") else row.compressions[0]
         if "master" in values:
             values.setdefault("engine", "spark")
-        if isinstance(values.get("split"), str) and values["split"].strip().lower() == "folders":
-            values |= {"split": (), "split_folders": True}
+        if (word := str(values.get("split")).strip().lower()) in ("folders", "none"):
+            values |= {"split": (), f"split_{word}": True}
         values["split"] = parse_split(values.get("split", ()))
         for name in ("exact", "float32"):
             values[name] = tuple(parse_list(values.get(name, ())))
@@ -141,7 +142,7 @@ class ConvertOptions:
             ({*self.exact} & {*self.float32}, "Name a feature in --exact or --float32, not both."),
             (self.split_key and not self.split, "--split-key needs --split with shares."),
             (
-                self.split_by and (self.split or self.split_folders),
+                self.split_by and (self.split or self.split_folders or self.split_none),
                 "Give --split or --split-by, not both.",
             ),
             (
@@ -181,9 +182,10 @@ class ConvertOptions:
         """Return the options of `identity` that differ from the defaults, as a user types them."""
         usual = ConvertOptions.parse().identity()
         typed = {k: value for k, value in self.identity().items() if value and value != usual[k]}
-        if typed.pop("split_folders", False):
-            typed["split"] = "folders"
-        elif self.split:
+        for word in ("folders", "none"):
+            if typed.pop(f"split_{word}", False):
+                typed["split"] = word
+        if self.split:
             typed["split"] = ",".join(f"{name}={share}" for name, share in self.split)
         return typed
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from dataprep.runtime.engines import ENGINES, Engine, start_engine
@@ -41,9 +41,13 @@ class TaskGroup(NamedTuple):
         return sum(task.end - task.start for task in self.tasks)
 
 
-def group_tasks(reader: Reader) -> list[TaskGroup]:
-    """Divide a reader's records into groups of similar size, by cutting or combining shards."""
-    tasks = list(_sized_tasks(reader))
+def group_tasks(reader: Reader, splits: Mapping[str, str] | None = None) -> list[TaskGroup]:
+    """Divide a reader's records into groups of similar size, by cutting or combining shards.
+
+    `splits` gives the splits of shards for which the reader doesn't.
+    """
+    given = splits or {}
+    tasks = [(t, given.get(t.shard_name, split), size) for t, split, size in _sized_tasks(reader)]
     most = max(GROUP_BYTES, sum(size for *_, size in tasks) / _MOST_GROUPS)
     groups: list[TaskGroup] = []
     room = 0.0

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from readers.datasets.manifest import dataset_root
 from readers.errors import DataprepError, SourceMissingError
-from readers.files.split_folders import split_of_folder
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, ListingFullError, decode_name, path_of
 from readers.inventory.scanning import FileSelection, SourceScanner
@@ -23,6 +22,7 @@ from readers.inventory.sniffing import (
     kind_of_file,
     kind_of_text,
 )
+from readers.inventory.split_folders import split_of_folder
 from readers.inventory.stored import Archive, StoredFile, list_archive
 from readers.io import storage
 from readers.io.scratch import Scratch

@@ -161,12 +161,17 @@ def _open(
     own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     taken = inspect.signature(factory).parameters
     options |= {key: value for key, value in own.items() if key in taken and value is not None}
+    # Every reader serves all splits if it has no way to choose one.
+    if wants_all := options.get("split") == "all" and "split" not in taken:
+        del options["split"]
     check_reader_options(name, factory, options)
     opened = _as_reader(factory(uris[0] if len(uris) == 1 else uris, **options))
     if not (reader or scheme_reader or for_file_hook) and hasattr(opened, "is_strict"):
         opened.is_strict = True
     if not (reader or scheme_reader) and hasattr(opened, "input_files"):
         opened.input_files()  # A missing file is refused on opening.
+    if wants_all:
+        vars(opened)["serves_all_splits"] = True
     if access.urls:
         vars(opened)["_access"] = access
     return opened

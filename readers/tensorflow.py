@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from readers.arrow.buffers import data_of, offsets_of
 from readers.base import Reader, Task
 from readers.errors import DataprepError, require
+from readers.inventory.split_folders import check_one_split
 from readers.io.allocator import keep_freed_memory
 from readers.loading.tensorflow_private import without_deprecation_warnings
 from readers.options import check_integer
@@ -52,8 +53,8 @@ def as_dataset(
         columns, with lists as ragged tensors.
 
     Raises:
-        DataprepError: If a column's type has no tensor. A null that can't be given fails the
-            iteration.
+        DataprepError: If a column's type has no tensor, or the reader has several splits and was
+            opened without `split`. A null that can't be given fails the iteration.
 
     Example:
         >>> from pathlib import Path
@@ -62,6 +63,8 @@ def as_dataset(
         >>> [batch["id"].numpy().tolist() for batch in as_dataset(open_reader("points.csv"), 2)]
         [[1, 2], [3]]
     """
+    if tasks is None:
+        check_one_split(reader, "as_dataset")
     chosen = reader.tasks() if tasks is None else list(tasks)
 
     def batches() -> Iterator[Batch]:

@@ -1,7 +1,8 @@
-"""Formats counts and sizes for messages."""
+"""Formats counts and sizes for messages, and gives class names one spelling."""
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 
 
@@ -44,3 +45,8 @@ def first_few(names: Sequence[str], total: int | None = None, most: int = 5) -> 
     """
     hidden = (len(names) if total is None else total) - most
     return ", ".join(names[:most]) + (f" and {hidden:,} more" if hidden > 0 else "")
+
+
+def clean_name(name: str) -> str:
+    """Return a class name without outer spaces, and with accents composed (Unicode's NFC)."""
+    return unicodedata.normalize("NFC", name).strip()

@@ -126,6 +126,7 @@ class Tally:
         opaque: True if some records came as bytes, so that `schema` doesn't describe them all.
         class_names: The names of the labels, if they are the same for all the records.
         narrowed: The features whose float64 values became float32.
+        label_counts: For each of the source's labels, the records that a hook kept and changed.
     """
 
     converted: int = 0
@@ -137,6 +138,7 @@ class Tally:
     opaque: bool = False
     class_names: list[str] | None = None
     narrowed: list[str] = field(default_factory=list)
+    label_counts: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def inputs(self) -> int:
@@ -151,6 +153,9 @@ class Tally:
         self.schema = join_schemas(self.schema, other.schema)
         self.opaque |= other.opaque
         self.narrowed = list(dict.fromkeys(self.narrowed + other.narrowed))
+        for label, counts in other.label_counts.items():
+            known = self.label_counts.get(label, (0, 0))
+            self.label_counts[label] = [known[0] + counts[0], known[1] + counts[1]]
         if other.has_records:
             agrees = not self.has_records or self.class_names == other.class_names
             self.class_names, self.has_records = other.class_names if agrees else None, True

@@ -27,11 +27,13 @@ from dataprep.progress import OnProgress, Progress
 from readers.base import Reader, check_count
 from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError, UsageError
+from readers.inventory.split_folders import OwnSplits, mixed_splits, shard_splits
 from readers.io import access, storage
 from readers.io.drafts import Draft
 from readers.io.sources import Locations, source_list
 from readers.loading.arrow import ArrowRows, RecordLayout, declared_layout, find_layout
 from readers.registry import open_reader
+from readers.tables.class_labels import CLASS_NAMES, SPLIT
 from readers.wording import counted
 
 _FILE_NAME = re.compile(r".*\.(?:(parquet)|(?:jsonl|ndjson)(?:\.(gz|zst))?)", re.IGNORECASE)
@@ -95,7 +97,8 @@ def export(
     Args:
         data: A dataset, or anything else that `readers.open_reader` opens, or an open reader.
         dest: A path or URL. One that ends in .parquet, .jsonl, .jsonl.gz or .jsonl.zst is a file.
-            Any other is a folder of part files, with a subfolder for each split.
+            Any other is a folder of part files, with a subfolder for each split. One file of
+            several splits gets the column `split`.
         format: "parquet" (the default) or "jsonl", for a folder. A file's name tells its format.
         overwrite: Replace the file at `dest`, or the files that an earlier export wrote there.
         reader_options: Keywords for `readers.open_reader`, such as `split` and `columns`.
@@ -128,9 +131,13 @@ def export(
     with Runner(engine, workers, master) as runner:
         reader = with_folder_keys(open_reader(data, **(reader_options or {})))
         _check_apart(output.path, _places_of(data, reader))
-        groups = group_tasks(reader) or [TaskGroup(None, [])]
+        stated = getattr(reader, "file_splits", dict)()  # Those of a table's files.
+        own = OwnSplits.IF_SEVERAL if mixed_splits(reader) else OwnSplits.NEVER
+        groups = group_tasks(reader, shard_splits(stated, own)) or [TaskGroup(None, [])]
         rows = ArrowRows(reader, _find_layout(reader, groups, runner, table_format))
         schema = _with_class_names(rows.schema, reader.metadata.class_names)
+        if is_file and len({group.split for group in groups}) > 1:
+            schema = _with_split_column(schema)
         # Parquet files can't be joined end to end, so the driver encodes the one file.
         is_reencoded = is_file and table_format.name == "parquet" and len(groups) > 1
         draft, names = output.new_draft(), _part_names(groups, table_format)
@@ -158,7 +165,7 @@ def export(
         finally:
             runner.close()  # Workers must not write to the draft while it is being removed.
             draft.discard()
-    _warn(output.path, {group.split for group in groups} if is_file else set(), not_finite)
+    _report_not_finite(not_finite)
     size = sum(storage.info(path).size for path in files)
     return ExportResult(output.path, table_format.name, total, size, files, dict(not_finite))
 
@@ -211,7 +218,15 @@ def _find_layout(
 
 
 def _with_class_names(schema: pa.Schema, names: list[str] | None) -> pa.Schema:
-    return schema.with_metadata({"class_names": json.dumps(names)}) if names else schema
+    return schema.with_metadata({CLASS_NAMES: json.dumps(names)}) if names else schema
+
+
+def _with_split_column(schema: pa.Schema) -> pa.Schema:
+    """Add a last column for each row's split, under a name that no other column has."""
+    name = "split"
+    while name in schema.names:
+        name = f"_{name}"
+    return schema.append(pa.field(name, pa.string()))
 
 
 def _part_names(groups: Sequence[TaskGroup], format: TableFormat) -> list[str]:
@@ -229,17 +244,24 @@ def _write_part(plan: _ExportPlan, part: tuple[str, TaskGroup]) -> _ExportedPart
     name, group = part
     plan.draft.check_visible("Export to storage that all machines share, such as s3://.")
 
+    schema, has_split_column = plan.schema, len(plan.schema) > len(plan.rows.schema)
+    if group.split and not has_split_column:
+        schema = schema.with_metadata({**(schema.metadata or {}), SPLIT: group.split})
+
     def batches() -> Iterator[pa.RecordBatch]:
         for task in group.tasks:
             count = 0
             for batch in plan.rows.batches(task):
                 count += len(batch)
+                if has_split_column:
+                    split = pa.repeat(pa.scalar(group.split, pa.string()), len(batch))
+                    batch = batch.append_column(schema.names[-1], split)
                 yield batch
             check_count(task, count)
 
     # Attempts at one part may overlap, so each has a file of its own.
     path = f"{plan.draft.new_path()}-{name.replace('/', '-')}"
-    return _ExportedPart(path, write_table(path, plan.format, plan.schema, batches()))
+    return _ExportedPart(path, write_table(path, plan.format, schema, batches()))
 
 
 def _join(plan: _ExportPlan, format: TableFormat, parts: Iterator[str], count: int) -> str:
@@ -265,16 +287,9 @@ def _join(plan: _ExportPlan, format: TableFormat, parts: Iterator[str], count: i
     return whole
 
 
-def _warn(path: str, mixed_splits: set[str | None], not_finite: Mapping[str, int]) -> None:
-    warn = logging.getLogger("dataprep").warning
-    if len(mixed_splits) > 1:
-        warn(
-            "%s holds the splits %s together. To keep them apart, export to a folder, or name "
-            "one split's folder as the data.",
-            *(path, ", ".join(sorted(filter(None, mixed_splits)))),
-        )
+def _report_not_finite(not_finite: Mapping[str, int]) -> None:
     for name, count in not_finite.items():
-        warn(
+        logging.getLogger("dataprep").warning(
             'JSON has no NaN or infinity, so column %r has strings such as "NaN" for %s. '
             "Parquet keeps them as numbers.",
             *(name, counted(count, "value")),

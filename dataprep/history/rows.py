@@ -13,6 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from readers.arrow.buffers import validity_of
+from readers.arrow.casts import without_views
 from readers.base import Reader, Task
 
 _OFFSETS = {
@@ -42,7 +43,7 @@ class RowHasher:
                 fields = [(field.name, str(field.type)) for field in batch.schema]
                 self._hashers["schema",].update(ascii(fields).encode())
             for number, column in enumerate(batch.columns):
-                self._add((number,), column)
+                self._add((number,), without_views(column))
 
     def digest(self) -> str:
         hashes = sorted((str(key), one.hexdigest()) for key, one in self._hashers.items())
@@ -95,7 +96,7 @@ class RowHasher:
             ends = values.offsets.to_numpy()
             self._hashers[*key, "lengths"].update(ends[1:] - ends[:-1])
             self._add((*key, 0), values.values[ends[0] : ends[-1]])
-        else:  # Views and unions, which few sources have.
+        else:  # Unions, which few sources have.
             for value in values.to_pylist():
                 self._hashers[key].update(f"{value!a},".encode())
 

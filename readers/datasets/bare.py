@@ -11,6 +11,7 @@ from readers.errors import CorruptDataError, DataprepError
 from readers.formats.table import FORMATS
 from readers.inventory import table_logs
 from readers.inventory.sniffing import record_format
+from readers.inventory.split_folders import splits_of_files
 from readers.io import storage
 from readers.io.numbering import check_numbering
 from readers.wording import counted
@@ -28,7 +29,7 @@ class BareFolder:
     """The shards in a folder that another tool wrote.
 
     `splits`, `records` and `class_names` are keyed by a shard's path. They are filled only where a
-    side file, such as TFDS's `dataset_info.json`, gives them.
+    side file, such as TFDS's `dataset_info.json`, gives them, or for `splits` the shards' paths.
     """
 
     shards: list[storage.FileInfo] = field(default_factory=list)
@@ -56,6 +57,10 @@ class BareFolder:
             )
         for path in described:
             found._read_tfds(path)
+        if not found.splits:
+            stated = splits_of_files([file.path for file in found.shards])
+            splits = {path: split for path, split in stated.items() if split}
+            found.splits = splits if len(set(splits.values())) > 1 else {}
         check_numbering(file.path for file in found.shards)
         return found
 

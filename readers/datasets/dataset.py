@@ -7,7 +7,6 @@ import copy
 import functools
 import itertools
 import json
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -29,6 +28,7 @@ from readers.datasets.versions import (
 from readers.errors import CorruptDataError, DataprepError
 from readers.formats.shard import ShardFile
 from readers.inventory.sniffing import record_format
+from readers.inventory.split_folders import ALL
 from readers.io import storage
 from readers.io.sources import source_list
 from readers.options import parse_list
@@ -57,7 +57,7 @@ class DatasetReader(Reader):
     Args:
         uri: Datasets, their split folders, shard files, globs, or folders of bare shards.
             `OUT@3` is version 3 of a dataset. A reader stays on the version that it opened.
-        split: The one split to serve. By default all are served.
+        split: The one split to serve, or "all". By default all are served, but not by loaders.
         columns: The features that `metadata` describes and a conversion keeps. The records
             themselves are always served whole.
     """
@@ -71,7 +71,7 @@ class DatasetReader(Reader):
     ) -> None:
         self.columns = None if columns is None else parse_list(columns)
         self._sources = [storage.normalize(source) for source in source_list(uri)]
-        self._split = split
+        self._split, self.serves_all_splits = split, split == ALL
         self._list_shards({})
 
     def _list_shards(self, numbers: Mapping[str, int]) -> None:
@@ -118,6 +118,10 @@ class DatasetReader(Reader):
             vars(reader).pop(cached, None)
         reader._list_shards(dict(zip(self.manifests, self.versions, strict=True)) | earlier)
         return reader
+
+    def own_splits(self) -> list[str]:
+        """Return the splits of the datasets whose roots were named."""
+        return list(dict.fromkeys(self.splits))
 
     def shard_splits(self) -> dict[str, str]:
         """Return each shard's split by its path, leaving out the shards that are in none."""
@@ -307,15 +311,6 @@ class DatasetReader(Reader):
                 else (e[1].records, e[1].size, e[1].crc32)
                 for e in self._found.entries.values()
             ]
-        )
-
-
-def warn_if_all_splits(reader: Reader, what: str) -> None:
-    """Warn if a reader serves several splits together. `what` names its user in the message."""
-    if isinstance(reader, DatasetReader) and len(splits := list(dict.fromkeys(reader.splits))) > 1:
-        logging.getLogger("dataprep").warning(
-            "%s serves all of this dataset's splits (%s) together. Give split=%r for just one.",
-            *(what, ", ".join(splits), "train" if "train" in splits else splits[0]),
         )
 
 

@@ -12,6 +12,7 @@ from readers.datasets.manifest import Manifest, Shard, dataset_root, is_changing
 from readers.datasets.versions import parse_version, read_version
 from readers.errors import DataprepError
 from readers.inventory import table_logs
+from readers.inventory.split_folders import ALL
 from readers.io import storage
 from readers.io.sources import expand_sources
 
@@ -56,7 +57,7 @@ class ShardListing:
                 self._add_paths(expand_sources(list(some)))
             for source in some if is_version else ():
                 self._add_version(source, *places[source])
-        if split is not None:
+        if split is not None and (split != ALL or ALL in self.splits):
             self._keep_split(split)
 
     def bare_files(self) -> list[storage.FileInfo]:

@@ -20,6 +20,7 @@ from readers.inventory.listing import Listing, decode_name, encode_name
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
 from readers.inventory.scanning import FileSelection, SourceScanner
+from readers.inventory.split_folders import OwnSplits
 from readers.io import storage
 from readers.io.scratch import Scratch
 from readers.io.sources import expand_sources
@@ -160,8 +161,7 @@ class FileReader(Reader):
         self,
         listings: Mapping[str, Listing],
         *,
-        split_folders: bool = False,
-        keep_splits: bool = False,
+        own_splits: OwnSplits = OwnSplits.NEVER,
         use: FileUse = FileUse.ROWS,
         known: KnownClasses | None = None,
     ) -> Catalog:
@@ -171,12 +171,15 @@ class FileReader(Reader):
             reader=self.kind if self.is_strict else None,
             are_samples=self.group_by_key,
             annotations=self._annotations,
-            split_folders=split_folders,
-            keep_splits=keep_splits,
+            own_splits=own_splits,
             use=use,
             known=known or KnownClasses(),
             allow_missing=self._allow_missing,
         )
+
+    def own_splits(self) -> list[str]:
+        """Return the splits that the files are in."""
+        return self._listed.catalog.found_splits
 
     def _read_as(self) -> str:
         inputs = "samples" if self.group_by_key else "files"
@@ -208,7 +211,7 @@ class FileReader(Reader):
         listings = {source: Listing(source) for source in self.sources}
         for source, listing in listings.items():
             self.scan(source, listing, spool)
-        catalog = self.catalog(listings, keep_splits=self._made is not None)
+        catalog = self.catalog(listings)
         grouper = catalog.grouper()
         samples = {
             source: grouper.group(listing, source)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from readers.errors import DataprepError
 from readers.files import classes, pairing
-from readers.files import split_folders as splitting
 from readers.files.annotations.files import AnnotationFiles
 from readers.files.annotations.join import Join, NamedInput
 from readers.files.inputs import Census
+from readers.inventory import split_folders as splitting
 from readers.inventory.listing import Listing
 from readers.inventory.samples import Item, Sample
 from readers.io import storage
@@ -43,13 +43,14 @@ class Catalog:
             many records are refused. With None, such files are inputs like any other.
         are_samples: Whether the files are grouped by key, and so take no class from their folders.
         annotations: The annotations to join to the files.
-        split_folders: Whether each file gets the split of its folder.
-        keep_splits: Whether to leave out the warning that the source's splits are read together.
+        own_splits: Whether each file gets the split of its folder.
         use: What becomes of the files. Layouts are refused only if `reader` is given too.
         known: The classes that the labels must fit.
         allow_missing: Whether a file may lack its annotations, and a sample some of its files.
 
     Attributes:
+        found_splits: The splits that the files are in.
+        splits: The same if they are kept apart, and otherwise none.
         folder_classes: The class of each folder that has one.
     """
 
@@ -60,8 +61,7 @@ class Catalog:
         reader: str | None,
         are_samples: bool,
         annotations: AnnotationFiles | None,
-        split_folders: bool,
-        keep_splits: bool,
+        own_splits: splitting.OwnSplits,
         use: FileUse,
         known: classes.KnownClasses,
         allow_missing: bool,
@@ -77,15 +77,13 @@ class Catalog:
             census.remove_documents()
         self._split_folders = splitting.split_folders({folder for _, folder in census.folders()})
         self._source_splits = splitting.splits_of_files(listings)
-        self._gives_splits = split_folders
-        if split_folders:
+        found = (self._split_of(*place) for place in census.folders())
+        self.found_splits = splitting.in_order(filter(None, found))
+        self._gives_splits = own_splits.keeps(self.found_splits)
+        if self._gives_splits:
             census.remove_unsplit(lambda source, folder: self._split_of(source, folder) is not None)
         census.apply()
-        found = (self._split_of(*place) for place in census.folders())
-        splits = splitting.in_order(filter(None, found))
-        if not (split_folders or keep_splits):
-            splitting.warn_of_merged_splits(splits)
-        self.splits = splits if split_folders else []
+        self.splits = self.found_splits if self._gives_splits else []
         self._wants_whole = use is FileUse.RECORDS and not allow_missing
         self.folder_classes: dict[str, str] = {}
         if not are_samples:

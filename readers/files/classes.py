@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from readers.errors import DataprepError
 from readers.files.pairing import MOST_PARTS, count_shared, is_part_name
-from readers.files.split_folders import split_of_folder
-from readers.wording import first_few
+from readers.inventory.split_folders import split_of_folder
+from readers.wording import clean_name, first_few
 
 
 class KnownClasses(NamedTuple):
@@ -21,11 +20,6 @@ class KnownClasses(NamedTuple):
     names: Sequence[str] = ()
     is_stated: bool = False
     is_first: bool = False
-
-
-def clean_name(name: str) -> str:
-    """Return a class name without outer spaces, and with accents composed (Unicode's NFC)."""
-    return unicodedata.normalize("NFC", name).strip()
 
 
 def check_case(names: Iterable[str], listed: Iterable[Collection[str]]) -> None:

@@ -11,9 +11,9 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from readers.errors import DataprepError
-from readers.files.split_folders import in_no_split
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, Member, path_of
+from readers.inventory.split_folders import in_no_split
 
 _NOTE, _DOCUMENT, _SAMPLE = "note", "document", "sample"
 # More documents than this are the data, whatever their names.

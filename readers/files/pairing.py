@@ -14,10 +14,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from readers.errors import DataprepError
-from readers.files.split_folders import split_of_folder
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, Member
 from readers.inventory.samples import Sample, split_name
+from readers.inventory.split_folders import split_of_folder
 
 _SPLIT = "(?:train|val|valid|test)"
 _PART = (

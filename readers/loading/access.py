@@ -8,8 +8,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from readers.datasets.dataset import DatasetReader, warn_if_all_splits
+from readers.datasets.dataset import DatasetReader
 from readers.datasets.folder_keys import with_folder_keys
+from readers.inventory.split_folders import check_one_split
 from readers.loading.records import ReaderRecords
 from readers.loading.shards import ShardRecords
 from readers.loading.stream import rows_of
@@ -19,11 +20,11 @@ from readers.registry import Source, open_reader
 def open_records(
     adapter: str, source: Source, decode: bool, options: dict[str, Any]
 ) -> ReaderRecords:
-    """Open a source's records for the class named `adapter`. A `split` of None means all."""
+    """Open a source's records for the class named `adapter`."""
     if options.get("split", "") is None:
         options = {name: value for name, value in options.items() if name != "split"}
     reader = open_reader(source, **options)
-    warn_if_all_splits(reader, adapter)
+    check_one_split(reader, adapter)
     reader = with_folder_keys(reader) if decode else reader
     # A subclass may serve other records than its shards hold.
     if isinstance(reader, DatasetReader) and all(

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from readers.base import Metadata
-from readers.errors import DataprepError
 from readers.inventory.stored import StoredFile
 from readers.tables.binary import BinaryTableReader, in_batches, open_for_arrow
 from readers.tables.files import ParallelMap, TableFile, map_on_threads
@@ -38,19 +34,6 @@ class ArrowReader(BinaryTableReader[_ArrowFile]):
     title = "Arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
 
-    @functools.cached_property
-    def metadata(self) -> Metadata:
-        if "label" not in self.schema.names:
-            return Metadata.of_table(self.schema)
-        names = {_class_names(file.schema): file.info.path for file in self._plan.files.values()}
-        if len(names) > 1:
-            first, second, *_ = names.values()
-            raise DataprepError(
-                f"{first} and {second} number the classes of 'label' differently. Convert each "
-                "alone, and merge the datasets with --classes."
-            )
-        return Metadata.of_table(self.schema, list(next(iter(names))) or None)
-
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_ArrowFile]:
@@ -75,14 +58,6 @@ class ArrowReader(BinaryTableReader[_ArrowFile]):
                 yield from in_batches(batch)
                 if (left := left - batch.num_rows) <= 0:
                     return
-
-
-def _class_names(schema: pa.Schema) -> tuple[str, ...]:
-    """Return the names of a Hugging Face `ClassLabel` called `label`, or () if there is none."""
-    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    label = stored.get("info", {}).get("features", {}).get("label", {})
-    is_named = isinstance(label, dict) and label.get("_type") == "ClassLabel"
-    return tuple(label.get("names", ())) if is_named else ()
 
 
 def _is_ipc_file(source: pa.NativeFile) -> bool:

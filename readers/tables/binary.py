@@ -10,10 +10,13 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from readers.errors import CorruptDataError
+from readers.base import Metadata, Task
+from readers.errors import CorruptDataError, DataprepError
 from readers.inventory.stored import StoredFile
 from readers.io import storage
+from readers.tables.class_labels import LABEL, SPLIT, renumber, stated_classes
 from readers.tables.files import F, FileTableReader
+from readers.wording import clean_name
 
 BATCH_BYTES = 4 << 20
 BATCH_ROWS = 65536
@@ -21,6 +24,54 @@ BATCH_ROWS = 65536
 
 class BinaryTableReader(FileTableReader[F]):
     """A reader of a format that stores its own types. Subclasses write `_survey` and `_decode`."""
+
+    # Set by a conversion that needs the labels in another numbering than the files' own.
+    class_names: list[str] | None = None
+
+    @functools.cached_property
+    def file_classes(self) -> dict[str, tuple[str, ...]]:
+        """The class names of each file that states some. Files with other labels are refused."""
+        files = self._plan.files.items() if LABEL in self.schema.names else ()
+        shared, stated, unnamed = functools.cache(lambda names: names), {}, None
+        for path, file in files:
+            if names := stated_classes(file.schema):
+                stated[path] = shared(names)  # Most files have the same, so one copy is kept.
+            elif file.first_rows[-1] and LABEL in file.schema.names:
+                unnamed = path
+        if stated and unnamed:
+            raise DataprepError(
+                f"{unnamed} has no class names, and {min(stated)} does, so their labels can't be "
+                "matched. Convert the first kind alone, with --classes, and merge the datasets."
+            )
+        return stated
+
+    @functools.cached_property
+    def _own_classes(self) -> list[str]:
+        numberings = list(dict.fromkeys(self.file_classes.values()))
+        if len(numberings) == 1:  # Two of its classes may share a name, as in ImageNet.
+            return list(numberings[0])
+        return list(dict.fromkeys(name for names in numberings for name in names))
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata.of_table(self.schema, self.class_names or self._own_classes or None)
+
+    def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
+        batches, path = super().read_batches(task), task.shard_name
+        own, names = self.file_classes.get(path, ()), self.class_names or self._own_classes
+        if list(own) == names[: len(own)]:
+            return batches
+        place = {clean_name(name): number for number, name in enumerate(names)}
+        return (renumber(batch, [place[clean_name(n)] for n in own], path) for batch in batches)
+
+    def file_splits(self) -> dict[str, str | None]:
+        splits = super().file_splits()
+        for path, file in self._plan.files.items():
+            if stated := (file.schema.metadata or {}).get(SPLIT, b"").decode(errors="replace"):
+                # An export's folders may have any names, and users may have rearranged them.
+                is_in_place = storage.basename(storage.parent(path)) == stated
+                splits[path] = stated if is_in_place else splits[path]
+        return splits
 
     @abstractmethod
     def _decode(self, file: F, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:

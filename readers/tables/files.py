@@ -19,9 +19,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
+from readers.arrow.casts import type_without_views, without_views
 from readers.base import Paths, Task, Unit, check_count, check_range, digest
 from readers.errors import DataprepError
 from readers.inventory.scanning import FileSelection
+from readers.inventory.split_folders import in_order, splits_of_files
 from readers.inventory.stored import StoredFile
 from readers.inventory.table_logs import check_named
 from readers.io import storage
@@ -155,6 +157,14 @@ class FileTableReader(TableReader, Generic[F]):
                     self._made_plan = self._make_plan(None, self._limit)
             self._made_plan = self._made_plan or self._make_plan(run, None)
 
+    def file_splits(self) -> dict[str, str | None]:
+        """Return the split that each file's path states."""
+        return splits_of_files([file.path for file in self.input_files()])
+
+    def own_splits(self) -> list[str]:
+        """Return the splits that the table's files are in."""
+        return in_order(filter(None, self.file_splits().values()))
+
     def streams(self) -> set[str]:
         """Return the shards that can only be read from their start, and so suit one process."""
         return {path for path, file in self._plan.files.items() if file.is_stream}
@@ -277,7 +287,7 @@ def _common_schema(
                 "Rename one, or leave them out with `columns`."
             )
         for column in schema:
-            holders[column.name][path] = column.type
+            holders[column.name][path] = type_without_views(column.type)
     check_columns(columns or (), list(holders))
     fields = []
     for name in columns or holders:
@@ -330,6 +340,7 @@ def _conform(
         array = stored.get(column.name)
         if array is None:
             array = pa.repeat(partition.get(column.name, pa.scalar(None, column.type)), len(batch))
+        array = without_views(array)
         try:
             arrays.append(array if array.type == column.type else array.cast(column.type))
         except pa.ArrowException as error:

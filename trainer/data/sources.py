@@ -13,6 +13,7 @@ from readers.base import Reader, Task
 from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
+from readers.inventory.split_folders import mixed_splits
 from readers.io import storage
 from readers.registry import Source, open_reader
 from readers.schema import Schema
@@ -40,7 +41,7 @@ def open_data(source: Source, opener: Opener = open_reader) -> Reader:
 def open_for_scoring(source: Source, opener: Opener = open_reader) -> Reader:
     """Open the data to evaluate on, and refuse a dataset that has several splits."""
     reader = open_data(source, opener)
-    if len(_splits(reader)) > 1:
+    if mixed_splits(reader):
         raise _name_a_split(source, reader)
     return reader
 
@@ -48,15 +49,18 @@ def open_for_scoring(source: Source, opener: Opener = open_reader) -> Reader:
 def open_for_training(source: Source, opener: Opener = open_reader) -> tuple[Reader, str | None]:
     """Open the training data. Of a split dataset, also return the validation split's path."""
     reader = open_data(source, opener)
-    if len(splits := _splits(reader)) < 2:
+    if not (splits := mixed_splits(reader)):
         return reader, None
     training = next((name for name in _TRAINING_SPLITS if name in splits), None)
     if training is None or not isinstance(source, str | os.PathLike):
         raise _name_a_split(source, reader)
     root = storage.normalize(source)
+    sides = [training, *[name for name in _VALIDATION_SPLITS if name in splits][:1]]
+    folders = [storage.join(root, name) for name in sides]
+    if not (getattr(reader, "manifests", None) or all(map(storage.is_folder, folders))):
+        raise _name_a_split(source, reader)
     log.info("Training on the split %r of %s.", training, _name(root))
-    held_out = (storage.join(root, name) for name in _VALIDATION_SPLITS if name in splits)
-    return open_data(storage.join(root, training), opener), next(held_out, None)
+    return open_data(folders[0], opener), next(iter(folders[1:]), None)
 
 
 def first_batch(reader: Reader, records: int = _INFERRED_RECORDS) -> pa.Array | pa.RecordBatch:
@@ -98,15 +102,12 @@ class Selection:
         return (batch if is_table else decode_batch(batch, self._features)).select(self._names)
 
 
-def _splits(reader: Reader) -> list[str]:
-    return list(dict.fromkeys(getattr(reader, "splits", ())))
-
-
 def _name_a_split(source: Source, reader: Reader) -> DataprepError:
-    splits = _splits(reader)
+    splits = mixed_splits(reader)
     return DataprepError(
         f"{_name(source)} has the splits {', '.join(splits)}, which must not be mixed. "
-        f"Name the folder of one, such as DATASET/{splits[-1]}."
+        f"Name the folder or the files of one, such as DATASET/{splits[-1]}, or pass the reader "
+        "option split=all."
     )
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from readers.schema import RAW_DTYPES, Feature
 from trainer.data.batches import Tensors
+from trainer.data.exif import upright
 
 _EXACT = {"double": tf.float64, "uint64": tf.uint64}
 _CHANNELS = (1, 3, 4)
@@ -113,10 +114,12 @@ def takes_images(target: keras.KerasTensor) -> bool:
 def decode_image(data: tf.Tensor | bytes, target: keras.KerasTensor) -> tf.Tensor:
     """Decode an image file into pixels from 0 to 255, in the shape of the input `target`.
 
-    The image is resized as Keras's `image_dataset_from_directory` would resize it.
+    A JPEG is turned as its EXIF says. The image is then resized as Keras's
+    `image_dataset_from_directory` would resize it.
     """
     height, width, *channels = target.shape[1:]
     pixels = tf.io.decode_image(data, channels[0] if channels else 1, expand_animations=False)
+    pixels = upright(pixels, tf.convert_to_tensor(data))
     if height or width:
         pixels = tf.image.resize(
             pixels, [height or tf.shape(pixels)[0], width or tf.shape(pixels)[1]]

@@ -13,7 +13,7 @@ from dataprep.conversion.publishing import appending
 from dataprep.conversion.publishing.staging import FutileError
 from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import ListedSource
-from dataprep.conversion.tasks.labels import check_labels
+from dataprep.conversion.tasks.labels import check_labels, names_hold
 from dataprep.conversion.tasks.rejection import check_rejected
 from dataprep.conversion.tasks.splitting import check_split_names
 from dataprep.encoding.features import ALL
@@ -57,6 +57,10 @@ def check_records(converted: Converted, decision: Decision, runner: TaskRunner) 
     tally = count_kept(decision)
     tally.add(converted)
     class_names = tally.class_names if job.hook else decision.listed.class_names
+    # The records that an update keeps have shown what this hook does to the labels.
+    is_judged = decision.kept and decision.kept.manifest.class_names
+    if not (is_judged or names_hold(tally.label_counts)):
+        class_names = None
     class_names = class_names or list(job.options.classes or ()) or None
     if job.options.update and runner.staging.existing:
         _check_class_numbers(runner.staging.existing.class_names or [], class_names or [], output)

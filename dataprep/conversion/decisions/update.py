@@ -67,6 +67,8 @@ def decide_update(
     listed = source.list_inputs(workspace, known, choose_unread)
     if not _numbers_hold(ledgers, listed.class_names):
         return redo_all(listed, ["the source has other classes now"])
+    if listed.splits and manifest.shards and not manifest.splits:
+        return redo_all(listed, ["the source comes in splits now"])
     match = listed.find_changed(ledgers)
     kept, unread = _keep(manifest, ledgers, match), {unit: same[unit] for unit in listed.unread}
     changes = {**match.changes, "unchanged": sum(page.present for page in kept.pages)}

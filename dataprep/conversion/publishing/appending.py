@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from typing import Any
 
 from dataprep.encoding.features import SchemaConflictError
@@ -18,8 +17,6 @@ from readers.schema import DECIMAL, Feature, Schema, merge_schemas
 _SPLIT_RULE = ("split", "split_key", "split_by")
 # Values of these types are read the same once the type is unknown.
 _AS_STORED = (None, "int64", "float", "double", "binary", "large_binary")
-
-_log = logging.getLogger("dataprep")
 
 
 def check_options(output: str, base: Manifest, options: ConvertOptions) -> None:
@@ -39,8 +36,9 @@ def check_options(output: str, base: Manifest, options: ConvertOptions) -> None:
                 f"{output} has the {what} {old!r}, and this append {new!r}. Give the same."
             )
     if options.split and not rules:
-        _log.warning(
-            "%s doesn't record its split's shares and key. Be sure to give the same.", output
+        raise DataprepError(
+            f"{output} doesn't record its split's shares and key, so an append could put one key "
+            "on two sides. Convert all the sources again, with --overwrite."
         )
 
 
@@ -60,6 +58,7 @@ def check_splits(output: str, base: Manifest, splits: list[str]) -> None:
     if bool(base.splits) != bool(splits) and (base.splits or base.shards):
         raise SchemaConflictError(
             f"{output} has the splits {base.splits!r}, and this append {splits!r}. Give the same."
+            + " --split none merges a source's own splits." * bool(splits)
         )
 
 
@@ -74,7 +73,11 @@ def check_records(
         )
     if base.schema is None or schema is None:
         if base.schema is not None or schema is not None:
-            _log.warning("The schema can't be checked, since some records came as plain bytes.")
+            side = "the new ones" if schema is None else f"those of {output}"
+            raise SchemaConflictError(
+                f"Of the records, only {side} are plain bytes, so no schema would describe them "
+                "all. Have the hook give the same kind of value as before, or use a new folder."
+            )
         return
     problems = [
         f"{n!r} is missing" for n, f in base.schema.items() if n not in schema and not f.nullable

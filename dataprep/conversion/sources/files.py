@@ -32,9 +32,10 @@ from readers.files.base import FileReader
 from readers.files.catalog import Catalog, FileUse
 from readers.files.classes import KnownClasses
 from readers.files.pairing import Grouper
-from readers.inventory import kinds
+from readers.inventory import kinds, split_folders
 from readers.inventory.listing import Listing, ListingFullError, Member, Members
 from readers.inventory.samples import Item, split_name
+from readers.inventory.split_folders import OwnSplits
 from readers.io import access, owned, storage
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
     from dataprep.history.matching import Match
 
 T = TypeVar("T")
+
+_FIRST_FILES = 256
 
 
 class FileSource(ReaderSource[FileReader]):
@@ -109,13 +112,21 @@ class ListedFiles(PlannedSource):
         self._is_batched = hook is not None and hook.form(self._inputs, options) == "batch"
 
         has_labels = hook is None or self._is_batched
-        is_joined = reader.has_annotations or options.split_folders
+        self._own_splits = own = source.own_splits()
+        named = set(split_folders.splits_of_files(self.units).values()) - {None}
+        is_joined = reader.has_annotations or own.keeps(named)
         needs_catalog = is_joined or has_labels or reader.needs_catalog
         # An append knows the old units' classes already.
         if choose_unread and not (is_joined if options.append else needs_catalog):
             self.unread = choose_unread(self.context, None)
         self._listings = {name: Listing(name) for name in self.units if name not in self.unread}
         self._scanning = self._start_listing(workspace)
+        if own is OwnSplits.IF_SEVERAL and not needs_catalog and self._begins_in_a_split():
+            needs_catalog = True
+            if self.unread and options.update:  # The unread units may be in other splits.
+                self._listed(None)
+                self.unread, self._listings = (), {name: Listing(name) for name in self.units}
+                self._scanning = self._start_listing(workspace)
 
         is_first = options.append and not has_manifest(self.request.output)
         known = KnownClasses(options.classes or known_classes, bool(options.classes), is_first)
@@ -154,18 +165,41 @@ class ListedFiles(PlannedSource):
             self.request.progress(Progress("Listing", done, len(sources), "archives"))
         return None
 
+    def _begins_in_a_split(self) -> bool:
+        """Return True if a split folder holds one of the first files of some unit.
+
+        If none does, converting may start before the listing ends: a source whose splits show
+        only later has too many files outside them to be accepted.
+        """
+        is_lone = len(self._listings) == 1
+        while not self._listed(0.002 if is_lone else None) and self._files_listed() < _FIRST_FILES:
+            pass
+        for listing in self._listings.values():
+            members = listing.members(0, min(len(listing), _FIRST_FILES))
+            folders = {name for one in members for name in one.name.split("/")[:-1]}
+            if any(map(split_folders.split_of_folder, folders)):
+                return True
+        return False
+
+    def _check_unsplit(self) -> None:
+        """Refuse a source in which several splits showed only after its first files."""
+        if self._catalog is None and self._own_splits is OwnSplits.IF_SEVERAL:
+            names = (name for listing in self._listings.values() for name in listing.names())
+            found = split_folders.split_folders({name.rpartition("/")[0] for name in names})
+            if len(set(found.values())) > 1:
+                first = next(name for one in self._listings.values() for name in one.names())
+                raise split_folders.in_no_split(first)
+
     def _stop_listing(self) -> None:
         for listing in self._listings.values():
             listing.limit = 0
 
     def _make_catalog(self, known: KnownClasses) -> Catalog:
-        options = self.request.options
         while not self._listed(0.2):
             self.request.progress(Progress("Listing", self._files_listed(), None, "files"))
         return self._reader.catalog(
             self._listings,
-            split_folders=options.split_folders,
-            keep_splits=options.is_split,
+            own_splits=self._own_splits,
             use=FileUse.HOOK if self.request.hook else FileUse.RECORDS,
             known=known,
         )
@@ -274,6 +308,7 @@ class ListedFiles(PlannedSource):
             items = Members(cast("list[Member]", task)) if are_members else task
             yield TaskFiles(items, shares, batches)
         self._listed(None)
+        self._check_unsplit()
 
     def batch_lengths(self) -> list[int]:
         tasks = self._cut(None, 1) if self._is_batched else ()

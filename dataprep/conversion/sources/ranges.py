@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
@@ -15,7 +14,7 @@ from dataprep.conversion.sources import places, unfinished
 from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
 from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import R, ReaderSource
-from dataprep.conversion.tasks.classes import unify_classes
+from dataprep.conversion.tasks.classes import merge_classes, unify_classes
 from dataprep.conversion.tasks.rows import RangeFeed
 from dataprep.history import contents
 from dataprep.history.contents import FileContent, HashedFile
@@ -30,7 +29,8 @@ from readers.datasets.manifest import has_manifest, read_manifest
 from readers.datasets.origin import origins
 from readers.datasets.versions import without_version
 from readers.errors import ChangedError, UsageError
-from readers.files import split_folders
+from readers.inventory import split_folders
+from readers.inventory.split_folders import OwnSplits
 from readers.io import access, storage
 from readers.io.sources import expand_sources
 from readers.schema import Schema, schema_to_json
@@ -72,9 +72,13 @@ class RangeSource(ReaderSource[R]):
 
     def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
         """Settle the reader's types and classes, and return what the workers read it with."""
-        by_folders = self.request.options.split_folders
-        splits = split_folders.shard_splits(list(self.units)) if by_folders else {}
+        splits = split_folders.shard_splits(self.unit_splits(), self.own_splits())
         return RangeFeed(self.reader, splits)
+
+    def unit_splits(self) -> Mapping[str, str | None]:
+        """Return the split that the source puts each unit in."""
+        is_named = self.is_in_files or self.request.options.split_folders
+        return split_folders.splits_of_files(list(self.units)) if is_named else {}
 
     def unit_facts(self) -> list[Mapping[str, object]]:
         """Return whatever else decides a unit's records, each as a mapping from the units."""
@@ -143,9 +147,18 @@ class TableSource(RangeSource["FileTableReader"]):
         # A lone file is surveyed sooner by this process's threads than by one local worker.
         is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
         self.reader.prepare(functools.partial(self._survey, engine) if is_shared else None)
-        if not options.is_split:
-            split_folders.warn_of_split_folders(list(self.units))
+        if getattr(reader := self.reader, "file_classes", None) and hasattr(reader, "class_names"):
+            known, found = options.classes or known_classes, reader.metadata.class_names or []
+            if list(known) != found[: len(known)] or options.classes:
+                reader.class_names = merge_classes(found, known, fixed=bool(options.classes))
         return super().make_feed(engine, known_classes)
+
+    def unit_splits(self) -> Mapping[str, str | None]:
+        return self.reader.file_splits()
+
+    def unit_facts(self) -> list[Mapping[str, object]]:
+        stated, cached = getattr(self.reader, "file_classes", {}), functools.cache(digest)
+        return [{path: cached(names) for path, names in stated.items()}] if stated else []
 
     def hash_files(
         self, engine: Engine, units: Collection[str], earlier: Iterable[FileContent]
@@ -215,7 +228,10 @@ class DatasetSource(RangeSource[DatasetReader]):
             folder_keys(reader),
             reader.columns and functools.partial(_select_columns, reader),
         ]
-        splits = self._own_splits() or super().make_feed(engine, known_classes).shard_splits
+        own = self.own_splits()
+        if reader.splits and own is not OwnSplits.NEVER:
+            own = OwnSplits.ALWAYS  # A dataset keeps even a lone split.
+        splits = split_folders.shard_splits(self.unit_splits(), own)
         return RangeFeed(reader, splits, [edit for edit in edits if callable(edit)])
 
     def check_units_lasted(self, earlier: Iterable[str]) -> None:
@@ -230,20 +246,11 @@ class DatasetSource(RangeSource[DatasetReader]):
                     "the dataset's sources."
                 )
 
-    def _own_splits(self) -> dict[str, str]:
-        reader, options = self.reader, self.request.options
-        if not reader.splits:
-            return {}
-        if options.split_folders or not (options.is_split or options.flat):
-            splits = reader.shard_splits()
-            if unsplit := [name for name in self.units if name not in splits]:
-                raise split_folders.in_no_split(unsplit[0])
-            return splits
-        logging.getLogger("dataprep").warning(
-            "The source's own splits (%s) are not kept, since %s is given.",
-            *(", ".join(reader.splits), "--flat" if options.flat else "another rule"),
-        )
-        return {}
+    def unit_splits(self) -> Mapping[str, str | None]:
+        listed = self.reader.shard_splits()
+        if self.reader.splits or len(set(listed.values())) > 1:
+            return {name: listed.get(name) for name in self.units}
+        return super().unit_splits()
 
     def unit_facts(self) -> list[Mapping[str, object]]:
         cached = functools.cache(digest)

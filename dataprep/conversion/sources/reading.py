@@ -11,6 +11,9 @@ from dataprep.conversion.sources import places
 from dataprep.conversion.sources.base import ChooseUnread, ListedSource, Workspace
 from readers import registry
 from readers.base import Reader, Unit, digest
+from readers.datasets.manifest import has_manifest, read_manifest
+from readers.datasets.origin import origins
+from readers.inventory.split_folders import OwnSplits
 
 R = TypeVar("R", bound=Reader)
 
@@ -53,6 +56,22 @@ class ReaderSource(Generic[R]):
 
     def make_scope(self, reader_options: Mapping[str, Any]) -> str:
         return self.request.scope
+
+    def own_splits(self) -> OwnSplits:
+        """Decide whether to keep the splits that the source comes with."""
+        options, output = self.request.options, self.request.output
+        if options.split_folders:
+            return OwnSplits.ALWAYS
+        if options.is_split or options.split_none or options.flat:
+            return OwnSplits.NEVER
+        if (options.append or options.update) and has_manifest(output):
+            # A dataset that kept its source's splits goes on doing so, even for a single one.
+            dataset = read_manifest(output)
+            rules = [one["options"] for one in origins(dataset)]
+            by_folders = all(r.get("split", "folders") == "folders" for r in rules)
+            if dataset.splits and rules and by_folders and not any("split_by" in r for r in rules):
+                return OwnSplits.ALWAYS
+        return OwnSplits.IF_SEVERAL
 
     def describe(self) -> str:
         return registry.read_as(self.reader)

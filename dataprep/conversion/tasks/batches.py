@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from dataprep.conversion.tasks.classes import LABEL
 from dataprep.conversion.tasks.conversion import Conversion, named, outputs
 from dataprep.conversion.tasks.inputs import FileBatch, RowBatch
-from dataprep.conversion.tasks.labels import keeps_labels, rows_keep_labels
 from dataprep.conversion.tasks.output import Records, Serialized
 from dataprep.conversion.tasks.splitting import ABSENT, decode_feature
 from dataprep.encoding.columns import encode_batch
@@ -33,20 +32,20 @@ class _SplitFirst(Exception):
     """The hook leaves the `--split-by` column out, so its inputs must be divided by it."""
 
 
-def add_batch(conversion: Conversion, batch: B, *, has_classes: bool = False) -> None:
+def add_batch(conversion: Conversion, batch: B) -> None:
     """Convert a batch and write its records. To skip only bad inputs, halve a batch that fails."""
     name, output = batch.name, conversion.output
     try:
-        made = _prepare(conversion, batch, has_classes)
+        made = _prepare(conversion, batch)
     except _SplitFirst:
         for part in divided(conversion, batch):
-            add_batch(conversion, part, has_classes=has_classes)
+            add_batch(conversion, part)
         return
     except DataprepError as error:
         leave_breadcrumb(None)
         if conversion.policy.skips and len(batch) > 1:
-            add_batch(conversion, batch[: len(batch) // 2], has_classes=has_classes)
-            add_batch(conversion, batch[len(batch) // 2 :], has_classes=has_classes)
+            add_batch(conversion, batch[: len(batch) // 2])
+            add_batch(conversion, batch[len(batch) // 2 :])
             return
         if conversion.hook is None and hasattr(error, "row"):
             name = batch[error.row : error.row + 1].name
@@ -94,7 +93,7 @@ def encode_table(
     return Records(encoded.records, encoded.schema, splits)
 
 
-def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records | list[Serialized]:
+def _prepare(conversion: Conversion, batch: Batch) -> Records | list[Serialized]:
     options, column = conversion.job.options, conversion.output.split_column
     source = (batch.schema if isinstance(batch, RowBatch) else None) or {}
     if conversion.hook is None and isinstance(batch, RowBatch) and batch.are_records:
@@ -121,8 +120,8 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
         if column and split is ABSENT and column.name in given.schema.names and not all(has_column):
             raise _SplitFirst
         records = [conversion.output.serialize(row, split) for row in rows]
-        if has_classes and conversion.labels_passed and rows:
-            conversion.labels_passed = rows_keep_labels(given, rows)
+        if (trace := conversion.output.trace) and rows:
+            trace.add_rows(given, rows)
         return records
     table = as_table(result)
     if column and split is ABSENT and column.name in {*given.schema.names} - {*table.schema.names}:
@@ -130,9 +129,8 @@ def _prepare(conversion: Conversion, batch: Batch, has_classes: bool) -> Records
     columns = result.items() if isinstance(result, Mapping) else ()
     shaped = [name for name, values in columns if getattr(values, "ndim", 0) > 2]
     encoded = encode_table(conversion, table, split, source, shaped)
-    if has_classes and conversion.hook and conversion.labels_passed and len(table):
-        stored = batch.values if source else None  # type: ignore[union-attr]
-        conversion.labels_passed = keeps_labels(given, table, stored, encoded.values)
+    if (trace := conversion.output.trace) and len(table):
+        trace.add_batch(given, table)
     return _with_source_features(encoded, source, given, table) if source else encoded
 
 

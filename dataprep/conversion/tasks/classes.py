@@ -14,10 +14,10 @@ from readers.datasets.versions import parse_version
 from readers.errors import DataprepError, UsageError
 from readers.examples.framing import entry_start, varint
 from readers.examples.record import FIRST, decode_record, walk
-from readers.files.classes import check_case, clean_name
+from readers.files.classes import check_case
 from readers.io import storage
 from readers.options import parse_list
-from readers.wording import counted
+from readers.wording import clean_name, counted
 
 if TYPE_CHECKING:
     import pyarrow as pa

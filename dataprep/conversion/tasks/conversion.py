@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
 from dataprep.conversion.tasks.inputs import RowBatch
+from dataprep.conversion.tasks.labels import LabelTrace
 from dataprep.conversion.tasks.output import Output
 from dataprep.conversion.tasks.rejection import ErrorPolicy, crash_error
 from dataprep.conversion.tasks.splitting import ABSENT, Splitter
@@ -30,7 +31,6 @@ class Conversion:
     """One attempt at a task. Leaving its `with` block by an error removes what it wrote.
 
     unsplit: the split of an input that has none: None, or `ABSENT` under `--split-by`.
-    labels_passed: whether the hook's batches have all kept the source's labels.
     """
 
     def __init__(self, job: Job, task: ConvertTask, *, hashes_records: bool = False) -> None:
@@ -46,10 +46,9 @@ class Conversion:
         self.output = Output(job, task, self.log)
         self.policy = ErrorPolicy(options)
         self.splitter = Splitter(options.split, options.split_key) if options.split else None
-        self.labels_passed = True
         self.unsplit = ABSENT if options.split_by else None
         self._crashes = dict(task.crashes)
-        self._place = 0
+        self._place = self._traced_classes = 0
         limit_input_time(options.input_timeout)
 
     def __enter__(self) -> Conversion:
@@ -59,7 +58,7 @@ class Conversion:
         if kind is not None:
             self.output.discard()
 
-    def load_hook(self, inputs: str) -> str | None:
+    def load_hook(self, inputs: str, source_classes: Collection[str] | None = None) -> str | None:
         """Load the hook for such inputs, and return its form."""
         if self.job.hook is None:
             return None
@@ -69,7 +68,12 @@ class Conversion:
             raise DataprepError(
                 "The hook's class_names differ from --classes. Make them equal, or leave one out."
             )
+        self._traced_classes = 0 if own or fixed else len(source_classes or ())
+        self._start_trace()
         return self.hook.form
+
+    def _start_trace(self) -> None:
+        self.output.trace = LabelTrace(self._traced_classes) if self._traced_classes else None
 
     def restart(self) -> None:
         """Give up the records so far. The rejections stand."""
@@ -78,15 +82,14 @@ class Conversion:
         self.log.restart()
         self.log.rejections = rejections
         self.output = Output(self.job, self.task, self.log)
+        self._start_trace()
         self.result = TaskResult(self.task.name)
 
     def finish(self, source_classes: list[str] | None = None) -> TaskResult:
         self.output.finish(self.result)
         self.result.rejected = self.policy.rejected
         own = self.hook.class_names if self.hook else None
-        passed = not self.hook or (
-            self.labels_passed and (self.hook.form == "batch" or self.output.all_passed)
-        )
+        passed = not (self.output.trace and self.output.trace.is_lost)
         fixed = list(self.job.options.classes or ())
         self.result.class_names = fixed or own or (source_classes if passed else None)
         return self.result

@@ -21,9 +21,9 @@ from dataprep.history.log import InputLog
 from dataprep.history.stamps import contexts_of, file_digests, stamps_of
 from readers.errors import DataprepError, UnreadableFileError
 from readers.files.base import file_row
-from readers.files.classes import clean_name
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
+from readers.wording import clean_name
 
 
 class UnitShare(NamedTuple):
@@ -108,7 +108,7 @@ class _FileTask(NamedTuple):
 
     def run(self) -> None:
         conversion, first, labels = self.conversion, self.items[0], self.feed.labels
-        form = conversion.load_hook("samples" if isinstance(first, Sample) else "files")
+        form = conversion.load_hook("samples" if isinstance(first, Sample) else "files", labels)
         annotated = conversion.takes_annotations(are_given=first.rows is not None)
         if form == "stream":
             add_streams(conversion, self._streams(annotated))
@@ -116,7 +116,7 @@ class _FileTask(NamedTuple):
             from dataprep.conversion.tasks.batches import add_batch
 
             for batch in self._batches():
-                add_batch(conversion, batch, has_classes=bool(labels))
+                add_batch(conversion, batch)
         else:
             for number, item in enumerate(self.items):
                 if (file := self._load(number, item)) is not None:

@@ -1,20 +1,22 @@
 """The records' labels: numbering them by `--classes`, and whether the source's names still hold.
 
-A hook may renumber labels as easily as keep them, and wrong names are worse than none. So the
-names stay only where each record can be traced to an input with the same label.
+A hook may renumber labels as easily as correct a few, and wrong names are worse than none. So each
+record is traced to its input, and the names stay if most records of every class keep their label.
 """
 
 from __future__ import annotations
 
+import contextlib
 import numbers
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dataprep.conversion.tasks.classes import LABEL
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
-from readers.files.classes import clean_name
 from readers.schema import Schema
+from readers.wording import clean_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -85,43 +87,91 @@ def check_labels(schema: Schema) -> None:
         )
 
 
-def keeps_labels(
-    given: pa.RecordBatch,
-    made: pa.RecordBatch | pa.Table,
-    records_in: pa.Array | None,
-    records_out: pa.Array,
-) -> bool:
-    """Return True if each row that a batch hook `made` has the label of a row that it was `given`.
+class LabelTrace:
+    """Counts, for each label of the source, how many of its records a hook kept and changed.
 
-    `records_in` and `records_out` are the two tables as records.
+    Attributes:
+        counts: For each label, as text, the numbers of kept and of changed records.
+        is_lost: True once a record can't be traced, or has a label that numbers no class.
     """
+
+    def __init__(self, classes: int) -> None:
+        self.counts: dict[str, list[int]] = {}
+        self.is_lost, self._classes = False, classes
+
+    def add(self, before: Any, after: Any) -> None:
+        """Count a record with the label `after`, made of an input with the label `before`."""
+        old, new = _as_numbers(before), _as_numbers(after)
+        if new != old:
+            self.is_lost |= new is None or max(new, default=0) >= self._classes
+        if old and max(old) >= 0:  # Giving a label to an input without one changes no class.
+            counts = self.counts.setdefault(str(old[0]) if len(old) == 1 else "several", [0, 0])
+            counts[new != old] += 1
+
+    def add_batch(self, given: pa.RecordBatch, made: pa.RecordBatch | pa.Table) -> None:
+        """Trace the rows that a batch hook `made` to those that it was `given`."""
+        if LABEL not in given.schema.names or LABEL not in made.schema.names:
+            self.is_lost = True
+            return
+        before, after = given[LABEL].to_pylist(), made[LABEL].to_pylist()
+        if before != after:
+            ways = []
+            for rows in _origins(given, made):
+                ways.append([before[row] for row in rows])
+                if ways[-1] == after:
+                    break
+            if not ways:
+                self.is_lost = True
+                return
+            before = max(ways, key=lambda way: sum(map(operator.eq, way, after)))
+        for pair in zip(before, after, strict=True):
+            self.add(*pair)
+
+    def add_rows(self, given: pa.RecordBatch, rows: Sequence[object]) -> None:
+        """Trace the list of rows that a batch hook made, by their plain values or their order."""
+        import pyarrow as pa
+
+        columns = {}
+        for name in given.schema.names:
+            values = [row.get(name) if isinstance(row, Mapping) else None for row in rows]
+            with contextlib.suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+                if name == LABEL or type(values[0]) in (int, str):
+                    columns[name] = pa.array(values)
+        self.add_batch(given, pa.table(columns))
+
+
+def names_hold(counts: Mapping[str, Sequence[int]]) -> bool:
+    """Return True if the `LabelTrace.counts` of a whole job show corrections at most."""
+    kept, changed = (sum(pair[side] for pair in counts.values()) for side in (0, 1))
+    return kept >= 2 * changed and all(moved <= max(stay, 1) for stay, moved in counts.values())
+
+
+def _as_numbers(label: Any) -> list[int] | None:
+    """Return a label, or a list of them, as integers. Return None for any other type."""
+    label = label.tolist() if hasattr(label, "tolist") else label
+    labels = [] if label is None else list(label) if isinstance(label, list | tuple) else [label]
+    return labels if all(type(one) is int for one in labels) else None
+
+
+def _origins(given: pa.RecordBatch, made: pa.RecordBatch | pa.Table) -> Iterable[Sequence[int]]:
+    """Yield the ways to match each row of `made` to one of `given`: by a column, or by order."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if LABEL not in given.schema.names or LABEL not in made.schema.names:
-        return False
-    before, after = given[LABEL].to_pylist(), made[LABEL].to_pylist()
-    if before == after:
-        return not pa.types.is_boolean(made[LABEL].type)
-    if records_in is not None and not pc.index_in(records_out, records_in).null_count:
-        return True
-    for name in (set(given.schema.names) & set(made.schema.names)) - {LABEL}:
-        try:
-            if pc.count_distinct(given[name], "all").as_py() == len(given):
-                rows = pc.index_in(made[name], given[name]).to_pylist()
-                if None not in rows and [before[row] for row in rows] == after:
-                    return True
-        except pa.ArrowException:  # Arrow can't compare every type.
-            continue
-    return False
-
-
-def rows_keep_labels(given: pa.RecordBatch, rows: list[object]) -> bool:
-    """Return True if a batch hook gave one row for each input, in order and with its label."""
-    labels = [row.get(LABEL) if isinstance(row, Mapping) else None for row in rows]
-    return (
-        LABEL in given.schema.names
-        and all(label is None or isinstance(label, numbers.Integral) for label in labels)
-        and not any(isinstance(label, bool) for label in labels)
-        and labels == given[LABEL].to_pylist()
-    )
+    shared = [name for name in given.schema.names if name in made.schema.names]
+    has_key = False
+    if len(made) == len(given):
+        yield range(len(given))
+    for name in shared:
+        with contextlib.suppress(pa.ArrowException):  # Arrow can't compare every type.
+            if name != LABEL and pc.count_distinct(given[name], "all").as_py() == len(given):
+                rows = pc.index_in(made[name], given[name])
+                if not rows.null_count:
+                    has_key = True
+                    yield rows.to_pylist()
+    # A hook that only filters gives rows that are among the given ones in all their columns.
+    if len(shared) > 1 and len(made) != len(given) and not has_key:
+        old, new = (map(repr, one.select(shared).to_pylist()) for one in (given, made))
+        places = {row: place for place, row in enumerate(old)}
+        found = [places.get(row, -1) for row in new]
+        yield from [] if -1 in found else [found]

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
 from dataprep.conversion.parts import PartSink, write_side_file
 from dataprep.conversion.stages import stages_for
-from dataprep.conversion.tasks.labels import LabelNumbers
-from dataprep.conversion.tasks.splitting import SplitColumn
+from dataprep.conversion.tasks.classes import LABEL
+from dataprep.conversion.tasks.labels import LabelNumbers, LabelTrace
+from dataprep.conversion.tasks.splitting import ABSENT, SplitColumn, features_of
 from dataprep.encoding.features import SchemaBuilder, round_schema
 from dataprep.encoding.rows import RowEncoder, describe_example, drop_rests
 from dataprep.history.log import InputLog
@@ -51,7 +52,8 @@ class Output:
 
     given: the dataset's record that the hook has in hand. `earlier` has the hashes of others that
         it may still hold. A record that comes back keeps `source_schema`.
-    all_passed: whether every record written one by one was one of the source's.
+    trace: what the hook does to the labels, if the source has names for them.
+    given_label: the label of the one input that the hook has in hand, or `ABSENT`.
     """
 
     def __init__(self, job: Job, task: ConvertTask, log: InputLog) -> None:
@@ -63,7 +65,8 @@ class Output:
         self.given: bytes | None = None
         self.earlier: set[int] = set()
         self.source_schema: Schema | None = None
-        self.all_passed = True
+        self.trace: LabelTrace | None = None
+        self.given_label: Any = ABSENT
         self._job, self._task, self._log = job, task, log
         self._encode = self.encoder.encode
         self._declared: DeclaredTypes | None = None
@@ -106,10 +109,22 @@ class Output:
         if isinstance(value, bytes) and self._job.options.float32:
             record = drop_rests(record, self._job.options.float32)
         check_record_size(len(record))
+        if self.trace is not None:
+            self._trace_label(self.trace, value, features)
         if self.split_column is not None:
             given = None if self._log.streamed else self.given  # A stream holds many inputs.
             split = self.split_column.of_output(value, split, given)
         return record, features, split
+
+    def _trace_label(self, trace: LabelTrace, value: Any, features: Any) -> None:
+        if (label := self.given_label) is ABSENT:
+            # A batch is traced as a whole, and a stream only where it passes records on.
+            trace.is_lost |= self._log.streamed and features is not _PASSED
+        elif features is _PASSED:
+            trace.add(label, label)
+        else:
+            row = features_of(value) if isinstance(value, bytes) else value
+            trace.add(label, row.get(LABEL))
 
     def _is_given(self, example: Any, record: bytes) -> bool:
         if self.given is None or self.source_schema is None or len(record) != len(self.given):
@@ -133,7 +148,6 @@ class Output:
 
     def _write(self, number: int, record: bytes, features: Any, split: str | None) -> None:
         if features is not _PASSED:
-            self.all_passed = False
             if features is _OPAQUE:
                 self._opaque = True
             else:
@@ -202,6 +216,7 @@ class Output:
                 result.parts.append(part)
         result.has_records = bool(result.parts)
         result.opaque = self._opaque
+        result.label_counts = self.trace.counts if self.trace else {}
         if (schema := self.features.schema()) is not None:
             schema = self._declared.restore(schema) if self._declared else schema
             result.schema = rounded = round_schema(schema, self._job.options.float32)

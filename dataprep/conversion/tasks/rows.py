@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from dataprep.conversion.job import TaskResult
+from dataprep.conversion.tasks.classes import LABEL
 from dataprep.conversion.tasks.conversion import Conversion
 from dataprep.conversion.tasks.inputs import RowBatch, by_split, numbered, resized
-from dataprep.conversion.tasks.splitting import MissingSplitError
+from dataprep.conversion.tasks.splitting import ABSENT, MissingSplitError, decode_feature
 from dataprep.conversion.tasks.stream import Input, Stream, add_streams
 from dataprep.conversion.tasks.task import InputIdentities
 from dataprep.history.ledger import InputRun, Page
@@ -40,7 +41,7 @@ class RangeFeed:
 
     def convert(self, conversion: Conversion, content: list[Task]) -> TaskResult:
         classes = self.reader.metadata.class_names
-        add_rows(conversion, self._read(content, conversion), has_classes=bool(classes))
+        add_rows(conversion, self._read(content, conversion), classes)
         return conversion.finish(classes)
 
     def _read(self, ranges: list[Task], conversion: Conversion) -> Iterator[RowBatch]:
@@ -101,11 +102,13 @@ def _as_run(rows: Task, digest: str) -> InputRun:
     return InputRun(unit_name(rows.shard_name), rows.end - rows.start, rows.start, digest)
 
 
-def add_rows(conversion: Conversion, batches: Iterator[RowBatch], *, has_classes: bool) -> None:
-    """Convert the batches. `has_classes` says that the source has names for its labels."""
+def add_rows(
+    conversion: Conversion, batches: Iterator[RowBatch], classes: list[str] | None = None
+) -> None:
+    """Convert the batches. `classes` are the source's names for its labels."""
     if (first := next(batches, None)) is None:
         return
-    form = conversion.load_hook("records" if first.are_records else "rows")
+    form = conversion.load_hook("records" if first.are_records else "rows", classes)
     conversion.takes_annotations(are_given=False)
     size = conversion.job.options.batch_size if form == "batch" else None
     batches = by_split(resized(itertools.chain([first], batches), size), conversion.splitter)
@@ -113,13 +116,20 @@ def add_rows(conversion: Conversion, batches: Iterator[RowBatch], *, has_classes
         _add_row_streams(conversion, batches)
     elif form == "data":
         for batch in batches:
-            for number, name, value, split in conversion.each_row(batch):
+            labels = _labels_of(batch) if conversion.output.trace else itertools.repeat(ABSENT)
+            for (number, name, value, split), label in zip(conversion.each_row(batch), labels):  # noqa: B905
+                conversion.output.given_label = label
                 conversion.add_input(number, name, (value,), split)
     else:
         from dataprep.conversion.tasks.batches import add_batch
 
         for batch in batches:
-            add_batch(conversion, batch, has_classes=has_classes)
+            add_batch(conversion, batch)
+
+
+def _labels_of(batch: RowBatch) -> Iterable[object]:
+    table = decode_feature(batch.values, LABEL, batch.schema) if batch.are_records else batch.values
+    return table[LABEL].to_pylist() if LABEL in table.schema.names else itertools.repeat(None)
 
 
 def _add_row_streams(conversion: Conversion, batches: Iterable[RowBatch]) -> None:

@@ -122,7 +122,7 @@ class SplitColumn:
         if value is ABSENT:
             value = self._in_record(given) if own is ABSENT and given is not None else own
         if value is ABSENT:
-            raise self._missing(self._features(output) if isinstance(output, bytes) else output)
+            raise self._missing(features_of(output) if isinstance(output, bytes) else output)
         return self.of_value(value)
 
     def of_table(self, table: pa.RecordBatch | pa.Table) -> list[str]:
@@ -152,22 +152,24 @@ class SplitColumn:
             )
 
     def _in_record(self, record: bytes) -> Any:
-        values = self._features(record).get(self.name, [ABSENT])
+        values = features_of(record).get(self.name, [ABSENT])
         return values[0] if len(values) == 1 else values
-
-    def _features(self, record: bytes) -> dict[str, Any]:
-        from readers.examples import decode_record
-
-        try:
-            return decode_record(record)
-        except DataprepError:  # A hook may give any bytes.
-            return {}
 
     def _missing(self, names: Iterable[str]) -> DataprepError:
         return MissingSplitError(
             f"--split-by names {self.name!r}, which this record doesn't have. "
             f"It has: {', '.join(names) or 'no features':.500}."
         )
+
+
+def features_of(record: bytes) -> dict[str, Any]:
+    """Decode an Example. A hook may give any bytes, and others have no features."""
+    from readers.examples import decode_record
+
+    try:
+        return decode_record(record)
+    except DataprepError:
+        return {}
 
 
 def check_split_names(names: Sequence[str], split_by: str | None) -> None:

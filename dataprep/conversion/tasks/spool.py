@@ -25,7 +25,7 @@ from dataprep.runtime.worker import dumps
 def convert_here(job: Job, task: ConvertTask, batches: Iterable[pa.RecordBatch]) -> TaskResult:
     """Convert the rows in this process."""
     with Conversion(job, task) as conversion:
-        add_rows(conversion, numbered(batches, f"partition {task.number}", 0, 0), has_classes=False)
+        add_rows(conversion, numbered(batches, f"partition {task.number}", 0, 0))
         return conversion.finish()
 
 

@@ -193,7 +193,8 @@ class _StreamCall:
             leave_breadcrumb(None)
             if self.writes:
                 self._write_waiting()
-                conversion.labels_passed = False
+                if trace := conversion.output.trace:
+                    trace.is_lost = True
                 conversion.output.write_batch(self._span(), split, records, one_to_one=False)
             return
         serialized = conversion.output.serialize(value, split)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from readers.errors import DataprepError
 from readers.files.annotations.files import AnnotationFiles, FoundAnnotations
-from readers.files.split_folders import split_of_file, split_of_folder
+from readers.inventory.split_folders import split_of_file, split_of_folder
 from readers.io import storage
 
 if TYPE_CHECKING:

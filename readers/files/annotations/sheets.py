@@ -16,13 +16,13 @@ import pyarrow as pa
 from readers.base import check_reader_options
 from readers.errors import DataprepError
 from readers.files.annotations.files import AnnotationFiles
-from readers.files.classes import clean_name
 from readers.inventory import kinds
 from readers.inventory.stored import StoredFile
 from readers.io import storage
 from readers.tables import TABLE_READERS
 from readers.tables.base import check_columns
 from readers.tables.files import FileTableReader
+from readers.wording import clean_name
 
 Row = dict[str, Any]
 

@@ -204,10 +204,8 @@ def test_the_hooks_of_a_table(table, out, caplog):
     assert (result.converted, result.dropped) == (150, 50)
     dataprep.convert(table, out, hook=lambda row: row, overwrite=True)
     by_row = examples_of(out)
-    caplog.clear()
-    assert dataprep.convert(table, out, overwrite=True, float32="all").narrowed == ["x"]
+    assert dataprep.convert(table, out, overwrite=True).narrowed == []
     assert examples_of(out) == by_row
-    assert caplog.text.count("'x' is float64") == 1
     dataprep.convert(table, out, overwrite=True, exact="x", columns=["x"], limit=2)
     assert examples_of(out) == [{"x": [np.float64(x).tobytes()]} for x in (0, 0.1)]
     with pytest.raises(DataprepError, match="--exact names 'y'"):
@@ -220,8 +218,8 @@ def test_only_the_bad_rows_of_a_table_are_rejected(tmp_path, out):
         tmp_path / "t.parquet",
     )
     with pytest.raises(DataprepError, match=r"t\.parquet row 3: Column 'x'"):
-        dataprep.convert(tmp_path / "t.parquet", out)
-    dataprep.convert(tmp_path / "t.parquet", out, on_error="skip")
+        dataprep.convert(tmp_path / "t.parquet", out, float32="x")
+    dataprep.convert(tmp_path / "t.parquet", out, on_error="skip", float32="x")
     assert examples_of(out) == [{"x": [i]} for i in range(99) if i not in (3, 70)]
     assert [entry["name"].split()[-1] for entry in open_reader(out).rejected()] == ["3", "70"]
 

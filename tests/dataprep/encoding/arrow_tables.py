@@ -85,6 +85,8 @@ def _value(t, chance, null_share):
             limits.smallest_subnormal,
             chance.random(),
         ]
+        if t == pa.float64():
+            numbers += [16777217.0, -1e300, 5e-324, 1e-40]
         number = np.dtype(f"f{t.byte_width}").type(chance.choice(numbers))
         return number if t == pa.float16() else float(number)
     if t in _DECIMALS:
@@ -151,7 +153,8 @@ def _plain(t, values):
     if t == pa.null():
         return None, []
     if pa.types.is_floating(t):
-        return "float", [math.nan if v is None else float(np.float32(v)) for v in values]
+        with np.errstate(over="ignore"):
+            return "float", [math.nan if v is None else float(np.float32(v)) for v in values]
     if t in _TEXT:
         return "bytes", [(v or "").encode() for v in values]
     if t in _DECIMALS:

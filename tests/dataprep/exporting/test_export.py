@@ -174,7 +174,9 @@ def test_splits_stay_apart_in_a_folder(tmp_path, caplog):
         assert 0 < len(expected) < len(ROWS)
     assert not caplog.text
     export(data, tmp_path / "all.parquet", workers=1)
-    assert "holds the splits train, val together" in caplog.text
+    whole = pq.read_table(tmp_path / "all.parquet")
+    assert whole.filter(pa.compute.field("split") == "val").drop_columns("split") == expected
+    assert whole.drop_columns("split") == to_arrow(data).read_all()
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "folder"])

@@ -199,10 +199,17 @@ def test_a_batch_of_files_may_give_arrays_and_keeps_the_class_names(tar, files, 
 
     dataprep.convert(tar, out, hook=prepare_batch, batch_size=50)
     assert examples_of(out) == [
-        {"embedding": [len(data)] * 6, "label": [int(name[4])], "batch": [50 if i < 100 else 20]}
+        {
+            "embedding": [len(data)] * 6,
+            "embedding#shape": [2, 3],
+            "label": [int(name[4])],
+            "batch": [50 if i < 100 else 20],
+        }
         for i, (name, data) in enumerate(files)
     ]
-    assert open_reader(out).metadata.schema["embedding"] == Feature("float", "float", (2, 3))
+    assert open_reader(out).metadata.schema["embedding"] == Feature(
+        "float", "float", (2, 3), shaped=True
+    )
     assert manifest_of(out)["class_names"] == ["0", "1", "2", "3"]
 
 
@@ -213,7 +220,9 @@ def test_a_batch_may_give_a_list_of_arrays_that_differ_in_shape(tar, files, out)
 
     dataprep.convert(tar, out, hook=prepare_batch)
     assert [e["boxes"] for e in examples_of(out)] == [[1] * 4 * (len(d) % 3) for _, d in files]
-    assert open_reader(out).metadata.schema["boxes"] == Feature("int64", "int16", (None, 4))
+    assert open_reader(out).metadata.schema["boxes"] == Feature(
+        "int64", "int16", (None, 4), shaped=True
+    )
     assert manifest_of(out)["class_names"] == ["0", "1", "2", "3"]
 
 

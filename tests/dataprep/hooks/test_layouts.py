@@ -35,11 +35,12 @@ def test_raw_arrays_are_their_little_endian_bytes(parquet, out, hook):
             "id": [i],
             "list": [1, 2],
             **{d: [array(i, d.replace(">", "<")).tobytes()] for d in DTYPES},
+            **{f"{d}#shape": [2, 3] for d in DTYPES},
         }
         for i in range(4)
     ]
     schema = open_reader(out).metadata.schema
-    assert schema["int16"] == Feature("bytes", "int16", (2, 3), raw=True)
+    assert schema["int16"] == Feature("bytes", "int16", (2, 3), raw=True, shaped=True)
     assert result.narrowed == []
     for dtype, decoded in decode_numpy(records_of(out), {d: schema[d] for d in DTYPES}).items():
         assert decoded.dtype == np.dtype(dtype.strip(">"))

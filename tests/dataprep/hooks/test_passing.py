@@ -43,7 +43,7 @@ def schema_of(dataset):
 @settings(max_examples=120)
 def test_a_row_that_comes_back_is_stored_as_its_table_would_be(drawn):
     table, _ = drawn
-    declared = DeclaredTypes(RowEncoder(), (), False)
+    declared = DeclaredTypes(RowEncoder())
     records = [declared.encode(row)[0] for b in table.to_batches() for row in declared.rows(b)]
     assert records == encode_batch(table).records.to_pylist()
 
@@ -153,12 +153,6 @@ def test_a_surrogate_is_told_from_a_file_names_stray_byte(tmp_path, out):
         on_error="skip",
     )
     assert examples_of(out) == [{"name": [b"caf\xe9.json"], "caption": [b"fine"]}]
-
-
-def test_python_floats_get_one_warning_in_all(tar, out, caplog):
-    dataprep.convert(tar, out, hook=lambda file, name: {"a": 0.1, "b": [0.2], "c": np.float32(1)})
-    (warning,) = [record.getMessage() for record in caplog.records]
-    assert "('a', 'b')" in warning and "--exact" not in warning
 
 
 def test_the_schema_of_sparse_records_merges_each_feature_once(monkeypatch):

@@ -128,9 +128,9 @@ def test_a_key_that_is_missing_or_rounded_is_refused(parquet, out):
     table = parquet({"id": [0, 1], "x": [0.1, 0.1 + 1e-12]})
     with pytest.raises(DataprepError, match=r"--dedup names 'y'.*id, x"):
         dataprep.convert(table, out, dedup="y")
-    with pytest.raises(DataprepError, match="--exact x"):
-        dataprep.convert(table, out, dedup="x", overwrite=True)
-    assert dataprep.convert(table, out, dedup="x", exact="x", overwrite=True).records == 2
+    with pytest.raises(DataprepError, match="without --float32"):
+        dataprep.convert(table, out, dedup="x", float32="x", overwrite=True)
+    assert dataprep.convert(table, out, dedup="x", overwrite=True).records == 2
 
 
 @pytest.mark.slow

@@ -3,29 +3,44 @@
 from __future__ import annotations
 
 import collections
-import logging
+import enum
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from readers.errors import DataprepError
 from readers.inventory.kinds import split_suffix
 
-log = logging.getLogger("dataprep")
-
-ORDER = ("train", "val", "dev", "test")
+ORDER = ("train", "val", "dev", "eval", "test")
+# As the value of the option `split`, every side.
+ALL = "all"
 
 _WORD = (
     r"(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)"
-    r"|(?P<dev>dev)|(?P<test>test(?:ing)?))"
+    r"|(?P<dev>dev)|(?P<eval>eval)|(?P<test>test(?:ing)?))"
 )
 _FOLDER = re.compile(
     rf"(?:(?:seg|images?|imgs?)[-_ ])?{_WORD}[-_ ]?(?:\d+|images?|imgs?|set|data)?", re.IGNORECASE
 )
 _IN_FILE_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
+# TFX writes these, with any name.
+_NAMED_FOLDER = re.compile(r"Split-((?!index$)[a-z0-9][a-z0-9_-]{0,63})")
+
+
+class OwnSplits(enum.Enum):
+    """Whether a conversion keeps the splits that its source comes with."""
+
+    ALWAYS = "every input must be in one"
+    IF_SEVERAL = "they are kept if there are two or more"
+    NEVER = "they are merged"
+
+    def keeps(self, found: Collection[str]) -> bool:
+        return self is OwnSplits.ALWAYS or (self is OwnSplits.IF_SEVERAL and len(found) > 1)
 
 
 def split_of_folder(name: str) -> str | None:
     """Return the split that a folder's name states, as `Training` and `val2017` do, or None."""
+    if named := _NAMED_FOLDER.fullmatch(name):
+        return named[1]
     match = _FOLDER.fullmatch(name)
     return match.lastgroup if match else None
 
@@ -81,9 +96,10 @@ def splits_of_files(paths: Collection[str]) -> dict[str, str | None]:
     return {path: split_of(path, folders) for path, folders in zip(paths, parts, strict=True)}
 
 
-def shard_splits(paths: Collection[str]) -> dict[str, str]:
-    """Return the split of each of a table's files. Refuse a file that is in no split."""
-    splits = splits_of_files(paths)
+def shard_splits(splits: Mapping[str, str | None], own: OwnSplits) -> dict[str, str]:
+    """Return the files' `splits` if they are to be kept, or else {}. Refuse a file in none."""
+    if not own.keeps(set(splits.values()) - {None}):
+        return {}
     for path, split in splits.items():
         if split is None:
             raise in_no_split(path)
@@ -91,27 +107,35 @@ def shard_splits(paths: Collection[str]) -> dict[str, str]:
 
 
 def in_no_split(name: str) -> DataprepError:
-    """Build the error for a file that `--split folders` can't place."""
+    """Build the error for a file outside the splits that a conversion keeps apart."""
     return DataprepError(
-        f"{name} is in no folder named train, val or test, so --split folders can't place it. "
-        "Move it, or choose the files with a glob or the reader option members=PATTERN."
+        f"{name} is in no folder named train, val or test, so it belongs to none of the splits. "
+        "Move it, choose the files with a glob or the reader option members=PATTERN, or pass "
+        "--split none to merge everything."
     )
 
 
-def warn_of_split_folders(paths: Collection[str]) -> None:
-    """Warn if the files of a table, which are about to be read as one, lie in several splits."""
-    warn_of_merged_splits(filter(None, splits_of_files(paths).values()))
+def mixed_splits(reader: object) -> list[str]:
+    """Return the splits that a reader would serve together unasked, or [] if there is only one."""
+    if getattr(reader, "serves_all_splits", False):
+        return []
+    splits = getattr(reader, "own_splits", list)()
+    return splits if len(splits) > 1 else []
 
 
-def warn_of_merged_splits(splits: Iterable[str]) -> None:
-    if len(names := in_order(splits)) > 1:
-        log.warning(
-            "The source comes split into %s, which are read together. "
-            "To keep them apart, convert with --split folders.",
-            " and ".join(names),
+def check_one_split(reader: object, user: str) -> None:
+    """Refuse to let `user`, such as a loader, mix a source's training data with its other data."""
+    if splits := mixed_splits(reader):
+        one = "Name the files or the folder of one"
+        if hasattr(reader, "manifests"):
+            one = f"Open one with split={'train' if 'train' in splits else splits[0]!r}"
+        raise DataprepError(
+            f"The data has the splits {', '.join(splits)}, which {user} would mix. {one}, or "
+            f"pass split={ALL!r} to read them together."
         )
 
 
 def in_order(splits: Iterable[str]) -> list[str]:
-    """Return the distinct splits in the order train, val, dev, test."""
-    return sorted(set(splits), key=ORDER.index)
+    """Return the distinct splits in the order train, val, dev, eval, test, and then any others."""
+    found = set(splits)
+    return [name for name in ORDER if name in found] + sorted(found.difference(ORDER))
