@@ -109,8 +109,8 @@ def convert(
         shuffle: Put each split's records in a uniformly random order.
         seed: The seed of the shuffle.
         shuffle_memory: The bytes that a worker may hold to shuffle or to find duplicates.
-        split: The splits and their shares, such as `"train=0.9,val=0.1"`, or `"folders"` for the
-            splits that the source's folders name.
+        split: The splits and their shares, such as `"train=0.9,val=0.1"`, or `"none"` to merge
+            the source's own splits, which are kept by default. `"folders"` keeps even a lone one.
         split_key: The column whose hash chooses a row's split. Files go by their names.
         split_by: A column whose value is the name of each record's split.
         dedup: Keep only the first record with each value of this feature.

@@ -108,7 +108,7 @@ class ConvertOptions:
             values["compression"] = "none" if values.get("random_access") else row.compressions[0]
         if "master" in values:
             values.setdefault("engine", "spark")
-        if (word := str(values.get("split")).strip().lower()) in ("folders", "none"):
+        if (word := str(values.get("split", "")).strip().lower()) in ("folders", "none"):
             values |= {"split": (), f"split_{word}": True}
         values["split"] = parse_split(values.get("split", ()))
         for name in ("exact", "float32"):

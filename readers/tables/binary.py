@@ -120,5 +120,6 @@ def rows_per_batch(rows: int, size: int) -> int:
 
 def in_batches(whole: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Slice a large batch into batches of a few megabytes."""
-    step = rows_per_batch(whole.num_rows, whole.nbytes)
+    # `nbytes` crashes on an empty union, which may also lie inside a list of a batch with rows.
+    step = rows_per_batch(whole.num_rows, whole.get_total_buffer_size())
     return (whole.slice(start, step) for start in range(0, whole.num_rows, step))
