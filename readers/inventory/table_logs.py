@@ -25,9 +25,11 @@ DELTA_LOG = "_delta_log"
 ICEBERG_METADATA = re.compile(
     r"(?:v(?P<hadoop>[0-9]+)|(?P<number>[0-9]+)-[0-9a-f-]{36})(?:\.gz)?\.metadata\.json"
 )
+# Manifest lists give away a table whose metadata files are named in another way.
+_ICEBERG_FILE = re.compile(rf"{ICEBERG_METADATA.pattern}|snap-[0-9]+-[^/]*\.avro")
 _SINK_LOG = "_spark_metadata"
 _LOG_FOLDERS = {DELTA_LOG: "delta", ".hoodie": "hudi", _SINK_LOG: "sink"}
-_IN_LOG = re.compile(rf"/(?:({DELTA_LOG}|\.hoodie)/|metadata/{ICEBERG_METADATA.pattern}$)")
+_IN_LOG = re.compile(rf"/(?:({DELTA_LOG}|\.hoodie)/|metadata/(?:{_ICEBERG_FILE.pattern})$)")
 _SINK_BATCH = re.compile(rf"(.*)/{_SINK_LOG}/([0-9]+)(\.compact)?")
 _MARKER = re.compile(r"_(started|committed)_([0-9]+)")
 _TRANSACTION = re.compile(r"-tid-([0-9]+)-")
@@ -85,7 +87,7 @@ def live_files(
     logs = [
         StoredFile(*file)
         for file in files
-        if "/_" in (path := file.path[len(folder) :]) or "/." in path or ".metadata." in path
+        if "/_" in (path := file.path[len(folder) :]) or "/." in path or "/metadata/" in path
     ]
     for file in logs:
         if match := _IN_LOG.search(file.path, len(folder)):
@@ -120,7 +122,7 @@ def _log_in(folder: str) -> str | None:
         if is_denied or getattr(error, "status_code", None) == 403:
             return None
         raise
-    return "iceberg" if any(map(ICEBERG_METADATA.fullmatch, names)) else None
+    return "iceberg" if any(map(_ICEBERG_FILE.fullmatch, names)) else None
 
 
 def _refusal(subject: str, root: str, kind: str) -> DataprepError:

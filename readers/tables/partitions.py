@@ -11,7 +11,7 @@ import decimal
 import fnmatch
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from readers.errors import DataprepError, SourceMissingError, UsageError
@@ -93,8 +93,12 @@ class PartitionFilter:
         """Return True if these values fail every alternative, whatever the other keys hold."""
         return bool(self) and all(_fails(values, one) for one in self.alternatives)
 
-    def choose(self, table: object, partitions: Mapping[str, Values]) -> list[str]:
+    def choose(
+        self, table: object, partitions: Mapping[str, Values], row_keys: Collection[str] = ()
+    ) -> list[str]:
         """Return the names, in order, of the files or partitions whose values are chosen.
+
+        A file may lack one of the `row_keys`, since the caller then tests each of its rows.
 
         Raises:
             DataprepError: If an alternative matches nothing, or can't be decided for some name.
@@ -103,7 +107,7 @@ class PartitionFilter:
             return list(partitions)
         distinct = {tuple(values.items()): name for name, values in partitions.items()}
         if distinct:
-            check_keys(table, self.keys, (key for pairs in distinct for key, _ in pairs))
+            check_keys(table, self.keys, [*row_keys, *(k for pairs in distinct for k, _ in pairs)])
         chosen: set[object] = set()
         for conditions in self.alternatives:
             found = [pairs for pairs in distinct if not _fails(dict(pairs), conditions)]
@@ -114,8 +118,9 @@ class PartitionFilter:
                     f"{table} has no partition {','.join(map(str, conditions))}. "
                     f"Its last ones are: {last}."
                 )
+            needed = {one.key for one in conditions}.difference(row_keys)
             for pairs in found:
-                if lacking := {one.key for one in conditions} - {key.lower() for key, _ in pairs}:
+                if lacking := needed - {key.lower() for key, _ in pairs}:
                     raise DataprepError(
                         f"{distinct[pairs]} is in no partition of {min(lacking)!r}, so it may hold "
                         "rows on both sides of the condition. Rewrite it with the table's present "

@@ -7,11 +7,12 @@ import itertools
 import zlib
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from readers.base import Paths, Unit, digest
 from readers.errors import CorruptDataError, DataprepError, UsageError
@@ -44,13 +45,27 @@ class LiveFile(NamedTuple):
     deletes: Sequence[Any]
 
 
+class RowKey(NamedTuple):
+    """A partition key as a row gives it: a column's value, or that time in a `strftime` format."""
+
+    column: TableColumn
+    time_format: str | None
+
+
 class TableSnapshot(NamedTuple):
-    """One state of the table with the UUID `table`. A table that was never written has no `id`."""
+    """One state of a table.
+
+    Attributes:
+        table: The table's UUID.
+        id: The snapshot's number, which a table that was never written lacks.
+        row_keys: The keys, in lower case, that files from before a change of partitioning lack.
+    """
 
     table: str
     id: int | None
     columns: list[TableColumn]
     files: list[LiveFile]
+    row_keys: Mapping[str, RowKey] = {}
 
 
 @dataclass
@@ -60,8 +75,16 @@ class _LoggedFile(TableFile):
     `kept` has a compressed bitmap of the live rows for each part that has lost some.
     """
 
-    stored: SurveyedParquet | None = None
-    kept: Mapping[int, bytes] | None = None
+    stored: SurveyedParquet = field(kw_only=True)
+    kept: dict[int, bytes] = field(default_factory=dict)
+
+    def is_kept(self, part: int) -> np.ndarray:
+        """Return a mask of the live rows among those that a part stores."""
+        count = self.stored.first_rows[part + 1] - self.stored.first_rows[part]
+        if part not in self.kept:
+            return np.ones(count, bool)
+        bits = np.frombuffer(zlib.decompress(self.kept[part]), np.uint8)
+        return np.unpackbits(bits, count=count).view(bool)
 
 
 class LoggedTableReader(BinaryTableReader[_LoggedFile]):
@@ -98,7 +121,9 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
             raise CorruptDataError(f"The log of {self.source} lists a file twice. {WITH_SPARK}")
         self.live_paths = set(live)
         values = {path: file.partition for path, file in live.items()}
-        self._files = {path: live[path] for path in self.folders.wanted.choose(self.source, values)}
+        self._wanted, self._row_keys = self.folders.wanted, loaded.row_keys
+        chosen = self._wanted.choose(self.source, values, loaded.row_keys)
+        self._files = {path: live[path] for path in chosen}
         self._only: Collection[str] | None = None
 
     @abstractmethod
@@ -158,12 +183,15 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
     def origin(self) -> dict[str, Any]:
         # The ID is text, since JSON's readers round Iceberg's.
         snapshot = {"format": self.title, "table": self.table_id, "id": str(self.snapshot_id)}
-        return {"snapshot": snapshot | {"partition": self.folders.wanted.texts}}
+        return {"snapshot": snapshot | {"partition": self._wanted.texts}}
 
     def source_units(self) -> list[Unit]:
         """Stamp each file from the log alone, since a data file is never written again."""
         columns = digest(self._selected)
-        return [Unit(path, digest([file, columns])) for path, file in self._files.items()]
+        return [
+            Unit(path, digest([file, columns, self._keys_to_test(file) and self._wanted.texts]))
+            for path, file in self._files.items()
+        ]
 
     def fingerprint(self) -> str:
         return digest([self.source_units(), self.create_shards(), self.as_vector])
@@ -190,10 +218,13 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
                 LoggedTableReader._survey_file, self, files[start : start + step]
             )
             group = {file.info.path: file for _, file in found}
+            for file in group.values():
+                if keys := self._keys_to_test(self._files[file.info.path]):
+                    _drop_rows(file, self._rows_outside(file, keys))
             if with_deletes := [self._files[path] for path in group if self._files[path].deletes]:
                 with self._library_errors():
                     for path, positions in self._deleted_rows(with_deletes):
-                        _delete_rows(group[path], positions)
+                        _drop_rows(group[path], positions)
             surveyed += group.values()
             if limit and sum(file.first_rows[-1] for file in surveyed) >= limit:
                 break
@@ -214,12 +245,43 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
         self._check_file(stored)
         return _LoggedFile(info, self._schema, stored.first_rows, stored.sizes, stored=stored)
 
+    def _keys_to_test(self, file: LiveFile) -> list[str]:
+        """Return the keys of `partition` whose value may differ between a file's rows."""
+        known = {key.lower() for key in file.partition}
+        return sorted(self._row_keys.keys() & set(self._wanted.keys) - known)
+
+    def _rows_outside(self, file: _LoggedFile, keys: list[str]) -> np.ndarray:
+        """Return the positions of a file's rows that belong to no chosen partition."""
+        partition, masks = self._files[file.info.path].partition, [np.zeros(0, bool)]
+        columns, formats = zip(*(self._row_keys[key] for key in keys), strict=True)
+        for part in range(len(file.sizes)):
+            for arrays in self._read_columns(file, part, columns):
+                coded = [
+                    pc.dictionary_encode(pc.strftime(array, form) if form else array, "encode")
+                    for array, form in zip(arrays, formats, strict=True)
+                ]
+                codes = np.stack([one.indices for one in coded], axis=1)
+                _, firsts, kinds = np.unique(codes, True, True, axis=0)
+                rows = zip(*(one.take(firsts).to_pylist() for one in coded), strict=True)
+                values = ({**partition, **dict(zip(keys, row, strict=True))} for row in rows)
+                masks.append(np.fromiter(map(self._wanted.rules_out, values), bool)[kinds.ravel()])
+        return np.flatnonzero(np.concatenate(masks))
+
     def _decode(self, file: _LoggedFile, part: int, names: list[str]) -> Iterator[pa.RecordBatch]:
-        assert file.stored
+        kept, start = file.is_kept(part) if part in file.kept else None, 0
+        for arrays in self._read_columns(file, part, self._selected):
+            rows = pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+            yield rows if kept is None else rows.filter(kept[start : start + len(rows)])
+            start += len(rows)
+
+    def _read_columns(
+        self, file: _LoggedFile, part: int, columns: Sequence[TableColumn]
+    ) -> Iterator[list[pa.Array]]:
+        """Yield some of the table's columns for all the rows that a part stores, in batches."""
         constants, fields = self._files[file.info.path].constants, list(file.stored.schema)
         found = {
             column.field.name: fields[at]
-            for column in self._selected
+            for column in columns
             if column.field.name not in constants and (at := column.find(fields)) is not None
         }
 
@@ -235,28 +297,21 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
                     f"fit the table's {column.field.type}: {error}. Leave it out with `columns`."
                 ) from None
 
-        kept, start = None, 0
-        if file.kept and part in file.kept:
-            kept = np.unpackbits(np.frombuffer(zlib.decompress(file.kept[part]), np.uint8))
-        for batch in read_part(file.stored, part, [field.name for field in found.values()]):
-            arrays = [values(column, batch) for column in self._selected]
-            rows = pa.RecordBatch.from_arrays(arrays, schema=self._schema)
-            yield rows if kept is None else rows.filter(kept[start : start + len(rows)].view(bool))
-            start += len(rows)
+        for batch in read_part(file.stored, part, [one.name for one in found.values()]):
+            yield [values(column, batch) for column in columns]
 
 
 def _reading_order(file: LiveFile) -> tuple[Any, ...]:
     return storage.natural_key("/".join(map(str, file.partition.values()))), file.path
 
 
-def _delete_rows(file: _LoggedFile, positions: np.ndarray) -> None:
-    """Take the rows at `positions` out of a file's numbering."""
-    is_kept = np.ones(file.first_rows[-1], bool)
-    is_kept[positions] = False
-    parts = [is_kept[start:end] for start, end in itertools.pairwise(file.first_rows)]
-    file.first_rows = [0, *itertools.accumulate(int(part.sum()) for part in parts)]
-    file.kept = {
-        number: zlib.compress(np.packbits(part).tobytes())
-        for number, part in enumerate(parts)
-        if not part.all()
-    }
+def _drop_rows(file: _LoggedFile, positions: np.ndarray) -> None:
+    """Take rows out of a file's numbering. `positions` count all the rows that it stores."""
+    is_left = np.ones(file.stored.first_rows[-1], bool)
+    is_left[positions] = False
+    file.first_rows = [0]
+    for part, (start, end) in enumerate(itertools.pairwise(file.stored.first_rows)):
+        kept = file.is_kept(part) & is_left[start:end]
+        file.first_rows.append(file.first_rows[-1] + int(kept.sum()))
+        if not kept.all():
+            file.kept[part] = zlib.compress(np.packbits(kept).tobytes())

@@ -20,7 +20,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from readers.errors import CorruptDataError, DataprepError, require
+from readers.errors import CorruptDataError, DataprepError, SourceMissingError, require
 from readers.inventory.table_logs import DELTA_LOG
 from readers.io import storage
 from readers.options import parse_count
@@ -80,7 +80,12 @@ class DeltaReader(LoggedTableReader):
     def _deleted_rows(self, files: list[LiveFile]) -> Iterator[tuple[str, np.ndarray]]:
         counts = {file.path: file.deletes[0]["cardinality"] for file in files}
         with self._open(self.snapshot_id) as (table, copy):
-            vectors = filter(None, (add.get("deletion_vector") for add in _add_actions(table)))
+            vectors = [one for add in _add_actions(table) if (one := add.get("deletion_vector"))]
+            if any(one["storageType"] == "p" for one in vectors):
+                raise DataprepError(
+                    f"{self.source} has deletion vectors in another table's folder, as a shallow "
+                    f"clone does. {WITH_SPARK}"
+                )
             stored = {one["pathOrInlineDv"] for one in vectors if one["storageType"] == "u"}
             self._copy(map(_vector_file, stored), copy)
             for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
@@ -133,7 +138,9 @@ def _log_files(table: str, names: list[str], version: int | None) -> tuple[int, 
             commits[int(match["version"])] = match[0]
     checkpoints = {at: found for (at, parts), found in pieces.items() if len(found) >= parts}
     if not (versions := [*commits, *checkpoints]):
-        raise DataprepError(f"{table} is no Delta table: it has no {DELTA_LOG}. Check the path.")
+        raise SourceMissingError(
+            f"{table} is no Delta table: it has no {DELTA_LOG}. Check the path."
+        )
     version = max(versions) if version is None else version
     start = max((at for at in checkpoints if at <= version), default=-1)
     if version > max(versions) or not commits.keys() >= set(range(start + 1, version + 1)):

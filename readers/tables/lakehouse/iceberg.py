@@ -11,13 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from readers.errors import DataprepError, UsageError, require
+from readers.errors import DataprepError, SourceMissingError, UsageError, require
 from readers.inventory.stored import StoredFile
 from readers.inventory.table_logs import ICEBERG_METADATA
 from readers.io import storage
 from readers.tables.binary import open_for_arrow
 from readers.tables.files import map_on_threads
-from readers.tables.lakehouse.base import WITH_SPARK, LiveFile, LoggedTableReader, TableSnapshot
+from readers.tables.lakehouse.base import (
+    WITH_SPARK,
+    LiveFile,
+    LoggedTableReader,
+    RowKey,
+    TableSnapshot,
+)
 from readers.tables.lakehouse.columns import Identity, TableColumn, field_id
 from readers.tables.parquet import SurveyedParquet
 
@@ -29,6 +35,8 @@ if TYPE_CHECKING:
     from readers.tables.lakehouse.iceberg_io import StoreIO
 
 _SCHEME = "iceberg://"
+# How Iceberg spells the partitions of its transforms of times.
+_TIME_FORMATS = {"year": "%Y", "month": "%Y-%m", "day": "%Y-%m-%d", "hour": "%Y-%m-%d-%H"}
 
 
 class IcebergReader(LoggedTableReader):
@@ -68,7 +76,8 @@ class IcebergReader(LoggedTableReader):
             partition, constants = _partition_of(task.file, metadata, by_id)
             files.append(LiveFile(path, size, partition, constants, sorted(deletes)))
         read = scan.snapshot()
-        return TableSnapshot(str(metadata.table_uuid), read and read.snapshot_id, columns, files)
+        number, keys = read.snapshot_id if read else None, dict(_row_keys(metadata, by_id))
+        return TableSnapshot(str(metadata.table_uuid), number, columns, files, keys)
 
     def _find_snapshot(self, metadata: TableMetadata, name: str | None) -> int | None:
         if name is None:
@@ -123,7 +132,9 @@ def _open_table(source: str) -> tuple[TableMetadata, StoreIO]:
     try:
         table = catalog.load_table(identifier)
     except (NoSuchNamespaceError, NoSuchTableError):
-        raise DataprepError(f"{source}: the catalog has no such table. Check the name.") from None
+        raise SourceMissingError(
+            f"{source}: the catalog has no such table. Check the name."
+        ) from None
     return table.metadata, StoreIO(table.io.properties | properties)
 
 
@@ -139,11 +150,14 @@ def _newest_metadata(table: str, io: StoreIO) -> TableMetadata:
     for match in filter(None, map(ICEBERG_METADATA.fullmatch, storage.names_in(folder))):
         numbered[int(match["hadoop"] or match["number"])].append(storage.join(folder, match[0]))
     if not numbered:
-        raise DataprepError(f"{table} is no Iceberg table: it has no metadata. Check the path.")
+        raise SourceMissingError(
+            f"{folder} holds no numbered metadata file of an Iceberg table. Check the path, or "
+            "give the table's metadata file with --reader iceberg."
+        )
     newest, *rivals = sorted(numbered[max(numbered)])
     metadata = _read_metadata(newest, io)
     # A table that was dropped and made again in one folder counts from the start.
-    first = numbered[min(numbered)]
+    first = [] if rivals else numbered[min(numbered)]
     rivals += [path for path in first if _read_metadata(path, io).table_uuid != metadata.table_uuid]
     if rivals:
         raise DataprepError(
@@ -174,11 +188,23 @@ def _partition_of(
         if transform == "identity" and (column := columns.get(field.source_id)):
             constants[column.field.name] = value
             partition[column.field.name] = column.repeat(value, 1)[0].as_py()
-        elif transform in ("year", "month", "day", "hour") and value is not None:
+        elif transform in _TIME_FORMATS and value is not None:
             partition[field.name] = field.transform.to_human_string(None, value)  # type: ignore[arg-type]
         elif transform != "void":
             partition[field.name] = value
     return partition, constants
+
+
+def _row_keys(
+    metadata: TableMetadata, columns: dict[int | None, TableColumn]
+) -> Iterator[tuple[str, RowKey]]:
+    """Yield the keys, of any partitioning that the table has had, that a row's values give."""
+    for field in (field for spec in metadata.partition_specs for field in spec.fields):
+        column, transform = columns.get(field.source_id), str(field.transform)
+        if column and transform == "identity":
+            yield column.field.name.lower(), RowKey(column, None)
+        elif column and transform in _TIME_FORMATS:
+            yield field.name.lower(), RowKey(column, _TIME_FORMATS[transform])
 
 
 def _read_deletes(

@@ -75,7 +75,8 @@ def test_deletion_vectors(table, tmp_path):
     assert len(expected := table.scan()) == count + 3 - 70_018
     assert by_id(rows(table.path, 30_000)) == expected
 
-    options = {"update": True, "reader_options": {"partition": "ds=__HIVE_DEFAULT_PARTITION__"}}
+    null = {"partition": "ds=__HIVE_DEFAULT_PARTITION__"}
+    options = {"update": True, "allow_shrink": True, "reader_options": null}
     dataprep.convert(table.path, tmp_path / "out", **options)
     delete_rows(table, actions(table, "add")[-1], [0, 1])
     dataprep.convert(table.path, tmp_path / "out", **options)

@@ -114,7 +114,25 @@ def test_partitioning_that_changed(table, tmp_path):
         table.table.add_files([str(path)])
     assert by_id(rows(table.path)) == table.scan()
     assert rows(table.path, partition="ds>=20240303,ts_day>2024-03-03") == table.scan()[-2:]
-    assert "is in no partition of 'ts_day'" in refusal(table.path, partition="ts_day>2024-03-03")
+    assert rows(table.path, partition="ts_day>2024-03-03") == table.scan()[-2:]
+
+
+def test_rows_from_before_a_partitioning_are_tested_one_by_one(table, tmp_path):
+    times = [datetime.datetime(2024, 3, day, 23, tzinfo=datetime.UTC) for day in (1, 2, 3)]
+    table.table.update_spec().remove_field("ds").commit()
+    table.append_wider(days(2, 5).append_column("ts", pa.array([*times, None] * 3)))
+    table.table.update_spec().add_field("ts", DayTransform(), "ts_day").add_identity("ds").commit()
+
+    def expected(where):
+        return by_id(table.table.scan(where).to_arrow().to_pylist())
+
+    both = expected("ts >= '2024-03-02T00:00:00+00:00' and ds > '20240303'")
+    assert rows(table.path, 3, partition="ts_day>=20240302,ds>20240303") == both and len(both) == 4
+    for first in ("20240302", "20240304", "20240305"):
+        options = {"allow_shrink": True, "reader_options": {"partition": f"ds>={first}"}}
+        dataprep.convert(table.path, tmp_path / "out", update=True, **options)
+        ids = sorted(one["id"][0] for one in examples_of(tmp_path / "out"))
+        assert ids == [row["id"] for row in expected(f"ds >= '{first}'")]
 
 
 def test_a_table_by_its_catalog_file_or_tag(table, tmp_path, monkeypatch):
@@ -138,3 +156,6 @@ def test_a_folder_with_rival_metadata_is_refused(table):
     table.catalog.drop_table("db.t")
     table.catalog.create_table("db.t", days(0, 1).schema)
     assert "two tables" in refusal(table.path)
+    for number, file in enumerate(newest.parent.glob("*.json")):
+        file.rename(file.with_name(f"other-{number}.metadata.json"))
+    assert "no numbered metadata file" in refusal(table.path)

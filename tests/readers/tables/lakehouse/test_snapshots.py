@@ -5,6 +5,7 @@ import os
 import pickle
 
 import pytest
+from pyiceberg.utils.config import Config
 
 import dataprep
 from readers import DataprepError, open_reader
@@ -108,8 +109,9 @@ def test_other_paths_in_and_around_the_table_are_refused(table, tmp_path, reader
 @pytest.mark.system
 def test_on_s3_and_on_spark(tmp_path, spark, monkeypatch):
     with servers.seaweedfs(tmp_path) as bucket:
-        # Only the options tell the server and the keys, which allow no more than one prefix.
         endpoint = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
+        # Only the options tell the server and the keys, which allow no more than one prefix.
+        os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
         admin = {"key": "test-key", "secret": "test-secret", **endpoint}
         options = {"storage_options": servers.LIMITED | endpoint}
         for kind in KINDS:
@@ -122,3 +124,14 @@ def test_on_s3_and_on_spark(tmp_path, spark, monkeypatch):
                     dataprep.convert(table.path, out, engine=engine, workers=2, **options)
                     assert stored_rows(out) == without_nulls(table.scan())
                     assert servers.LIMITED["secret"] not in (out / "manifest.json").read_text()
+
+        # A catalog's own login reaches the workers.
+        table = IcebergTable(tmp_path, f"{bucket}/cataloged", admin)
+        table.append(days(0, 2))
+        for name, value in table.settings.items():
+            variable = name.upper().replace(".", "__").replace("-", "_")
+            monkeypatch.setenv(f"PYICEBERG_CATALOG__LAKE__{variable}", value)
+        monkeypatch.setattr("pyiceberg.catalog._ENV_CONFIG", Config())
+        dataprep.convert("iceberg://lake/db.t", out := tmp_path / "cataloged", workers=2)
+        assert stored_rows(out) == table.scan()
+        assert admin["secret"] not in (out / "manifest.json").read_text()
