@@ -102,7 +102,10 @@ class Recorder:
     def _note_path(self, kind: str, path: str, writing: bool) -> None:
         if (before := self._used.get(key := self._key(kind, path))) == WRITTEN:
             return
-        stamp = path_stamp(path), kind == "database" and path_stamp(f"{path}-wal")
+        stamp = (
+            kind != "path" and path_stamp(path),
+            kind == "database" and path_stamp(f"{path}-wal"),
+        )
         if writing or self._stamps.get(key) != stamp:
             self._stamps[key] = stamp
             now = WRITTEN if writing else path_digest(kind, path)

@@ -168,8 +168,8 @@ class TableSource(RangeSource["FileTableReader"]):
         options, reader = self.request.options, self.reader
         files = [file for file in reader.input_files() if file.path in units]
         # Only an append pays for bytes that would otherwise be read in part, or downloaded once.
-        is_costly = reader.columns or any(storage.is_remote(file.path) for file in files)
-        is_costly = options.limit or (is_costly and isinstance(reader, BinaryTableReader))
+        is_slow = reader.columns or any(storage.is_remote(file.path) for file in files)
+        is_costly = options.limit or (is_slow and isinstance(reader, BinaryTableReader))
         if options.flat or (is_costly and not options.append):
             return {}
         sizes, groups = contents.index_sizes(earlier), contents.group_files(files)

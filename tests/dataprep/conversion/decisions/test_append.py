@@ -244,3 +244,11 @@ def test_appends_go_on_from_those_of_the_last_release(folder, values, append, fi
 def test_a_released_log_that_cannot_be_compared_is_refused(folder, append):
     with pytest.raises(DataprepError, match="nothing tells whether it grew"):
         append(folder({"log.csv": "id\n1\n2\n3\n4.5\n"}))
+
+
+@pytest.mark.usefixtures("released")
+def test_an_update_converts_a_released_dataset_again_once(out, folder, values):
+    source = folder({"log.csv": "id\n1\n2\n3\n4.5\n"})
+    first, second = (dataprep.convert(source, out, update=True) for _ in range(2))
+    assert "read some inputs differently" in first.reasons[0] and second.action == "nothing"
+    assert values("id") == [1, 2, 3, 4.5]

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import fsspec
 import pytest
 
 import dataprep
@@ -86,6 +87,15 @@ def test_a_partition_that_spark_is_writing(tmp_path, parquet, update, refusal, n
     files[2].unlink()
     (tmp_path / "t/ds=3/_temporary/0").mkdir(parents=True)
     assert refusal(source, "ds=3/_temporary") == "source_unfinished"
+
+
+@pytest.mark.parametrize("pattern", ["", "/*/*.csv"])
+def test_a_writer_is_seen_on_a_store(tmp_path, update, refusal, pattern):
+    store, table = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    store.pipe({f"{table}/ds={day}/part-0.csv": b"id\n1\n" for day in (1, 2, 3)})
+    update(table + pattern)
+    store.mv(f"{table}/ds=3/part-0.csv", f"{table}/ds=3/_temporary/0/part-0.csv")
+    assert refusal(table + pattern, "ds=3/_temporary") == "source_unfinished"
 
 
 def test_an_empty_table_file(folder, update, refusal, values):
