@@ -111,7 +111,7 @@ class _StreamedSource(Protocol):
 
 
 def upgrade_dataset_state(
-    state: Mapping[str, Any], sources: Sequence[_StreamedSource], rank: int, world_size: int
+    state: Mapping[str, Any], sources: Sequence[_StreamedSource], rank: int | None, world_size: int
 ) -> Mapping[str, Any]:
     """Return a `TaskDataset` state in the form of `DATASET_STATE_VERSION`.
 

@@ -96,16 +96,9 @@ class EpochOrder:
 
     def at(self, ranges: Iterable[Sequence[int]]) -> Iterator[np.ndarray]:
         """Yield the numbers of the records at these ranges of positions, a window at a time."""
-        bounds = self._bounds
-        parts = (
-            (index, slice(max(start - bounds[index], 0), end - bounds[index]))
-            for start, end in ranges
-            if start < end
-            for index in range(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(end))
-        )
-        for index, group in itertools.groupby(parts, lambda part: part[0]):
+        for index, parts in parts_by_stretch(self._bounds, ranges):
             window = self.window(index)
-            yield np.concatenate([window[part] for _, part in group])
+            yield np.concatenate([window[part] for part in parts])
 
     def _unshuffled(self, start: int, end: int) -> np.ndarray:
         """Return the records of the window from `start` to `end`, task after task."""
@@ -192,6 +185,20 @@ def equal_windows(records: int, count: int, unit: int = 1) -> np.ndarray:
     units = -(-records // unit)
     count = min(count, units)
     return (np.arange(count + 1) * units // max(count, 1) * unit).clip(max=records)
+
+
+def parts_by_stretch(
+    bounds: np.ndarray, ranges: Iterable[Sequence[int]]
+) -> Iterator[tuple[int, list[slice]]]:
+    """Yield the index of each stretch between `bounds` that `ranges` touch, with its slices."""
+    parts = (
+        (index, slice(max(start - bounds[index], 0), end - bounds[index]))
+        for start, end in ranges
+        if start < end
+        for index in range(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(end))
+    )
+    for index, group in itertools.groupby(parts, lambda part: part[0]):
+        yield index, [part for _, part in group]
 
 
 def laps(start: int, end: int, size: int) -> list[tuple[int, int, int]]:

@@ -92,7 +92,7 @@ class ReaderRecords:
     """Any reader's records by number. `ShardRecords` is the faster way for datasets."""
 
     def __init__(self, reader: Reader, decode: bool) -> None:
-        self.reader, self._decode = reader, decode
+        self.reader, self.decodes = reader, decode
         self._map = ShardMap(reader.create_shards())
         self.count, self.stored_bytes = self._map.starts[-1], 0
         self._window_records = 1
@@ -106,7 +106,7 @@ class ReaderRecords:
     def decoder(self) -> decoding.Decoder:
         """The decoder of records that are bytes."""
         schema = self.reader.metadata.schema
-        if not self._decode:
+        if not self.decodes:
             return decoding.Decoder()
         return decoding.SchemalessDecoder() if schema is None else decoding.ExampleDecoder(schema)
 
@@ -156,7 +156,7 @@ class ReaderRecords:
     @property
     def _decodes_table(self) -> bool:
         is_table = self.reader.metadata.arrow_schema is not None
-        return self._decode and is_table and not getattr(self.reader, "as_vector", False)
+        return self.decodes and is_table and not getattr(self.reader, "as_vector", False)
 
     def _ascending(self, numbers: list[int], gap: int) -> list[Any]:
         records = self._read(numbers, gap)

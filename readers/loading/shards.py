@@ -14,6 +14,7 @@ import functools
 import itertools
 import logging
 import mmap
+import sys
 from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -90,7 +91,7 @@ class ShardRecords(ReaderRecords):
             _suggest_index(storage.parent(self._map.names[0]))
 
     def one(self, number: int) -> Any:
-        return self.decoder.record(self._bytes(number)) if self._decode else self._bytes(number)
+        return self.decoder.record(self._bytes(number)) if self.decodes else self._bytes(number)
 
     def _bytes(self, number: int) -> bytes:
         shard = bisect.bisect_right(self._starts, number) - 1
@@ -150,7 +151,7 @@ class ShardRecords(ReaderRecords):
         return (file.blocks for file in self._files(range(len(self._map.names))))
 
     def windows(self, wanted: Iterable[np.ndarray]) -> Generator[LoadedWindow]:
-        buffer = _WindowBuffer()
+        buffer, is_exiting = _WindowBuffer(), sys.is_finalizing
         requests: _Requests = {}
         threads = ThreadPoolExecutor(STREAM_REQUESTS_AT_ONCE)
         plans = map(self._plan, wanted)
@@ -168,7 +169,8 @@ class ShardRecords(ReaderRecords):
                 yield self._window_of(buffer.spans(order))
                 coming.extend(itertools.islice(plans, 1))
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            if not is_exiting():  # By then the threads have ended, and their modules may be gone.
+                threads.shutdown(wait=False, cancel_futures=True)
 
     def _window_of(self, spans: Spans) -> LoadedWindow:
         rows, columns = functools.partial(self.decoder.rows, spans), self.decoder.columns

@@ -1,14 +1,63 @@
-"""Checks saved states, and finds the version of the data that one was saved with."""
+"""Saves and checks the states of loaders and queues, and finds the data that they were saved on."""
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.versions import SavedVersion
 from readers.errors import DataprepError
+from readers.loading.access import open_records
+from readers.loading.epochs import EpochProgress, Epochs, cut, size_of
+from readers.loading.ranks import Placement
+from readers.loading.records import ReaderRecords
+from readers.migrations import (
+    DATASET_STATE_VERSION,
+    upgrade_dataset_state,
+    upgrade_settings,
+    upgrade_versions,
+)
+
+
+def save_progress(epochs: Epochs, progress: EpochProgress) -> dict[str, Any]:
+    """Return the state of a `TaskDataset`, as JSON values."""
+    return {
+        "kind": "TaskDataset",
+        "version": DATASET_STATE_VERSION,
+        "settings": dict(epochs.settings),
+        "data versions": [saved_versions(source.reader) for source in epochs.sources],
+        **vars(progress),
+        "left": [cut(lane, 0, size_of(lane)) for lane in progress.left],
+    }
+
+
+def restore_progress(
+    state: Mapping[str, Any],
+    epochs: Epochs,
+    plan_epochs: Callable[[Sequence[ReaderRecords]], Epochs],
+    placement: Placement,
+) -> tuple[Epochs, EpochProgress]:
+    """Check a `TaskDataset` state. Return the epochs of the data it was saved on, and its progress.
+
+    `plan_epochs` is called if a source has to go back to an earlier version.
+    """
+    check_kind(state, "TaskDataset")
+    sources = list(epochs.sources)
+    saved = state.get("data versions") or [None] * len(sources) * any(state["left"])
+    for at, (source, versions) in enumerate(zip(sources, saved, strict=False)):
+        if (reader := as_saved(source.reader, upgrade_versions(versions))) is not source.reader:
+            sources[at] = open_records("TaskDataset", reader, source.decodes, {})
+    epochs = epochs if sources == epochs.sources else plan_epochs(sources)
+    state = upgrade_dataset_state(state, sources, *placement)
+    if any(state["left"]):  # Once an epoch is over, nothing depends on how it was ordered.
+        readers = [source.reader for source in sources]
+        check_settings(upgrade_settings(state["settings"], readers), epochs.settings)
+    fields = {name: state[name] for name in EpochProgress.__dataclass_fields__ if name in state}
+    return epochs, EpochProgress(**copy.deepcopy(fields))
 
 
 def saved_versions(reader: Reader) -> list[list[int | str]]:

@@ -80,6 +80,7 @@ def test_ranks_share_an_epoch_and_say_what_they_padded(sizes, ranks, uneven, shu
         resumed.load_state_dict(json.loads(json.dumps(dataset.state_dict())))
         resumed.set_epoch(3)
         shares.append(head + list(resumed))
+        resumed.set_epoch(3)
         assert shares[-1] == list(resumed) and len(shares[-1]) == len(dataset)
     assert sorted(flat(shares) + dataset.dropped) == sorted([*range(sum(sizes)), *dataset.padded])
     assert len(dataset.padded + dataset.dropped) < ranks
@@ -205,7 +206,7 @@ def test_state_is_refused_where_it_would_be_wrong():
 
 
 def test_version_1_state_still_loads():
-    stored = json.loads((Path(__file__).parents[1] / "fixtures/torch-state-v1.json").read_text())
+    stored = json.loads((Path(__file__).parents[2] / "fixtures/torch-state-v1.json").read_text())
     dataset = make(30, 31, seed=7)
     dataset.load_state_dict(stored["state"])
     assert sorted(stored["seen"] + list(dataset)) == list(range(61))

@@ -1,0 +1,136 @@
+"""A `DataLoader` that knows what was consumed, and so can save and restore its position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from readers.errors import UsageError
+from readers.loading.epochs import EpochProgress
+from readers.torch import private
+from readers.torch.dataset import TaskDataset
+
+
+class _EpochHint:
+    """Receives the calls of `set_epoch` that Lightning makes on a loader's sampler."""
+
+    epoch: int | None = None
+
+    def __call__(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+class TaskLoader(DataLoader):
+    """A `DataLoader` of a `TaskDataset`, with `state_dict` and `load_state_dict`.
+
+    Lightning calls both by itself, so its checkpoints resume in the middle of an epoch.
+
+    Args:
+        dataset: The `TaskDataset`. If that makes batches itself, `batch_size` defaults to None.
+        *args, **options: The arguments of `DataLoader`, such as `batch_size` and `num_workers`.
+
+    Raises:
+        DataprepError: If `dataset` is something else, such as a wrapper, or `in_order` is False.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("points.csv").write_text("id,x\\n1,0.5\\n2,1.5\\n3,2.5\\n")
+        >>> loader = TaskLoader(TaskDataset("points.csv"), batch_size=2)
+        >>> next(iter(loader))["id"].tolist()
+        [1, 2]
+        >>> resumed = TaskLoader(TaskDataset("points.csv"), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [batch["id"].tolist() for batch in resumed]
+        [[3]]
+    """
+
+    dataset: TaskDataset
+
+    def __init__(self, dataset: TaskDataset, *args: Any, **options: Any) -> None:
+        if getattr(type(dataset), "__iter__", None) is not TaskDataset.__iter__:
+            raise UsageError(
+                f"TaskLoader can't tell what a {type(dataset).__name__} has consumed. Give it the "
+                "TaskDataset itself, with transform or bucket_by in place of a wrapper."
+            )
+        if dataset._cursor.batching.size and not args:
+            options.setdefault("batch_size", None)
+        super().__init__(dataset, *args, **options)
+        private.check_trackable(self)
+        self._cursor = dataset._cursor
+        self._hint = self.sampler.set_epoch = _EpochHint()
+        # Lightning starts a new epoch after `max_steps` stopped one, and we finish the old one.
+        self._ahead_of_hint = 0
+        self._progress: EpochProgress | None = None
+
+    def __len__(self) -> int:
+        """Count the batches in this rank's share of a whole epoch."""
+        return self._count_batches(self._cursor.count_items(self._cursor.placement()))
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, since Lightning calls this before it says which epoch it is.
+        cursor = self._cursor
+        self._follow_hint()
+        if cursor.pending() is not None:
+            private.stop_workers(self)
+        consumer = private.Consumer(self.batch_size or 1, is_directing=True)
+        for batch, progress in cursor.count_pass(self, consumer, super().__iter__):
+            self._progress = progress
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order, as `TaskDataset.set_epoch` does.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
+        self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Save the position after the last batch that this loader gave.
+
+        Returns:
+            A small dict of JSON values. If all ranks have taken the same number of batches, rank
+            0's state serves them all.
+        """
+        cursor, progress = self._cursor, self._progress
+        if progress is None or (cursor.is_chosen() and cursor.epoch != progress.epoch):
+            return cursor.save(cursor.upcoming(cursor.placement()))
+        return cursor.save(cursor.pending() or progress)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved state, as `TaskDataset.load_state_dict` does.
+
+        A state that was saved after its loop had ended goes on with the next epoch.
+
+        Args:
+            state: What `state_dict` of a `TaskLoader` or a `TaskDataset` returned.
+
+        Raises:
+            DataprepError: If the state is from the middle of an epoch, and the data or the options
+                that fix the order have changed.
+        """
+        cursor = self._cursor
+        saved = cursor.restore(state)
+        cursor.choose(saved.epoch + saved.finished, saved)
+        self._progress = None
+        private.move_lightning(
+            lambda: len(self) - self._count_batches(cursor.count_left(saved)),
+            lambda: any(saved.left) and saved.world_size != cursor.placement().world_size,
+        )
+
+    def _count_batches(self, items: int) -> int:
+        whole, rest = divmod(items, self.batch_size or 1)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def _follow_hint(self) -> None:
+        """Take the epoch from Lightning, unless a state or `set_epoch` has chosen one."""
+        cursor, hint, self._hint.epoch = self._cursor, self._hint.epoch, None
+        if hint is None:
+            return
+        if not cursor.is_chosen():
+            cursor.choose(max(hint + self._ahead_of_hint, 0))
+        elif (saved := cursor.pending()) and not any(saved.left) and saved.epoch != hint:
+            cursor.choose(saved.epoch + 1)
+        self._ahead_of_hint = cursor.epoch - hint
