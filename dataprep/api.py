@@ -6,11 +6,11 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from dataprep.conversion.pipeline import run_conversion
 from dataprep.conversion.request import Request
-from dataprep.conversion.sources.opening import name_sources, open_source
+from dataprep.conversion.sources.opening import check_source, name_sources, open_source
 from dataprep.conversion.tasks.classes import read_classes
 from dataprep.encoding import advice
 from dataprep.history.recipe import Recipe
@@ -29,8 +29,14 @@ if TYPE_CHECKING:
 _WORKER_MODULE = "dataprep.conversion.tasks.files"
 
 
+class ArrowStream(Protocol):
+    """A table that exports its batches through Arrow's C stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
 def convert(
-    source: registry.Source | DataFrame,
+    source: registry.Source | DataFrame | ArrowStream,
     output: str | os.PathLike[str],
     *,
     hook: str | os.PathLike[str] | Callable[..., Any] | None = None,
@@ -78,10 +84,11 @@ def convert(
     """Convert a source into a sharded dataset.
 
     The dataset appears whole or not at all. Calling again after a failure or a kill resumes the
-    job, unless its source is a DataFrame.
+    job, unless its source is a DataFrame or a table in memory.
 
     Args:
-        source: A path, glob or URL, a list of those, a reader, or a Spark DataFrame.
+        source: A path, glob or URL, a list of those, a reader, a Spark DataFrame, or a table that
+            exports an Arrow stream, as those of pyarrow, pandas and Polars do.
         output: The dataset's folder or URL.
         hook: A Python file that defines `prepare_data`, `prepare_batch` or `prepare_stream`, or
             the function itself. Without one, each file or row is stored as it is.
@@ -182,6 +189,7 @@ def _convert_source(
     opening: dict[str, Any],
     progress: OnProgress,
 ) -> ConvertResult:
+    check_source(source)
     if options.dry_run:
         options = replace(options, engine="local", master=None)
     # Local workers import while we plan, and YARN gives up on a driver that is slow to start Spark.

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
     from dataprep.history.matching import Match
 
+# The name of a source that is an Arrow stream.
+IN_MEMORY = "a table in memory"
 # For each listed unit, a mask of the inputs to convert. None stands for all inputs.
 Masks = Mapping[str, "np.ndarray"] | None
 # Takes `ListedSource.context` and the class names, as far as those are known before the listing.

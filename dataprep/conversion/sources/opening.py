@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dataprep.conversion.request import Request
-from dataprep.conversion.sources.base import Source
+from dataprep.conversion.sources.base import IN_MEMORY, Source
 from dataprep.conversion.sources.files import FileSource
 from dataprep.conversion.sources.logged import LoggedSource, LoggedTable
 from dataprep.conversion.sources.ranges import DatasetSource, RangeSource, TableFiles, TableSource
@@ -18,7 +18,7 @@ from readers import registry
 from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.versions import without_version
-from readers.errors import SourceMissingError
+from readers.errors import SourceMissingError, UsageError
 from readers.files.base import FileReader
 from readers.io import storage
 from readers.io.sources import expand_braces, source_list
@@ -35,7 +35,11 @@ _SOURCES: dict[type, type[ReaderSource]] = {
 def open_source(
     given: registry.Source, reader_options: Mapping[str, Any], request: Request
 ) -> Source:
-    """Open and fingerprint a path, glob or URL, a list of those, or a reader."""
+    """Open and fingerprint a path, glob or URL, a list of those, a reader, or an Arrow stream."""
+    if _is_stream(given):
+        from dataprep.conversion.sources.streams import StreamSource
+
+        return StreamSource(given, reader_options, request)
     takes_files = request.hook and request.hook.takes_files(request.options)
     opener = registry.open_for_file_hook if takes_files else registry.open_reader
     try:
@@ -61,6 +65,8 @@ def _as_source(
 
 def name_sources(given: registry.Source) -> list[str]:
     """Return the names of what the user gave, with files by their whole paths."""
+    if _is_stream(given):
+        return [IN_MEMORY]
     if hasattr(given, "read_records"):
         return _source_type(given).name_reader(given)
     return [
@@ -71,6 +77,30 @@ def name_sources(given: registry.Source) -> list[str]:
         for named in source_list(given)
         for one in ([named] if "://" in named else expand_braces([named]))
     ]
+
+
+def check_source(given: object) -> None:
+    """Refuse, with the way to make one, an object that is no source."""
+    names = given if isinstance(given, list | tuple) else [given]
+    others = [one for one in names if not isinstance(one, str | os.PathLike)]
+    if not others or _is_stream(given) or hasattr(given, "read_records"):
+        return
+    kind = type(others[0]).__name__
+    if hasattr(given, "collect"):
+        remedy = "Call its collect() first."
+    elif _is_stream(others[0]):
+        remedy = "Join the tables first, or convert each with append=True."
+    else:
+        remedy = "Make a table with pyarrow.table(columns) or pyarrow.Table.from_pylist(rows)."
+    raise UsageError(
+        "A source is a path or URL, a list of those, a reader, a Spark DataFrame, or a table with "
+        f"__arrow_c_stream__ (Arrow, pandas, Polars); got {'a list of ' * (names is given)}{kind}. "
+        f"{remedy}"
+    )
+
+
+def _is_stream(given: object) -> bool:
+    return hasattr(type(given), "__arrow_c_stream__")
 
 
 def _source_type(reader: object) -> type[ReaderSource]:
