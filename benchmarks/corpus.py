@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import subprocess
+import sys
 import sysconfig
 from collections import Counter
 from pathlib import Path
@@ -26,6 +28,10 @@ PEERS = ROOT / "benchmarks" / "contestants" / "corpus_peers.py"
 
 def run(bench: Bench) -> list[Row]:
     python = bench.peer_python(*DATASETS)
+    # The recipe gets the peers' version of tokenizers, which transformers keeps out of ours.
+    pin = next(name for name in DATASETS if name.startswith("tokenizers"))
+    target = ("--no-deps", "--target", folder := bench.scratch / "tokenizers")
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *target, pin], check=True)
     corpus = bench.scratch / "corpus"
     megabytes = write_corpus(corpus, bench.scaled(DOCUMENTS // FILES)) / 1e6
     counts = {}
@@ -40,7 +46,10 @@ def run(bench: Bench) -> list[Row]:
         # The peers don't wait for the disk either.
         shared = ("--raw-arrays", "--compression", "none", "--workers", 2, "--no-sync", "--json")
         tokenising = ("--hook", RECIPES / "tokens.py", "--dedup", "tokens")
-        first = timed(dataprep("convert", corpus, documents, *tokenising, *shared))
+        first = timed(
+            dataprep("convert", corpus, documents, *tokenising, *shared),
+            {"PYTHONPATH": str(folder)},
+        )
         last = timed(dataprep("convert", documents, packed, "--hook", RECIPES / "pack.py", *shared))
         counts["ours"] = {"documents": json.loads(first.stdout)["records"]}
         return megabytes / (first.seconds + last.seconds)

@@ -20,8 +20,9 @@ def prepare_stream(records, length=1024, separator=50256, dtype="uint16"):
         return pa.table({"tokens": rows, "length": lengths})
 
     for record in records:
-        (tokens,) = decode_record(record)["tokens"]  # A raw array is one value of bytes.
-        waiting += tokens
+        values = decode_record(record)["tokens"]
+        is_raw = values and isinstance(values[0], bytes)  # --raw-arrays stores one value of bytes.
+        waiting += values[0] if is_raw else np.array(values, dtype).tobytes()
         waiting += end
         while len(waiting) >= size:
             yield sequences(waiting[:size])

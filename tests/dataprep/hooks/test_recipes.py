@@ -31,19 +31,25 @@ def test_a_corpus_is_tokenised_de_duplicated_and_packed(parquet, tmp_path):
     numbers = random.Random(0)
     words = (RECIPES / "tokens.py").read_text().split()
     texts = [" ".join(numbers.choices(words, k=numbers.randint(1, 60))) for _ in range(600)]
-    texts += texts[::7]
+    texts += [*texts[::7], ""]
     vocabulary = {word: number for number, word in enumerate(dict.fromkeys(words))}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, words[0]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(saved := str(tmp_path / "tokenizer.json"))
     documents = tmp_path / "documents"
     job = {"raw_arrays": True, "dedup": "tokens", "hook_params": {"tokenizer": saved}}
-    on_both_engines(parquet({"text": texts}), documents, "tokens.py", **job)
+    on_both_engines(table := parquet({"text": texts}), documents, "tokens.py", **job)
     job = {"raw_arrays": True, "hook_params": "length=128;separator=999"}
     packs = on_both_engines(documents, tmp_path / "packed", "pack.py", **job)
     assert {len(pack["tokens"][0]) for pack in packs} == {256}
     stored = [np.frombuffer(p["tokens"][0], "<u2")[: p["length"][0]] for p in packs]
     expected = [[*map(vocabulary.get, text.split()), 999] for text in dict.fromkeys(texts)]
+    assert np.concatenate(stored).tolist() == np.concatenate(expected).tolist()
+    job = {"hook_params": {"tokenizer": saved}, "dedup": "tokens", "workers": 1}
+    dataprep.convert(table, plain := tmp_path / "plain", hook=RECIPES / "tokens.py", **job)
+    job = {"hook_params": "length=128;separator=999", "workers": 1}
+    dataprep.convert(plain, out := tmp_path / "plain-packed", hook=RECIPES / "pack.py", **job)
+    stored = [pack["tokens"][: pack["length"][0]] for pack in examples_of(out)]
     assert np.concatenate(stored).tolist() == np.concatenate(expected).tolist()
 
 
