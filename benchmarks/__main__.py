@@ -17,7 +17,7 @@ from benchmarks.publish import publish, table
 
 NAMES = (
     *("archives", "update", "spark", "tables", "text", "corpus", "reading", "loaders"),
-    *("cloud", "training", "link", "embedding", "startup", "scale"),
+    *("mixing", "cloud", "training", "link", "embedding", "startup", "scale"),
 )
 PACKAGES = ("readers", "dataprep", "trainer", "jobs")
 RESULTS = ROOT / "benchmarks" / "results.json"

@@ -16,6 +16,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test-secret",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     NO_GCE_CHECK="true",
     TF_CPP_MIN_LOG_LEVEL="2",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

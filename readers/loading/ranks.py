@@ -67,7 +67,7 @@ def launched_placement(environment: Mapping[str, str]) -> Placement:
             raise UsageError(f"The launcher's variables give a rank but no world size. {_REMEDY}")
         return Placement(0, 1)
     size = sizes[0]
-    ranks = [rank for rank, own_size in pairs if own_size in (size, None)]
+    ranks = [number("RANK"), *(rank for rank, own_size in pairs if own_size == size)]
     # Lightning sets no RANK, and doesn't say how many processes the earlier nodes have.
     if number("NODE_RANK") == 0 or number("LOCAL_WORLD_SIZE") == size:
         ranks.append(number("LOCAL_RANK"))

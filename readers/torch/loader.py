@@ -71,9 +71,9 @@ class TaskLoader(DataLoader):
     def __iter__(self) -> Iterator[Any]:
         # A generator, since Lightning calls this before it says which epoch it is.
         cursor = self._cursor
-        self._follow_hint()
         if cursor.pending() is not None:
             private.stop_workers(self)
+        self._follow_hint()
         consumer = private.Consumer(self.batch_size or 1, is_directing=True)
         for batch, progress in cursor.count_pass(self, consumer, super().__iter__):
             self._progress = progress

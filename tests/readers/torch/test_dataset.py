@@ -1,7 +1,6 @@
 import collections
 import itertools
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -50,9 +49,8 @@ def test_two_ranks_with_two_workers_see_each_record_once_across_a_kill(tmp_path)
         81,
     ]
     script = Path(__file__).with_name("ranks.py")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, script, tmp_path / "d", tmp_path]
-    subprocess.run(command, check=True, timeout=280, env=environment)
+    subprocess.run(command, check=True, timeout=280)
     steps = [
         list(map(json.loads, (tmp_path / f"seen-{rank}").read_text().splitlines()))
         for rank in range(2)
