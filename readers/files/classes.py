@@ -62,7 +62,7 @@ def classes_of_folders(
         raise DataprepError(
             f"The dataset has the class {min(listed.values())!r}, and the source's classes are "
             f"at another level of folders: {first_few(sorted(set(classes.values())))}. Convert "
-            "everything again with --overwrite, or name the classes with --classes."
+            "everything again with --overwrite."
         )
     return classes
 
