@@ -118,8 +118,9 @@ def _sniff_delimiter(lines: list[bytes]) -> str:
         return likely[0].decode()
     fits = {mark: _score_delimiter(mark, lines) for mark in likely}
     best = [mark for mark in likely if fits[mark] == max(fits.values())]
-    if {b",", b";"} <= set(best):
-        raise BadText(0, "the delimiter could be ',' or ';'. Pass the reader option `delimiter`.")
+    if len(best) > 1:
+        marks = " or ".join(repr(mark.decode()) for mark in best)
+        raise BadText(0, f"the delimiter could be {marks}. Pass the reader option `delimiter`.")
     return best[0].decode()
 
 
@@ -215,8 +216,7 @@ def _column_names(top: _TopRow, options: HeaderOptions) -> tuple[list[str], set[
     if options.header is False:
         return made_up, set()
     values = [cell for cell in top.cells if _is_value(cell)]
-    numbered_by_pandas = len(values) > 2 and values == [str(n) for n in range(len(values))]
-    if values and options.header is None and not numbered_by_pandas:
+    if values and options.header is None:
         raise BadText(
             top.offset,
             f"the first row holds {values[0]!r}, so it may be data rather than column names. "

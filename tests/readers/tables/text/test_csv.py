@@ -225,7 +225,7 @@ def test_stated_types(write):
         ("a,a\n1,2\n", {"header": True, "names": "a,b"}, [{"a": 1, "b": 2}]),
         ("x,y,z\na,b\n1,2\n", {"skip_rows": "1"}, [{"a": 1, "b": 2}]),
         (",a\n0,x\n", {}, [{"column0": 0, "a": "x"}]),
-        ("0,1,2\n3,4,5\n", {}, [{"0": 3, "1": 4, "2": 5}]),
+        ("0,1,2\n3,4,5\n", {"header": True}, [{"0": 3, "1": 4, "2": 5}]),
         ("a b\n1 2\n", {"delimiter": "space"}, [{"a": 1, "b": 2}]),
         ("a;b\n1,5;2,5\n3,5;4,5\n", {}, [{"a": 1.5, "b": 2.5}, {"a": 3.5, "b": 4.5}]),
         (
@@ -267,6 +267,8 @@ def test_layouts(write, content, options, expected):
         ("a,b\n".encode("utf-16"), {}, ["line 1", "encoding=utf-16"]),
         (b"a,b\n\x81,1\n", {"encoding": "cp1252"}, ["isn't cp1252"]),
         ("a,b;c\nx,y;z\n", {}, ["line 1", "`delimiter`"]),
+        ("a,b|c\nx,y|z\n", {}, ["',' or '|'"]),
+        ("0,1,2\n3,4,5\n", {}, ["line 1", "header=true"]),
         ("\n", {}, ["is empty"]),
         ("age,b\n1,2\n", {"columns": "ages"}, ["Did you mean 'age'"]),
         ("a,b\n1,2\n", {"types": "c:int"}, ["no column 'c'"]),
