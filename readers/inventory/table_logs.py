@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +52,13 @@ def reader_of_table(path: str) -> str | None:
 
 def check_named(paths: Sequence[str]) -> None:
     """Refuse files and folders that lie inside a table with a log, and files that aren't live."""
-    places = [*paths, *(storage.resolve_links(path) for path in paths)]
+    # A link may lead into a table. Resolving is slow, so one file stands for its folder.
+    local = [path for path in paths if not storage.is_remote(path)]
+    linked = [
+        *{storage.parent(path): path for path in local}.values(),
+        *filter(os.path.islink, local),
+    ]
+    places = [*paths, *map(os.path.realpath, linked)]
     above: dict[str, str] = {}
     for path in places:
         folder = path

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
-import os
 from collections.abc import Callable
 from typing import BinaryIO, Concatenate, ParamSpec, TypeVar
 
@@ -67,11 +66,6 @@ def is_file(path: str) -> bool:
 @_named
 def is_folder(path: str) -> bool:
     return _store(path).kind(path) == "directory"
-
-
-def resolve_links(path: str) -> str:
-    """Return a local path without symbolic links, and a URL as it is."""
-    return path if is_remote(path) else os.path.realpath(path)
 
 
 @_named

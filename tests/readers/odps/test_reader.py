@@ -168,6 +168,14 @@ def test_partitions_are_chosen_by_option_or_by_several_urls(partitioned):
     assert read(by_option)["id"].to_pylist() == read(by_urls)["id"].to_pylist() == [*range(30, 40)]
 
 
+def test_a_range_of_partitions(partitioned):
+    everything = open_reader(partitioned).create_shards()
+    expected = [name for name in everything if "ds=10," in name or "ds=11," in name]
+    assert 0 < len(expected) < len(everything)
+    assert list(open_reader(partitioned, partition="ds>9").create_shards()) == expected
+    assert list(open_reader(f"{partitioned}?partition=ds>=10,ds<12").create_shards()) == expected
+
+
 @pytest.mark.parametrize(
     ("suffix", "options", "message"),
     [
