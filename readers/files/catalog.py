@@ -108,6 +108,7 @@ class Catalog:
                 classes.check_class_folders(self.folder_classes, reader)
             if use is FileUse.RECORDS and not (are_samples or annotations):
                 census.check_records(reader, self.folder_classes)
+                self._check_all_have_classes(census)
         if reader or use is FileUse.RECORDS:
             classes.check_case([*known.names, *self.class_names], [known.names])
 
@@ -130,6 +131,20 @@ class Catalog:
                 raise DataprepError(
                     f"--annotations has no row for {first_few(lone, most=3)}. Add the rows, or "
                     "pass the reader option allow_missing=true to store what is missing as null."
+                )
+
+    def _check_all_have_classes(self, census: Census) -> None:
+        """Refuse files outside the class folders, unless their whole split has no classes."""
+        splits = {place: self._split_of(*place) for place in sorted(census.folders())}
+        labelled = {split for (_, folder), split in splits.items() if folder in self.folder_classes}
+        for (source, folder), split in splits.items() if self._wants_whole else ():
+            if split in labelled and folder not in self.folder_classes:
+                names = census.listings[source].names()
+                name = next(name for name in names if name.rpartition("/")[0] == folder)
+                raise DataprepError(
+                    f"{name} lies in no class folder, and other files do. Move it, choose the "
+                    "files with the reader option members=PATTERN, or pass the reader option "
+                    "allow_missing=true to store it with no label."
                 )
 
     def _check_unpaired(self, listings: Mapping[str, Listing], reader: str, use: FileUse) -> None:

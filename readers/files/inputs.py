@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import re
 import shlex
@@ -69,6 +70,11 @@ class Census:
         """Remove from the listings all the files that were marked for removal."""
         for source, reasons in self._reasons.items():
             self.listings[source].remove(reasons)
+        # The files that stay have moved up in their listings.
+        removed = {source: sorted(reasons) for source, reasons in self._reasons.items()}
+        for group, numbers in self._groups.items():
+            gone = removed.get(group.source, [])
+            self._groups[group] = array("q", (n - bisect.bisect(gone, n) for n in numbers))
 
     def take(self, wanted: Callable[[Member], bool], reason: str) -> list[tuple[str, Member]]:
         """Remove the tables and documents that are `wanted`, and return each with its source."""
@@ -190,6 +196,7 @@ class Census:
                 f"{only_media if media else 'the reader option members=PATTERN'}, or {whole}."
             )
         if media and (texts := self._groups_with([_DOCUMENT])):
+            texts.sort(key=lambda group: group[:2] not in self._plain)  # Those beside media first.
             names = [self._first_member(group).name for group in texts]
             raise DataprepError(
                 f"{names[0]} lies among {min(media)} files, and may describe them. Join it with "

@@ -86,7 +86,7 @@ RECORD_NAME = re.compile(rf"\.({'|'.join(FORMATS)})s?(-\d+-of-\d+)?(\.gz|\.zlib|
 # Suffixes of files that usually describe the data rather than being it.
 _DOCUMENTS = (
     "txt md markdown rst rtf pdf doc docx html htm json yaml yml xml ini cfg toml py sh ipynb "
-    "names lst idx index tfindex pbtxt md5 sha1 sha256 log"
+    "names lst idx index tfindex pbtxt md5 sha1 sha256 log cache"
 )
 DOCUMENTS = frozenset(_DOCUMENTS.split())
 # Suffixes of formats that hold one picture, sound, film, shape or paper in each file.

@@ -113,6 +113,13 @@ def test_classes_of_another_level_are_not_appended():
     assert "--overwrite" in refusal("t", append=True)
 
 
+def test_a_file_outside_the_class_folders_needs_the_option():
+    put("t/train/pos/1.txt t/train/neg/2.txt t/train/urls_pos.txt t/test/3.txt")
+    assert "train/urls_pos.txt lies in no class folder" in refusal("t")
+    found = labels("t", reader_options={"allow_missing": True})
+    assert found == {"1.txt": "pos", "2.txt": "neg", "urls_pos.txt": None, "3.txt": None}
+
+
 def test_classes_inside_classes_are_ambiguous():
     put("t/cat/1.jpg t/cat/extra/2.jpg t/dog/3.jpg")
     assert "'extra' or 'cat'" in refusal("t")
@@ -201,6 +208,14 @@ def test_files_that_pair_up_are_samples(layout):
     assert manifest_of(OUT)["conversions"][0]["skipped"] == len(others.split())
 
 
+def test_yolo_keeps_its_splits():
+    for side in ("train", "val"):
+        put(f"y/images/{side}/0.jpg y/labels/{side}/0.txt y/labels/{side}.cache y/{side}.txt")
+    assert "--group-by-key" in refusal("y")
+    assert samples("y")["val/0"] == {"images": "y/images/val/0.jpg", "labels": "y/labels/val/0.txt"}
+    assert [one["__key__"] for one in examples_of(OUT, "train")] == [[b"train/0"]]
+
+
 def test_part_folders_are_never_classes():
     put("t/images/a.png t/masks/b.png u/images/0.png u/masks/0.png")
     put("v/train/a.png v/train_labels/a_L.png")
@@ -273,7 +288,7 @@ def test_hugging_face_image_folders():
 
 
 def test_librispeech():
-    put("L/19/198/19-198-0.flac L/19/198/19-198-1.flac L/26/495/26-495-0.flac L/SPEAKERS.TXT")
+    put("L/19/198/19-198-0.flac L/19/198/19-198-1.flac L/26/495/26-495-0.flac L/0_SPEAKERS.TXT")
     put("L/19/198/19-198.trans.txt", "19-198-0 HELLO THERE\n19-198-1 GOOD DAY, YOU\n")
     put("L/26/495/26-495.trans.txt", "26-495-0 BYE\n")
     found = records("L", annotations=named_annotations(refusal("L")))
