@@ -17,6 +17,7 @@ from dataprep.history.trace import trace
 from jobs.cli import main
 from readers import DataprepError, RandomAccess, TaskQueue, open_reader
 from readers.io import owned, storage
+from tests.archives import write_tar
 from tests.inline import inline  # noqa: F401
 from tests.stored import examples_of, file_records, manifest_of, parse, read_all, tree
 
@@ -284,6 +285,24 @@ def test_a_kill_at_every_step(commit, out, tmp_path, monkeypatch, step, renames)
             lease.unlink()
         run(copy)
         assert tree(copy) == tree(expected)
+
+
+def test_an_overwrite_after_a_killed_one_tries_its_rejected_inputs(tmp_path, out, monkeypatch):
+    def prepare_data(file, name):
+        assert name == "1" or os.statvfs(tmp_path / "service")  # No rerun sees this change.
+        return {"id": int(name)}
+
+    def die(*_, **__):
+        raise Killed
+
+    source = write_tar(tmp_path / "in.tar", [("1", b"a"), ("2", b"b")])
+    options = {"hook": prepare_data, "on_error": "skip", "overwrite": True, **FAST}
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(retention, "prune", die)
+        dataprep.convert(source, out, **options)
+    (tmp_path / "service").touch()
+    assert dataprep.convert(source, out, **options).version == 2
+    assert (ids(f"{out}@1"), ids(out)) == ([1], [1, 2])
 
 
 def test_a_task_queue_resumes_on_its_version(commit, out):

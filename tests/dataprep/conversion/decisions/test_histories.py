@@ -8,9 +8,7 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments",
-    [("0", "8"), ("8", "1", "--workers"), ("900", "1")],
-    ids=["inline", "workers", "an outage ends after a kill in the commit"],
+    "arguments", [("0", "8"), ("8", "1", "--workers")], ids=["inline", "workers"]
 )
 def test_random_histories_equal_the_model(arguments):
     command = [sys.executable, "-m", "tests.histories", *arguments]
