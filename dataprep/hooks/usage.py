@@ -198,7 +198,7 @@ def _with_parents(path: str) -> itertools.accumulate[str]:
 
 def _changed_since(path: str, nanoseconds: int) -> bool:
     try:
-        return not os.path.isdir(path) and os.stat(path).st_ctime_ns >= nanoseconds
+        return os.stat(path).st_ctime_ns >= nanoseconds
     except (OSError, ValueError):
         return False
 

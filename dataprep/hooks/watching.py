@@ -127,7 +127,7 @@ def watch_files() -> None:
 @functools.cache
 def watch_whole_process() -> None:
     """Tell the listeners also of the paths that user code tests, its imports and its threads."""
-    for name in ("stat", "access"):
+    for name in ("stat", "lstat", "access"):
         setattr(os, name, watched := _watch_test(plain := getattr(os, name)))
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
             able.update([watched] if plain in able else [])

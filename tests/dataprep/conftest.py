@@ -24,12 +24,17 @@ def out(tmp_path):
 
 @pytest.fixture
 def hook_file(tmp_path):
-    """Write a hook file from its text. In it, `HERE` is the test's folder."""
+    """Write a hook file from its text. In it, `HERE` is the test's folder.
+
+    `flag(NAME)` tells whether a file is there. Like a service's answer, that is not tracked.
+    """
+    start = f"import os, time; HERE = {str(tmp_path)!r}\n"
+    start += "def flag(name): import posix; return posix.access(f'{HERE}/{name}', 0)\n"
 
     def write(text, name="hook.py"):
         path = tmp_path / "code" / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"import os, time\nHERE = {str(tmp_path)!r}\n{textwrap.dedent(text)}")
+        path.write_text(start + textwrap.dedent(text))
         return path
 
     return write

@@ -273,7 +273,7 @@ def test_append(tmp_path, out):
         ([b"c"], [0]),
     ]
     assert manifest_of(out)["class_names"] == ["dog", "cat"]
-    before = read_all(open_reader(out))
+    before, third = read_all(open_reader(out)), write_tar(tmp_path / "3.tar", [("cat/4", b"d")])
     for hook, message in (
         (lambda f, n: {"data": b"", "filename": n, "label": 0.5}, "'label' is int64"),
         (
@@ -282,7 +282,7 @@ def test_append(tmp_path, out):
         ),
     ):
         with pytest.raises(DataprepError, match=message):
-            dataprep.convert(second, out, append=True, hook=hook)
+            dataprep.convert(third, out, append=True, hook=hook)
         assert read_all(open_reader(out)) == before
     with pytest.raises(DataprepError, match="has the format 'tfrecord'"):
         dataprep.convert(second, out, append=True, format="recordio")

@@ -44,7 +44,7 @@ def rejected_names(dataset):
 def test_parameters_reach_the_hook_and_tell_jobs_apart(parquet, out, hook_file):
     hook = hook_file("""
         def prepare_data(row, add, tag="none"):
-            if row["id"] == 0 and os.path.exists(f"{HERE}/stop"):
+            if row["id"] == 0 and flag("stop"):
                 raise ValueError("stopped")
             return {"id": row["id"] + add, "tag": tag}
     """)

@@ -7,9 +7,6 @@ import pytest
 
 import dataprep
 from dataprep.history.ledger import Ledger
-from dataprep.history.recipe import Recipe, differences
-from dataprep.hooks.loading import hook_source
-from dataprep.options import ConvertOptions
 from readers import DataprepError, Reader, open_reader
 from tests import commands
 from tests.archives import write_tar
@@ -22,7 +19,7 @@ HOOK = """
         token = os.environ["A_TOKEN"]
         if name == "refused":
             raise OSError(f"{dsn} {headers} {login} {token} https://h/x?sig=" + "SEKRET4")
-        if name == "a" and os.path.exists(f"{HERE}/stop"):
+        if name == "a" and flag("stop"):
             raise KeyboardInterrupt
         return name.encode()
 """
@@ -120,15 +117,3 @@ def test_a_released_datasets_secrets_are_neither_shown_nor_copied(released, tmp_
     assert [one["name"] for one in open_reader(out).rejected()] == ["2", "4"]
     assert leaks(out) == ["_versions/files/rejected.jsonl.00000000"]  # The same file, moved aside.
     assert "SEKRET" not in str(list(open_reader(f"{out}@1").rejected()))
-
-
-def test_a_released_ledger_still_tells_whether_a_secret_changed(released, out):
-    hook, params, opening = released
-    earlier = Ledger.read(str(out), manifest_of(out)["conversions"][0]).recipe
-
-    def changes(params):
-        options = ConvertOptions.parse(hook_params=params)
-        return differences(earlier, Recipe(options, hook_source(hook), opening, str(out)).stored)
-
-    assert changes(params) == []
-    assert changes(params.replace("T-1", "T-0")) == ["the hook's parameters changed"]

@@ -62,6 +62,7 @@ def as_file_of_a_library(value):
 
 CASES = {
     "exists": ("22 if Path('side', name[0] + '.txt').exists() else 1", as_side_file),
+    "glob": ("22 if __import__('glob').glob(f'side/{name[0]}.txt') else 1", as_side_file),
     "access": ("22 if os.access(f'side/{name[0]}.txt', os.R_OK) else 1", as_side_file),
     "sqlite": (
         "sqlite3.connect('file:labels.db?mode=ro', uri=True).execute('pragma user_version')"

@@ -25,7 +25,7 @@ LOGGING = """
         with open(f"{HERE}/calls", "a") as calls:
             print(name, file=calls)
         text = file.read().decode()
-        assert text != "bad" or os.path.exists(f"{HERE}/mended")
+        assert text != "bad" or flag("mended")
         return {"name": name, "text": text}
 """
 

@@ -19,10 +19,10 @@ LOGGING_HOOK = """
     def prepare_data(file, name):
         with open(f"{HERE}/calls", "a") as calls:
             print(name, file=calls)
-        while "0-100." in name and os.path.exists(f"{HERE}/hold"):
+        while "0-100." in name and flag("hold"):
             open(f"{HERE}/held", "w").close()
             time.sleep(0.02)
-        if "0-100." in name and os.path.exists(f"{HERE}/fail"):
+        if "0-100." in name and flag("fail"):
             raise OSError(28, "No space left on device")
         return file.read()
 """
@@ -90,11 +90,11 @@ def test_a_file_that_is_gone_is_rejected_and_an_archive_that_is_gone_is_not(tmp_
 def test_a_worker_that_dies_once_costs_nothing_even_if_its_child_lives(tar, out, files, hook_file):
     hook = hook_file("""
         def prepare_data(file, name):
-            if "0-50." in name and not os.path.exists(f"{HERE}/died"):
+            if "0-50." in name and not flag("died"):
                 open(f"{HERE}/died", "w").close()
                 if os.fork() == 0:
                     for _ in range(6000):
-                        time.sleep(0.05 * (not os.path.exists(f"{HERE}/out/manifest.json")))
+                        time.sleep(0.05 * (not flag("out/manifest.json")))
                     os._exit(0)
                 os.kill(os.getpid(), 9)
             return file.read()
