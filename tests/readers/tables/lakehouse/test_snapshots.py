@@ -113,7 +113,7 @@ def test_on_s3_and_on_spark(tmp_path, spark, monkeypatch):
         # Only the options tell the server and the keys, which allow no more than one prefix.
         os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
         admin = {"key": "test-key", "secret": "test-secret", **endpoint}
-        options = {"storage_options": servers.LIMITED | endpoint}
+        options = {"reader_options": {"storage_options": servers.LIMITED | endpoint}}
         for kind in KINDS:
             for name, root, s3 in (("s3", f"{bucket}/granted", admin), ("disk", tmp_path, None)):
                 (folder := tmp_path / f"{kind.__name__}-{name}").mkdir()
