@@ -16,6 +16,8 @@ MODULES = (
     "trainer",
     "trainer.callbacks",
     "trainer.layers",
+    "trainer.orca",
+    "trainer.orca.data.pandas",
 )
 
 

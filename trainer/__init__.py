@@ -2,6 +2,7 @@
 
 The folders are layers, and each imports only those listed after it:
 
+    orca         Orca's contexts and `read_csv`, for programs that move from it
     estimator    `Estimator`, for `tf.data`, Spark DataFrames and `XShards`
     api          checks a job, opens its data and launches it, without importing TensorFlow
     distribute   starts the workers, and shares the model by all-reduce or on parameter servers

@@ -54,8 +54,8 @@ def check_labels(batch: Tensors) -> None:
         elif (values % 1 == 0).all():
             return
     raise DataprepError(
-        "--class-weights needs one label for each example: a whole number, or a one-hot row. "
-        "For other labels, have dataset_fn give (features, labels, weights)."
+        "Class weights need one label for each example: a whole number, or a one-hot row. "
+        "For other labels, have the dataset give (features, labels, weights)."
     )
 
 

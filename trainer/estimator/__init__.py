@@ -4,6 +4,7 @@ The trainer does the work: `distribute.launch` starts the workers, `training.loo
 and `data.feeds` orders the rows. This package adds the Estimator's kinds of data.
 
     estimator   checks a call in the caller's process, and keeps the `state` between calls
+    arguments   checks a call's numbers, and `sources` its data
     call        describes one call to its workers
     worker      carries out a call, with a model from `models` and batches from `feeds`
     creators    shares the dataset of a `data_creator` among the workers

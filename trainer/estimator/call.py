@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
@@ -46,7 +46,7 @@ class ReaderData(NamedTuple):
 
 
 class CreatorData(NamedTuple):
-    creator: Callable[[Config], tf.data.Dataset]
+    creator: Callable[..., tf.data.Dataset]
     config: Config
 
 
@@ -66,6 +66,7 @@ class EstimatorCall:
     Attributes:
         data: The data for each mode that the call has.
         steps: The most batches to take in each mode, or None for all of them.
+        validated_epochs: The epochs, counted from 1, that end with an evaluation. None is all.
     """
 
     maker: ModelMaker
@@ -76,6 +77,8 @@ class EstimatorCall:
     epochs: int = 1
     shuffle: bool = False
     callbacks: Sequence[keras.callbacks.Callback] = ()
+    class_weight: Mapping[int, float] = field(default_factory=dict)
+    validated_epochs: Container[int] | None = None
 
     def __reduce__(self) -> tuple[Callable[..., EstimatorCall], tuple[list[str], bytes]]:
         # The creators' module may lie beside the caller's script, so the import path goes along.
@@ -98,3 +101,14 @@ class CallOutcome(NamedTuple):
 
     metrics: Metrics
     state: EstimatorState | None = None
+
+
+class OrcaMetrics(dict[str, Any]):
+    """What `fit` and `evaluate` return. Orca's keys for the validation metrics find them too."""
+
+    def __missing__(self, key: str) -> Any:
+        is_loss = key == "results"
+        ours = "validation_loss" if is_loss else str(key).replace("train_val_", "validation_")
+        if ours not in self:
+            raise KeyError(key)
+        return self[ours]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,9 @@ import pyarrow.compute as pc
 from readers.errors import DataprepError
 from readers.tables.base import check_columns
 from trainer.estimator.chunks import Chunk, map_arrays, row_count
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Names = str | Sequence[str] | None
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
@@ -54,11 +59,14 @@ class ColumnChoice:
     def of_batch(self, batch: pa.RecordBatch) -> Chunk:
         return self._arrange({name: _from_arrow(name, batch[name]) for name in self.names})
 
-    def of_shard(self, shard: object) -> Chunk:
+    def of_shard(self, shard: Any) -> Chunk:
+        if is_pandas(shard):
+            self.check(shard.columns)
+            return self._arrange({name: _from_pandas(name, shard[name]) for name in self.names})
         if not isinstance(shard, Mapping):
             raise DataprepError(
-                f"A shard must be a dict of numpy arrays, and this is a {type(shard).__name__}. "
-                'Use transform_shard to make it {"x": ..., "y": ...}.'
+                "A shard must be a pandas DataFrame or a dict of numpy arrays, and this is a "
+                f'{type(shard).__name__}. Use transform_shard to make it {{"x": ..., "y": ...}}.'
             )
         keys = ("x",) if self.predicting else ("x", "y")
         if self.names or not all(key in shard for key in keys):
@@ -77,6 +85,25 @@ class ColumnChoice:
             for names in (self.features, self.labels)
             if names
         )
+
+
+def is_pandas(shard: object) -> bool:
+    """Return True for a pandas DataFrame, without importing pandas."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(shard, pandas.DataFrame)
+
+
+def _from_pandas(name: str, column: pd.Series) -> np.ndarray:
+    try:
+        if len(column) and isinstance(column.iloc[0], np.ndarray):  # Arrow takes only vectors.
+            return _from_numpy(np.stack(column.tolist()))
+        values = pa.array(column)
+    except (pa.ArrowException, ValueError) as error:
+        raise DataprepError(
+            f"Column {name!r} must hold values of one type and shape: {error}."
+        ) from None
+    is_chunked = isinstance(values, pa.ChunkedArray)
+    return _from_arrow(name, values.combine_chunks() if is_chunked else values)
 
 
 def _from_numpy(array: np.ndarray) -> np.ndarray:

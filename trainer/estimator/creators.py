@@ -6,23 +6,25 @@ that can't be done, reads everything and keeps its own rows of each batch.
 
 from __future__ import annotations
 
+import inspect
 import logging
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
+from trainer.data import classweights
 from trainer.data.batches import Tensors, count_rows, slice_rows
-from trainer.data.feeds import Feed, PlainFeed
+from trainer.data.feeds import PlainFeed
 from trainer.estimator.call import CreatorData, EstimatorCall
 from trainer.group import Group
 from trainer.mode import Mode
 from trainer.private import tensorflow as private_tf
-from trainer.usercode import blame
+from trainer.usercode import blame, required_parameters
 
 # These go by a record's place, which differs once a worker sees only some of the files:
 # `take` and `skip` would let validation records into training.
@@ -32,16 +34,22 @@ _FILE_READER = re.compile("(TFRecord|TextLine|FixedLengthRecord|CSV|Csv)Dataset"
 log = logging.getLogger("dataprep")
 
 
+class CreatorFeed(PlainFeed):
+    """A creator's batches. `steps` is the number in one pass, if TensorFlow can tell it."""
+
+    steps: int | None = None
+
+
 def creator_feed(
     call: EstimatorCall, data: CreatorData, mode: Mode, model: keras.Model, group: Group
-) -> Feed:
+) -> CreatorFeed:
     seed = (call.maker.seed + call.maker.epochs_done) % 2**31
 
     def create() -> tf.data.Dataset:
         # A shuffle with no seed of its own takes one from this.
         keras.utils.set_random_seed(seed)
         with blame("The data_creator failed"):
-            dataset = data.creator(dict(data.config))
+            dataset = data.creator(dict(data.config), *_batch_size_for(data.creator, call))
         if not isinstance(dataset, tf.data.Dataset):
             raise DataprepError(f"A data_creator must give a Dataset; it gave {dataset!r:.80}.")
         return dataset if _is_batched(dataset, model) else dataset.batch(call.batch_size)
@@ -59,10 +67,14 @@ def creator_feed(
             by_file = _own_files(create(), group)
         mine = _own_rows(whole, group) if by_file is None else by_file
         tf.random.set_seed(seed + 1 + group.rank)
-    mine = mine.prefetch(tf.data.AUTOTUNE)
     sample = next(_read(whole), None)
     if sample is None:
         raise DataprepError(f"The {mode} dataset is empty. Check the data_creator.")
+    if call.class_weight and mode == Mode.TRAINING:
+        classweights.check_labels(sample)
+        weigh = classweights.weigher(call.class_weight)
+        whole, mine, sample = whole.map(weigh), mine.map(weigh), weigh(*sample)
+    mine = mine.prefetch(tf.data.AUTOTUNE)
 
     def make_batches(epoch: int) -> Iterator[Tensors]:
         # For generators that shuffle in Python.
@@ -71,7 +83,16 @@ def creator_feed(
         return _read(mine)
 
     spec = tf.nest.map_structure(private_tf.any_batch_size, whole.element_spec)
-    return PlainFeed(spec, sample, make_batches)
+    feed = CreatorFeed(spec, sample, make_batches)
+    feed.steps = max(int(whole.cardinality()), 0) or None
+    return feed
+
+
+def _batch_size_for(creator: Callable[..., tf.data.Dataset], call: EstimatorCall) -> list[int]:
+    """Return the batch size if the creator takes one after the config, and else nothing."""
+    second = list(inspect.signature(creator).parameters.values())[1:2]
+    is_named = any(one.name == "batch_size" and one.kind != one.KEYWORD_ONLY for one in second)
+    return [call.batch_size] if is_named or len(required_parameters(creator)) > 1 else []
 
 
 def _read(dataset: tf.data.Dataset) -> Iterator[Tensors]:

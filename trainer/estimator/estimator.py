@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from dataprep.runtime.supervisor import WorkerLostError
 from readers.errors import DataprepError
 from readers.options import check_integer
-from trainer.data.sources import column_names, open_data, open_for_scoring, open_for_training
+from trainer.data.sources import open_for_training
 from trainer.distribute.launch import EntryPoint, launch
-from trainer.estimator import spark, spool
+from trainer.estimator import arguments, spark, spool
 from trainer.estimator.call import (
     CallOutcome,
     Config,
-    CreatorData,
-    Data,
     EstimatorCall,
     ModelMaker,
+    OrcaMetrics,
     ReaderData,
     SparkData,
 )
 from trainer.estimator.columns import ColumnChoice, Names
+from trainer.estimator.sources import DatasetFn, UserData, is_stored, open_source
 from trainer.estimator.state import EstimatorState
-from trainer.estimator.xshards import XShards
 from trainer.mode import Mode
 from trainer.options import WorkerOptions
 from trainer.randomness import preserving_random_state
@@ -34,12 +33,8 @@ from trainer.results import Metrics
 
 if TYPE_CHECKING:
     import keras
-    import tensorflow as tf
 
-# A path, a URL, a reader, a data_creator, a Spark DataFrame or XShards.
-UserData: TypeAlias = Any
-DatasetFn: TypeAlias = "Callable[..., tf.data.Dataset]"
-
+_BATCH_SIZE = 32
 _PREDICTION_BATCH_SIZE = 256
 
 
@@ -57,7 +52,8 @@ class Estimator:
         config: The values that the creators get. Its `"batch_size"` is the default batch size,
             and its `"seed"` fixes the first weights and the order of the data.
         workers_per_node: The number of local workers, or of workers for each Spark executor.
-        backend: `"tf"`, or Orca's name for it, `"tf2"`.
+        backend: `"tf"`, or Orca's `"tf2"` or `"horovod"`. All three run the same all-reduce, and
+            Horovod itself isn't used.
         verbose: Whether to log a line for each epoch.
         open_ports: Whether to let anyone reach the workers' TensorFlow, on a trusted network.
 
@@ -98,14 +94,8 @@ class Estimator:
         *,
         open_ports: bool = False,
     ) -> None:
-        if backend == "horovod":
-            raise DataprepError(
-                'Horovod doesn\'t build with current TensorFlow. Use backend="tf", which averages '
-                "gradients by all-reduce too. Horovod's warm-up and schedule callbacks become "
-                "trainer.callbacks.LearningRateWarmup and StagedLearningRate."
-            )
-        if backend not in ("tf", "tf2"):
-            raise DataprepError(f'backend must be "tf"; got {backend!r}.')
+        if backend not in ("tf", "tf2", "horovod"):
+            raise DataprepError(f'backend must be "tf", "tf2" or "horovod"; got {backend!r}.')
         if not callable(model_creator) or hasattr(model_creator, "compile"):
             raise DataprepError(
                 "model_creator must be a function that takes the config and makes a Keras model, "
@@ -119,61 +109,78 @@ class Estimator:
         seed = random.getrandbits(31) if seed is None else check_integer("seed", seed) % 2**31
         self._maker = ModelMaker(model_creator, compile_args_creator, config, seed)
 
+    @classmethod
+    def from_keras(cls, **options: Any) -> Estimator:
+        """Return `Estimator(**options)`, under the name that Orca's programs call."""
+        return cls(**options)
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers that `fit` starts: `workers_per_node` for each Spark executor."""
+        return self._workers_per_node * spark.count_nodes()
+
     def fit(
         self,
         data: UserData,
         epochs: int = 1,
         batch_size: int | None = None,
-        *,
+        verbose: bool | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
         validation_data: UserData = None,
+        class_weight: Mapping[int, float] | None = None,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
-        callbacks: Sequence[keras.callbacks.Callback] | None = None,
-        shuffle: bool = True,
+        validation_freq: int | Container[int] = 1,
         data_config: Mapping[str, Any] | None = None,
         feature_cols: Names = None,
         label_cols: Names = None,
+        *,
+        shuffle: bool = True,
         dataset_fn: DatasetFn | None = None,
-        verbose: bool | None = None,
     ) -> Metrics:
         """Train the model for `epochs` more epochs.
 
         Args:
-            data: A path, URL or reader; a function `data_creator(config)` that returns a
-                `tf.data.Dataset`; a Spark DataFrame; or `XShards`.
+            data: A path, URL or reader; a function `data_creator(config, batch_size)` or
+                `data_creator(config)` that returns a `tf.data.Dataset`; a Spark DataFrame; or
+                `XShards`.
             epochs: The number of epochs to add.
             batch_size: The examples in a step, over all workers. The default is the
-                `"batch_size"` of `data_config`, or else of the Estimator's config.
+                `"batch_size"` of `data_config`, or else of the Estimator's config, or else 32.
+            verbose: Whether to log a line for each epoch. The default is the Estimator's.
+            callbacks: Keras callbacks. Workers in other processes run copies of them.
             validation_data: Data to evaluate on after each epoch. For a split dataset, the
                 default is its validation split.
+            class_weight: The weight in the training loss of each class, by its number. Other
+                classes weigh 1.
             steps_per_epoch: The most batches in an epoch. The next epoch goes on from there.
             validation_steps: The most batches in an evaluation.
-            callbacks: Keras callbacks. Workers in other processes run copies of them.
-            shuffle: Whether to shuffle the rows. A `data_creator` does its own shuffling.
+            validation_freq: Evaluate every so many epochs, or after the epochs in this list. They
+                count from 1, over all calls.
             data_config: Values that a `data_creator` gets on top of the Estimator's config.
             feature_cols: The columns that the model takes.
             label_cols: The columns that the model learns to give.
+            shuffle: Whether to shuffle the rows. A `data_creator` does its own shuffling.
             dataset_fn: For a path or a reader, a function `(dataset, mode)` as in a model file,
                 in place of `feature_cols` and `label_cols`.
-            verbose: Whether to log a line for each epoch. The default is the Estimator's.
 
         Returns:
             The last epoch's `train_loss` and other metrics. With validation data, there are also
-            `validation_loss` and the like.
+            `validation_loss` and the like, from the call's last evaluation.
 
         Raises:
             DataprepError: An argument or the data is invalid, the user's code failed, the
                 training diverged, or workers were lost more than three times.
         """
-        if _is_stored(data):
+        if is_stored(data):
             data, own_split = open_for_training(data)
             validation_data = own_split if validation_data is None else validation_data
         sources = {Mode.TRAINING: data}
         if validation_data is not None:
             sources[Mode.EVALUATION] = validation_data
         steps = {
-            Mode.TRAINING: _limit("steps_per_epoch", steps_per_epoch),
-            Mode.EVALUATION: _limit("validation_steps", validation_steps),
+            Mode.TRAINING: arguments.limit("steps_per_epoch", steps_per_epoch),
+            Mode.EVALUATION: arguments.limit("validation_steps", validation_steps),
         }
         columns = ColumnChoice.of(feature_cols, label_cols)
         call = replace(
@@ -181,18 +188,22 @@ class Estimator:
             epochs=check_integer("epochs", epochs, least=1),
             shuffle=shuffle,
             callbacks=callbacks or (),
+            class_weight=arguments.class_weights(class_weight),
+            validated_epochs=arguments.validated_epochs(validation_freq),
         )
         outcome = self._launch(call, sources, columns)
         self._maker = replace(self._maker, state=outcome.state)
-        return {
-            f"validation_{name[4:]}" if name.startswith("val_") else f"train_{name}": value
+        return OrcaMetrics(
+            (f"validation_{name[4:]}" if name.startswith("val_") else f"train_{name}", value)
             for name, value in outcome.metrics.items()
-        }
+        )
 
     def evaluate(
         self,
         data: UserData,
         batch_size: int | None = None,
+        num_steps: int | None = None,
+        verbose: bool | None = None,
         *,
         steps: int | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
@@ -200,20 +211,20 @@ class Estimator:
         feature_cols: Names = None,
         label_cols: Names = None,
         dataset_fn: DatasetFn | None = None,
-        verbose: bool | None = None,
     ) -> Metrics:
         """Compute the model's loss and metrics on `data`.
 
         Args:
             data: Any kind of data that `fit` takes.
             batch_size: As in `fit`.
+            num_steps: Orca's name for `steps`.
+            verbose: As in `fit`.
             steps: The most batches to evaluate. The default is all of them.
             callbacks: Keras callbacks, whose `on_test_*` methods are called.
             data_config: As in `fit`.
             feature_cols: As in `fit`.
             label_cols: As in `fit`.
             dataset_fn: As in `fit`.
-            verbose: As in `fit`.
 
         Returns:
             `validation_loss`, and each metric under its name with the same prefix.
@@ -221,18 +232,22 @@ class Estimator:
         Raises:
             DataprepError: An argument or the data is invalid, or the user's code failed.
         """
-        sources, limits = {Mode.EVALUATION: data}, {Mode.EVALUATION: _limit("steps", steps)}
+        if steps is not None and num_steps is not None:
+            raise DataprepError("steps and num_steps mean the same. Give one of them.")
+        steps = arguments.limit("steps", steps) or arguments.limit("num_steps", num_steps)
+        sources, limits = {Mode.EVALUATION: data}, {Mode.EVALUATION: steps}
         columns = ColumnChoice.of(feature_cols, label_cols)
         call = self._call(sources, limits, batch_size, data_config, columns, dataset_fn, verbose)
         outcome = self._launch(replace(call, callbacks=callbacks or ()), sources, columns)
-        return {f"validation_{name}": value for name, value in outcome.metrics.items()}
+        return OrcaMetrics((f"validation_{name}", one) for name, one in outcome.metrics.items())
 
     def predict(
         self,
         data: UserData,
         batch_size: int | None = None,
-        *,
+        verbose: bool | None = None,
         steps: int | None = None,
+        *,
         data_config: Mapping[str, Any] | None = None,
         feature_cols: Names = None,
         dataset_fn: DatasetFn | None = None,
@@ -242,6 +257,7 @@ class Estimator:
         Args:
             data: Any kind of data that `fit` takes.
             batch_size: As in `fit`, or 256 if no config has one.
+            verbose: Taken for Orca's programs. Predicting logs nothing.
             steps: The most batches to predict, for data that is not on Spark.
             data_config: As in `fit`.
             feature_cols: As in `fit`.
@@ -255,9 +271,12 @@ class Estimator:
         Raises:
             DataprepError: An argument or the data is invalid, or the user's code failed.
         """
-        sources, limits = {Mode.PREDICTION: data}, {Mode.PREDICTION: _limit("steps", steps)}
+        sources, limits = (
+            {Mode.PREDICTION: data},
+            {Mode.PREDICTION: arguments.limit("steps", steps)},
+        )
         columns = ColumnChoice.of(feature_cols, None, predicting=True)
-        call = self._call(sources, limits, batch_size, data_config, columns, dataset_fn, None)
+        call = self._call(sources, limits, batch_size, data_config, columns, dataset_fn, verbose)
         if spark.holds(data):
             if steps is not None:
                 raise DataprepError("Every row on Spark gets a prediction. Leave `steps` out.")
@@ -306,6 +325,9 @@ class Estimator:
         """
         self._maker = replace(self._maker, state=EstimatorState.load(path))
 
+    def shutdown(self) -> None:
+        """Do nothing. Orca ends its workers here, and ours have ended with each call."""
+
     def _call(
         self,
         sources: Mapping[Mode, UserData],
@@ -318,14 +340,11 @@ class Estimator:
     ) -> EstimatorCall:
         config = {**self._maker.config, **(data_config or {})}
         size = config.get("batch_size") if batch_size is None else batch_size
-        if size is None and not columns.predicting:
-            raise DataprepError(
-                'No batch size is given. Pass batch_size, or put "batch_size" in data_config or '
-                "in the Estimator's config."
-            )
-        config["batch_size"] = _limit("batch_size", size) or _PREDICTION_BATCH_SIZE
+        default = _PREDICTION_BATCH_SIZE if columns.predicting else _BATCH_SIZE
+        config["batch_size"] = arguments.limit("batch_size", size) or default
         data = {
-            mode: _open(one, mode, config, columns, dataset_fn) for mode, one in sources.items()
+            mode: open_source(one, mode, config, columns, dataset_fn)
+            for mode, one in sources.items()
         }
         kinds = set(map(type, data.values()))
         if dataset_fn and ReaderData not in kinds:
@@ -347,11 +366,8 @@ class Estimator:
         self, call: EstimatorCall, sources: Mapping[Mode, UserData], columns: ColumnChoice
     ) -> CallOutcome:
         on_spark = {mode: one for mode, one in sources.items() if spark.holds(one)}
-        engine, workers = "local", self._workers_per_node
-        if context := spark.find_context(has_spark_data=bool(on_spark)):
-            from dataprep.spark.context import wait_for_executors
-
-            engine, workers = "spark", workers * wait_for_executors(context)
+        engine = "spark" if spark.find_context(has_spark_data=bool(on_spark)) else "local"
+        workers = self.num_workers
         if call.batch_size < workers:
             raise DataprepError(
                 f"batch_size is that of all workers together, and {workers} workers can't share "
@@ -367,36 +383,3 @@ class Estimator:
         except WorkerLostError as error:
             error.add_note("The Estimator is as it was before this call.")
             raise
-
-
-def _open(
-    source: UserData,
-    mode: Mode,
-    config: Config,
-    columns: ColumnChoice,
-    dataset_fn: DatasetFn | None,
-) -> Data:
-    if spark.holds(source):
-        if not isinstance(source, XShards):
-            columns.check(source.columns)
-        return SparkData(columns)
-    if callable(source):
-        return CreatorData(source, config)
-    if not _is_stored(source):
-        raise DataprepError(
-            f"Data can't be a {type(source).__name__}. Give a path, a reader, a function that "
-            "makes a tf.data.Dataset, a Spark DataFrame, or XShards.partition(arrays)."
-        )
-    reader = open_for_scoring(source) if mode == Mode.EVALUATION else open_data(source)
-    if dataset_fn is None:
-        columns.check(column_names(reader))
-    return ReaderData(reader, columns, dataset_fn)
-
-
-def _is_stored(source: UserData) -> bool:
-    paths = source if isinstance(source, list | tuple) else [source]
-    return hasattr(source, "read_records") or all(isinstance(p, str | os.PathLike) for p in paths)
-
-
-def _limit(name: str, value: int | None) -> int | None:
-    return None if value is None else check_integer(name, value, least=1)

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Iterator
 
 import keras
+import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
 from readers.base import Reader
+from trainer.data import classweights
 from trainer.data.batches import Spec, Tensors
 from trainer.data.feeds import Feed, PlainFeed, WindowFeed
 from trainer.data.pipeline import Chunks, Pipeline, UserPipeline
@@ -19,7 +21,7 @@ from trainer.estimator import spool
 from trainer.estimator.call import CreatorData, EstimatorCall, ReaderData
 from trainer.estimator.chunks import Chunk, conform, rows_within
 from trainer.estimator.columns import ColumnChoice
-from trainer.estimator.creators import creator_feed
+from trainer.estimator.creators import CreatorFeed, creator_feed
 from trainer.estimator.models import arrange, spec_of, tensors
 from trainer.group import Group
 from trainer.mode import Mode
@@ -33,10 +35,10 @@ def open_feed(call: EstimatorCall, mode: Mode, model: keras.Model, group: Group)
         return creator_feed(call, data, mode, model, group)
     if isinstance(data, ReaderData):
         order = EpochOptions(batch_size=call.batch_size, seed=call.maker.seed, shuffle=shuffle)
-        return WindowFeed(reader_pipeline(data, mode, model), group, order)
+        return WindowFeed(_weighted(reader_pipeline(data, mode, model), call), group, order)
     reader, first = spool.open_spool(mode)
     to_chunk = functools.partial(spool.to_chunk, first)
-    pipeline = _ChunkPipeline(reader, mode, to_chunk, first, data.columns, model)
+    pipeline = _weighted(_ChunkPipeline(reader, mode, to_chunk, first, data.columns, model), call)
     order = EpochOptions(
         batch_size=share_of_batch(call.batch_size, group.rank, group.size),
         seed=call.maker.seed + group.rank,
@@ -46,6 +48,25 @@ def open_feed(call: EstimatorCall, mode: Mode, model: keras.Model, group: Group)
     if not count_records(reader.create_shards()):
         return PlainFeed(*pipeline.sample(order.batch_size), lambda epoch: ())
     return WindowFeed(pipeline, Group(), order)  # No other worker has any of these rows.
+
+
+def _weighted(pipeline: Pipeline, call: EstimatorCall) -> Pipeline:
+    if call.class_weight and pipeline.mode == Mode.TRAINING:
+        classweights.check_labels(pipeline.sample(call.batch_size)[1])
+        pipeline.map_batches = classweights.weigher(call.class_weight)
+    return pipeline
+
+
+def expected_steps(call: EstimatorCall, feed: Feed, group: Group) -> int | None:
+    """Return the steps in an epoch of the feed from `open_feed`, or None if they can't be told."""
+    if isinstance(feed, CreatorFeed):
+        in_a_pass = feed.steps
+    else:
+        records = feed.records if isinstance(feed, WindowFeed) else 0
+        if not isinstance(call.data[Mode.TRAINING], ReaderData):  # Each worker has its own rows.
+            (records,) = group.sum([records])
+        in_a_pass = -(-records // call.batch_size)
+    return min(filter(None, (in_a_pass, call.steps[Mode.TRAINING])), default=None)
 
 
 def take_batches(feed: Feed, steps: int | None) -> Iterator[Tensors]:
@@ -104,6 +125,8 @@ class _ChunkPipeline(Pipeline):
 
     def sample(self, size: int) -> tuple[Spec, Tensors]:
         first = self._arranged(self._first)
+        if self.map_batches:
+            first = tf.nest.map_structure(np.asarray, self.map_batches(*tensors(first)))
         return spec_of(first), tensors(first)
 
     def _arranged(self, chunk: Chunk) -> Chunk:

@@ -15,7 +15,7 @@ from readers.errors import DataprepError
 from trainer.estimator import chunks
 from trainer.estimator.call import EstimatorCall
 from trainer.estimator.chunks import Chunk
-from trainer.estimator.columns import ColumnChoice
+from trainer.estimator.columns import ColumnChoice, is_pandas
 from trainer.estimator.xshards import XShards
 from trainer.randomness import preserving_random_state
 
@@ -48,6 +48,15 @@ def find_context(*, has_spark_data: bool) -> SparkContext | None:
             "use spark-submit or a classic session."
         )
     return context if context and (has_spark_data or not contexts.is_local(context)) else None
+
+
+def count_nodes() -> int:
+    """Return the number of the running Spark cluster's executors, or 1 if there is no cluster."""
+    if (context := find_context(has_spark_data=False)) is None:
+        return 1
+    from dataprep.spark.context import wait_for_executors
+
+    return wait_for_executors(context)
 
 
 def as_struct(frame: DataFrame, columns: ColumnChoice) -> Column:
@@ -93,6 +102,10 @@ def _predict_shards(
     for shard in shards:
         chunk = columns.of_shard(shard)
         _refuse_second_prediction(shard)
+        if is_pandas(shard):
+            if not len(shard):
+                continue  # Its columns of lists have no shape from which to make a stand-in row.
+            shard = {name: np.asarray(column) for name, column in shard.items()}
         predictor = predictor or _predictor(call)
         rows = chunks.row_count(chunk)
         # A stand-in row gives an empty shard's prediction its shape and type.

@@ -16,7 +16,13 @@ from trainer.data.feeds import Feed
 from trainer.distribute.allreduce import AllReduceLearner
 from trainer.estimator.call import CallOutcome, EstimatorCall, ReaderData
 from trainer.estimator.chunks import Chunk, concatenate
-from trainer.estimator.feeds import in_epochs_of, one_pass, open_feed, reader_pipeline
+from trainer.estimator.feeds import (
+    expected_steps,
+    in_epochs_of,
+    one_pass,
+    open_feed,
+    reader_pipeline,
+)
 from trainer.estimator.models import build, new_model, restored_model, state_of
 from trainer.group import Group
 from trainer.mode import Mode
@@ -53,6 +59,7 @@ def predict(call: EstimatorCall) -> Chunk:
 def _fit(call: EstimatorCall, group: Group) -> CallOutcome:
     model, maker = new_model(call.maker), call.maker
     feed = _open(call, Mode.TRAINING, model, group)
+    epoch_steps = expected_steps(call, feed, group)
     if steps := call.steps[Mode.TRAINING]:
         feed = in_epochs_of(steps, feed, group)
     learner = AllReduceLearner(model, group, feed)
@@ -72,10 +79,12 @@ def _fit(call: EstimatorCall, group: Group) -> CallOutcome:
         epochs=maker.epochs_done + call.epochs,
         callbacks=call.callbacks,
         evaluate=validate if Mode.EVALUATION in call.data else None,
-        epoch_steps=steps,
+        evaluated_epochs=call.validated_epochs,
+        epoch_steps=epoch_steps,
     ).run(initial_epoch=maker.epochs_done)
     state = state_of(learner, trained.epoch, features_of(feed.sample)) if group.is_chief else None
-    return CallOutcome(trained.history[-1]["metrics"], state)
+    latest = {name: value for epoch in trained.history for name, value in epoch["metrics"].items()}
+    return CallOutcome(latest, state)
 
 
 def _evaluate(call: EstimatorCall, group: Group) -> CallOutcome:

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 
 class XShards:
-    """A Spark RDD whose every element is a shard: for an `Estimator`, a dict of NumPy arrays.
+    """A Spark RDD whose every element is a shard of the data.
 
-    Shards may differ in size, and may be empty.
+    An `Estimator` takes dicts of NumPy arrays, and pandas DataFrames. Shards may differ in size,
+    and may be empty.
 
     Args:
         rdd: The RDD of shards. It stays available as the attribute `rdd`.

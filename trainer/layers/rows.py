@@ -78,6 +78,12 @@ class RowTrainer:
                 "rows of trainer.layers.Embedding. Remove that argument, and keep the best model "
                 "with ModelCheckpoint(save_best_only=True)."
             )
+        has_momentum = self.shards and "momentum" in self._rule.slots
+        if has_momentum and any(getattr(one, "momentum_correction", False) for one in callbacks):
+            raise DataprepError(
+                "A callback would correct the momentum of every weight except the rows of "
+                "trainer.layers.Embedding. Give it momentum_correction=False."
+            )
 
     @contextlib.contextmanager
     def recording(self, tape: tf.GradientTape) -> Iterator[Lookups]:

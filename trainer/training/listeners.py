@@ -54,9 +54,11 @@ class Listeners:
             for place, one in enumerate(callbacks)
             if group.is_chief or not getattr(one, "chief_only", isinstance(one, _WRITERS))
         }
+        # Horovod's warm-up reads the last two from `Callback.params`.
+        params = {"epochs": epochs, "steps": steps, "workers": group.size, "rank": group.rank}
         with blame("A callback failed"):
             self._all = keras.callbacks.CallbackList(
-                list(self._mine.values()), model=model, verbose=0, epochs=epochs, steps=steps
+                list(self._mine.values()), model=model, verbose=0, **params
             )
 
     def call(self, hook: str, *arguments: object) -> None:

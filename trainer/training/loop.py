@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -66,6 +66,7 @@ class TrainingLoop:
 
     Attributes:
         evaluate: Scores the model on held-out data.
+        evaluated_epochs: The epochs, counted from 1, that end with an evaluation. None is all.
         schedule: When to save and evaluate inside an epoch. The end of an epoch does both anyway.
         store: Where checkpoints go. Without one, there are none.
         identity: What is being trained, which each checkpoint records.
@@ -78,6 +79,7 @@ class TrainingLoop:
     epochs: int
     callbacks: Sequence[keras.callbacks.Callback] = ()
     evaluate: Callable[[], Scores] | None = None
+    evaluated_epochs: Container[int] | None = None
     schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
     store: CheckpointStore | None = None
     identity: dict[str, Any] | None = None
@@ -183,7 +185,8 @@ class TrainingLoop:
         metrics = self.learner.results()
         self._check_loss(metrics)
         self._check_weights()
-        if self.evaluate:
+        chosen = self.evaluated_epochs
+        if self.evaluate and (chosen is None or state.epoch + 1 in chosen):
             metrics |= self._evaluate()
         logs = dict(metrics)
         self._listeners.call("on_epoch_end", state.epoch, logs)

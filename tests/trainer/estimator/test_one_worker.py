@@ -240,12 +240,15 @@ def test_a_newer_damaged_or_foreign_file_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Estimator(linear, backend="horovod"), 'backend="tf".*LearningRateWarmup'),
         (lambda: Estimator(linear, backend="ray"), 'backend must be "tf"'),
         (lambda: Estimator(linear, workers_per_node=0), "workers_per_node must be"),
         (lambda: Estimator(None), "model_creator must be a function"),
-        (lambda: Estimator(linear).fit(creator), "No batch size is given"),
-        (lambda: Estimator(linear).evaluate(creator), "No batch size is given"),
+        (lambda: Estimator(linear).fit(creator, class_weight=[1, 2]), "class_weight must map"),
+        (lambda: Estimator(linear).fit(creator, class_weight={"a": 1}), "class_weight must map"),
+        (lambda: Estimator(linear).fit(creator, class_weight={0: -1}), "class_weight must map"),
+        (lambda: Estimator(linear).fit(creator, validation_freq=0), "validation_freq must be"),
+        (lambda: Estimator(linear).evaluate(creator, num_steps=0), "num_steps must be"),
+        (lambda: Estimator(linear).evaluate(creator, num_steps=1, steps=2), "Give one of them"),
         (lambda: Estimator(linear).fit(creator, 0, 8), "epochs must be"),
         (lambda: Estimator(linear).fit((X, Y), 1, 8), r"XShards\.partition"),
         (lambda: Estimator(linear, workers_per_node=3).fit(creator, 1, 2), "can't share 2"),

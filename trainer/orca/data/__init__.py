@@ -1,0 +1,1 @@
+"""Holds `pandas` at the path by which Orca's programs call it."""
