@@ -29,7 +29,7 @@ from trainer.mode import Mode
 from trainer.model.predictor import Predictor
 from trainer.training.listeners import Listeners
 from trainer.training.loop import TrainingLoop
-from trainer.training.scoring import Evaluator, Scores
+from trainer.training.scoring import Evaluator, Scores, plain
 
 
 def carry_out(call: EstimatorCall, group: Group, progress: OnProgress | None) -> CallOutcome:
@@ -73,18 +73,18 @@ def _fit(call: EstimatorCall, group: Group) -> CallOutcome:
     def validate() -> Scores:
         return evaluator.run(one_pass(held_out, call.steps[Mode.EVALUATION]))
 
+    history = keras.callbacks.History()  # It also sees what other callbacks add to the logs.
     trained = TrainingLoop(
         learner=learner,
         group=group,
         epochs=maker.epochs_done + call.epochs,
-        callbacks=call.callbacks,
+        callbacks=[*call.callbacks, history],
         evaluate=validate if Mode.EVALUATION in call.data else None,
         evaluated_epochs=call.validated_epochs,
         epoch_steps=epoch_steps,
     ).run(initial_epoch=maker.epochs_done)
     state = state_of(learner, trained.epoch, features_of(feed.sample)) if group.is_chief else None
-    latest = {name: value for epoch in trained.history for name, value in epoch["metrics"].items()}
-    return CallOutcome(latest, state)
+    return CallOutcome(plain({name: each[-1] for name, each in history.history.items()}), state)
 
 
 def _evaluate(call: EstimatorCall, group: Group) -> CallOutcome:

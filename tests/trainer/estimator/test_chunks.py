@@ -98,7 +98,7 @@ def test_a_column_that_has_no_array_is_named(values, message):
 @pytest.mark.parametrize(
     ("shard", "message"),
     [
-        (np.ones(3), "must be a dict"),
+        (np.ones(3), "or a dict of numpy arrays"),
         ({"x": np.ones(3)}, "Name the columns to use in feature_cols. The data has: x"),
         ({"x": np.ones(3), "y": np.ones(2)}, r"\[3, 2\] rows"),
         ({"x": [1, 2], "y": np.ones(2)}, "it holds a int"),
