@@ -84,7 +84,8 @@ def _fit(call: EstimatorCall, group: Group) -> CallOutcome:
         epoch_steps=epoch_steps,
     ).run(initial_epoch=maker.epochs_done)
     state = state_of(learner, trained.epoch, features_of(feed.sample)) if group.is_chief else None
-    return CallOutcome(plain({name: each[-1] for name, each in history.history.items()}), state)
+    latest = plain({name: each[-1] for name, each in history.history.items()})
+    return CallOutcome(trained.history[-1]["metrics"] | latest, state)  # History sorts the names.
 
 
 def _evaluate(call: EstimatorCall, group: Group) -> CallOutcome:
