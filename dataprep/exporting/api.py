@@ -129,9 +129,9 @@ def export(
     table_format, is_file = _choose_format(storage.basename(storage.normalize(dest)), format)
     output = OutputFile(dest, overwrite) if is_file else OutputFolder(dest, overwrite)
     with Runner(engine, workers, master) as runner:
-        reader = with_folder_keys(open_reader(data, **(reader_options or {})))
+        reader = with_folder_keys(open_reader(data, **(reader_options or {})), required=True)
         _check_apart(output.path, _places_of(data, reader))
-        stated = getattr(reader, "file_splits", dict)()  # Those of a table's files.
+        stated: dict[str, str | None] = getattr(reader, "file_splits", dict)()
         own = OwnSplits.IF_SEVERAL if mixed_splits(reader) else OwnSplits.NEVER
         groups = group_tasks(reader, shard_splits(stated, own)) or [TaskGroup(None, [])]
         rows = ArrowRows(reader, _find_layout(reader, groups, runner, table_format))

@@ -6,7 +6,6 @@ are stored, and the code that decodes or converts them puts the columns back thr
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -49,8 +48,11 @@ class FolderKeys:
         )
 
 
-def folder_keys(reader: Reader) -> FolderKeys | None:
-    """Return the `FolderKeys` of a reader of Examples below `key=value` folders, or else None."""
+def folder_keys(reader: Reader, *, required: bool = False) -> FolderKeys | None:
+    """Return the `FolderKeys` of a reader of Examples below `key=value` folders, or else None.
+
+    Other records have no place for the keys. They are served whole, unless the keys are `required`.
+    """
     values: dict[str, dict[str, int | str | None]] = getattr(reader, "folder_values", dict)()
     if not any(values.values()):
         return None
@@ -58,15 +60,17 @@ def folder_keys(reader: Reader) -> FolderKeys | None:
         return FolderKeys(reader, values)
     except DataprepError:
         reader.create_shards()  # Damage is another matter.
-        logging.getLogger("dataprep").warning(
-            "The records aren't Examples, so the keys of their key=value folders are left out."
-        )
+        if required:
+            raise DataprepError(
+                "The records aren't Examples, so the keys of their key=value folders would be "
+                "lost. To go without the keys, name the shard files as the source."
+            ) from None
         return None
 
 
-def with_folder_keys(reader: Reader) -> Reader:
+def with_folder_keys(reader: Reader, *, required: bool = False) -> Reader:
     """Return a reader whose records include their folders' keys: `reader` itself if it has none."""
-    keys = None if isinstance(reader, _KeyedReader) else folder_keys(reader)
+    keys = None if isinstance(reader, _KeyedReader) else folder_keys(reader, required=required)
     return reader if keys is None else _KeyedReader(reader, keys)
 
 

@@ -98,7 +98,7 @@ def splits_of_files(paths: Collection[str]) -> dict[str, str | None]:
 
 def shard_splits(splits: Mapping[str, str | None], own: OwnSplits) -> dict[str, str]:
     """Return the files' `splits` if they are to be kept, or else {}. Refuse a file in none."""
-    if not own.keeps(set(splits.values()) - {None}):
+    if not own.keeps(in_order(filter(None, splits.values()))):
         return {}
     for path, split in splits.items():
         if split is None:
@@ -119,7 +119,7 @@ def mixed_splits(reader: object) -> list[str]:
     """Return the splits that a reader would serve together unasked, or [] if there is only one."""
     if getattr(reader, "serves_all_splits", False):
         return []
-    splits = getattr(reader, "own_splits", list)()
+    splits: list[str] = getattr(reader, "own_splits", list)()
     return splits if len(splits) > 1 else []
 
 

@@ -113,7 +113,7 @@ class ListedFiles(PlannedSource):
 
         has_labels = hook is None or self._is_batched
         self._own_splits = own = source.own_splits()
-        named = set(split_folders.splits_of_files(self.units).values()) - {None}
+        named = set(filter(None, split_folders.splits_of_files(self.units).values()))
         is_joined = reader.has_annotations or own.keeps(named)
         needs_catalog = is_joined or has_labels or reader.needs_catalog
         # An append knows the old units' classes already.

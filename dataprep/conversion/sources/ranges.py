@@ -225,7 +225,7 @@ class DatasetSource(RangeSource[DatasetReader]):
         reader, fixed = self.reader, self.request.options.classes
         edits = [
             unify_classes(reader, fixed or known_classes, fixed=fixed is not None),
-            folder_keys(reader),
+            folder_keys(reader, required=True),
             reader.columns and functools.partial(_select_columns, reader),
         ]
         own = self.own_splits()

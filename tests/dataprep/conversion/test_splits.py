@@ -92,3 +92,13 @@ def test_splits_of_any_name_survive_an_export_and_back(tmp_path):
     dataprep.convert(tmp_path / "table", tmp_path / "b")
     for side in "xy":
         assert examples_of(tmp_path / "b", side) == examples_of(tmp_path / "a", side) != []
+
+
+def test_folder_keys_that_plain_bytes_cannot_hold_are_not_dropped_unasked(tmp_path):
+    source = make_files(tmp_path / "src", "a")
+    dataprep.convert(source, tmp_path / "raw" / "day=1", hook=lambda f, name: b"\xff", flat=True)
+    with pytest.raises(DataprepError, match="name the shard files"):
+        dataprep.convert(tmp_path / "raw", tmp_path / "out")
+    assert (
+        dataprep.convert([*(tmp_path / "raw").glob("*/*.recordio")], tmp_path / "out").records == 2
+    )

@@ -57,8 +57,7 @@ def test_the_outside_parquet_files_survive_convert_and_export(shared_data, tmp_p
     assert len(files) == 9
     for file in files:
         table, out = pq.read_table(file), tmp_path / file.stem
-        exact = [field.name for field in table.schema if "double" in str(field.type)]
-        dataprep.convert(file, out, exact=exact, workers=1)
+        dataprep.convert(file, out, workers=1)
         back = pq.read_table(export(out, tmp_path / file.name).path)
         assert same(back.to_pylist(), table.to_pylist()), file.name
         assert list(map(shape_of, back.schema.types)) == list(map(shape_of, table.schema.types))
@@ -81,7 +80,7 @@ def shape_of(kind):
 @given(arrow_tables.tables())
 def test_every_type_and_nesting_is_written(tmp_path_factory, drawn):
     table, _ = drawn
-    encoded = encode_batch(table, exact=table.column_names)
+    encoded = encode_batch(table)
     batch = decode_batch(encoded.records, encoded.schema)
     file = str(tmp_path_factory.getbasetemp() / "drawn.parquet")
     write_table(file, TableFormat("parquet"), batch.schema, [batch])

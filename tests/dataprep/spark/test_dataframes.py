@@ -21,14 +21,14 @@ from tests.readers.examples.protos import parse
 pytestmark = pytest.mark.slow
 
 TYPES = (
-    "id long, small tinyint, x float, ok boolean, `a.b` string, raw binary, day date, "
+    "id long, small tinyint, x double, ok boolean, `a.b` string, raw binary, day date, "
     "at timestamp, price decimal(9,2), tags array<string>, point struct<x:int,y:array<int>>, "
     "counts map<string,long>"
 )
 MOMENT = datetime.datetime(2024, 3, 1, 12, 30, 0, 5, tzinfo=datetime.UTC)
 ROWS = [
     (
-        *(2**63 - 1, -128, 0.5, True, " ü", b"\xff", MOMENT.date(), MOMENT, Decimal("1.25")),
+        *(2**63 - 1, -128, 0.1, True, " ü", b"\xff", MOMENT.date(), MOMENT, Decimal("1.25")),
         *(["a", None], (1, [2, 3]), {"k": 4}),
     ),
     (0, *[None] * 11),
@@ -220,7 +220,7 @@ def test_only_the_accepted_attempt_is_committed(spark, tmp_path, monkeypatch):
 
 @needs_spark_4
 def test_a_spark_tfrecord_job_with_partitions(spark, tmp_path):
-    rows = [(1, Decimal("1.5"), "A", 7), (2, None, "x/y", 7), (3, None, "A", 8), (4, None, None, 7)]
+    rows = [(1, Decimal("1.1"), "A", 7), (2, None, "x/y", 7), (3, None, "A", 8), (4, None, None, 7)]
     frame = spark.createDataFrame(rows, "id long, price decimal(4,1), origin string, day int")
     out = tmp_path / "out"
     (out / "origin=B").mkdir(parents=True)
@@ -237,7 +237,9 @@ def test_a_spark_tfrecord_job_with_partitions(spark, tmp_path):
     ]
     assert [path.name for path in out.glob("_*")] == ["_SUCCESS"]
     assert shards[0].name.endswith(".tfrecord.gz")
-    assert list(map(stored.parse, stored.file_records(shards[0]))) == [{"id": [1], "price": [1.5]}]
+    rounded = pa.scalar(1.1, pa.float32()).as_py()  # And no rest is stored beside it.
+    assert [*map(stored.parse, stored.file_records(shards[0]))] == [{"id": [1], "price": [rounded]}]
+    rows[0] = (1, rounded, "A", 7)
     assert sorted(map(tuple, spark.read.format("tfrecords").load(str(out)).collect())) == rows
 
     more = frame.where("id = 1").withColumn("id", frame.id + 4).write.partitionBy("origin", "day")

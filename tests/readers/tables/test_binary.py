@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.feather
@@ -120,3 +121,26 @@ def test_a_long_value_that_repeats_comes_in_small_batches(tmp_path, is_nested):
     sizes = [(len(b), b.nbytes) for task in reader.tasks() for b in reader.read_batches(task)]
     assert sum(count for count, _ in sizes) == 5000
     assert max(size for _, size in sizes) < 55_000_000 < sum(size for _, size in sizes)
+
+
+# Spark 4 wrote these on a JVM in Asia/Shanghai. Every time in them is 1,700,000,000 s after 1970.
+SHANGHAI = Path(__file__).parents[2] / "fixtures" / "orc-shanghai"
+INSTANT, WALL_TIME = datetime(2023, 11, 14, 22, 13, 20), datetime(2023, 11, 15, 6, 13, 20)
+
+
+def orc_row(time):
+    return {"t": time, "a": [time, None], "s": {"x": time}, "m": [("k", time)]}
+
+
+@pytest.mark.parametrize("codec", ["none", "zlib", "snappy", "zstd", "lz4"])
+def test_sparks_orc_timestamps_are_instants_whatever_its_zone(codec):
+    assert rows(SHANGHAI / f"{codec}.orc") == [orc_row(INSTANT)]
+    assert rows(SHANGHAI / f"{codec}.orc", timestamps="local") == [orc_row(WALL_TIME)]
+
+
+def test_orc_timestamps_with_two_readings_are_refused(tmp_path):
+    data = (SHANGHAI / "none.orc").read_bytes().replace(b"apache.spark", b"apache.other")
+    (tmp_path / "a.orc").write_bytes(data)
+    assert "written in Asia/Shanghai" in refusal(tmp_path / "a.orc")
+    assert rows(tmp_path / "a.orc", timestamps="utc") == [orc_row(INSTANT)]
+    assert "timestamps=local" in refusal(SHANGHAI / "lzo.orc")

@@ -146,12 +146,11 @@ def test_archives_nest_to_a_stated_depth(save, out):
         dataprep.convert(save({"deep.zip": data}), out, nested=True)
 
 
-def test_sides_come_from_folders_and_are_no_classes(save, out, caplog):
+def test_sides_come_from_folders_and_are_no_classes(save, out):
     pictures = {f"set/{s}/{c}/1.png": b"x" for s in ("train", "test") for c in ("ant", "cow")}
     others = {"set/README.md": b"x", "set/train/ant/Thumbs.db": b"x"}
-    result = dataprep.convert(source := save({"a.tar": tar_of(pictures | others)}), out)
-    assert (result.records, result.skipped) == (4, 2) and "--split folders" in caplog.text
-    dataprep.convert(source, out, split="folders", overwrite=True)
+    result = dataprep.convert(save({"a.tar": tar_of(pictures | others)}), out)
+    assert (result.records, result.skipped) == (4, 2)
     for side in ("train", "test"):
         assert labelled(out, side) == {f"set/{side}/{c}/1.png": [c] for c in ("ant", "cow")}
 
