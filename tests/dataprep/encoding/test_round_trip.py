@@ -47,6 +47,7 @@ def assert_same(after, before):
     assert repr(after.to_pylist()) == repr(before.to_pylist())
 
 
+@pytest.mark.skipif(pa.__version__ < "20", reason="its Parquet has no null lists of a fixed size")
 @settings(
     max_examples=40,
     deadline=None,
