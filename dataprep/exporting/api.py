@@ -27,7 +27,6 @@ from dataprep.progress import OnProgress, Progress
 from readers.base import Reader, check_count
 from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError, UsageError
-from readers.inventory.split_folders import OwnSplits, mixed_splits, shard_splits
 from readers.io import access, storage
 from readers.io.drafts import Draft
 from readers.io.sources import Locations, source_list
@@ -131,9 +130,7 @@ def export(
     with Runner(engine, workers, master) as runner:
         reader = with_folder_keys(open_reader(data, **(reader_options or {})), required=True)
         _check_apart(output.path, _places_of(data, reader))
-        stated: dict[str, str | None] = getattr(reader, "file_splits", dict)()
-        own = OwnSplits.IF_SEVERAL if mixed_splits(reader) else OwnSplits.NEVER
-        groups = group_tasks(reader, shard_splits(stated, own)) or [TaskGroup(None, [])]
+        groups = group_tasks(reader, _splits_of_files(reader)) or [TaskGroup(None, [])]
         rows = ArrowRows(reader, _find_layout(reader, groups, runner, table_format))
         schema = _with_class_names(rows.schema, reader.metadata.class_names)
         if is_file and len({group.split for group in groups}) > 1:
@@ -184,6 +181,13 @@ def _choose_format(name: str, format: str | None) -> tuple[TableFormat, bool]:
             ".parquet, .jsonl, .jsonl.gz or .jsonl.zst for one file, or name a folder."
         )
     return chosen, named is not None
+
+
+def _splits_of_files(reader: Reader) -> dict[str, str]:
+    """Return the splits that a source's table files or archives are in, if there are several."""
+    stated: dict[str, str | None] = getattr(reader, "file_splits", dict)()
+    splits = {path: split for path, split in stated.items() if split}
+    return splits if len(set(splits.values())) > 1 else {}
 
 
 def _places_of(data: Reader | Locations, reader: Reader) -> list[str]:

@@ -20,7 +20,7 @@ from readers.inventory.listing import Listing, decode_name, encode_name
 from readers.inventory.loader import Loader
 from readers.inventory.samples import Item, Sample
 from readers.inventory.scanning import FileSelection, SourceScanner
-from readers.inventory.split_folders import OwnSplits
+from readers.inventory.split_folders import OwnSplits, splits_of_files
 from readers.io import storage
 from readers.io.scratch import Scratch
 from readers.io.sources import expand_sources
@@ -176,6 +176,10 @@ class FileReader(Reader):
             known=known or KnownClasses(),
             allow_missing=self._allow_missing,
         )
+
+    def file_splits(self) -> dict[str, str | None]:
+        """Return the split that each source's own path states."""
+        return splits_of_files(self.sources)
 
     def own_splits(self) -> list[str]:
         """Return the splits that the files are in."""
