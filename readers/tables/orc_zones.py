@@ -19,12 +19,14 @@ _OFFSET, _INDEX_LENGTH, _DATA_LENGTH, _FOOTER_LENGTH = (n << 3 | VARINT for n in
 
 def stripe_zones(source: pa.NativeFile | BinaryIO, orc: pyarrow.orc.ORCFile) -> list[str | None]:
     """Return each stripe's zone: "" if it states none, and None if its codec can't be read."""
-    if orc.compression not in ("UNCOMPRESSED", "ZLIB", "SNAPPY", "ZSTD", "LZ4"):
+    try:
+        codec = orc.compression
+    except (pa.ArrowException, OSError):  # It is LZO, which only the ORC reader itself decodes.
         return [None] * orc.nstripes
 
     def third_fields(start: int, size: int) -> list[bytes]:
         source.seek(start)
-        message = _decompress(source.read(size), orc.compression)
+        message = _decompress(source.read(size), codec)
         return [message[a:b] for tag, a, b in walk(message, 0, len(message)) if tag == THIRD]
 
     zones: list[str | None] = []

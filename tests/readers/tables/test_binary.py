@@ -144,3 +144,4 @@ def test_orc_timestamps_with_two_readings_are_refused(tmp_path):
     assert "written in Asia/Shanghai" in refusal(tmp_path / "a.orc")
     assert rows(tmp_path / "a.orc", timestamps="utc") == [orc_row(INSTANT)]
     assert "timestamps=local" in refusal(SHANGHAI / "lzo.orc")
+    assert rows(SHANGHAI / "lzo.orc", timestamps="local") == [orc_row(WALL_TIME)]
