@@ -153,5 +153,5 @@ def _pad(name: str, values: list[np.ndarray | None], sample: np.ndarray) -> np.n
                 f"Feature {name!r} has nulls inside its lists, or lists of several types, which "
                 "can't be padded. Leave it out with `columns`."
             )
-        padded[(row, *map(slice, value.shape))] = value
+        padded[row][tuple(slice(size) for size in value.shape)] = value
     return padded

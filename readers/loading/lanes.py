@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from readers.loading.buckets import pad_batches
@@ -95,15 +96,20 @@ class LaneTracker:
         items: int,
         drop_last: bool,
     ) -> None:
-        self._epochs, self._progress, self._size = epochs, progress, batching.records * items
+        self._epochs, self.progress, self._size = epochs, progress, batching.records * items
         # The fewest records of which a worker makes one more batch.
         self._least = self._size - batching.records if drop_last else 0
         self._least += batching.records if batching.drop_last else 1
-        progress.left = batching.divide(progress.left, workers, items)
+        progress.left = self._left_before = batching.divide(progress.left, workers, items)
+
+    def before_last_step(self) -> EpochProgress:
+        """Return the progress as it was before the last `advance`."""
+        return replace(self.progress, left=self._left_before)
 
     def advance(self, batches: int) -> None:
         """Take so many batches off the lanes."""
-        progress, lanes = self._progress, self._progress.left
+        progress, self._left_before = self.progress, self.progress.left
+        lanes = list(progress.left)
         for _ in range(batches):
             counts = (self._epochs.count(progress, lane) for lane in lanes)
             turn = next((at for at, count in enumerate(counts) if count >= self._least), None)

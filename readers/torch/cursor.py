@@ -232,9 +232,12 @@ class EpochCursor:
 
     def upcoming(self, placement: Placement, consumer: Consumer | None = None) -> EpochProgress:
         """Return the progress with which this process's next pass starts."""
-        if self._consumer is not None:  # `_count_pass` has counted the pass already.
+        if self._consumer is not None:  # `begin_tracking` has counted the pass already.
             return self._plan(self.epoch, self._saved, placement)
-        epoch, saved = self._counter.next_epoch, self.pending()
+        epoch, saved = (
+            self._counter.next_epoch(consumer.least_epoch if consumer else 0),
+            self.pending(),
+        )
         _check_resume(epoch, saved, consumer)
         return self._plan(epoch, saved, placement)
 
@@ -243,7 +246,10 @@ class EpochCursor:
     ) -> EpochProgress:
         saved, self._saved = self._saved, None
         epoch, missed = self._counter.begin_in_worker(
-            worker, is_counted=self._consumer is not None, is_directed=consumer.is_directing
+            worker,
+            is_counted=self._consumer is not None,
+            is_directed=consumer.is_directing,
+            least=consumer.least_epoch,
         )
         if missed:
             raise DataprepError(
@@ -262,17 +268,17 @@ class EpochCursor:
         check = self._counter.check_order
         yield from serve_lane(epochs, progress, self.batching, self._transform, check)
 
-    def count_pass(
-        self,
-        loader: torch.utils.data.DataLoader,
-        consumer: Consumer,
-        start: Callable[[], Iterator[Any]],
-    ) -> Iterator[tuple[Any, EpochProgress]]:
-        """Start a loader's pass, and yield each batch with the progress after it."""
-        placement, counter = self._place_consumer(consumer), self._counter
+    def begin_tracking(
+        self, loader: torch.utils.data.DataLoader, consumer: Consumer
+    ) -> LaneTracker:
+        """Count a loader's pass as begun, and return the tracker of its progress."""
+        placement = self._place_consumer(consumer)
         epochs, progress = self._epochs_at(placement), self.upcoming(placement)
         epochs.announce_spare(progress)
-        tracker = LaneTracker(
+        self.choose(progress.epoch, self.pending())
+        self._counter.count(progress.epoch)
+        self._followed = progress, self._counter.tally, ""
+        return LaneTracker(
             epochs,
             progress,
             self.batching,
@@ -280,21 +286,22 @@ class EpochCursor:
             items=consumer.batch_size,
             drop_last=loader.drop_last,
         )
-        self.choose(progress.epoch, self.pending())
-        counter.count(progress.epoch)
-        tally, self._consumer = counter.tally, consumer
+
+    def follow(
+        self, tracker: LaneTracker, consumer: Consumer, start: Callable[[], Iterator[Any]]
+    ) -> Iterator[Any]:
+        """Yield the batches of the iterator that `start` makes, and count each in `tracker`."""
+        followed, self._consumer = self._followed, consumer
         try:
             batches = start()
             batch = next(batches, _END)  # Accelerate starts its workers only now.
         finally:
-            self._consumer = None
+            self._followed, self._consumer = followed, None
         while batch is not _END:
             tracker.advance(consumer.batches_per_step)
-            self._followed = progress, tally, ""
-            yield batch, progress
+            yield batch
             batch = next(batches, _END)
-        progress.left, progress.finished = [[]], True
-        self._followed = progress, tally, ""
+        tracker.progress.left, tracker.progress.finished = [[]], True
 
     def save(self, progress: EpochProgress) -> dict[str, Any]:
         """Return `progress` as a state."""

@@ -160,10 +160,9 @@ class TaskDataset(torch.utils.data.IterableDataset):
         if getattr(loader, "_cursor", None) is self._cursor:  # A TaskLoader counts by itself.
             yield from loader
             return
-        for batch, _ in self._cursor.count_pass(
-            loader, private.describe_loader(loader), loader.__iter__
-        ):
-            yield batch
+        consumer = private.describe_loader(loader)
+        tracker = self._cursor.begin_tracking(loader, consumer)
+        yield from self._cursor.follow(tracker, consumer, loader.__iter__)
 
     def state_dict(self) -> dict[str, Any]:
         """Save the position in the epoch.

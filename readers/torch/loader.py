@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from readers.errors import UsageError
-from readers.loading.epochs import EpochProgress
+from readers.loading.lanes import LaneTracker
 from readers.torch import private
 from readers.torch.dataset import TaskDataset
 
@@ -62,7 +62,7 @@ class TaskLoader(DataLoader):
         self._hint = self.sampler.set_epoch = _EpochHint()
         # Lightning starts a new epoch after `max_steps` stopped one, and we finish the old one.
         self._ahead_of_hint = 0
-        self._progress: EpochProgress | None = None
+        self._tracker: LaneTracker | None = None
 
     def __len__(self) -> int:
         """Count the batches in this rank's share of a whole epoch."""
@@ -75,9 +75,8 @@ class TaskLoader(DataLoader):
             private.stop_workers(self)
         self._follow_hint()
         consumer = private.Consumer(self.batch_size or 1, is_directing=True)
-        for batch, progress in cursor.count_pass(self, consumer, super().__iter__):
-            self._progress = progress
-            yield batch
+        self._tracker = cursor.begin_tracking(self, consumer)
+        yield from cursor.follow(self._tracker, consumer, super().__iter__)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, as `TaskDataset.set_epoch` does.
@@ -94,10 +93,12 @@ class TaskLoader(DataLoader):
             A small dict of JSON values. If all ranks have taken the same number of batches, rank
             0's state serves them all.
         """
-        cursor, progress = self._cursor, self._progress
-        if progress is None or (cursor.is_chosen() and cursor.epoch != progress.epoch):
+        cursor, tracker = self._cursor, self._tracker
+        if tracker is None or (cursor.is_chosen() and cursor.epoch != tracker.progress.epoch):
             return cursor.save(cursor.upcoming(cursor.placement()))
-        return cursor.save(cursor.pending() or progress)
+        if private.is_lightning_in_step():
+            return cursor.save(tracker.before_last_step())
+        return cursor.save(cursor.pending() or tracker.progress)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state, as `TaskDataset.load_state_dict` does.
@@ -114,7 +115,7 @@ class TaskLoader(DataLoader):
         cursor = self._cursor
         saved = cursor.restore(state)
         cursor.choose(saved.epoch + saved.finished, saved)
-        self._progress = None
+        self._tracker = None
         private.move_lightning(
             lambda: len(self) - self._count_batches(cursor.count_left(saved)),
             lambda: any(saved.left) and saved.world_size != cursor.placement().world_size,

@@ -72,14 +72,13 @@ class PassCounter:
         return _unpack(self.tally)[0]
 
     @property
-    def next_epoch(self) -> int:
-        """The epoch of the pass that begins next."""
-        return self._first_epoch + self.passes
-
-    @property
     def epoch(self) -> int:
         """The epoch that was chosen, or else that of the latest pass."""
         return self._first_epoch + (max(self.passes - 1, 0) if self._last is None else self._last)
+
+    def next_epoch(self, least: int = 0) -> int:
+        """Return the epoch of the next pass. `least` applies only if no choice was ever made."""
+        return self._first_epoch + self.passes if self._choice else max(self.passes, least)
 
     def choose(self, epoch: int, *, resumes: bool) -> None:
         """Set the next pass's epoch. `resumes` says that the pass starts from a loaded state."""
@@ -91,7 +90,7 @@ class PassCounter:
     def count(self, epoch: int) -> None:
         """Count a pass that the loader's own process begins."""
         self.claim()
-        if epoch >= self.next_epoch:
+        if epoch >= self.next_epoch():
             self._view[self._slot] = _pack(epoch - self._first_epoch + 1)
 
     def choose_in_worker(self, epoch: int, *, counts: bool = True) -> None:
@@ -100,7 +99,7 @@ class PassCounter:
         self._last, self._is_uncounted = epoch - self._first_epoch - 1, not counts
 
     def begin_in_worker(
-        self, worker: int, *, is_counted: bool, is_directed: bool
+        self, worker: int, *, is_counted: bool, is_directed: bool, least: int
     ) -> tuple[int, bool]:
         """Count a worker's pass. Return its epoch, and whether the worker missed a loaded state.
 
@@ -108,12 +107,13 @@ class PassCounter:
             worker: The worker's number in its loader.
             is_counted: Whether the loader's process chose and counted the worker's first pass.
             is_directed: Whether it does so for every pass.
+            least: As for `next_epoch`.
         """
         # Processes are numbered as they are made, and a loader makes its workers in a row.
         made = re.findall(r"\d+$", multiprocessing.current_process().name)
         crew, missed = (int(made[0]) - worker - 1) % (_CREWS - 1) + 1, False
         if self._last is None:
-            number = 0 if is_counted else self._join(crew)
+            number = 0 if is_counted else max(self._join(crew), 0 if self._choice else least)
         elif is_directed or self._view[_CHOICE] != self._choice:
             self._choice, self._first_epoch, missed = self._view[:_OVERTAKEN].tolist()
             number = 0

@@ -29,6 +29,7 @@ class Consumer(NamedTuple):
         is_divided: Whether it divides what it reads among several processes.
         is_stateful: Whether the loader saves and loads the dataset's state.
         is_directing: Whether the loader chooses the epoch before each pass.
+        least_epoch: Lightning's epoch, which a new dataset in a resumed run has yet to reach.
     """
 
     batch_size: int = 1
@@ -38,13 +39,14 @@ class Consumer(NamedTuple):
     is_divided: bool = False
     is_stateful: bool = False
     is_directing: bool = False
+    least_epoch: int = 0
 
 
 def describe_loader(loader: DataLoader) -> Consumer:
     """Say how a loader reads its dataset, also if Accelerate has prepared it."""
     size = getattr(loader, "batch_size", None) or 1
-    if _is_accelerates(shard := getattr(loader, "dataset", None)):
-        return _by_accelerate(Consumer(size * getattr(shard, "num_processes", 1)))
+    if _is_accelerates(getattr(loader, "dataset", None)):
+        return _by_accelerate(Consumer(size * loader.dataset.num_processes))
     if not _is_accelerates(loader):
         return Consumer(size, is_stateful=hasattr(loader, "load_state_dict"))
     takes_one = getattr(loader, "split_batches", True) or loader.submesh_tp
@@ -61,6 +63,8 @@ def find_consumer() -> Consumer:
     owners = list(_owners())
     loader = next((owner for owner in owners if issubclass(type(owner), DataLoader)), None)
     found = Consumer(is_loader=False) if loader is None else describe_loader(loader)
+    if loader is not None and (loop := _find_fit_loop()) is not None:
+        found = found._replace(least_epoch=loop.trainer.current_epoch)
     return _by_accelerate(found) if any(map(_is_accelerates, owners)) else found
 
 
@@ -90,8 +94,7 @@ def move_lightning(
     Lightning ends an epoch when its restored count reaches the loader's new length. With more ranks
     or larger batches than were saved, that is before the last record.
     """
-    loops = (owner for owner in _owners() if type(owner).__name__ == "_FitLoop")
-    if (loop := next(loops, None)) is None:
+    if (loop := _find_fit_loop()) is None:
         return
     if len(loop._combined_loader.flattened) > 1:
         if has_other_ranks():
@@ -106,9 +109,21 @@ def move_lightning(
         setattr(counts, name, getattr(counts, name) + shift)
 
 
+def is_lightning_in_step() -> bool:
+    """Return True if Lightning is saving, as after an exception, a step that it will repeat."""
+    if (loop := _find_fit_loop()) is None:
+        return False
+    counts = loop.epoch_loop.batch_progress.current
+    return counts.ready > counts.processed
+
+
+def _find_fit_loop() -> Any:
+    return next((owner for owner in _owners() if type(owner).__name__ == "_FitLoop"), None)
+
+
 def check_trackable(loader: DataLoader) -> None:
     """Raise `UsageError` for a loader whose batches don't follow from their number."""
-    if not getattr(loader, "in_order", True) or getattr(loader, "skip_batches", 0):
+    if not getattr(loader, "in_order", True) or getattr(loader, "skip_batches", None):
         raise UsageError(
             "A loader that skips batches, or has in_order=False, can't tell what was consumed."
         )

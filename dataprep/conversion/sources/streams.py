@@ -6,7 +6,6 @@ file, of which the workers read ranges as they do of any table.
 
 from __future__ import annotations
 
-import functools
 import math
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from dataprep.conversion.request import Request
 from dataprep.conversion.sources.base import IN_MEMORY, ChooseUnread, ListedSource, Workspace
 from dataprep.conversion.sources.ranges import RangeSource
 from dataprep.runtime.engines import ENGINES
+from readers.arrow.casts import without_views
 from readers.base import Metadata, Task, Unit
 from readers.errors import DataprepError, UsageError
 from readers.io import owned, storage
@@ -77,36 +77,25 @@ class StreamSource:
     def _copy_to(self, path: str) -> None:
         """Write the stream in small batches, which are what the workers share out."""
         given, limit, rows = self._batches.schema, self._request.options.limit, 0
-        # Each slice of a view or a dictionary would be written with all its values. Arrow can't
-        # decode a dictionary of views in one step.
-        coded, schema = (
-            pa.schema([_without_views(one, decodes=decodes) for one in given], given.metadata)
-            for decodes in (False, True)
-        )
+        fields = [field.with_type(_plain(pa.nulls(0, field.type)).type) for field in given]
+        schema = pa.schema(fields, given.metadata)
         with storage.open_write(path) as file, pa.ipc.new_stream(file, schema) as writer:
             for batch in self._batches:
                 step = max(len(batch) * _BATCH_BYTES // (batch.get_total_buffer_size() + 1), 1)
+                batch = pa.record_batch(list(map(without_views, batch.columns)), schema.names)
                 for start in range(0, len(batch), step):
-                    writer.write_batch(part := batch.slice(start, step).cast(coded).cast(schema))
+                    part = batch.slice(start, step)
+                    writer.write_batch(
+                        pa.record_batch(list(map(_plain, part.columns)), schema=schema)
+                    )
                     if (rows := rows + len(part)) >= (limit or math.inf):
                         return
 
 
-def _without_views(field: pa.Field, *, decodes: bool) -> pa.Field:
-    """Replace view types, and dictionaries if `decodes`, by plain ones of the same values."""
-    kind, plain = field.type, functools.partial(_without_views, decodes=decodes)
-    if pa.types.is_dictionary(kind):
-        values = plain(field.with_type(kind.value_type)).type
-        kind = values if decodes else pa.dictionary(kind.index_type, values, kind.ordered)
-    elif pa.types.is_struct(kind):
-        kind = pa.struct(map(plain, kind))
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        kind = pa.large_list(plain(kind.value_field))
-    elif pa.types.is_string_view(kind):
-        kind = pa.large_string()
-    elif pa.types.is_binary_view(kind):
-        kind = pa.large_binary()
-    return field.with_type(kind)
+def _plain(column: pa.Array) -> pa.Array:
+    """Replace views, whose slices are written whole, and dictionaries, which make one task."""
+    column = without_views(column)
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 class _CopiedTable(TableReader):

@@ -52,6 +52,8 @@ def run_lightning():
 
         def training_step(self, batch, _):
             note(self.run, self.global_rank, self.current_epoch, batch["id"])
+            if self.run == "whole" and self.global_step == 9:  # As an exception's checkpoint is.
+                self.trainer.save_checkpoint("whole/in-step.ckpt")
             inputs = batch["id"][:, None] / 100
             return (self.layer(inputs) - inputs.sin()).square().mean()
 
@@ -84,9 +86,11 @@ def run_lightning():
     fit("whole", loader(), save={"every_n_train_steps": 1})
     fit("at-step-7", loader("spawned"), "whole/step=7")
     fit("at-step-21", loader(), "whole/step=21")
+    fit("in-step", loader(), "whole/in-step")
     fit("at-step-30", loader(), "whole/step=30")
     fit("on-three", loader("none"), "whole/step=12", devices=3)
     fit("at-epoch-end", loader(), "plain-forked/step=21")
+    fit("plain-resumed", DataLoader(dataset(), 5, **WORKERS["forked"]), "plain-forked/step=21")
     fit("stopped", loader(), max_steps=7)
     fit("after-max-steps", loader(), "stopped/step=7", max_steps=42)
 

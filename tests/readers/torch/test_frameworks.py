@@ -69,7 +69,9 @@ def test_lightning_gets_each_record_once_in_each_epoch(lightning, run):
         ("at-step-7", 7),
         ("at-step-21", 21),
         ("at-step-30", 30),
+        ("in-step", 9),
         ("at-epoch-end", 21),
+        ("plain-resumed", 21),
         ("after-max-steps", 7),
     ],
 )

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import pickle
 import subprocess
 import sys
 
@@ -120,6 +121,22 @@ def test_a_state_of_two_ranks_resumes_on_three_with_other_workers():
             seen += flat(itertools.islice(loader, steps))
         state = saved(loaders[0])
     assert sorted(seen) == list(range(60))
+
+
+def test_a_loader_that_was_pickled_for_a_spawned_rank_follows_lightnings_epoch():
+    loader = pickle.loads(pickle.dumps(task_loader(30, workers=1)))
+    batches = iter(loader)
+    loader.sampler.set_epoch(3)
+    assert flat(batches) == epoch_of(3, 30) and loader.dataset.epoch == 3
+
+
+def test_a_batch_that_failed_is_not_counted():
+    loader = task_loader(30, transform=lambda record: record + 1)
+    with pytest.raises(TypeError):
+        next(iter(loader))
+    resumed = task_loader(30)
+    resumed.load_state_dict(saved(loader))
+    assert flat(resumed) == epoch_of(0, 30)
 
 
 def test_a_look_at_the_dataset_leaves_the_loaders_state_alone():
