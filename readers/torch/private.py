@@ -64,7 +64,7 @@ def find_consumer() -> Consumer:
     loader = next((owner for owner in owners if issubclass(type(owner), DataLoader)), None)
     found = Consumer(is_loader=False) if loader is None else describe_loader(loader)
     if loader is not None and (loop := _find_fit_loop()) is not None:
-        found = found._replace(least_epoch=loop.trainer.current_epoch)
+        found = found._replace(least_epoch=loop.epoch_progress.current.processed)
     return _by_accelerate(found) if any(map(_is_accelerates, owners)) else found
 
 
