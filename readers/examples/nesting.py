@@ -113,6 +113,8 @@ def _lists(node: _Node, stored: Mapping[str, Stored], in_list: bool) -> Stored:
     items = _build(node.steps[step], stored, in_list=True)
     if in_list:
         part = _companion(node, LENGTHS, stored)
+        # A hook's empty list shows no nesting, so its record has the items' feature alone.
+        part = part._replace(present=part.present | items.present)
         lengths = numbers_of(part.values, np.int64)
         # Clipping keeps the sums from overflowing; a clipped length can't match the items.
         offsets = offsets_from(np.where(lengths < 0, MAX_OFFSET, lengths.clip(max=MAX_OFFSET)))
