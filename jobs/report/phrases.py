@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -41,20 +42,31 @@ def span_and_mean(values: Distribution, format_value: Callable[[Any], str] = fig
     )
 
 
+def _format_for(values: Distribution) -> Callable[[Any], str]:
+    """Return a format with enough digits to tell close floats apart, such as GPS positions."""
+    low, high = values.min, values.max
+    if isinstance(low, float) and isinstance(high, float) and 0 < high - low < abs(high) / 100:
+        digits = min(17, 2 + math.ceil(math.log10(abs(high) / (high - low))))
+        if abs(high) < 10**digits:
+            return lambda value: f"{value:,.{digits}g}"
+    return figure
+
+
 def facts(feature: FeatureStats) -> dict[str, str]:
     """Return a feature's lengths, range, mean, sizes and counts as text, each under its label."""
     found = {}
     if feature.lengths:
         found["length"] = span_and_mean(feature.lengths)
     if feature.values:
-        found["range"] = span(feature.values)
-        found["mean"] = figure(feature.values.mean)
+        format_value = _format_for(feature.values)
+        found["range"] = span(feature.values, format_value)
+        found["mean"] = format_value(feature.values.mean)
         if not isinstance(feature.values.mean, str):
             found["std"] = figure(feature.values.std)
         if feature.values.min != feature.values.max:
             about = "about " if feature.values.quantile_error else ""
             found["quartiles"] = about + " / ".join(
-                figure(feature.values.quantiles[percent]) for percent in ("25%", "50%", "75%")
+                format_value(feature.values.quantiles[share]) for share in ("25%", "50%", "75%")
             )
     if feature.sizes:
         found["size"] = span_and_mean(feature.sizes, byte_size)
