@@ -43,7 +43,7 @@ class Catalog:
             many records are refused. With None, such files are inputs like any other.
         are_samples: Whether the files are grouped by key, and so take no class from their folders.
         annotations: The annotations to join to the files.
-        own_splits: Whether each file gets the split of its folder.
+        own_splits: Whether each file gets the split of its folder or annotation file.
         use: What becomes of the files. Layouts are refused only if `reader` is given too.
         known: The classes that the labels must fit.
         allow_missing: Whether a file may lack its annotations, and a sample some of its files.
@@ -79,11 +79,11 @@ class Catalog:
         self._source_splits = splitting.splits_of_files(listings)
         found = (self._split_of(*place) for place in census.folders())
         self.found_splits = splitting.in_order(filter(None, found))
-        self._gives_splits = own_splits.keeps(self.found_splits)
-        if self._gives_splits:
+        has_split_tables = any(splitting.split_of_file(one.file.path) for one in stored)
+        if own_splits.keeps(self.found_splits) and (self.found_splits or not has_split_tables):
             census.remove_unsplit(lambda source, folder: self._split_of(source, folder) is not None)
         census.apply()
-        self.splits = self.found_splits if self._gives_splits else []
+        self._table_splits: dict[tuple[str, str], str] = {}
         self._wants_whole = use is FileUse.RECORDS and not allow_missing
         self.folder_classes: dict[str, str] = {}
         if not are_samples:
@@ -102,6 +102,8 @@ class Catalog:
             files = list(self._named_inputs(listings, are_samples))
             self._join = Join(annotations, stored, files, self.class_names)
             self._take_annotations(self._join, files)
+            self._take_splits(self._join, files, own_splits)
+        self.splits = self.found_splits if own_splits.keeps(self.found_splits) else []
         if reader and use is not FileUse.HOOK:
             if not (are_samples or known.is_stated):
                 self._check_unpaired(listings, reader, use)
@@ -132,6 +134,23 @@ class Catalog:
                     f"--annotations has no row for {first_few(lone, most=3)}. Add the rows, or "
                     "pass the reader option allow_missing=true to store what is missing as null."
                 )
+
+    def _take_splits(self, join: Join, files: list[NamedInput], own: splitting.OwnSplits) -> None:
+        """Let annotation files such as `train.tsv` and `dev.tsv` give their files' splits."""
+        is_only_hint = own is splitting.OwnSplits.ALWAYS and not self.found_splits
+        if len(set(join.splits.values())) < 2 and not is_only_hint:
+            return
+        self._table_splits = join.splits
+        splits = {file: join.splits.get(file[:2], file.split) for file in files}
+        self.found_splits = splitting.in_order(filter(None, splits.values()))
+        lone = [file.name for file, split in splits.items() if not split]
+        if lone and own is not splitting.OwnSplits.NEVER:
+            raise DataprepError(
+                f"No annotation file named train, val or test has a row for "
+                f"{first_few(lone, most=3)}, so the split is unknown. Add the rows, choose the "
+                "files with the reader option members=PATTERN, or pass --split none to merge "
+                "everything."
+            )
 
     def _check_all_have_classes(self, census: Census) -> None:
         """Refuse files outside the class folders, unless their whole split has no classes."""
@@ -171,8 +190,9 @@ class Catalog:
     def join(self, item: Item, source: str) -> Item:
         """Return a file or sample of `source` with its split and its annotations filled in."""
         folder = (item.first_file if isinstance(item, Sample) else item.name).rpartition("/")[0]
-        if self._gives_splits:
-            item = item._replace(split=self._split_of(source, folder))
+        if self.splits:
+            split = self._table_splits.get((source, item.name)) or self._split_of(source, folder)
+            item = item._replace(split=split)
         if self._join:
             rows, features = self._join.of(source, item.name)
             if self._fills_labels and not rows:
@@ -182,9 +202,12 @@ class Catalog:
 
     def _split_of(self, source: str, folder: str) -> str | None:
         """Return the innermost split that a folder lies in, or else the split of its source."""
-        while folder and folder not in self._split_folders:
-            folder = folder.rpartition("/")[0]
-        return self._split_folders[folder] if folder else self._source_splits[source]
+        while folder:
+            parent, _, name = folder.rpartition("/")
+            if split := self._split_folders.get(folder) or pairing.split_of_part(name):
+                return split
+            folder = parent
+        return self._source_splits[source]
 
     def _named_inputs(
         self, listings: Mapping[str, Listing], are_samples: bool

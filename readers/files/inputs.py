@@ -14,7 +14,7 @@ from typing import NamedTuple
 from readers.errors import DataprepError
 from readers.inventory import kinds
 from readers.inventory.listing import Listing, Member, path_of
-from readers.inventory.split_folders import in_no_split
+from readers.inventory.split_folders import in_no_split, without_split
 
 _NOTE, _DOCUMENT, _SAMPLE = "note", "document", "sample"
 # More documents than this are the data, whatever their names.
@@ -242,6 +242,9 @@ def _pattern_for(name: str, names: Iterable[str]) -> str:
     """Return what to type after `--annotations` for `name` and the like of it among `names`."""
     file = name.rpartition("/")[2]
     others = [other.rpartition("/")[2] for other in names if other != name]
+    sides = sorted({file, *(one for one in others if without_split(one) == without_split(file))})
+    if len(sides) > 1:
+        return shlex.quote(f"{{{','.join(sides)}}}")
     ending = f".{file.partition('.')[2]}"
     is_series = ending.count(".") > 1 and any(other.endswith(ending) for other in others)
     return shlex.quote(file if file in others else f"*{ending}" if is_series else name)

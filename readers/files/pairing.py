@@ -42,6 +42,12 @@ def is_part_name(folder: str) -> bool:
     return _PART_NAME.fullmatch(folder) is not None
 
 
+def split_of_part(folder: str) -> str | None:
+    """Return the split that a name such as `train_masks` or `valannot` states, or None."""
+    joined = _SPLIT_AND_PART.fullmatch(folder)
+    return split_of_folder(joined[1]) if joined else None
+
+
 def _stem_and_tail(file: str) -> tuple[str, str]:
     """Split `x_mask.png` into `x` and `_mask`."""
     stem = unicodedata.normalize("NFC", kinds.split_suffix(file)[0])

@@ -52,6 +52,11 @@ def split_of_file(path: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def without_split(name: str) -> str:
+    """Return what the names of one table's sides share, such as `_2017.csv` of `val_2017.csv`."""
+    return _IN_FILE_NAME.sub("", name.lower())
+
+
 def split_folders(folders: Collection[str]) -> dict[str, str]:
     """Return the split of each split folder among the `folders` of files and their parents.
 

@@ -33,6 +33,7 @@ class Join:
     Attributes:
         unmatched: The counts of files with no row, and of rows with no file.
         without_row: The files that have no row.
+        splits: By source and name, the split that a file's annotation file is named after.
         has_lists: Whether some file has several rows, which makes every feature a list.
         types: The type of each feature that the rows give.
         class_names: The values of a text label, in the order of their numbers.
@@ -55,12 +56,16 @@ class Join:
         names = SourceNames(whole, index.keys(), set(folder_classes))
         sheets = [read_sheet(one.file, wanted, names) for one in found]
         self._matches: dict[tuple[str, str], tuple[Sheet, str]] = {}
+        self.splits: dict[tuple[str, str], str] = {}
         without_file = 0
         for place, sheet in zip(found, sheets, strict=True):
+            split = split_of_file(place.file.path)
             claims = _match_files(place, sheet, _candidates(place, sheet, index))
             without_file += sum(len(rows) for key, rows in sheet.rows.items() if key not in claims)
             for key, claimants in claims.items():
                 for source, name, *_ in claimants:
+                    if split:
+                        self.splits[source, name] = split
                     earlier, _ = self._matches.setdefault((source, name), (sheet, key))
                     if earlier is not sheet:
                         raise DataprepError(

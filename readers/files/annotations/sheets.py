@@ -109,12 +109,7 @@ def read_sheet(file: StoredFile, wanted: AnnotationFiles, names: SourceNames) ->
             options = {"header": False, "delimiter": first[2], **options}
         elif suffix == "txt" and _are_transcripts(head, names):
             name = "lines"
-    reader_class = pkgutil.resolve_name(TABLE_READERS[name])
-    check_reader_options(name, reader_class, options)
-    table: FileTableReader = reader_class(file.path, **options)
-    table.use_files([file])
-    batches = [batch for task in table.tasks() for batch in table.read_batches(task)]
-    rows = pa.Table.from_batches(batches, table.schema)
+    rows = _read_table(file, name, options)
     if name == "lines":
         pairs = [[*line.split(None, 1), ""] for line in rows["text"].to_pylist() if line.strip()]
         rows = pa.table({"file": [p[0] for p in pairs], "text": [p[1] for p in pairs]})
@@ -125,6 +120,23 @@ def read_sheet(file: StoredFile, wanted: AnnotationFiles, names: SourceNames) ->
     check_columns(filter(None, (wanted.key, label)), rows.schema.names)
     key = "file" if name == "lines" else wanted.key or _key_column(file.path, rows, names, label)
     return _TableSheet(rows, key, label)
+
+
+def _read_table(file: StoredFile, reader: str, options: dict[str, Any]) -> pa.Table:
+    reader_class = pkgutil.resolve_name(TABLE_READERS[reader])
+    check_reader_options(reader, reader_class, options)
+    try:
+        table: FileTableReader = reader_class(file.path, **options)
+        table.use_files([file])
+        batches = [batch for task in table.tasks() for batch in table.read_batches(task)]
+    except DataprepError as error:
+        if "reader option" not in str(error):
+            raise
+        raise DataprepError(
+            f"{error} For an annotation file, write annotation_options= before such an option, "
+            "as in --reader-option annotation_options=quote=none."
+        ) from None
+    return pa.Table.from_batches(batches, table.schema)
 
 
 def _are_transcripts(head: str, names: SourceNames) -> bool:

@@ -94,7 +94,7 @@ class _JsonFile(LineFile):
 class JsonLinesReader(LinewiseReader[_JsonFile]):
     """Serves JSON objects, one on each line or in an array. docs/tables.md has the options."""
 
-    title = "JSON Lines"
+    title = "JSON"
     suffixes = (".jsonl", ".ndjson", ".json")
     _options: JsonOptions
 

@@ -216,6 +216,53 @@ def test_yolo_keeps_its_splits():
     assert [one["__key__"] for one in examples_of(OUT, "train")] == [[b"train/0"]]
 
 
+def test_folders_named_by_split_and_part_keep_their_splits():
+    put("s/train/a.png s/trainannot/a.png s/val/b.png s/valannot/b.png s/test/c.png")
+    assert "--group-by-key" in refusal("s")
+    assert samples("s")["val/b"] == {"images": "s/val/b.png", "annot": "s/valannot/b.png"}
+    for side, key in {"train": b"train/a", "val": b"val/b", "test": b"test/c"}.items():
+        assert [one["__key__"] for one in examples_of(OUT, side)] == [[key]]
+
+
+def test_annotation_files_give_the_splits_that_they_are_named_after():
+    def describe(**sides):
+        for side, clips in sides.items():
+            put(f"v/{side}.tsv", "path\tvotes\n" + "".join(f"{clip}.mp3\t2\n" for clip in clips))
+
+    def clips(side):
+        return sorted(one["filename"][0].decode()[6] for one in examples_of(OUT, side))
+
+    put("v/clips/a.mp3 v/clips/b.mp3 v/clips/c.mp3 v/clips/d.mp3")
+    describe(train="abc", dev="d")
+    options = {"annotations": named_annotations(refusal("v"))}
+    records("v", **options)
+    assert (clips("train"), clips("dev")) == (["a", "b", "c"], ["d"])
+    describe(train="ab", dev="cd")
+    convert("v", OUT, update=True, **options)
+    assert (clips("train"), clips("dev")) == (["a", "b"], ["c", "d"])
+    put("v/clips/e.mp3")
+    options["reader_options"] = {"allow_missing": True}
+    assert "clips/e.mp3, so the split is unknown" in refusal("v", **options)
+    assert len(records("v", split="none", **options)) == 5
+
+
+def test_the_remedy_for_an_annotation_table_works_as_typed():
+    put("s/wavs/a.wav s/wavs/b.wav")
+    put("s/metadata.csv", 'a|"Go," he said\nb|No\n')
+    remedy = re.search(r"--reader-option (\w+)=(\S+)\.", refusal("s", annotations="metadata.csv"))
+    found = records("s", annotations="metadata.csv", reader_options={remedy[1]: remedy[2]})
+    assert [one["column1"] for one in found] == [[b'"Go," he said'], [b"No"]]
+
+
+def test_an_image_with_no_objects_has_an_empty_list_of_boxes():
+    put("c/a.jpg c/b.jpg")
+    images = [{"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "b.jpg"}]
+    objects = [{"image_id": 1, "bbox": [1, 2, 3, 4]}]
+    put("coco.json", json.dumps({"images": images, "annotations": objects}))
+    records("c", annotations="coco.json")
+    assert readers.to_arrow(OUT).read_all()["bbox"].to_pylist() == [[[1, 2, 3, 4]], []]
+
+
 def test_part_folders_are_never_classes():
     put("t/images/a.png t/masks/b.png u/images/0.png u/masks/0.png")
     put("v/train/a.png v/train_labels/a_L.png")
