@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from readers import open_reader
-from readers.tables import arrow
+from readers.tables import arrow, orc
 from tests.readers.tables.rows import refusal, rows, table
 
 TABLE = pa.table(
@@ -126,18 +126,21 @@ def test_a_long_value_that_repeats_comes_in_small_batches(tmp_path, is_nested):
 # Spark 4 wrote these on a JVM in Asia/Shanghai. Every time in them is 1,700,000,000 s after 1970.
 SHANGHAI = Path(__file__).parents[2] / "fixtures" / "orc-shanghai"
 INSTANT, WALL_TIME = datetime(2023, 11, 14, 22, 13, 20), datetime(2023, 11, 15, 6, 13, 20)
+reads_orc_times = pytest.mark.skipif(not orc._notices_overflow(), reason="its times are refused")
 
 
 def orc_row(time):
     return {"t": time, "a": [time, None], "s": {"x": time}, "m": [("k", time)]}
 
 
+@reads_orc_times
 @pytest.mark.parametrize("codec", ["none", "zlib", "snappy", "zstd", "lz4"])
 def test_sparks_orc_timestamps_are_instants_whatever_its_zone(codec):
     assert rows(SHANGHAI / f"{codec}.orc") == [orc_row(INSTANT)]
     assert rows(SHANGHAI / f"{codec}.orc", timestamps="local") == [orc_row(WALL_TIME)]
 
 
+@reads_orc_times
 def test_orc_timestamps_with_two_readings_are_refused(tmp_path):
     data = (SHANGHAI / "none.orc").read_bytes().replace(b"apache.spark", b"apache.other")
     (tmp_path / "a.orc").write_bytes(data)
