@@ -64,7 +64,7 @@ def with_rests(floats: Tensors, rests: tf.Tensor) -> Tensors:
     flat = floats.values if is_ragged else tf.reshape(floats, [-1])
     sizes = tf.cast(tf.strings.length(rests), tf.int64)
     each = math.prod(floats.shape[1:]) if not is_ragged else 0
-    counts = floats.row_lengths() if is_ragged else tf.ones_like(sizes) * each
+    counts = tf.cast(floats.row_lengths(), tf.int64) if is_ragged else tf.ones_like(sizes) * each
     fits = tf.equal(sizes, 4 * counts) | tf.equal(sizes, 8 * counts)
     data = tf.strings.reduce_join(tf.where(fits, rests, b"")) + bytes(8)
     words = tf.cast(tf.io.decode_raw(data, tf.int32), tf.int64)
