@@ -102,3 +102,14 @@ def test_folder_keys_that_plain_bytes_cannot_hold_are_not_dropped_unasked(tmp_pa
     assert (
         dataprep.convert([*(tmp_path / "raw").glob("*/*.recordio")], tmp_path / "out").records == 2
     )
+
+
+def test_an_append_that_nothing_can_check_is_refused(tmp_path):
+    source = make_files(tmp_path / "src", "train", "val")
+    more, out = make_files(tmp_path / "more", "new"), tmp_path / "out"
+    dataprep.convert(source, out, hook=name_only)
+    with pytest.raises(DataprepError, match="doesn't record its split's shares"):
+        dataprep.convert(more, out, hook=name_only, append=True, split="train=0.5,val=0.5")
+    dataprep.convert(source, out := tmp_path / "merged", hook=name_only, split="none")
+    with pytest.raises(DataprepError, match="only the new ones are plain bytes"):
+        dataprep.convert(more, out, hook=lambda file, name: file.read(), append=True)

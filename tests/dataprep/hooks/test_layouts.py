@@ -75,7 +75,7 @@ def test_a_finished_dataset_can_be_given_raw_arrays(parquet, tmp_path, caplog):
     assert open_reader(tmp_path / "again").metadata.schema["image"].shape == (32, 32)
     with pytest.raises(DataprepError, match="all of a dataset with --raw-arrays or all of it"):
         dataprep.convert(
-            table.rename(tmp_path / "more.parquet"),
+            parquet({"id": range(3, 6)}).rename(tmp_path / "more.parquet"),
             tmp_path / "default",
             hook=hook,
             raw_arrays=True,
