@@ -34,7 +34,8 @@ def run(bench: Bench) -> list[Row]:
             command = [sys.executable, CONTESTANT, dataset, "s3://bucket/sorted"]
             served = json.loads(timed(command, server.environment).stdout.splitlines()[-1])
         for loader, epochs in served.items():
-            for place, labels in zip(("disk", "S3"), epochs, strict=True):
+            for place, logged in zip(("disk", "S3"), epochs, strict=True):
+                labels = logged[-len(every) :]  # `train` first tries the loss on a sample.
                 if not np.array_equal(np.sort(labels), every):
                     raise RuntimeError(f"{loader} gave other labels from {place} than were stored")
                 counts = count_classes(np.array(labels))

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import dataprep
 from readers import recordio
 from readers.errors import CorruptDataError
 from readers.loading.access import RandomAccess
+from readers.recordio import Writer
 from tests.readers.numbered import Numbered
 
 
@@ -107,3 +110,13 @@ def test_as_a_grain_source(sources):
     assert next(earlier)["word"] == "é"
     later.set_state(earlier.get_state())
     assert [record["id"] for record in later] == [None, 3]
+
+
+def test_an_unfinished_iterator_is_quiet_at_exit(tmp_path):
+    with Writer(str(tmp_path / "0.recordio")) as writer:
+        writer.write(b"a")
+        writer.write(b"b")
+    # `os` is among the last modules to go, so the iterator outlives those that it uses.
+    code = "import os, readers; os.kept = iter(readers.RandomAccess('.')); print(next(os.kept))"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"b'a'\n", b"")

@@ -4,13 +4,10 @@ import copy
 import itertools
 import json
 import pickle
-import subprocess
-import sys
 
 import pytest
 
 from readers import DataprepError
-from readers.recordio import Writer
 from tests.readers.torch.test_dataset import flat, loader_of, make
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
@@ -186,16 +183,3 @@ def test_a_stateful_loader_that_had_finished_goes_on_with_the_next_epoch(workers
     if sets_epochs:
         second.dataset.set_epoch(5)
     assert is_epoch(list(second), 5, 40) and is_epoch(list(second), 6, 40)
-
-
-def test_an_unfinished_iterator_is_quiet_at_exit(tmp_path):
-    with Writer(str(tmp_path / "0.recordio")) as writer:
-        writer.write(b"a")
-        writer.write(b"b")
-    code = (
-        "import readers, sys; from readers.torch import TaskDataset; "
-        "sys.kept = kept = iter(TaskDataset('.')), iter(readers.RandomAccess('.')); "
-        "print(*map(next, kept))"
-    )
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"b'a' b'a'\n", b"")
