@@ -91,7 +91,7 @@ def live_files(
 
     Files that a log leaves out are dropped and counted in `skipped`, or without it are refused.
     """
-    logs = [
+    logs: list[StoredFile] = [
         StoredFile(*file)
         for file in files
         if "/_" in (path := file.path[len(folder) :]) or "/." in path or "/metadata/" in path
@@ -100,7 +100,7 @@ def live_files(
         if match := _IN_LOG.search(file.path, len(folder)):
             root, kind = file.path[: match.start()], _LOG_FOLDERS.get(match[1], "iceberg")
             raise _refusal("The source is" if root == folder else f"{folder} holds", root, kind)
-    paths = [file.path for file in files] if logs else []
+    paths: list[str] = [file.path for file in files] if logs else []
     dead = {*_left_out_by_sinks(logs, paths), *_left_out_by_markers(logs, paths)}
     if not dead:
         return files
@@ -155,7 +155,7 @@ def _left_out_by_sinks(logs: Iterable[StoredFile], paths: Sequence[str]) -> Iter
     for root, batches in sinks.items():
         # A compacted batch repeats all before it.
         first = max((n for n, file in batches.items() if file.path.endswith(".compact")), default=0)
-        live = set()
+        live: set[str] = set()
         for number in range(first, max(batches, default=-1) + 1):
             if number not in batches:
                 raise CorruptDataError(f"{root}/{_SINK_LOG} lacks batch {number}. Restore it.")

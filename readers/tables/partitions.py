@@ -173,7 +173,8 @@ def _comparable(value: Any, text: str) -> tuple[Any, Any]:
     """Return a partition's value and a condition's text in one type, or raise `ValueError`."""
     if isinstance(value, datetime.datetime):
         time = datetime.datetime.fromisoformat(text)
-        return tuple(one.replace(tzinfo=one.tzinfo or datetime.UTC) for one in (value, time))
+        value, time = (one.replace(tzinfo=one.tzinfo or datetime.UTC) for one in (value, time))
+        return value, time
     if isinstance(value, bool):
         return value, bool(["false", "true"].index(text.lower()))
     pair = str(value), text
