@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataprep.api import convert
+from dataprep.summary import ConvertResult
 from readers.datasets.dataset import DatasetReader
 from readers.io import storage
 from readers.io.drafts import Draft
@@ -16,11 +17,14 @@ from readers.registry import Source
 
 
 class HookedReader(DatasetReader):
-    """The hook's records, in the source's order. Other processes can open its `folder` too."""
+    """The hook's records, in the source's order. Other processes can open its `folder` too.
 
-    def __init__(self, folder: str) -> None:
+    `conversion` counts the inputs, and those for which the hook gave no record.
+    """
+
+    def __init__(self, folder: str, conversion: ConvertResult) -> None:
         super().__init__(folder)
-        self.folder = folder
+        self.folder, self.conversion = folder, conversion
 
 
 @contextlib.contextmanager
@@ -39,8 +43,8 @@ def hooked_reader(
     parent = storage.normalize(scratch or tempfile.gettempdir())
     with Draft(parent, "dataprep-hooked") as draft:
         try:
-            convert(source, folder := draft.new_path(), hook=hook, sync=False, **options)
-            yield HookedReader(folder)
+            result = convert(source, folder := draft.new_path(), hook=hook, sync=False, **options)
+            yield HookedReader(folder, result)
         except BaseException as error:
             error.__notes__ = [n for n in getattr(error, "__notes__", ()) if "resumes" not in n]
             raise

@@ -8,6 +8,8 @@ import logging
 import os
 from typing import Any, TypeVar
 
+from dataprep.display import show_if_watched
+from dataprep.hooked import HookedReader
 from dataprep.progress import OnProgress
 from dataprep.runtime.engines import ENGINES
 from dataprep.runtime.userfile import Bundle
@@ -15,12 +17,19 @@ from readers.base import Reader
 from readers.errors import DataprepError, UsageError
 from readers.io import storage
 from readers.registry import Source
+from readers.tables.base import check_columns
 from trainer.data.opening import job_opener, reaching, scored_source
-from trainer.data.sources import Selection, open_data, open_for_scoring, open_for_training
+from trainer.data.sources import (
+    Selection,
+    column_names,
+    open_data,
+    open_for_scoring,
+    open_for_training,
+)
 from trainer.distribute import ps
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch import EntryPoint, follow_cluster, launch
-from trainer.model.fitting import starting_card
+from trainer.model.starting import find_start, resumed_card, starting_card
 from trainer.options import (
     EvaluateOptions,
     InferenceOptions,
@@ -38,6 +47,7 @@ from trainer.store.versions import resumed_data
 from trainer.training.job import ModelJob, token_in
 
 Scoring = TypeVar("Scoring", bound=InferenceOptions)
+Options = TypeVar("Options", bound=ModelOptions)
 log = logging.getLogger("dataprep")
 
 
@@ -60,10 +70,11 @@ def train(
         output: The folder or URL for the checkpoints, the history and the exported model.
         eval_data: Data to evaluate on after each epoch. For a split dataset, the default is its
             validation split.
-        progress: A function that is called with the progress of each stage.
+        progress: A function that is called with the progress of each stage. Without one, a terminal
+            or a notebook shows the progress and each epoch's metrics.
         **options: Any option of `dataprep train`, with underscores, such as `epochs`, `batch_size`,
-            `label`, `model_params`, `workers` and `engine`. `reader_options` and `storage_options`
-            take dicts of settings for the reader and for the stores.
+            `label`, `continue_from` and `workers`. `reader_options` and `storage_options` take
+            dicts of settings for the reader and for the stores.
 
     Returns:
         The counts of examples and steps, the metrics of each epoch, and the paths of the exports.
@@ -92,15 +103,22 @@ def train(
     if checked.strategy == "ps" and ps.serve_if_asked(checked):
         return TrainResult()
     with contextlib.ExitStack() as stack:
-        places = (checked.output, checked.init_from, checked.tensorboard_log_dir)
-        stack.enter_context(reaching(checked, data, *places))
+        places = (checked.init_from, checked.continue_from, checked.tensorboard_log_dir)
+        stack.enter_context(reaching(checked, data, checked.output, *places))
+        progress = stack.enter_context(show_if_watched(progress))
+        resumed = resumed_card(checked)
+        start = None if resumed else find_start(checked)
+        if start and start.checkpoint:
+            checked = _as_in(start.card, checked)
+        elif resumed and resumed.continued_from:
+            checked = _as_in(resumed, checked)
         code = _code(checked)
         reader, eval_reader = _training_data(checked, code, data, eval_data)
         reader, eval_reader = resumed_data(str(checked.output), reader, eval_reader)
-        card = starting_card(checked, code, reader, progress)
+        card = starting_card(checked, code, reader, resumed, start, progress)
         is_remote = ENGINES[checked.engine].is_remote
         token = stack.enter_context(token_in(str(checked.output))) if is_remote else None
-        job = ModelJob(checked, reader, eval_reader, card, _shipped(checked, code), token)
+        job = ModelJob(checked, reader, eval_reader, card, _shipped(checked, code), token, start)
         if checked.strategy == "ps":
             return ps.train(job, progress)
         return _run("trainer.distribute.allreduce:train", job, checked, progress)
@@ -165,13 +183,18 @@ def evaluate(
     """
     checked = EvaluateOptions(model=model, checkpoint=checkpoint, **options)
     with reaching(checked, data, checked.checkpoint):
+        weight = checked.weight
         checked, card = _as_trained(checked)
         code = _code(checked)
         with scored_source(data, checked, card, progress) as source:
             reader = open_for_scoring(source, job_opener(checked, code))
             check_classes(card.class_names, reader)
+            if weight:  # The training's column of weights may be absent, but not one that is named.
+                check_columns([weight], column_names(reader))
             job = _scoring_job(checked, reader, card, code)
-            return _run("trainer.training.evaluation:run_evaluation", job, checked, progress)
+            result = _run("trainer.training.evaluation:run_evaluation", job, checked, progress)
+    dropped = source.conversion.dropped if isinstance(source, HookedReader) else 0
+    return dataclasses.replace(result, dropped=dropped)
 
 
 @preserving_random_state()
@@ -227,7 +250,9 @@ def predict(
         )
     with contextlib.ExitStack() as stack:
         stack.enter_context(reaching(checked, data, checked.checkpoint, output))
+        named = str(checked.checkpoint)
         checked, card = _as_trained(checked)
+        card.check_accepted(named)
         if checked.class_names is True:
             checked = dataclasses.replace(checked, class_names=_trained_classes(card))
         code = _code(checked)
@@ -265,9 +290,14 @@ def _scoring_job(options: Scoring, data: Reader, card: Card, code: Bundle) -> Mo
 
 
 def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
-    """Fill in the options that weren't given from the trained model's card, and return both."""
+    """Find the trained model, and return the options as its card completes them, and the card."""
     weights = find_weights(str(options.checkpoint))
     card = Card.beside(weights)
+    return _as_in(card, dataclasses.replace(options, checkpoint=weights)), card
+
+
+def _as_in(card: Card, options: Options) -> Options:
+    """Fill in the options that weren't given from the `card` of an earlier training."""
     if missing := [name for name in card.withheld_params if name not in options.params]:
         raise UsageError(
             f"The model was trained with --model-params {', '.join(missing)}. Such values may be "
@@ -275,13 +305,14 @@ def _as_trained(options: Scoring) -> tuple[Scoring, Card]:
         )
     completed = dataclasses.replace(
         options,
-        checkpoint=weights,
         custom_model=options.custom_model or card.custom_model,
         model_params=(card.model_params or {}) | options.params,
         label=options.label or (None if options.dataset_fn else card.label),
         fill_nulls=options.fill_nulls or card.fill_nulls,
     )
-    return completed, card
+    if completed.label and getattr(options, "weight", "") is None:
+        return dataclasses.replace(completed, weight=card.weight)  # type: ignore[call-arg]
+    return completed
 
 
 def _code(options: ModelOptions) -> Bundle:

@@ -25,6 +25,8 @@ def upgrade_card(stored: dict[str, Any]) -> None:
     if stored.pop("version") < 3:
         stored.setdefault("stats", False)
         stored["model_params"] = stored["model_params"] or "None"
+        digests = stored.get("preprocessing", ())
+        stored["preprocessing"] = [{"layer": None, "size": None, "digest": d} for d in digests]
         for dataset in stored.get("origin", ()):
             upgrade_origins(dataset["conversions"])
 
@@ -82,6 +84,7 @@ def upgrade_identity(
     """Return a checkpoint's identity as this release would have written it for `optimizer`.
 
     The first release had no class weights, and no loss scaling for a model file's optimizer.
+    Neither release listed layers, the first learning rate or a digest of `dataset_fn`.
     Archives and folders had another fingerprint, also inside a model file's own reader.
     """
     counts, released = list(data.create_shards().values()), released_fingerprint(data)
@@ -91,7 +94,7 @@ def upgrade_identity(
         stored = stored | {"data": digest([data.fingerprint(), counts])}
     if stored["optimizer"] == type(getattr(optimizer, "inner_optimizer", None)).__name__:
         stored = stored | {"optimizer": type(optimizer).__name__}
-    return {"class_weights": None} | stored
+    return dict.fromkeys(("class_weights", "weight", "rate", "dataset_fn")) | stored
 
 
 def upgrade_optimizer_state(

@@ -196,6 +196,7 @@ class ModelOptions(WorkerOptions, _Batched):
 class _Scored(_Checked):
     loss: str | None = _rename("loss")
     eval_metrics_fn: str | None = _rename("eval_metrics_fn")
+    weight: str | None = option(None, "With --label, the column of sample weights.", "COLUMN")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +210,9 @@ class TrainOptions(ServerOptions, ScheduleOptions, EpochOptions, _Scored, ModelO
     keep_checkpoint_max: int = integer("Checkpoints to keep; 0 keeps all.", default=3, least=0)
     init_from: Location | None = option(
         None, "Start from these weights.", "PATH", aliases=("--checkpoint-dir-for-init",)
+    )
+    continue_from: Location | None = option(
+        None, "Go on from this run's weights, optimizer and step, on new data.", "RUN"
     )
     class_weights: Mapping[int | str, float] | str | None = option(
         None, "Weigh each example's loss by its class.", "balanced|'CLASS=WEIGHT,...'"
@@ -229,9 +233,13 @@ class TrainOptions(ServerOptions, ScheduleOptions, EpochOptions, _Scored, ModelO
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("output", "init_from", "tensorboard_log_dir"):
+        for name in ("output", "init_from", "continue_from", "tensorboard_log_dir"):
             if (place := getattr(self, name)) is not None:
                 self._set(name, storage.normalize(place))
+        if self.init_from and self.continue_from:
+            raise UsageError("Give --init-from or --continue-from, not both.")
+        if self.continue_from == self.output:
+            raise UsageError("--continue-from starts a new run. Give it an --output of its own.")
         if self.class_weights is not None:
             parse_class_weights(self.class_weights)
         parse_requirements(self.require)

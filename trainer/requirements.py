@@ -15,6 +15,12 @@ _FORM = re.compile(
 )
 
 
+class RequirementError(DataprepError):
+    """A trained model fell short of `--require`."""
+
+    kind = "gate"
+
+
 class Requirement(NamedTuple):
     metric: str
     comparison: str
@@ -49,8 +55,8 @@ def check_names(requirements: Iterable[Requirement], names: Collection[str]) -> 
             )
 
 
-def check_met(requirements: Collection[Requirement], metrics: Mapping[str, Any]) -> None:
-    """Raise an error that lists each requirement that `metrics` fall short of."""
+def find_shortfall(requirements: Collection[Requirement], metrics: Mapping[str, Any]) -> str | None:
+    """Describe each requirement that `metrics` fall short of, or return None if all are met."""
     check_names(requirements, metrics)
     shortfalls = []
     for one in requirements:
@@ -59,8 +65,4 @@ def check_met(requirements: Collection[Requirement], metrics: Mapping[str, Any])
             raise DataprepError(f"--require {one} needs a single number; the metric is {value}.")
         if not _COMPARISONS[one.comparison](value, one.bound):
             shortfalls.append(f"{one.metric} is {value:.7g}, and --require asks for {one}")
-    if shortfalls:
-        raise DataprepError(
-            f"The trained model falls short: {'; '.join(shortfalls)}. It was not exported. "
-            "Its checkpoints are kept, so the same command with more --epochs goes on."
-        )
+    return "; ".join(shortfalls) or None

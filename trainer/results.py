@@ -17,7 +17,7 @@ class TrainResult:
         records: The examples trained on, over all epochs and any earlier runs that were resumed.
         metrics: The last epoch's metrics, with `val_` before those of the evaluation data.
         epochs: The number of finished epochs.
-        steps: The number of updates made.
+        steps: The number of updates made, with those of the runs that this one continues.
         history: The `epoch`, `step`, `records` and `metrics` of each epoch.
         resumed_from_step: The step of the checkpoint that the run began from, if there was one.
         stopped_early: Whether a callback ended the training.
@@ -43,10 +43,12 @@ class EvaluateResult:
     Attributes:
         records: The number of examples that were evaluated.
         metrics: The loss and each metric, by name.
+        dropped: With `hook`, the inputs for which it gave no record, and which the metrics lack.
     """
 
     records: int
     metrics: Metrics
+    dropped: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

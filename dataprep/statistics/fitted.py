@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.options import check_integer
 from readers.wording import first_few
 
-VERSION = 1
+VERSION = 2
 
 
 class NoSuchFeature(DataprepError, KeyError):
@@ -53,6 +53,10 @@ class FittedFeature:
     _frequencies: dict[str, Any] | None = None
     # `count`, `min`, `max`, `mean` and `variance`, and ascending `points` with their `weights`.
     _numbers: dict[str, Any] | None = None
+    # The vocabularies of earlier runs, by the arguments of `most_common`. Those that the model asks
+    # for are copied here from `_earlier`, which isn't saved.
+    _kept: dict[str, list[Any]] = field(default_factory=dict)
+    _earlier: FittedFeature | None = None
 
     def __repr__(self) -> str:
         return f"<statistics of {self.name!r}>"
@@ -64,6 +68,9 @@ class FittedFeature:
 
     def most_common(self, limit: int | None = None, min_count: int = 1) -> list[str | bytes | int]:
         r"""Return the most common texts or integers, as a vocabulary for a lookup layer.
+
+        In a run that starts from an earlier one, the vocabulary begins with the earlier run's. The
+        arguments then choose among the values of the new data, and those that are new follow.
 
         Args:
             limit: The greatest number of values to return. By default there is no limit.
@@ -100,7 +107,12 @@ class FittedFeature:
             _warn_incomplete_vocabulary(
                 self.name, f"has values over {MAX_COUNTED_BYTES} bytes, which are left out"
             )
-        return [_bytes_from_json(value) for value in known["values"][:kept]]
+        arguments = f"{limit},{min_count}"
+        if self._earlier is not None and arguments not in self._kept:
+            earlier = self._earlier.most_common(limit, min_count)
+            self._kept[arguments] = list(map(_bytes_to_json, earlier))
+        values = dict.fromkeys([*self._kept.get(arguments, ()), *known["values"][:kept]])
+        return list(map(_bytes_from_json, values))
 
     @property
     def count(self) -> int:
@@ -169,6 +181,7 @@ class FittedStats(Mapping[str, FittedFeature]):
     Args:
         records: The number of records that were scanned, which is kept as an attribute.
         features: The statistics of each feature, by name.
+        earlier: The statistics that the model had before `after` added new values, if it did.
 
     Example:
         >>> import pathlib, readers
@@ -178,8 +191,10 @@ class FittedStats(Mapping[str, FittedFeature]):
         (3, ['kind', 'kg'], ['cat', 'dog'])
     """
 
-    def __init__(self, records: int, features: dict[str, FittedFeature]) -> None:
-        self.records, self._features = records, features
+    def __init__(
+        self, records: int, features: dict[str, FittedFeature], earlier: FittedStats | None = None
+    ) -> None:
+        self.records, self._features, self.earlier = records, features, earlier
 
     def __getitem__(self, name: str) -> FittedFeature:
         if name not in self._features:
@@ -193,10 +208,32 @@ class FittedStats(Mapping[str, FittedFeature]):
     def __len__(self) -> int:
         return len(self._features)
 
+    def after(self, earlier: FittedStats) -> FittedStats:
+        """Return the statistics for a model that was trained with `earlier`, and now on this data.
+
+        Vocabularies take in the new values at their ends. All other figures stay as they were.
+        """
+        features = {**self, **earlier}
+        for name in self.keys() & earlier.keys():
+            then, now = earlier[name], self[name]
+            features[name] = replace(then, _numbers=then._numbers or now._numbers)
+            if now._frequencies is not None:
+                inherited = then if then._frequencies is not None else None
+                features[name] = FittedFeature(
+                    name, now._frequencies, features[name]._numbers, {}, inherited
+                )
+        return FittedStats(
+            self.records, features, FittedStats(earlier.records, {**self, **earlier})
+        )
+
     def to_json(self) -> dict[str, Any]:
         """Return the content of `stats.json`."""
         features = {
-            name: {"frequencies": feature._frequencies, "numbers": feature._numbers}
+            name: {
+                "frequencies": feature._frequencies,
+                "numbers": feature._numbers,
+                "kept": feature._kept,
+            }
             for name, feature in self.items()
         }
         return {"version": VERSION, "records": self.records, "features": features}
@@ -207,7 +244,9 @@ class FittedStats(Mapping[str, FittedFeature]):
         try:
             check_version(where, stored["version"], VERSION)
             features = {
-                name: FittedFeature(name, feature["frequencies"], feature["numbers"])
+                name: FittedFeature(
+                    name, feature["frequencies"], feature["numbers"], feature.get("kept", {})
+                )
                 for name, feature in stored["features"].items()
             }
             return cls(stored["records"], features)

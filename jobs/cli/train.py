@@ -73,9 +73,8 @@ def train(**options: Any) -> Result:
     if result.model is None:
         return Result(dataclasses.asdict(result), "The chief has finished.")
     lines = [
-        f"Trained on {counted(result.records, 'example')} in {counted(result.steps, 'step')}, "
-        f"to the end of epoch {result.epochs}"
-        + (" (stopped early)." if result.stopped_early else "."),
+        f"Trained on {counted(result.records, 'example')} to the end of epoch {result.epochs}, "
+        f"at step {result.steps:,}" + (" (stopped early)." if result.stopped_early else "."),
         *_metric_lines(result.metrics),
         f"Model: {result.model}",
         *([f"SavedModel: {result.saved_model}"] if result.saved_model else []),
@@ -93,6 +92,8 @@ def evaluate(**options: Any) -> Result:
     """Score a trained model on every record of the data."""
     result = _call("evaluate", options)
     lines = [f"Evaluated {counted(result.records, 'example')}.", *_metric_lines(result.metrics)]
+    if result.dropped:
+        lines.append(f"The hook left out {counted(result.dropped, 'input')}.")
     return Result(dataclasses.asdict(result), "\n".join(lines))
 
 

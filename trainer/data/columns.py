@@ -6,6 +6,7 @@ the very same tensors. `stored` decodes what they hold as bytes.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import math
@@ -19,63 +20,34 @@ import pyarrow as pa
 import tensorflow as tf
 
 from dataprep.encoding.columns import encode_batch
-from readers.base import Metadata, Reader, Task
+from readers.base import Metadata, Reader
 from readers.errors import DataprepError
 from readers.examples import decode_batch
+from readers.examples.batches import read_features
 from readers.schema import REST, Feature, Schema
 from readers.tables.base import check_columns
 from readers.tensorflow import Batch, from_batches
 from trainer.data import stored
 from trainer.data.batches import Tensors
-from trainer.data.matching import inputs_of, match, names_of
-from trainer.data.pipeline import Chunks, Pipeline
+from trainer.data.model_inputs import FILE_NAMES, MISSING, TOO_LONG, InputColumns
+from trainer.data.pipeline import Chunks, Pipeline, read_tasks
 from trainer.data.sources import columns_of, schema_of_reader
+from trainer.data.views import ReaderView, declared_schema, in_trained_types
 from trainer.mode import Mode
 
-MISSING = "_missing"
 _DTYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
 _ZEROS = {"int64": 0, "float": 0.0, "bytes": b""}
 # What a null is parsed as, before its mask is taken. A stored NaN counts as missing too.
 _MARKS = {"int64": -0x7FFF_5EED_D1CE_0B0E, "float": math.nan, "bytes": b"\xff\x00null\x00\xfe"}
-_FILE_NAMES = ("filename", "__key__")
-
-
-def feature_columns(reader: Reader, label: str) -> Schema:
-    """Return the features of the reader's data that a model may take: all but the label."""
-    schema = schema_of_reader(reader)
-    return {name: feature for name, feature in schema.items() if name != label and feature.kind}
-
-
-class _ExampleReader(Reader):
-    """Serves another reader's records as Examples with at least the features of `schema`."""
-
-    def __init__(self, source: Reader, schema: Schema) -> None:
-        self._source, self._schema, self._columns = source, schema, columns_of(schema)
-
-    @property
-    def metadata(self) -> Metadata:
-        return Metadata(schema=self._schema)
-
-    def create_shards(self) -> dict[str, tuple[int, int]]:
-        return self._source.create_shards()
-
-    def encode(self, batch: Batch) -> pa.Array:
-        if isinstance(batch, pa.RecordBatch):
-            return encode_batch(batch.select(self._columns)).records
-        return batch
-
-    def read_batches(self, task: Task) -> Iterator[pa.Array]:
-        return map(self.encode, self._source.read_batches(task))
-
-    def read_records(self, task: Task) -> Iterator[bytes]:
-        for batch in self.read_batches(task):
-            yield from batch.to_pylist()
+_CHUNKS_SEARCHED = 16
 
 
 class LabelPipeline(Pipeline):
-    """Parses Examples into the model's inputs and the label. `columns` are the training data's."""
+    """Parses Examples into the model's inputs, the label and the sample weight.
 
-    reader: _ExampleReader
+    `trained` has all the features of the training data, and `columns` those that may be inputs.
+    Evaluation data that lacks the column `weight` counts each record once.
+    """
 
     def __init__(
         self,
@@ -84,37 +56,75 @@ class LabelPipeline(Pipeline):
         model: keras.Model,
         columns: Schema,
         *,
+        trained: Schema | None,
         label: str,
+        weight: str | None,
         fill_nulls: bool,
     ) -> None:
-        self._label = None if mode == Mode.PREDICTION else label
-        self._fill_nulls = fill_nulls
         found = schema_of_reader(source)
-        check_columns([self._label] if self._label else [], list(found))
-        self._inputs = _InputColumns(model, columns, label)
-        names = [*self._inputs.columns, *([self._label] if self._label else [])]
-        check_columns(names, list(found))
-        self._schema = {name: _agreed(name, found[name], columns.get(name)) for name in names}
+        self._label = None if mode == Mode.PREDICTION else label
+        is_weighted = mode == Mode.TRAINING or (mode == Mode.EVALUATION and weight in found)
+        self._weight, self._fill_nulls = weight if is_weighted else None, fill_nulls
+        targets = [name for name in (self._label, self._weight) if name]
+        check_columns(targets, list(found))
+        self._inputs = InputColumns(model, columns, label)
+        check_columns(names := [*self._inputs.columns, *targets], list(found))
+        # An image that can't be decoded is reported by its file's name.
+        self._file_names = {n: found[n] for n in FILE_NAMES if n in found and self._inputs.images}
+        trained = {n: f for n, f in (trained or columns).items() if n != self._weight}
+        converted = in_trained_types(source, trained, names=[*names, *self._file_names])
+        found |= declared_schema(converted) or {}
+        self._schema = {name: _agreed(name, found[name], trained.get(name)) for name in names}
         # Keras rounds to float32 whatever goes to any other model or input, so rests aren't parsed.
-        outputs = keras.tree.flatten(getattr(model, "outputs", None) or [])
-        is_wide = "float64" in (model.compute_dtype, *(output.dtype for output in outputs))
         self._exact = [
             name
             for name, feature in self._schema.items()
-            if feature.has_rest and (is_wide or name in self._inputs.wide)
+            if feature.has_rest
+            if name in self._inputs.wide
+            or self._inputs.dtype(trained.get(name, feature)) == tf.float64
         ]
         self._reported_nulls = False
-        # An image that can't be decoded is reported by its file's name.
-        self._file_names = {n: found[n] for n in _FILE_NAMES if n in found and self._inputs.images}
-        super().__init__(source, _ExampleReader(source, self._file_names | self._schema), mode)
+        schema = self._file_names | self._schema
+        encode = functools.partial(_encoded, columns_of(schema))
+        super().__init__(ReaderView(converted, Metadata(schema=schema), encode), mode)
 
-    def parsable(self, batch: Batch) -> pa.Array:
-        return self.reader.encode(batch)
+    def uneven_lists(self) -> Iterator[tuple[str, tf.Tensor]]:
+        """Yield each padded column with two records: one with a short list, one with a long one."""
+        left = list(self._inputs.padded)
+        chunks = map(self.labelled, read_tasks(self.reader, self.reader.tasks()))
+        for records in itertools.islice(filter(len, chunks), _CHUNKS_SEARCHED if left else 0):
+            for name in list(left):
+                lengths = read_features(records, {name: self._schema[name]})[name].counts
+                short = np.where(lengths > 0, lengths, lengths.max()).argmin()
+                if lengths[short] < lengths.max():
+                    left.remove(name)
+                    yield name, tf.constant(records.take([short, lengths.argmax()]).to_pylist())
+            if not left:
+                return
+
+    def _prepared(self, batches: Iterator[Batch]) -> Iterator[pa.Array]:
+        for records in map(self.labelled, batches):
+            if self._weight:
+                self._check_weights(self._weight, records)
+            yield records
+
+    def _check_weights(self, name: str, records: pa.Array) -> None:
+        column = decode_batch(records, {name: self._schema[name]}).column(0)
+        weights = column.to_numpy(zero_copy_only=False)
+        if weights.dtype.kind not in "biuf":
+            wrong = [None] if column.null_count else column[:1].to_pylist()
+        else:
+            wrong = column.filter(~(np.isfinite(weights) & (weights >= 0))).to_pylist()
+        if wrong:
+            raise DataprepError(
+                f"The column {name!r} of the {self.mode} data has the weight {wrong[0]!r:.40}. "
+                "A weight is one finite number, 0 or more."
+            )
 
     def _dataset(self, chunks: Chunks, size: int, skip: int) -> tf.data.Dataset:
         def wanted() -> Iterator[pa.Array]:
             left = skip
-            for chunk in map(self.labelled, chunks()):
+            for chunk in chunks():
                 yield chunk.slice(min(left, len(chunk)))
                 left -= min(left, len(chunk))
 
@@ -137,7 +147,7 @@ class LabelPipeline(Pipeline):
         return records.filter(labels.is_valid())
 
     def parse(self, records: tf.Tensor) -> Tensors:
-        """Parse serialized Examples into features, with the labels unless predicting."""
+        """Parse serialized Examples into features, with labels and weights unless predicting."""
         specs = {name: self._spec(name, feature) for name, feature in self._schema.items()}
         specs |= {name + REST: tf.io.FixedLenFeature((), tf.string, b"") for name in self._exact}
         values = tf.io.parse_example(records, specs)
@@ -150,7 +160,10 @@ class LabelPipeline(Pipeline):
         features = self._inputs.arrange(values)
         if self._label is None:
             return features
-        return features, _as_trained(values[self._label], self._schema[self._label])
+        labels = self._inputs.as_trained(values[self._label], self._schema[self._label])
+        if self._weight is None:
+            return features, labels
+        return features, labels, tf.cast(values[self._weight], keras.config.floatx())
 
     def _spec(self, name: str, feature: Feature) -> tf.io.FixedLenFeature | tf.io.RaggedFeature:
         if feature.raw and not feature.fixed:
@@ -170,6 +183,11 @@ class LabelPipeline(Pipeline):
                 f"input named {null[1] + MISSING!r}, which tells it where they are, or pass "
                 "--fill-nulls to read them as 0 or ''."
             )
+        if long := re.search(f"<(.*)> {TOO_LONG}", problem):
+            return (
+                f"The {self.mode} data {TOO_LONG} {long[1]!r}. Cut the lists in a hook, or give "
+                "keras.Input a greater length."
+            )
         if self._inputs.images and (fault := self._first_bad_image(chunks)):
             return fault
         if self._inputs.images and "Incompatible shapes" in problem:
@@ -183,7 +201,7 @@ class LabelPipeline(Pipeline):
         """Decode the images one by one to name the bad one, which TensorFlow's error doesn't."""
         images = self._inputs.images
         schema = self._file_names | {name: self._schema[name] for name in images}
-        for records in map(self.labelled, chunks()):
+        for records in chunks():
             for row in decode_batch(records, schema).to_pylist():
                 for name, target in images.items():
                     try:
@@ -196,6 +214,11 @@ class LabelPipeline(Pipeline):
                             "a hook that leaves it out."
                         )
         return None
+
+
+def _encoded(columns: list[str], batch: Batch) -> pa.Array:
+    is_table = isinstance(batch, pa.RecordBatch)
+    return encode_batch(batch.select(columns)).records if is_table else batch
 
 
 def _as_stored(feature: Feature) -> Feature:
@@ -230,106 +253,3 @@ def _unmark(values: tf.Tensor, feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
     if feature.block:
         absent = tf.reduce_any(absent, list(range(1, len(feature.block) + 1)))
     return filled, tf.cast(absent, tf.float32)
-
-
-class _InputColumns:
-    """Decides which columns a model takes, and in what form.
-
-    Inputs named after columns get those columns. A single input of another name gets all the
-    columns side by side, as does a Sequential model, or the column of image files if it takes
-    images. A subclassed model gets a dict of all the columns.
-
-    Attributes:
-        columns: The columns to parse.
-        masked: The columns for which the model has an input that marks the nulls.
-        images: For each column of image files, the input that takes their pixels.
-        wide: The columns that go to an input of float64 or of integers.
-    """
-
-    def __init__(self, model: keras.Model, schema: Schema, label: str) -> None:
-        self._schema = schema
-        self._targets = inputs_of(model)
-        known = {label, *schema, *(name + MISSING for name in schema)}
-        self._names = list(schema)
-        self.images: dict[str, keras.KerasTensor] = {}
-        self.wide: set[str] = set()
-        if self._targets is not None:
-            names = keras.tree.flatten(names_of(self._targets, known))
-            if label in names:
-                raise DataprepError(
-                    f"The label {label!r} is also an input of the model. Remove it."
-                )
-            targets = keras.tree.flatten(self._targets)
-            if len(names) == 1 and names[0] not in schema:
-                names = self._for_one_input(targets[0])
-            self._names = names
-            pairs = zip(names, itertools.cycle(targets))
-            self.wide = {name for name, one in pairs if one.dtype.endswith(("64", "int32"))}
-            self.images = {
-                name: target
-                for name, target in zip(names, targets, strict=False)
-                if name in schema and stored.may_be_image(schema[name])
-                if stored.takes_images(target)
-            }
-        masks = [name for name in self._names if name not in schema and name.endswith(MISSING)]
-        self.masked = [name.removesuffix(MISSING) for name in masks]
-        wanted = {*self._names, *self.masked} - set(masks)
-        check_columns(sorted(wanted), list(schema))
-        self.columns = [name for name in schema if name in wanted]
-        for name in self.masked:
-            if not schema[name].fixed:
-                raise DataprepError(
-                    f"{name!r} is a list, which is empty where it is null. "
-                    f"Remove the input {name + MISSING!r}."
-                )
-
-    def _for_one_input(self, target: keras.KerasTensor) -> list[str]:
-        features = self._schema.items()
-        files = [n for n, f in features if stored.may_be_image(f) and n not in _FILE_NAMES]
-        if len(files) == 1 and stored.takes_images(target):
-            return files
-        others = [n for n, f in features if not f.fixed or stored.kind_of(f) == "bytes"]
-        if others and len(self._schema) > 1:
-            raise DataprepError(
-                "The model's one input is named after no column, so it gets them all as a vector, "
-                f"and these are not numbers of a fixed size: {', '.join(others)}. Name the inputs "
-                "after columns, choose columns with --columns, or define dataset_fn."
-                + " For images, begin the model with keras.Input((HEIGHT, WIDTH, 3))."
-                * bool(files)
-            )
-        return list(self._schema)
-
-    def arrange(self, values: dict[str, Tensors]) -> Tensors:
-        columns = {name: values[name] for name in self._names}
-        columns |= {n: stored.decode_images(columns[n], one) for n, one in self.images.items()}
-        if self._targets is None:
-            return {name: _as_trained(one, self._schema[name]) for name, one in columns.items()}
-        return match(columns, self._targets, _fitted)
-
-
-def _as_trained(values: Tensors, trained: Feature) -> Tensors:
-    if values.dtype in (tf.string, tf.float64):
-        return values
-    return tf.cast(values, stored.model_dtype(trained))
-
-
-def _fitted(values: Tensors, target: keras.KerasTensor) -> Tensors:
-    """Convert a column to the type and shape of the `keras.Input` that takes it."""
-    if (values.dtype == tf.string) != (target.dtype == "string"):
-        raise DataprepError(
-            f"The input {target.name!r} is {target.dtype}, and its column is {values.dtype.name}. "
-            "Give keras.Input the column's dtype."
-        )
-    values = tf.cast(values, target.dtype)
-    shape = target.shape[1:]
-    if isinstance(values, tf.RaggedTensor):
-        if getattr(target, "ragged", False):
-            return values
-        padded = values.to_tensor()
-        if shape[1:] and shape[0] is None and None not in shape[1:]:
-            rows = tf.shape(padded)[1] // math.prod(shape[1:])
-            return tf.reshape(padded, [tf.shape(padded)[0], rows, *shape[1:]])
-        return padded
-    if None not in (*shape, *values.shape[1:]) and math.prod(shape) == math.prod(values.shape[1:]):
-        return tf.reshape(values, [-1, *shape])
-    return values

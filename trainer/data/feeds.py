@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -31,7 +32,12 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Feed(ABC):
-    """Batches that `spec` describes, one step ahead. `sample` is any batch of that kind."""
+    """Batches that `spec` describes, one step ahead. `sample` is any batch of that kind.
+
+    `waited` adds up the seconds for which the next batch was not ready.
+    """
+
+    waited = 0.0
 
     def __init__(self, spec: Any, sample: Any) -> None:
         self.spec, self.sample = spec, sample
@@ -41,7 +47,7 @@ class Feed(ABC):
     def begin(self, epoch: int, position: Any) -> None:
         """Start an epoch, or go on from a value of `position()`."""
         self._batches = iter(self._epoch(epoch, position))
-        self._next = next(self._batches, None)
+        self._next = self._fetch()
 
     def peek(self) -> Any:
         """Return the batch that `take` will give, or None at the end of this worker's data."""
@@ -49,12 +55,18 @@ class Feed(ABC):
 
     def take(self) -> Any:
         """Return the next batch, and count it as trained on."""
-        batch, self._next = self._next, next(self._batches, None)
+        batch, self._next = self._next, self._fetch()
         return batch
 
     def position(self) -> Any:
         """Return, as JSON, how far all the workers have come. None if the feed can't resume."""
         return None
+
+    def _fetch(self) -> Any:
+        start = time.perf_counter()
+        batch = next(self._batches, None)
+        self.waited += time.perf_counter() - start
+        return batch
 
     @abstractmethod
     def _epoch(self, epoch: int, position: Any) -> Iterable[Any]: ...

@@ -14,17 +14,19 @@ from dataprep.progress import OnProgress
 from dataprep.runtime.engines import ENGINES
 from dataprep.runtime.userfile import Bundle
 from readers.datasets.origin import data_origin
-from readers.errors import UsageError
+from readers.errors import DataprepError, UsageError
 from readers.io import storage
 from readers.io.access import Access
 from readers.options import parse_params
 from readers.redaction import are_same, describe_values
 from readers.registry import Source, open_reader
+from readers.wording import counted
 from trainer.compat import custom
 from trainer.data.sources import Opener
-from trainer.options import InferenceOptions, Location, ModelOptions
+from trainer.options import InferenceOptions, Location, ModelOptions, PredictOptions
 from trainer.store.card import Card
 
+_SHAPING_OPTIONS = ("exact", "float32", "raw_arrays")
 log = logging.getLogger("dataprep")
 
 
@@ -53,7 +55,10 @@ def _reader_options(options: ModelOptions) -> dict[str, Any]:
 def scored_source(
     data: Source, options: InferenceOptions, trained: Card, progress: OnProgress | None
 ) -> Iterator[Source]:
-    """Yield the data to evaluate or predict: `data`, or the records that `--hook` makes of it."""
+    """Yield the data to evaluate or predict: `data`, or the records that `--hook` makes of it.
+
+    The hook's records are stored as the training data's were.
+    """
     if options.hook is None:
         yield data
         return
@@ -67,7 +72,15 @@ def scored_source(
         workers=options.workers,
         reader_options={} if hasattr(data, "read_records") else _reader_options(options),
         progress=progress,
+        **_shaping_options(trained),
     ) as reader:
+        if (dropped := reader.conversion.dropped) and isinstance(options, PredictOptions):
+            inputs = counted(reader.conversion.inputs, "input")
+            raise DataprepError(
+                f"The hook gave no record for {dropped:,} of {inputs}, which would get no "
+                "prediction. Use a hook, or --hook-params, that keep every input. To score only "
+                "those that it keeps, run `dataprep convert` first."
+            )
         then, now = _hooks(trained.origin), _hooks(data_origin(reader))
         given = options.hook_params or {}
         params = parse_params("--hook-params", given) if isinstance(given, str) else given
@@ -78,6 +91,12 @@ def scored_source(
                 *(_describe(then[-1]), _describe(now[-1])),
             )
         yield reader
+
+
+def _shaping_options(trained: Card) -> dict[str, Any]:
+    """Return the options of the training data's conversion that decide how values are stored."""
+    made = [one["options"] for dataset in trained.origin for one in dataset["conversions"]]
+    return {name: made[-1][name] for name in _SHAPING_OPTIONS if made and name in made[-1]}
 
 
 def _shared_folder(options: InferenceOptions) -> str:

@@ -23,6 +23,7 @@ from readers.tensorflow import Batch, from_batches
 from trainer.compat.rows import string_rows
 from trainer.data.batches import Spec, Tensors
 from trainer.data.matching import MATRIX, inputs_of
+from trainer.data.views import ReaderView
 from trainer.mode import Mode
 from trainer.private import tensorflow as private_tf
 from trainer.usercode import blame, required_parameters
@@ -79,15 +80,16 @@ class Pipeline(ABC):
     """Turns a reader's records into batches of tensors.
 
     Attributes:
-        source: The reader that the user named.
         reader: The reader whose records are parsed, which may be a view of `source`.
+        source: The reader that the user named.
         map_batches: If it is set, a function that changes each batch as the last stage.
     """
 
     map_batches: Callable[..., Tensors] | None = None
 
-    def __init__(self, source: Reader, reader: Reader, mode: Mode) -> None:
-        self.source, self.reader, self.mode = source, reader, mode
+    def __init__(self, reader: Reader, mode: Mode) -> None:
+        self.reader, self.mode = reader, mode
+        self.source = reader.origin if isinstance(reader, ReaderView) else reader
 
     def batches(self, chunks: Chunks, size: int, *, skip: int = 0, seed: int = 0) -> Batches:
         """Start a pass over `chunks`, less the first `skip` examples. `seed` fixes its order."""
@@ -106,7 +108,7 @@ class Pipeline(ABC):
 
     def parsable(self, batch: Batch) -> Batch:
         """Convert a batch of `source` into the batch that `reader` would give."""
-        return batch
+        return self.reader.convert(batch) if isinstance(self.reader, ReaderView) else batch
 
     def sample(self, size: int) -> tuple[Spec, Tensors]:
         """Return the spec that describes all the batches, and the first batch."""
@@ -143,7 +145,7 @@ class UserPipeline(Pipeline):
         inputs: int | None = None,
         fill_nulls: bool = False,
     ) -> None:
-        super().__init__(reader, reader, mode)
+        super().__init__(reader, mode)
         self._dataset_fn, self._fill_nulls = dataset_fn, fill_nulls
         self._targets = inputs_of(model)
         self._inputs = inputs or len(getattr(model, "inputs", None) or ())

@@ -61,7 +61,7 @@ class AllReduceLearner:
         self, model: keras.Model, group: Group, feed: Feed, jit_compile: bool | None = None
     ) -> None:
         """Build the model and its step. By default, a lone worker uses XLA where Keras would."""
-        self.model, self._group, self._feed = model, group, feed
+        self.model, self._group, self.feed = model, group, feed
         self._own_step = overrides(model, "train_step")
         if group.size > 1:
             check_distributable(model, feed.spec)
@@ -83,7 +83,7 @@ class AllReduceLearner:
 
     def begin_epoch(self, epoch: int, position: dict[str, Any] | None) -> None:
         self._tally.restore(position["metrics"] if position else [])
-        self._feed.begin(epoch, position["data"] if position else None)
+        self.feed.begin(epoch, position["data"] if position else None)
         (self._upcoming,) = self._group.sum([self._next_count()])
 
     def has_step(self) -> bool:
@@ -91,7 +91,7 @@ class AllReduceLearner:
 
     def step(self) -> int:
         records, mine = self._upcoming, self._next_count()
-        batch = self._feed.take() if mine else self._feed.sample
+        batch = self.feed.take() if mine else self.feed.sample
         with blame("A training step failed"):
             try:
                 if self._group.size == 1:
@@ -111,7 +111,7 @@ class AllReduceLearner:
         return plain(self._logs) if self._own_step else self._tally.results()
 
     def position(self) -> dict[str, Any]:
-        return {"data": self._feed.position(), "metrics": self._tally.to_json()}
+        return {"data": self.feed.position(), "metrics": self._tally.to_json()}
 
     def save(self, folder: Path) -> None:
         variables.save_state(self.model, folder)
@@ -129,11 +129,11 @@ class AllReduceLearner:
             spread_seeds(self.model, self._group.rank)
 
     def _next_count(self) -> int:
-        batch = self._feed.peek()
+        batch = self.feed.peek()
         return 0 if batch is None else count_examples(batch)
 
     def _compile(self, jit_compile: bool | None) -> Callable[..., Tensors]:
-        model, spec, alone = self.model, self._feed.spec, self._group.size == 1
+        model, spec, alone = self.model, self.feed.spec, self._group.size == 1
         if jit_compile and model.run_eagerly:
             raise xla.refusal("the model has run_eagerly=True")
         if jit_compile and self._rows.layers:

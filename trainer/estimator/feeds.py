@@ -120,7 +120,7 @@ class _ChunkPipeline(Pipeline):
         columns: ColumnChoice,
         model: keras.Model,
     ) -> None:
-        super().__init__(reader, reader, mode)
+        super().__init__(reader, mode)
         self._to_chunk, self._first, self._columns, self._model = to_chunk, first, columns, model
 
     def sample(self, size: int) -> tuple[Spec, Tensors]:

@@ -197,11 +197,16 @@ class RowTrainer:
             rowfile.read(Path(folder, name), table, layer.name)
 
     def _files(self, with_optimizer: bool) -> Iterator[tuple[str, Table, Embedding]]:
-        # By number, because Keras's automatic names depend on what else the process has built.
         for number, layer in enumerate(self.layers):
-            yield f"embedding-{number}-rows.arrow", layer.table, layer
+            yield row_file(number), layer.table, layer
             if with_optimizer and layer in self._state:
-                yield f"embedding-{number}-optimizer.arrow", self._state[layer], layer
+                yield row_file(number, "optimizer"), self._state[layer], layer
+
+
+def row_file(number: int | None, part: str = "rows") -> str:
+    """Return the name of the checkpoint's file for the model's Embedding with this number."""
+    # By number, because Keras's automatic names depend on what else the process has built.
+    return f"embedding-{number}-{part}.arrow"
 
 
 def _densify(gradient: tf.Tensor | tf.IndexedSlices, rows: tf.Tensor) -> tf.Tensor:

@@ -19,7 +19,7 @@ from readers.redaction import is_public
 from readers.schema import Schema
 from trainer.model.objective import compile_model
 from trainer.options import ModelOptions, flag
-from trainer.private.keras import layers_of
+from trainer.private.keras import layers_of, weigh_compiled_metrics
 from trainer.usercode import blame, required_parameters
 
 _ACTIVATIONS = ("relu", "relu6", "elu", "selu", "sigmoid", "tanh", "softplus", "softsign")
@@ -28,21 +28,19 @@ _ACTIVATIONS = ("relu", "relu6", "elu", "selu", "sigmoid", "tanh", "softplus", "
 class ModelFile:
     """A loaded model file, whose functions are found by their roles or by the options' names."""
 
-    def __init__(
-        self, module: ModuleType, options: ModelOptions, stats: FittedStats | None
-    ) -> None:
-        self._module, self._options, self._stats = module, options, stats
+    def __init__(self, module: ModuleType, options: ModelOptions) -> None:
+        self._module, self._options = module, options
         self._path = options.model
         self.dataset_fn = self._find("dataset_fn", "feed")
 
-    def model(self, schema: Schema | None) -> keras.Model:
+    def model(self, schema: Schema | None, stats: FittedStats | None) -> keras.Model:
         """Call `custom_model`, with `schema` and the statistics if it has such parameters."""
         make = self._find("custom_model", "CustomModel")
         if make is None:
             raise self._missing("custom_model", "returns a Keras model")
         params = self._options.params
         parameters = inspect.signature(make).parameters
-        for name, value in {"schema": schema, "stats": self._stats}.items():
+        for name, value in {"schema": schema, "stats": stats}.items():
             if name in parameters and value is not None:
                 params.setdefault(name, value)
         if "stats" in required_parameters(make) and "stats" not in params:
@@ -89,6 +87,8 @@ class ModelFile:
         if training and optimizer is None and getattr(model, "optimizer", None) is None:
             raise self._missing("optimizer", "returns a Keras optimizer")
         with blame("The model can't be compiled"):
+            if getattr(self._options, "weight", None) and model.compiled:
+                weigh_compiled_metrics(model)
             compile_model(model, optimizer, loss, self._find("eval_metrics_fn"))
 
     def callbacks(self) -> list[keras.callbacks.Callback]:

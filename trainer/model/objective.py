@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.data.batches import Tensors
+from trainer.data.batches import Tensors, count_rows, slice_rows
 from trainer.private.keras import set_compiled_loss, set_compiled_metrics
 from trainer.usercode import required_parameters
 
@@ -104,16 +105,21 @@ class FileLoss:
             return _mean(values)
         if values.shape.rank == 0 or tf.nest.is_nested(weights):
             raise DataprepError(
-                "The weights from dataset_fn or --class-weights can't be applied to this loss. "
+                "Weights for examples or classes can't be applied to this loss. "
                 "Have `loss` return a value per example, or give it a third parameter named "
                 "`sample_weight`."
             )
-        weights = tf.cast(weights, values.dtype)
-        while weights.shape.rank > values.shape.rank:
-            weights = tf.squeeze(weights, -1)
-        while weights.shape.rank < values.shape.rank:
-            weights = weights[..., None]
-        return _mean(values * weights)
+        return _mean(values * _aligned(weights, values))
+
+
+def _aligned(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Give sample weights the type and the number of axes of the values that they weigh."""
+    weights = tf.cast(weights, values.dtype)
+    while weights.shape.rank > values.shape.rank:
+        weights = tf.squeeze(weights, -1)
+    while weights.shape.rank < values.shape.rank:
+        weights = weights[..., None]
+    return weights
 
 
 def _in_full_precision(output: Tensors) -> Tensors:
@@ -161,30 +167,47 @@ class FileMetrics:
                 self._metrics[name] = metric
 
     def update_state(self, labels: Tensors, predictions: Tensors, weights: Tensors = None) -> None:
-        count = tf.shape(tf.nest.flatten(predictions)[0])[0]
         if self._values_of is not None:
-            for name, values in _named(self._values_of(labels, predictions)).items():
-                self._average(name, values, count)
+            self._average(self._values_of, labels, predictions, weights)
         for name, (output, metric) in self._declared.items():
-            pair = labels, predictions
+            pair, own = (labels, predictions), weights
             if output is not None:
-                pair = (
-                    labels[output] if isinstance(labels, Mapping) else labels,
-                    predictions[output],
+                pair, own = (
+                    (_of_output(labels, output), predictions[output]),
+                    _of_output(own, output),
                 )
             if isinstance(metric, keras.Metric):
-                metric.update_state(*pair)
+                metric.update_state(*pair, **_weighing(name, metric, own))
             else:
-                self._average(name, _in_order(name, metric, default=True)(*pair), count)
+                function = _in_order(name, metric, default=True)
+                self._average(lambda *both, f=function, name=name: {name: f(*both)}, *pair, own)
 
-    def _average(self, name: str, values: Any, count: tf.Tensor) -> None:
-        if name not in self._metrics:
-            self._metrics[name] = keras.metrics.Mean()
-        values = _numbers(f"The metric {name!r}", values)
-        if values.shape.rank == 0:  # A mean, which counts for the whole batch.
-            self._metrics[name].update_state(values, sample_weight=count)
-        else:
-            self._metrics[name].update_state(tf.reshape(values, [-1]))
+    def _average(
+        self, values_of: Callable[..., Any], labels: Tensors, predictions: Tensors, weights: Tensors
+    ) -> None:
+        """Add to the mean of each metric that `values_of(labels, predictions)` gives by name."""
+        count = count_rows(predictions)
+
+        def numbers(*both: Tensors) -> dict[str, tf.Tensor]:
+            found = _named(values_of(*both)).items()
+            return {name: _numbers(f"The metric {name!r}", values) for name, values in found}
+
+        def of_example(name: str, row: tf.Tensor) -> tf.Tensor:
+            return numbers(*slice_rows((labels, predictions), row, row + 1))[name]
+
+        for name, values in numbers(labels, predictions).items():
+            if name not in self._metrics:
+                self._metrics[name] = keras.metrics.Mean()
+            if weights is None:
+                shares = None if values.shape.rank else count  # A mean counts for the whole batch.
+            else:
+                _check_one_weight(name, weights)
+                if not values.shape.rank:  # A batch's mean can't be weighted afterwards.
+                    one = functools.partial(of_example, name)
+                    values = tf.map_fn(one, tf.range(count), fn_output_signature=values.dtype)
+                shares = tf.reshape(_aligned(weights, values) * tf.ones_like(values), [-1])
+            flat = tf.reshape(values, [-1]) if values.shape.rank else values
+            self._metrics[name].update_state(flat, sample_weight=shares)
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -203,6 +226,26 @@ class FileMetrics:
     def reset_state(self) -> None:
         for metric in self._metrics.values():
             metric.reset_state()
+
+
+def _of_output(values: Tensors, output: str) -> Tensors:
+    return values[output] if isinstance(values, Mapping) else values
+
+
+def _check_one_weight(name: str, weights: Tensors) -> None:
+    if tf.nest.is_nested(weights):
+        raise DataprepError(
+            f"dataset_fn gives weights for each output, and the metric {name!r} names no output. "
+            "Have eval_metrics_fn return {output: {name: metric}}."
+        )
+
+
+def _weighing(name: str, metric: keras.Metric, weights: Tensors) -> dict[str, tf.Tensor]:
+    """Return the keywords with which a Keras metric applies the sample weights, if any."""
+    if weights is None:
+        return {}
+    _check_one_weight(name, weights)
+    return {"sample_weight": weights}
 
 
 def _named(metrics: object) -> Mapping[str, Any]:

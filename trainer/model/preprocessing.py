@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,11 +19,11 @@ import tensorflow as tf
 
 from dataprep.hooks import usage
 from readers.base import digest
-from readers.errors import ChangedError
+from readers.errors import ChangedError, DataprepError
+from trainer.model.layout import describe_layers
 from trainer.private.keras import layers_of
 from trainer.store.card import MODEL, NAME, Card
 
-_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 # These read in C++, where Python raises no audit event. Each takes the path first.
 _NATIVE_READERS = (
     (tf.lookup.TextFileInitializer, "__init__", "filename"),
@@ -32,7 +31,6 @@ _NATIVE_READERS = (
     (tf.io, "read_file", "filename"),
 )
 _REMEDY = f"Put it back as it was, use {MODEL} or saved_model as they are, or train anew."
-log = logging.getLogger("dataprep")
 
 
 class UsageRecord:
@@ -61,13 +59,10 @@ class UsageRecord:
     def _compare(self, key: str, value: str) -> None:
         if value in (self._trained.get(key, value), self.used.get(key)):
             return
-        change = f"The {usage.describe(key)}, which the model file reads, changed since training"
-        if key.startswith(("module:", "variable:")):
-            log.warning("%s. The results are wrong if that changes the model's inputs.", change)
-        else:
-            raise ChangedError(
-                f"{change}. {_REMEDY} If the change is harmless, delete its line in {NAME}."
-            )
+        raise ChangedError(
+            f"The {usage.describe(key)}, which the model file reads, changed since training. "
+            f"{_REMEDY} If the change is harmless, delete its line in {NAME}."
+        )
 
 
 @contextlib.contextmanager
@@ -94,25 +89,74 @@ def _noting_native_reads(recorder: usage.Recorder) -> Iterator[None]:
         yield
 
 
-def check_layers(model: keras.Model, trained: Card) -> list[str]:
-    """Return a digest of each preprocessing layer, and refuse one that changed since training."""
-    layers = [(layer, _constants(layer)) for layer in layers_of(model)]
-    found = [(layer, digest(constants)) for layer, constants in layers if constants is not None]
-    for (layer, now), then in zip(found, trained.preprocessing, strict=False):
-        if now != then:
-            what = "another vocabulary" if isinstance(layer, _LOOKUPS) else "other constants"
-            raise ChangedError(
-                f"The model file gives the {type(layer).__name__} layer {layer.name!r} {what} "
-                f"than it was trained with. {_REMEDY}"
-            )
-    return [now for _, now in found]
+def describe_constants(model: keras.Model) -> dict[keras.Layer, dict[str, Any]]:
+    """Return what `Card.preprocessing` records of each preprocessing layer."""
+    held = {layer: _constants(layer) for layer in layers_of(model)}
+    held = {layer: constants for layer, constants in held.items() if constants is not None}
+    entries = describe_layers(model) if held else {}
+    described = {}
+    for layer, constants in held.items():
+        entry = entries[layer]
+        which = entry.names if entry.is_named else (*entry.names, *sorted(entry.feeds))
+        key = " ".join([type(layer).__name__, *which])
+        described[layer] = {"layer": key, "size": len(constants), "digest": digest(constants)}
+    return described
+
+
+def check_constants(
+    model: keras.Model, trained: Card, *, may_grow: bool = False, partly: bool = False
+) -> None:
+    """Refuse a preprocessing layer whose vocabulary or constants changed since training.
+
+    `may_grow` lets a vocabulary have new values at its end. `partly` is for a changed model, of
+    which only the lookup layers that the trained one had too are compared.
+    """
+    waiting, found = list(trained.preprocessing), describe_constants(model)
+    unmatched = []
+    for layer, now in found.items():
+        then = next((one for one in waiting if one["layer"] == now["layer"]), None)
+        if then is None:
+            unmatched.append(layer)
+            continue
+        waiting.remove(then)
+        size = then["size"] if may_grow and is_lookup(layer) else None
+        if digest(_constants(layer)[:size]) != then["digest"] and (is_lookup(layer) or not partly):
+            raise _changed(layer, partly)
+    # These were renamed, or the card doesn't say which layer is which.
+    if partly and (len(waiting) != len(unmatched) or any(one["layer"] for one in waiting)):
+        return
+    digests = [one["digest"] for one in waiting]
+    for layer in unmatched if digests else ():
+        if found[layer]["digest"] not in digests and (is_lookup(layer) or not partly):
+            raise _changed(layer, partly)
+
+
+def _changed(layer: keras.Layer, partly: bool) -> ChangedError:
+    what = "another vocabulary" if is_lookup(layer) else "other constants"
+    afresh = (
+        "Keep the earlier values first and in their order, as `stats` does. To start the feature "
+        "afresh, give this layer and its table new names."
+    )
+    return ChangedError(
+        f"The model file gives the {type(layer).__name__} layer {layer.name!r} {what} than it was "
+        f"trained with. {afresh if partly else _REMEDY}"
+    )
+
+
+def is_lookup(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup)
+
+
+def vocabulary_of(lookup: keras.Layer) -> list[Any]:
+    """Return the values of a lookup layer in the order of their numbers."""
+    keys, indices = (one.numpy() for one in lookup.lookup_table.export())
+    return keys[np.argsort(indices)].tolist()
 
 
 def _constants(layer: keras.Layer) -> Any:
     """Return what a preprocessing layer holds outside its weights, or None for another layer."""
-    if isinstance(layer, _LOOKUPS):
-        keys, indices = (one.numpy() for one in layer.lookup_table.export())
-        return keys[np.argsort(indices)].tolist()
+    if is_lookup(layer):
+        return vocabulary_of(layer)
     if isinstance(layer, keras.layers.Normalization):
         return [np.asarray(one).tolist() for one in (layer.input_mean, layer.input_variance)]
     if isinstance(layer, keras.layers.Discretization):
@@ -120,20 +164,19 @@ def _constants(layer: keras.Layer) -> Any:
     return None
 
 
-def warn_of_unadapted(model: keras.Model) -> None:
-    """Warn of each lookup or Normalization layer of a built model that was never adapted."""
+def check_adapted(model: keras.Model) -> None:
+    """Refuse a lookup or Normalization layer of a built model that was never adapted."""
     for layer in layers_of(model):
-        if isinstance(layer, _LOOKUPS) and not _constants(layer):
+        if is_lookup(layer) and not vocabulary_of(layer):
             effect, arguments = "all values are unknown to it", "vocabulary=stats[NAME].vocabulary"
         elif isinstance(layer, keras.layers.Normalization) and _is_identity(layer):
             effect = "it changes nothing"
             arguments = "axis=None, mean=stats[NAME].mean, variance=stats[NAME].variance"
         else:
             continue
-        log.warning(
-            "The %s layer %r was never adapted, so %s. Give custom_model a parameter `stats`, "
-            "and the layer %s.",
-            *(type(layer).__name__, layer.name, effect, arguments),
+        raise DataprepError(
+            f"The {type(layer).__name__} layer {layer.name!r} was never adapted, so {effect}. Give "
+            f"custom_model a parameter `stats`, and the layer {arguments}."
         )
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from readers.errors import DataprepError
-from trainer.data.batches import Spec, Tensors
+from trainer.data.batches import Spec, Tensors, count_examples, slice_rows
 from trainer.model.predictor import infer
 from trainer.outputs import Predicted
 from trainer.private.keras import layers_of, without_training_state
@@ -86,7 +86,7 @@ def check_export(
     features: Tensors,
     examples: ExampleEndpoint | None,
 ) -> None:
-    """Load the SavedModel, and compare each endpoint with `model` on a real batch."""
+    """Load the SavedModel, and compare each endpoint, and a row alone, with `model` on a batch."""
     with blame("The SavedModel doesn't load or run, so nothing was exported"):
         loaded = tf.saved_model.load(str(folder))
         tensors = _NamedInputs(model, spec).tensors(features)
@@ -101,8 +101,7 @@ def check_export(
         expected = _named(infer(model, batch))
         if (name := _first_difference(served, expected, model)) is None:
             continue
-        repeats = (_named(infer(model, batch)) for _ in range(_CALLS_TO_SHOW_RANDOMNESS))
-        if any(_first_difference(again, expected, model) for again in repeats):
+        if _is_random(model, batch):
             logging.getLogger("dataprep").warning(
                 "The model's outputs are random even with training=False, so its SavedModel can't "
                 "be compared with it. If that is not meant, pass `training` on to every layer."
@@ -113,6 +112,47 @@ def check_export(
             "nothing was exported. Look for Python state that `call` reads and tf.function would "
             "freeze. With --no-saved-model, the same command writes model.keras alone."
         )
+    rows = {row: slice_rows(features, row, row + 1) for row in (0, count_examples(features) - 1)}
+    if name := depends_on_neighbours(model, features, rows):
+        raise DataprepError(
+            f"The model gives a row another {name!r} alone than in a batch, so a server's answers "
+            "would depend on its traffic, and nothing was exported. Look for an operation across "
+            "axis 0, or a layer called with training=True. With --no-saved-model, the same command "
+            "writes model.keras alone."
+        )
+
+
+def depends_on_neighbours(
+    model: keras.Model, batch: Tensors, alone: Mapping[int, Tensors]
+) -> str | None:
+    """Return the name of an output that differs between a row in `batch` and that row `alone`."""
+    with blame("The model failed on a batch of its data"):
+        together = _named(infer(model, batch))
+    for row, features in alone.items():
+        try:
+            found = _named(infer(model, features))
+        except (ValueError, tf.errors.InvalidArgumentError):
+            return None  # A model that needs a certain batch size fails aloud wherever it is used.
+        expected = {
+            name: _cropped(slice_rows(output, row, row + 1), found[name])
+            for name, output in together.items()
+            if output.shape[:1] == [count_examples(batch)]
+        }
+        if name := _first_difference(found, expected, model):
+            return None if _is_random(model, batch) else name
+    return None
+
+
+def _cropped(padded: Tensors, alone: Tensors) -> Tensors:
+    """Cut the padding off an output that has a value for each item of a list."""
+    is_dense = isinstance(padded, tf.Tensor) and padded.shape.rank == alone.shape.rank
+    return padded[tuple(map(slice, alone.shape))] if is_dense else padded
+
+
+def _is_random(model: keras.Model, batch: Tensors) -> bool:
+    first = _named(infer(model, batch))
+    repeats = (_named(infer(model, batch)) for _ in range(_CALLS_TO_SHOW_RANDOMNESS))
+    return any(_first_difference(again, first, model) for again in repeats)
 
 
 def _first_difference(

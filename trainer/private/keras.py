@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -20,6 +21,63 @@ _SEED_GENERATOR = "keras.src.random.seed_generator"
 def layers_of(model: keras.Model) -> list[keras.Layer]:
     """Return the model and every layer in it, at any depth, each once."""
     return _member(model, "_flatten_layers")()
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Return a layer's weights without those of the layers in it, whether or not it is frozen."""
+    return [*_member(layer, "_trainable_variables"), *_member(layer, "_non_trainable_variables")]
+
+
+def saved_layers(model: keras.Model) -> dict[str, keras.Layer]:
+    """Return the model and its layers by the paths under which a Keras file keeps them."""
+    children = _member("keras.src.saving.saving_lib", "_walk_saveable")
+    snake_case = _member("keras.src.utils.naming", "to_snake_case")
+    every = {id(layer): layer for layer in layers_of(model)}
+    found: dict[str, keras.Layer] = {}
+    entered: dict[int, object] = {}
+
+    def visit(item: Any, path: str) -> None:
+        if every.pop(id(item), None) is not None:
+            found[path.lstrip("/")] = item
+            for name, child in children(item):
+                visit(child, f"{path}/{name}")
+        elif isinstance(item, list | tuple | dict) and id(item) not in entered:
+            entered[id(item)] = item
+            counts: collections.Counter[str] = collections.Counter()
+            for child in item.values() if isinstance(item, dict) else item:
+                is_nested = isinstance(child, list | tuple | dict)
+                if is_nested or hasattr(child, "save_own_variables"):
+                    name = "container" if is_nested else snake_case(type(child).__name__)
+                    visit(child, f"{path}/{name}" + f"_{counts[name]}" * bool(counts[name]))
+                    counts[name] += 1
+
+    visit(model, "")
+    visit(list(every.values()), "unsaved")  # Checkpoints hold these too.
+    return found
+
+
+def optimizer_slots(optimizer: keras.Optimizer) -> dict[int, tuple[str, keras.Variable]]:
+    """Return, by the id of each slot of a built optimizer, its kind and the weight that it is for.
+
+    An optimizer keeps each kind of slot in a list, with an entry for each trainable weight.
+    """
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    weights = _member(optimizer, "_trainable_variables")
+    return {
+        id(slot): (name, weight)
+        for name, slots in vars(optimizer).items()
+        if name != "_variables" and isinstance(slots, list) and len(slots) == len(weights)
+        for slot, weight in zip(slots, weights, strict=True)
+    }
+
+
+def weigh_compiled_metrics(model: keras.Model) -> None:
+    """Treat the `metrics` of `compile` as `weighted_metrics`, unless it was given those too."""
+    compiled = _member(model, "_compile_metrics")
+    if compiled is not None and not _member(compiled, "_user_weighted_metrics"):
+        vars(compiled).update(
+            _user_metrics=None, _user_weighted_metrics=_member(compiled, "_user_metrics")
+        )
 
 
 def compute_loss(

@@ -14,6 +14,7 @@ from readers.errors import CorruptDataError, DataprepError, check_version
 from readers.io import storage
 from readers.schema import Schema, schema_from_json, schema_to_json
 from trainer.migrations import upgrade_card
+from trainer.requirements import RequirementError
 from trainer.store.checkpoints import FOLDER, MODEL
 
 VERSION = 3
@@ -28,11 +29,17 @@ class Card:
     Attributes:
         model_params: The parameters of `custom_model` that may be stored.
         withheld_params: The names of the other parameters.
-        columns: With a label, the other columns of the training data.
+        columns: The type, unit and shape of each feature of the training data, if it has a schema.
+        is_table: Whether that data was rows rather than Examples, or None if it is not known.
         inputs: The number of tensors that the model takes.
         origin: The datasets that the model was trained on, and what each was made from.
         used: A digest of each file, module and variable that the model file read.
-        preprocessing: A digest of each preprocessing layer's vocabulary or constants.
+        preprocessing: For each preprocessing layer, what tells it from the others (`layer`), and
+            the `size` and `digest` of its vocabulary or constants.
+        feeds: For each layer of `model.keras`, by its place, the inputs that reach it.
+        continued_from: The run that this one continues.
+        is_finished: Whether the run's last command has exported its model.
+        rejection: How the model fell short of `--require`, if it did.
         stats: The statistics that `custom_model` got.
     """
 
@@ -40,13 +47,19 @@ class Card:
     model_params: dict[str, Any] | None = None
     withheld_params: list[str] = field(default_factory=list)
     label: str | None = None
+    weight: str | None = None
     fill_nulls: bool = False
     columns: Schema | None = None
+    is_table: bool | None = None
     class_names: list[str] | None = None
     inputs: int | None = None
     origin: list[dict[str, Any]] = field(default_factory=list)
     used: dict[str, str] = field(default_factory=dict)
-    preprocessing: list[str] = field(default_factory=list)
+    preprocessing: list[dict[str, Any]] = field(default_factory=list)
+    feeds: dict[str, list[str]] = field(default_factory=dict)
+    continued_from: str | None = None
+    is_finished: bool = True
+    rejection: str | None = None
     stats: FittedStats | None = None
 
     def write(self, folder: str | os.PathLike[str]) -> None:
@@ -63,12 +76,28 @@ class Card:
         text = json.dumps(stored, indent=1)
         storage.write_atomically(storage.join(os.fspath(folder), NAME), text.encode())
 
+    def check_accepted(self, path: str) -> None:
+        """Refuse the run or the checkpoint at `path` if the run failed `--require`.
+
+        A Keras file that is named outright passes, since a run that fails exports none.
+        """
+        if self.rejection and not storage.is_file(path):
+            raise RequirementError(
+                f"{path} is of a run that failed its gate: {self.rejection}. Use another run or, "
+                "to accept this one, repeat its command without that --require."
+            )
+
     @classmethod
     def beside(cls, weights: str) -> Card:
         """Read the card of the run that wrote `weights`, or return a blank one if it has none."""
         folder = storage.parent(weights)
         if storage.basename(folder) == FOLDER:
             folder = storage.parent(folder)
+        return cls.of_run(folder)
+
+    @classmethod
+    def of_run(cls, folder: str) -> Card:
+        """Read the card in a run's output, or return a blank one if it has none."""
         if not storage.is_file(path := storage.join(folder, NAME)):
             return cls()
         try:

@@ -14,9 +14,10 @@ from trainer.group import Group
 from trainer.mode import Mode
 from trainer.options import EvaluateOptions
 from trainer.results import EvaluateResult
+from trainer.training import exports
 from trainer.training.assembly import Assembly
 from trainer.training.job import ModelJob
-from trainer.training.scoring import Evaluator, with_progress, worker_batch_size
+from trainer.training.scoring import Evaluator, check_finite, with_progress, worker_batch_size
 
 log = logging.getLogger("dataprep")
 
@@ -30,10 +31,12 @@ def run_evaluation(
     pipeline = assembly.pipeline(job.data, Mode.EVALUATION)
     spec, sample = pipeline.sample(worker_batch_size(batch_size, group))
     assembly.load(str(job.options.checkpoint), features_of(sample))
+    exports.check_padding(assembly.model, pipeline)
     evaluator = Evaluator(assembly.model, group, spec, sample)
     records, metrics = evaluator.run(
         own_batches(pipeline, group, batch_size, "Evaluating", progress)
     )
+    check_finite("The loss", metrics["loss"])
     total = count_records(job.data.create_shards())
     if group.is_chief and records != total:
         log.info("%s gave %s.", counted(total, "record"), counted(records, "example"))

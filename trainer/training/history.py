@@ -34,6 +34,8 @@ class TrainState:
         stopped: Whether a callback has ended the training.
         history: One entry for each epoch.
         evaluations: One entry for each evaluation inside an epoch.
+        timing: For each epoch, the seconds that its steps took and the share of them spent waiting
+            for data. It is kept apart from `history`, which is the same in every repeat of a run.
     """
 
     epoch: int = 0
@@ -44,6 +46,7 @@ class TrainState:
     stopped: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    timing: list[dict[str, Any]] = field(default_factory=list)
 
 
 def describe(metrics: Mapping[str, Any]) -> str:
@@ -74,7 +77,12 @@ class History:
         self._resources.close()
 
     def record(self, state: TrainState) -> None:
-        content = {"version": VERSION, "epochs": state.history, "evaluations": state.evaluations}
+        content = {
+            "version": VERSION,
+            "epochs": state.history,
+            "evaluations": state.evaluations,
+            "timing": state.timing,
+        }
         # JSON has no NaN or infinity, so they become text.
         content = json.loads(json.dumps(content), parse_constant=lambda name: str(float(name)))
         self._store.check_lock()

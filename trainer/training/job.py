@@ -12,6 +12,7 @@ from dataprep.runtime.userfile import Bundle
 from readers.base import Reader
 from readers.errors import DataprepError
 from readers.io import access, owned, storage
+from trainer.model.starting import WarmStart
 from trainer.options import ModelOptions
 from trainer.store.card import Card
 
@@ -26,6 +27,7 @@ class ModelJob(Generic[OptionsT]):
         card: What is known of the model before it is built, as from an earlier training.
         bundle: The model file and its siblings, for workers on other machines.
         token: A file that the launcher made in the output folder, which the chief must see too.
+        start: The earlier model that a new training begins with.
         stores: The settings of the stores in use, which apply wherever the job is unpickled.
     """
 
@@ -35,6 +37,7 @@ class ModelJob(Generic[OptionsT]):
     card: Card = field(default_factory=Card)
     bundle: Bundle | None = None
     token: str | None = None
+    start: WarmStart | None = None
     stores: list[access.Access] = field(default_factory=access.live)
 
     def model_file(self) -> str:

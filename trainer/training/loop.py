@@ -16,6 +16,7 @@ import numpy as np
 from dataprep.progress import OnProgress, Progress
 from readers.errors import DataprepError
 from readers.wording import counted
+from trainer.data.feeds import Feed
 from trainer.group import Group
 from trainer.layers.rows import RowTrainer
 from trainer.options import ScheduleOptions
@@ -23,8 +24,9 @@ from trainer.results import Metrics
 from trainer.store.checkpoints import Checkpoint, CheckpointStore
 from trainer.store.transfer import local_copy
 from trainer.training.history import TrainState, describe
+from trainer.training.identity import adopt_edited_rate
 from trainer.training.listeners import Listeners
-from trainer.training.scoring import Scores, plain
+from trainer.training.scoring import Scores, check_finite, plain
 
 EpochPosition = dict[str, Any]  # JSON: the feed's position under "data", and "metrics".
 
@@ -37,6 +39,7 @@ class Learner(Protocol):
     """Takes the steps. Every worker calls each method, except `save`, which the chief calls."""
 
     model: keras.Model
+    feed: Feed
 
     def begin_epoch(self, epoch: int, position: EpochPosition | None) -> None:
         """Start an epoch, or go on inside it from a result of `position()`."""
@@ -97,12 +100,14 @@ class TrainingLoop:
         # A weight that starts out infinite, such as a mask or a running minimum, may stay so.
         self._finite_weights = list(filter(_is_finite, model.weights))
         self._evaluation_time: float | None = None
-        self._progress_time = 0.0
+        self._progress_time = self._training_seconds = 0.0
         self._last_checkpoint: str | None = None
 
-    def run(self, resume: Checkpoint | None = None, *, initial_epoch: int = 0) -> TrainState:
-        """Train from the checkpoint `resume`, or from `initial_epoch`, and return the state."""
-        model, self.state = self.learner.model, TrainState(epoch=initial_epoch)
+    def run(
+        self, resume: Checkpoint | None = None, *, initial_epoch: int = 0, initial_step: int = 0
+    ) -> TrainState:
+        """Train from the checkpoint `resume`, or from the given counts, and return the state."""
+        model, self.state = self.learner.model, TrainState(epoch=initial_epoch, step=initial_step)
         model.stop_training = False
         position = None
         if resume is None:
@@ -127,6 +132,7 @@ class TrainingLoop:
         self.state = TrainState(**checkpoint.state["progress"])
         with local_copy(checkpoint.path) as folder:
             self.learner.restore(folder)
+            adopt_edited_rate(self.learner.model, checkpoint.state["identity"], self.identity)
             self._check_weights()
             self._listeners.prepare_to_resume()
             self._listeners.call("on_train_begin")
@@ -141,7 +147,9 @@ class TrainingLoop:
         # A scheduler has already changed the rate for an epoch that is resumed.
         if position is not None and float(optimizer.learning_rate) != rate:
             optimizer.learning_rate = rate
+        start, self.learner.feed.waited = time.perf_counter(), 0.0
         self.learner.begin_epoch(self.state.epoch, position)
+        self._training_seconds = time.perf_counter() - start
         if position is None and not self.learner.has_step():
             raise DataprepError(f"Epoch {self.state.epoch + 1} has no examples. Check the data.")
 
@@ -149,7 +157,9 @@ class TrainingLoop:
         state, schedule, watched = self.state, self.schedule, self._listeners.watch_batches
         if watched:
             self._listeners.call("on_train_batch_begin", state.epoch_step)
+        start = time.perf_counter()
         records = self.learner.step()
+        self._training_seconds += time.perf_counter() - start
         if watched:
             self._listeners.call("on_train_batch_end", state.epoch_step, self.learner.results())
         state.step += 1
@@ -194,14 +204,22 @@ class TrainingLoop:
         state.epoch += 1
         counts = {"epoch": state.epoch, "step": state.step, "records": state.epoch_records}
         state.history.append({**counts, "metrics": plain(logs)})
+        # One worker that waits for its data holds up all the others.
+        waiting = max(self.group.gather(self.learner.feed.waited / self._training_seconds))
+        seconds = round(self._training_seconds, 3)
+        state.timing.append(
+            {"epoch": state.epoch, "seconds": seconds, "data_wait": round(waiting, 4)}
+        )
         state.epoch_step = state.epoch_records = 0
         self._checkpoint(None)
         trained = counted(counts["records"], "example")
         if self.epoch_records not in (None, counts["records"]):
             trained += f" from {counted(self.epoch_records or 0, 'record')}"
-        self._announce(f"Epoch {state.epoch} of {self.epochs}, {trained}", metrics)
-        if self.group.is_chief and not np.isfinite(metrics.get("val_loss", 0)).all():
-            log.warning("val_loss is %s. Check the evaluation data.", metrics["val_loss"])
+        trained += f", {waiting:.0%} of the time waiting for data"
+        self._announce(
+            f"Epoch {state.epoch} of {self.epochs}, {trained}",
+            metrics,
+        )
 
     def _report(self, total: int | None) -> None:
         if self.progress and self.group.is_chief:
@@ -221,16 +239,14 @@ class TrainingLoop:
     def _diverged(self, sign: str) -> DataprepError:
         advice = "Look for NaN or infinity in the data, lower the learning rate, or set clipnorm."
         if last := self._last_checkpoint:
-            advice += (
-                f" The last good checkpoint is {last}. Resuming keeps its learning rate; for "
-                "another, give it as --init-from with a new --output."
-            )
+            advice += f" The same command resumes from the last good checkpoint, {last}."
         return DataprepError(f"Training diverged by step {self.state.step:,}: {sign}. {advice}")
 
     def _evaluate(self) -> Metrics:
         assert self.evaluate is not None
         self._listeners.call("on_test_begin")
         metrics = self.evaluate().metrics
+        check_finite(f"val_loss at step {self.state.step:,}", metrics.get("loss", 0))
         self._listeners.call("on_test_end", dict(metrics))
         if self._evaluation_time is not None:
             later = time.monotonic() + self.schedule.evaluation_throttle_secs

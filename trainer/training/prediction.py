@@ -23,6 +23,7 @@ from trainer.model.predictor import Predictor
 from trainer.options import PredictOptions
 from trainer.outputs import Destination, Predicted
 from trainer.outputs.columns import class_names_of
+from trainer.training import exports
 from trainer.training.assembly import Assembly
 from trainer.training.job import ModelJob
 from trainer.training.scoring import with_progress, worker_batch_size
@@ -42,6 +43,7 @@ def run_prediction(
     size = worker_batch_size(job.options.batch_size, group)
     spec, sample = pipeline.sample(size)
     assembly.load(str(job.options.checkpoint), sample)
+    exports.check_padding(assembly.model, pipeline)
     tasks = share_in_order(job.data.create_shards(), group.rank, group.size)
     waiting = _KeyQueue()
     names, is_sigmoid = job.options.class_names, _ends_in_sigmoid(assembly.model)
@@ -64,10 +66,14 @@ def run_prediction(
             raise _unaligned()
 
     rows = destination.write_part(group.rank, predicted(), worker_id=group.rank)
-    if rows != (records := sum(task.end - task.start for task in tasks)):
-        log.warning(
-            "dataset_fn made %s of %s.", counted(rows, "example"), counted(records, "record")
+    records = sum(task.end - task.start for task in tasks)
+    made = f"dataset_fn made {counted(rows, 'example')} of {counted(records, 'record')}"
+    if rows < records:
+        raise DataprepError(
+            f'{made}, so some would get no prediction. Filter only `if mode != "prediction"`.'
         )
+    if rows > records:
+        log.info("%s.", made)
     return rows
 
 

@@ -7,6 +7,7 @@ import logging
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,26 +26,24 @@ from trainer.data.pipeline import Pipeline
 from trainer.group import Group
 from trainer.migrations import upgrade_identity
 from trainer.mode import Mode
-from trainer.model import variables
+from trainer.model import preprocessing, variables
 from trainer.model.modelfile import overrides
-from trainer.model.weights import load_fitting_weights
+from trainer.model.weights.growth import build_grown
 from trainer.options import TrainOptions, parse_class_weights
 from trainer.requirements import parse_requirements
 from trainer.results import Metrics, TrainResult
-from trainer.store.checkpoints import MODEL, Checkpoint, CheckpointStore, find_weights
+from trainer.store.card import Card
+from trainer.store.checkpoints import MODEL, Checkpoint, CheckpointStore, read_checkpoint
 from trainer.store.run_folder import claim_run_folder
 from trainer.store.versions import describe_versions
-from trainer.training import exports
+from trainer.training import exports, warmstart
 from trainer.training.assembly import Assembly
 from trainer.training.evaluation import own_batches
 from trainer.training.history import History
 from trainer.training.identity import check_same, identify
 from trainer.training.job import ModelJob
 from trainer.training.loop import Learner, TrainingLoop
-from trainer.training.scoring import (
-    Scores,
-    worker_batch_size,
-)
+from trainer.training.scoring import Scores, worker_batch_size
 from trainer.training.strategy import Strategy
 
 Identity = dict[str, Any]
@@ -60,7 +59,9 @@ def run_training(
     with contextlib.ExitStack() as stack:
         found = group.from_chief(partial(_take_output, job, store, stack))
         resume = Checkpoint(*found) if found else None
-        first_step = resume.state["progress"]["step"] if resume else 0
+        start = None if resume else job.start
+        continued = read_checkpoint(start.checkpoint) if start and start.checkpoint else None
+        first_step = last.state["progress"]["step"] if (last := resume or continued) else 0
 
         keras.utils.set_random_seed(options.seed)
         with strategy.scope():
@@ -77,10 +78,15 @@ def run_training(
         # Layers that are built by the first batch must not start from the pipeline's seed.
         keras.utils.set_random_seed(options.seed)
         with strategy.scope():
-            if options.init_from and resume is None:
-                variables.build_if_lazy(model, features)
-                load_fitting_weights(model, find_weights(str(options.init_from)))
+            if start:
+                has_grown = job.card.stats is not None and job.card.stats.earlier is not None
+                (build_grown if has_grown else variables.build_if_lazy)(model, features)
+        growth = warmstart.load_start(assembly, start, continued, features) if start else None
+        with strategy.scope():
             learner = strategy.learner(model, feed)
+        if last is None:
+            preprocessing.check_adapted(model)
+        exports.check_padding(model, pipeline)
         evaluate = _evaluation(job, assembly, strategy)
         callbacks = assembly.file.callbacks()
 
@@ -89,15 +95,19 @@ def run_training(
         identity |= describe_versions(job.data, job.eval_data, options.epochs)
         _check_same_job(identity, group)
         _check_required_names(options, learner, callbacks, evaluated=evaluate is not None)
-        history = None
+        if continued and growth:
+            warmstart.carry_optimizer(learner, continued, growth, identity, job.data)
+        card, history = assembly.card(job.data, spec), None
         if group.is_chief:
             exports.check_saveable(model)
             device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
             log.info("Training on %s, on the %s.", counted(feed.records, "record"), device)
-            if earlier is not None:
-                check_same(earlier, identity, options, output)
-                log.info("Resuming from step %d.", first_step)
-            assembly.card(job.data, spec).write(output)
+            if resume and earlier:
+                is_inside_epoch = resume.state["position"] is not None
+                check_same(earlier, identity, model, options, is_inside_epoch=is_inside_epoch)
+            if last:
+                log.info("%s from step %d.", "Resuming" if resume else "Continuing", first_step)
+            card.write(output)
             logs = options.tensorboard_log_dir
             history = History(store, str(logs) if logs else None, first_step)
             stack.callback(history.close)
@@ -115,20 +125,22 @@ def run_training(
             progress=progress,
             epoch_records=feed.records,
             epoch_steps=-(-feed.records // options.batch_size),
-        ).run(resume)
+        ).run(resume, initial_step=first_step)
         if history is not None:
             history.record(state)
             history.plot(state)
 
         metrics = state.history[-1]["metrics"]
-        _check_required_values(options, group, metrics, evaluate)
+        exports.check_padding(model, pipeline)
+        _pass_gate(options, group, card, _final_metrics(options, metrics, evaluate))
         rebuild = strategy.has_remote_variables
         write = partial(
             exports.write_saved_model, assembly, job.data, spec, features, rebuild=rebuild
         )
-        served = group.from_chief(
+        group.from_chief(
             partial(exports.export, model, store, write if options.saved_model else None)
         )
+        group.from_chief(partial(replace(card, is_finished=True, rejection=None).write, output))
     return TrainResult(
         records=state.records,
         metrics=metrics,
@@ -138,7 +150,7 @@ def run_training(
         resumed_from_step=first_step if resume else None,
         stopped_early=state.stopped,
         model=storage.join(output, MODEL),
-        saved_model=storage.join(output, exports.SAVED_MODEL) if served else None,
+        saved_model=storage.join(output, exports.SAVED_MODEL) if options.saved_model else None,
     )
 
 
@@ -206,18 +218,24 @@ def _check_required_names(
         requirements.check_names(parse_requirements(options.require), names)
 
 
-def _check_required_values(
-    options: TrainOptions,
-    group: Group,
-    metrics: Metrics,
-    evaluate: Callable[[], Scores] | None,
-) -> None:
-    if not options.require:
-        return
-    if evaluate is not None:
-        # EMA and EarlyStopping may have changed the weights since the last epoch's evaluation.
-        metrics = metrics | {f"val_{name}": value for name, value in evaluate().metrics.items()}
-    requirements.check_met(parse_requirements(options.require), group.gather(metrics)[0])
+def _final_metrics(
+    options: TrainOptions, metrics: Metrics, evaluate: Callable[[], Scores] | None
+) -> Metrics:
+    if not options.require or evaluate is None:
+        return metrics
+    # EMA and EarlyStopping may have changed the weights since the last epoch's evaluation.
+    return metrics | {f"val_{name}": value for name, value in evaluate().metrics.items()}
+
+
+def _pass_gate(options: TrainOptions, group: Group, card: Card, metrics: Metrics) -> None:
+    """Refuse a model that falls short of `--require`, and record that for later jobs."""
+    required = parse_requirements(options.require)
+    if shortfall := required and requirements.find_shortfall(required, group.gather(metrics)[0]):
+        group.from_chief(partial(replace(card, rejection=shortfall).write, str(options.output)))
+        raise requirements.RequirementError(
+            f"The trained model falls short: {shortfall}. It was not exported. Its checkpoints "
+            "are kept, so the same command with more --epochs goes on."
+        )
 
 
 def _take_output(

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from dataprep.progress import OnProgress, Progress
 from readers.base import Task
+from readers.errors import DataprepError
 from trainer.data.batches import Spec, Tensors, count_examples
 from trainer.data.windows import share_of_batch
 from trainer.group import Group
@@ -33,6 +34,15 @@ class Scores(NamedTuple):
 def plain(logs: Mapping[str, Any]) -> Metrics:
     """Convert each tensor in `logs` to a Python number, or to a list of them."""
     return {name: np.asarray(value).tolist() for name, value in logs.items()}
+
+
+def check_finite(name: str, loss: float) -> None:
+    """Refuse a loss on held-out data that is NaN or infinite, since no metric beside it holds."""
+    if not np.isfinite(loss).all():
+        raise DataprepError(
+            f"{name} is {loss}. Look for NaN, infinity or impossible labels in the evaluation "
+            "data. With --label, an input named COLUMN_missing lets the model take a NaN."
+        )
 
 
 def score(model: keras.Model, batch: Tensors) -> Metrics:

@@ -9,7 +9,7 @@ import pytest
 
 from dataprep.statistics import fitted
 from dataprep.statistics.fitted import FittedStats, fit_stats
-from readers import DataprepError
+from readers import DataprepError, open_reader
 from tests.dataprep.statistics.test_compare import InMemory
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "fitted-stats-1.json"
@@ -51,7 +51,7 @@ def test_what_a_feature_lacks_is_explained():
     with pytest.raises(DataprepError, match="use quantiles"):
         stats["x"].most_common()
     with pytest.raises(DataprepError, match="newer dataprep"):
-        FittedStats.from_json(stats.to_json() | {"version": 2})
+        FittedStats.from_json(stats.to_json() | {"version": fitted.VERSION + 1})
     with pytest.raises(DataprepError, match=r"stats\.json is damaged"):
         FittedStats.from_json({"version": 1}, "stats.json")
 
@@ -63,3 +63,17 @@ def test_a_vocabulary_that_is_cut_short_warns_only_when_that_shows(monkeypatch, 
     assert not caplog.text
     assert len(stats["id"].vocabulary) == 100
     assert "lacks rare ones" in caplog.text
+
+
+def test_vocabularies_grow_at_their_ends_and_figures_stay(tmp_path):
+    stats = None
+    for night, words in enumerate(["aab", "ccddde", "ffb"]):
+        rows = "".join(f"{word},{night + 0.5}\n" for word in words)
+        (tmp_path / f"{night}.csv").write_text(f"word,x\n{rows}")
+        today = fit_stats(open_reader(tmp_path / f"{night}.csv"))
+        stats = today.after(stats) if stats else today
+        found = stats["word"].vocabulary, stats["word"].most_common(1)
+        stats = FittedStats.from_json(json.loads(json.dumps(stats.to_json())))
+        assert (stats["word"].vocabulary, stats["word"].most_common(1)) == found
+    assert found == (list("abdcef"), list("adf"))
+    assert stats["x"].mean == 0.5

@@ -157,3 +157,119 @@ def test_a_resume_goes_on_at_the_next_row(tmp_path):
     result = trainer.train(model, *arguments, **options)
     assert (result.resumed_from_step, result.records) == (3, 40)
     assert result.metrics["loss"] == pytest.approx(np.mean(labels.drop_null().to_numpy()))
+
+
+def write(path, **columns):
+    pq.write_table(pa.table(columns), path)
+    return path
+
+
+def scores(model, run, source, **options):
+    trainer.predict(model, run, source, run / "p.parquet", overwrite=True, **options)
+    return pq.read_table(run / "p.parquet")
+
+
+def test_doubles_and_times_reach_the_model_as_they_did_in_training(tmp_path):
+    seconds = 1_709_251_200 + np.array([0.25, 30.5, 61.0])
+    times = pa.array(np.int64(seconds * 1000), pa.timestamp("ms"))
+    nanos = write(tmp_path / "ns.parquet", s=seconds, t=times.cast("timestamp[ns]"), y=[1.0] * 3)
+    millis = write(tmp_path / "ms.parquet", s=seconds, t=times, y=[1.0] * 3)
+    dataprep.convert(millis, tmp_path / "ms", workers=1)
+    dataprep.convert(millis, tmp_path / "exact", exact="s", workers=1)
+    inputs = (
+        "{'s': Input((1,), dtype='float64', name='s'), 't': Input((1,), dtype='int64', name='t')}"
+    )
+    model = echo(tmp_path, inputs, "[x['s'] - 1709251200, x['t'] // 10**6 - 1709251200000]")
+    # Keras would round the doubles on their way into a layer.
+    model.write_text(model.read_text().replace("Echo()", "Echo(autocast=False)"))
+    trainer.train(model, nanos, run := tmp_path / "run", label="y", saved_model=False)
+    for source in (millis, tmp_path / "ms", tmp_path / "exact"):
+        table = scores(model, run, source, key_columns="s,t")
+        assert table["prediction"].to_pylist() == [[0.25, 250], [30.5, 30500], [61, 61000]]
+        assert table["s"].to_pylist() == list(seconds) and table["t"].chunk(0) == times
+
+
+LISTS = """
+    import keras
+    from trainer.layers import Embedding
+
+    def custom_model(length=None, masked=False):
+        ids = keras.Input((length,), dtype="int64", name="ids")
+        rows = Embedding(1, combiner="mean", mask_zero=masked, embeddings_initializer="zeros")
+        return keras.Model(ids, rows(ids))
+
+    optimizer, loss = keras.optimizers.SGD(1.0), "mse"
+"""
+
+
+def test_a_score_never_depends_on_the_other_lists_of_its_batch(tmp_path):
+    import tensorflow as tf
+
+    lists = [[1], [1, 2, 3], [2, 3], [3]]
+    rows = write(tmp_path / "rows.parquet", ids=lists, y=[1.0, 2, 3, 4])
+    (model := tmp_path / "lists.py").write_text(textwrap.dedent(LISTS))
+    # The first weights are zeros, so only the trained ones show it.
+    with pytest.raises(DataprepError, match=r"'ids' are padded.*mask_zero=True"):
+        trainer.train(model, rows, tmp_path / "a", label="y", saved_model=False)
+    with pytest.raises(DataprepError, match="'ids' are padded"):
+        scores(model, tmp_path / "a", rows)
+    with pytest.raises(DataprepError, match="longer than its input 'ids'"):
+        trainer.train(model, rows, tmp_path / "b", label="y", model_params="length=2")
+    run = tmp_path / "fixed"
+    trainer.train(model, rows, run, label="y", model_params="length=5", saved_model=False)
+    assert scores(model, run, rows) == scores(model, run, rows, batch_size=1)
+    run = tmp_path / "masked"
+    served = tf.saved_model.load(
+        trainer.train(model, rows, run, label="y", model_params="masked=True").saved_model
+    )
+    online = [float(served.serve(tf.constant([one], tf.int64))[0, 0]) for one in lists]
+    assert scores(model, run, rows)["prediction"].to_pylist() == pytest.approx(online)
+
+
+WEIGHTED = """
+    import keras
+    import tensorflow as tf
+
+    def custom_model():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+        model.compile(keras.optimizers.SGD(0.0), "mse", metrics=["mae"])
+        return model
+
+    def forms():
+        return {
+            "mae": keras.metrics.MeanAbsoluteError(),
+            "each": lambda labels, predictions: abs(labels - predictions[:, 0]),
+            "mean": lambda labels, predictions: tf.reduce_mean(abs(labels - predictions[:, 0])),
+        }
+
+    def prepare_data(row):
+        return row if row["w"] > 1 else None
+"""
+
+
+def test_weights_apply_to_the_loss_and_to_every_form_of_metric(tmp_path):
+    x, w = np.float32([1, 2, 4, 8, 16]), np.float32([1, 20, 0, 3, 1])
+    rows = write(tmp_path / "rows.parquet", x=x, w=w, y=x * 0)
+    (model := tmp_path / "weighted.py").write_text(textwrap.dedent(WEIGHTED))
+    run, options = tmp_path / "run", {"label": "y", "weight": "w", "saved_model": False}
+    loss, error = np.mean(w * x**2), np.average(x, weights=w)
+    trained = trainer.train(model, rows, run, batch_size=2, **options)
+    assert trained.metrics == pytest.approx({"loss": loss, "mae": error})
+    found = trainer.evaluate(model, run, rows, eval_metrics_fn="forms", batch_size=2).metrics
+    assert found == pytest.approx({"loss": loss, "mae": error, "each": error, "mean": error})
+    plain = write(tmp_path / "plain.parquet", x=x, y=x * 0)
+    assert trainer.evaluate(model, run, plain).metrics["mae"] == pytest.approx(x.mean())
+    with pytest.raises(DataprepError, match="no column 'w'"):
+        trainer.evaluate(model, run, plain, weight="w")
+    for wrong in (-1.0, None):
+        bad = write(tmp_path / "bad.parquet", x=[1.0, 1.0], w=[1.0, wrong], y=[0.0, 0.0])
+        with pytest.raises(DataprepError, match=f"has the weight {wrong}"):
+            trainer.evaluate(model, run, bad)
+
+    with pytest.raises(DataprepError, match="no record for 3 of 5 inputs"):
+        trainer.predict(model, run, rows, tmp_path / "p.csv", hook=model)
+    sampled = trainer.evaluate(model, run, rows, hook=model)
+    assert (sampled.records, sampled.dropped) == (2, 3)
+    nan = write(tmp_path / "nan.parquet", x=[np.nan], y=[0.0])
+    with pytest.raises(DataprepError, match="val_loss at step 1 is nan"):
+        trainer.train(model, rows, tmp_path / "nan", eval_data=nan, **options)

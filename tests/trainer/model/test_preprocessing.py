@@ -16,7 +16,7 @@ import trainer
 from readers.errors import DataprepError
 from tests import commands
 from tests.archives import write_tar
-from tests.trainer.runs import EXAMPLES, IDS, X, variant
+from tests.trainer.runs import EXAMPLES, IDS, X, variant, write_shards
 
 pytestmark = pytest.mark.slow
 
@@ -74,12 +74,12 @@ def test_statistics_come_from_the_training_split_and_stay_with_the_run(tmp_path)
 
 
 @pytest.mark.parametrize("reading", ["open({!r}).read().split()", "{!r}"], ids=["python", "native"])
-def test_a_reordered_vocabulary_file_is_refused_by_name(tmp_path, caplog, reading):
+def test_a_reordered_vocabulary_file_is_refused_by_name(tmp_path, reading):
     (vocabulary := tmp_path / "words.txt").write_text("a\nb\nc")
-    source = TABULAR.format(parameters="", vocabulary=reading.format(str(vocabulary)), moments="")
+    moments, words = "mean=0, variance=2", reading.format(str(vocabulary))
+    source = TABULAR.format(parameters="", vocabulary=words, moments=moments)
     model, rows = variant(tmp_path, source), write_rows(tmp_path / "rows.parquet")
     trainer.train(model, rows, tmp_path / "run", label="y", saved_model=False)
-    assert "Normalization layer" in caplog.text and "never adapted" in caplog.text
     before = trainer.evaluate(model, tmp_path / "run", rows)
 
     vocabulary.write_text("c\nb\na")
@@ -87,8 +87,25 @@ def test_a_reordered_vocabulary_file_is_refused_by_name(tmp_path, caplog, readin
         trainer.evaluate(model, tmp_path / "run", rows)
     with pytest.raises(DataprepError, match=r"words\.txt.*changed since training"):
         trainer.train(model, rows, tmp_path / "run", label="y", epochs=2)
+    with pytest.raises(DataprepError, match="another vocabulary"):
+        trainer.train(model, rows, tmp_path / "next", label="y", init_from=tmp_path / "run")
     vocabulary.write_text("a\nb\nc")
     assert trainer.evaluate(model, tmp_path / "run", rows) == before
+
+
+def test_a_layer_that_was_never_adapted_is_refused(tmp_path):
+    model = variant(tmp_path, TABULAR.format(parameters="", vocabulary=["a"], moments=""))
+    with pytest.raises(DataprepError, match=r"Normalization layer .* never adapted"):
+        trainer.train(model, write_rows(tmp_path / "rows.parquet"), tmp_path / "run", label="y")
+
+
+def test_a_changed_variable_is_refused(tmp_path, monkeypatch):
+    model, data = variant(tmp_path, "import os; os.environ['SCALE']"), write_shards(tmp_path / "d")
+    monkeypatch.setenv("SCALE", "1")
+    trainer.train(model, data, tmp_path / "run", saved_model=False)
+    monkeypatch.setenv("SCALE", "2")
+    with pytest.raises(DataprepError, match=r"variable SCALE.*changed since training"):
+        trainer.evaluate(model, tmp_path / "run", data)
 
 
 def test_pictures_train_as_files_or_arrays_and_are_scored_through_a_hook(tmp_path):

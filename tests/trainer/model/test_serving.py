@@ -198,6 +198,28 @@ def test_an_export_that_differs_fails_the_run_and_replaces_nothing(tmp_path, dat
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
 
 
+def test_an_export_that_is_impossible_or_depends_on_its_batch_fails_the_run(tmp_path, data):
+    source = """
+        class Odd(keras.Layer):
+            def call(self, x):
+                return {}
+
+            def compute_output_shape(self, shape):
+                return shape
+
+        def custom_model():
+            return keras.Sequential([keras.Input((3,)), Odd(), keras.layers.Dense(1)])
+    """
+    model = variant(tmp_path, source.format("x - tf.reduce_mean(x, 0)"))
+    with pytest.raises(DataprepError, match="another 'prediction' alone than in a batch"):
+        trainer.train(model, data, tmp_path / "a")
+    assert not (tmp_path / "a/model.keras").exists()
+    python = "tf.ensure_shape(tf.numpy_function(abs, [x], tf.float32), x.shape)"
+    with pytest.raises(DataprepError, match=r"calls Python.*--no-saved-model"):
+        trainer.train(variant(tmp_path, source.format(python)), data, tmp_path / "b")
+    assert (tmp_path / "b/model.keras").exists() and not (tmp_path / "b/saved_model").exists()
+
+
 def test_odd_inputs_and_outputs_are_exported_and_python_is_not(tmp_path):
     from trainer.model import serving
 

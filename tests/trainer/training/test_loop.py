@@ -1,7 +1,10 @@
 """Training in one process: resuming, callbacks, evaluation and what it leaves on disk."""
 
 import json
+import logging
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +90,41 @@ def test_only_the_same_data_and_model_resume(tmp_path, data):
     shutil.rmtree(output / "checkpoints")
     with pytest.raises(DataprepError, match="no checkpoint to resume from"):
         trainer.train(REGRESSION, data, output)
+
+
+def test_an_edit_inside_an_epoch_is_applied_unless_dataset_fn_uses_it(tmp_path, data):
+    stop = "keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: 1 / (step - 2))"
+    output, options = tmp_path / "out", {"checkpoint_steps": 1, **QUICK}
+    with pytest.raises(DataprepError, match="ZeroDivisionError"):
+        trainer.train(variant(tmp_path, f"callbacks = [{stop}]"), data, output, **options)
+    with pytest.raises(DataprepError, match="dataset_fn, or code that it uses, has changed"):
+        trainer.train(variant(tmp_path, "parse = tf.function(parse)"), data, output, **options)
+    slower = variant(tmp_path, "def optimizer(): return keras.optimizers.SGD(0.25, momentum=0.5)")
+    assert trainer.train(slower, data, output, **options).resumed_from_step == 2
+    assert stored(output, "optimizer.npz")[1] == 0.25
+
+
+def test_a_watched_run_shows_its_progress_and_its_wait_for_data(
+    tmp_path, data, capsys, monkeypatch
+):
+    source = """
+        import time
+        plain = dataset_fn
+        def dataset_fn(dataset, mode):
+            sleep = lambda record: time.sleep(0.02) or record
+            slow = lambda record: tf.numpy_function(sleep, [record], tf.string)
+            return plain(dataset.map(lambda record: tf.reshape(slow(record), [])), mode)
+    """
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr(logging.getLogger("dataprep"), "propagate", False)
+    monkeypatch.setattr(logging.getLogger("dataprep"), "handlers", [])
+    trainer.train(variant(tmp_path, source), data, tmp_path / "out", **QUICK)
+    [timing] = json.loads((tmp_path / "out/history.json").read_text())["timing"]
+    # All 100 records sleep while the steps wait, whatever else slows the machine.
+    assert 1.5 < timing["data_wait"] * timing["seconds"] <= timing["seconds"]
+    shown = capsys.readouterr().err
+    assert "100 of 100 records" in shown
+    assert re.search(r"Epoch 1 of 1, 100 examples, \d+% of the time waiting for data: loss", shown)
 
 
 def test_early_stopping_remembers_across_a_resume(tmp_path, data):

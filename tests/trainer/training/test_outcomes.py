@@ -1,4 +1,4 @@
-"""Runs that must fail, and runs that must not: divergence, --require, XLA and --init-from."""
+"""Runs that must fail, and runs that must not: divergence, --require and XLA."""
 
 import collections
 import random
@@ -11,7 +11,7 @@ from readers.errors import DataprepError
 from tests.trainer.runs import LIKE_FIT, REGRESSION, stored, variant, write_shards
 from trainer.data import classweights
 from trainer.options import parse_class_weights
-from trainer.requirements import check_met, parse_requirements
+from trainer.requirements import find_shortfall, parse_requirements
 from trainer.store.checkpoints import CheckpointStore
 
 QUICK = {"saved_model": False}
@@ -63,10 +63,9 @@ def test_every_form_of_label_gets_its_weight_and_others_are_refused():
 def test_requirements_are_read_and_compared():
     both = parse_requirements(["val_auc >= 0.7", "loss<1e-1"])
     assert both == parse_requirements("val_auc>=.7,loss<0.1") == parse_requirements(both)
-    check_met(both, {"val_auc": 0.7, "loss": 0.05})
+    assert find_shortfall(both, {"val_auc": 0.7, "loss": 0.05}) is None
     for metrics in ({"val_auc": 0.7, "loss": 0.1}, {"val_auc": np.nan, "loss": 0.0}):
-        with pytest.raises(DataprepError, match="falls short"):
-            check_met(both, metrics)
+        assert "--require asks for" in find_shortfall(both, metrics)
     for text in ("val_auc", "val_auc=0.7", ">=1", "auc>=high", "auc>=nan"):
         with pytest.raises(DataprepError, match="quote it"):
             parse_requirements(text)
@@ -81,11 +80,19 @@ def test_require_judges_the_model_that_would_be_exported(tmp_path, data):
     assert CheckpointStore(output).latest() is None
     options = {"eval_data": data, **QUICK}
     # The last weights would pass. Their average, which is what is exported, is far behind them.
-    with pytest.raises(DataprepError, match=r"val_loss is .* asks for val_loss<5.0"):
+    with pytest.raises(DataprepError, match=r"val_loss is .* asks for val_loss<5.0") as failure:
         trainer.train(model, data, output, require=["error<9", "val_loss<5"], **options)
+    assert failure.value.kind == "gate"
     assert not (output / "model.keras").exists()
+    for rejected in (output, CheckpointStore(output).latest().path):
+        with pytest.raises(DataprepError, match="failed its gate: val_loss is"):
+            trainer.predict(model, rejected, data, tmp_path / "p.csv")
+        for start in ("init_from", "continue_from"):
+            with pytest.raises(DataprepError, match="failed its gate"):
+                trainer.train(model, data, tmp_path / "next", **{start: rejected})
     result = trainer.train(model, data, output, require="val_loss<99", **options)
     assert result.metrics["val_loss"] < 5 < trainer.evaluate(model, output, data).metrics["loss"]
+    assert trainer.predict(model, output, data, tmp_path / "p.csv").records == 100
 
 
 @slow
@@ -181,38 +188,6 @@ def test_xla_that_was_not_asked_for_never_fails_a_job(tmp_path, data, caplog):
         assert ("XLA can't compile" in caplog.text) != text
         with pytest.raises(DataprepError, match=r"XLA can't compile.*Leave out --jit-compile"):
             trainer.train(model, data, output, epochs=2, jit_compile=True, **options)
-
-
-@slow
-def test_a_backbone_loads_under_a_new_head(tmp_path, caplog):
-    import keras
-
-    from trainer.model.variables import save_state
-    from trainer.model.weights import load_fitting_weights
-
-    def backbone():
-        layers = keras.layers.Dense(5), keras.layers.Dropout(0.1), keras.layers.Dense(4)
-        return keras.Sequential([keras.Input((3,)), *layers])
-
-    def with_head(units):
-        return keras.Sequential([backbone(), keras.layers.Dense(units, name="head")], name="all")
-
-    whole = with_head(10)
-    whole.save(tmp_path / "whole.keras")
-    whole.layers[0].save_weights(tmp_path / "backbone.weights.h5")
-    save_state(whole, tmp_path)
-    for source in ("whole.keras", "backbone.weights.h5", "."):
-        caplog.clear()
-        head = (model := with_head(2)).get_weights()[-2:]
-        load_fitting_weights(model, str(tmp_path / source))
-        for ours, theirs in zip(
-            model.get_weights(), [*whole.get_weights()[:-2], *head], strict=True
-        ):
-            np.testing.assert_array_equal(ours, theirs)
-        assert "loaded 2 layers, and left out 1" in caplog.text and "head (4, 2)" in caplog.text
-        with pytest.raises(DataprepError, match="No layer fits"):
-            other = keras.Sequential([keras.Input((7,)), keras.layers.Dense(1)])
-            load_fitting_weights(other, str(tmp_path / source))
 
 
 @slow

@@ -47,7 +47,7 @@ class ServerLearner:
         feed: Feed,
     ) -> None:
         _check(model, feed.spec, options)
-        self.model, self._feed, self._options = model, feed, options
+        self.model, self.feed, self._options = model, feed, options
         variables.build(model, feed.sample)
         self._rows = RowTrainer(model, model.optimizer)
         self._tally = MetricTally(model, group)
@@ -74,11 +74,11 @@ class ServerLearner:
     def begin_epoch(self, epoch: int, position: dict[str, Any] | None) -> None:
         self._tally.restore(position["metrics"] if position else [])
         self._counts = np.concatenate([np.ravel(one) for one in self._tally.to_json()], dtype=float)
-        self._feed.begin(epoch, position["data"] if position else None)
+        self.feed.begin(epoch, position["data"] if position else None)
         self._parking.clear()
 
     def has_step(self) -> bool:
-        return not self._pacer.idle or self._feed.peek() is not None
+        return not self._pacer.idle or self.feed.peek() is not None
 
     def step(self) -> int:
         version = self._pacer.version
@@ -102,7 +102,7 @@ class ServerLearner:
         if not self._pacer.idle:
             raise RuntimeError("A checkpoint was asked for while batches were with the workers.")
         _set_counts(self._tally, self._counts)
-        return {"data": self._feed.position(), "metrics": self._tally.to_json()}
+        return {"data": self.feed.position(), "metrics": self._tally.to_json()}
 
     def save(self, folder: Path) -> None:
         variables.save_state(self.model, folder)
