@@ -32,7 +32,7 @@ from trainer.data.batches import Tensors
 from trainer.data.model_inputs import FILE_NAMES, MISSING, TOO_LONG, InputColumns
 from trainer.data.pipeline import Chunks, Pipeline, read_tasks
 from trainer.data.sources import columns_of, schema_of_reader
-from trainer.data.views import ReaderView, declared_schema, in_trained_types
+from trainer.data.views import ReaderView, declared_schema, in_trained_types, time_kind
 from trainer.mode import Mode
 
 _DTYPES = {"int64": tf.int64, "float": tf.float32, "bytes": tf.string}
@@ -71,7 +71,9 @@ class LabelPipeline(Pipeline):
         check_columns(names := [*self._inputs.columns, *targets], list(found))
         # An image that can't be decoded is reported by its file's name.
         self._file_names = {n: found[n] for n in FILE_NAMES if n in found and self._inputs.images}
-        trained = {n: f for n, f in (trained or columns).items() if n != self._weight}
+        # Labels and weights may be numbers of any type. Only a label that is a time has a unit.
+        times = {n: f for n, f in (trained or {}).items() if n == label and time_kind(f)}
+        trained = columns | times
         converted = in_trained_types(source, trained, names=[*names, *self._file_names])
         found |= declared_schema(converted) or {}
         self._schema = {name: _agreed(name, found[name], trained.get(name)) for name in names}
@@ -242,7 +244,8 @@ def _agreed(name: str, found: Feature, trained: Feature | None) -> Feature:
             f"The column {name!r} held integers in the training data and holds floats here, "
             "which would be rounded. Read both with the same types."
         )
-    return found if trained.fixed else replace(found, shape=trained.shape)
+    keeps_shape = trained.fixed and (found.fixed or found.raw or not trained.shape)
+    return found if keeps_shape else replace(found, shape=trained.shape)
 
 
 def _unmark(values: tf.Tensor, feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:

@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -23,7 +23,7 @@ from readers.examples.values import value_type
 from readers.schema import Feature, Schema
 from trainer.data.sources import columns_of
 
-Batch = pa.Array | pa.RecordBatch
+Batch: TypeAlias = pa.Array | pa.RecordBatch
 
 _TIME = re.compile(r"(date|timestamp|time|duration)\d*\[\w+(, tz=)?")
 
@@ -87,8 +87,9 @@ def in_trained_types(
 ) -> Reader:
     """Return the reader, or a view that gives its times in the units of the `trained` features.
 
-    With `names`, only those features are compared. `as_table` is for a `dataset_fn`, which parses
-    the records itself: they also come as rows or as Examples, and are stored, as in the training.
+    `names` is for `--label`: only those features are compared, and floats become integers where the
+    training had integers. `as_table` is for a `dataset_fn`, which parses the records itself: they
+    also come as rows or as Examples, and are stored, as in the training.
     """
     found = declared_schema(reader) or {}
     trained = {n: f for n, f in (trained or {}).items() if n in found and f.kind and found[n].kind}
@@ -102,6 +103,8 @@ def in_trained_types(
         is_stored_otherwise = as_table is False and _as_bytes(now) != _as_bytes(then)
         if is_stored_otherwise or (now.dtype != then.dtype and time_kind(now) and time_kind(then)):
             changed[name] = replace(now, kind=then.kind, dtype=then.dtype, raw=then.raw)
+        elif names is not None and (now.kind, then.kind) == ("float", "int64"):
+            changed[name] = replace(now, kind="int64", dtype="int64")  # As pandas stores them.
     was_table = is_table(reader)
     as_rows = was_table if as_table is None or not trained else as_table
     # A dataset_fn may take a row as a vector.

@@ -6,7 +6,6 @@ kind and position. So a layer is known here by the names that the user gave, and
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,10 +13,13 @@ from typing import Any, NamedTuple
 import keras
 
 from trainer.layers.embedding import Embedding
-from trainer.private.keras import layers_of, own_variables, saved_layers, without_training_state
+from trainer.private.keras import layers_of, own_variables, saved_layers, source_of, sources_in
 
 Shape = tuple[int, ...]
 Feeds = tuple[str, ...]
+# For each operation by name, from the inputs on: its class, and the operations that it takes its
+# arguments from. An input has its key or name there.
+Graph = dict[str, tuple[str, list[str]]]
 
 _AUTOMATIC_INPUT = re.compile(r"(input_layer|keras_tensor)(_\d+)?")
 _ORDERLESS = {"Add", "Average", "Dot", "Maximum", "Minimum", "Multiply"}
@@ -60,13 +62,11 @@ class LayerEntry(NamedTuple):
 def describe_layers(model: keras.Model) -> dict[keras.Layer, LayerEntry]:
     """Return an entry for the model and for each layer in it."""
     layers = saved_layers(model)
-    steps = steps_of({place: layer.name for place, layer in layers.items()}, kinds_of(model))
-    feeds = _attributes(layers)
-    if getattr(model, "inputs", None):
-        # A model that can't be serialized is reported where it is saved.
-        with contextlib.suppress(Exception), without_training_state(model):
-            config = keras.saving.serialize_keras_object(model)
-            feeds = feeds_of(config, {place: layer.name for place, layer in layers.items()})
+    names = {place: layer.name for place, layer in layers.items()}
+    steps = steps_of(names, kinds_of(model))
+    feeds = (
+        feeds_of(graph_of(model), names) if hasattr(model, "operations") else _attributes(layers)
+    )
     return {
         layer: LayerEntry(place, steps[place], _shapes(layer), feeds.get(place, ()))
         for place, layer in layers.items()
@@ -102,24 +102,46 @@ def steps_of(names: Mapping[str, str], kinds: Collection[str]) -> dict[str, tupl
     return steps
 
 
-def feeds_of(config: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Feeds]:
-    """Return `LayerEntry.feeds` by place, from a serialized functional model."""
-    graph = config.get("config") or {}
-    if "input_layers" not in graph:
-        return {}
-    inputs = graph["input_layers"]
-    keys = {str(one[0]): key for key, one in inputs.items()} if isinstance(inputs, dict) else {}
+def feeds_of(graph: Graph, names: Mapping[str, str]) -> dict[str, Feeds]:
+    """Return `LayerEntry.feeds` by place, from a functional model's graph and layers' `names`."""
     by_name: dict[str, Feeds] = {}
-    for layer in graph["layers"]:
-        name, sources = layer["name"], list(_sources(layer["inbound_nodes"]))
-        if layer["class_name"] == "InputLayer":
-            key = keys.get(name, name)
-            by_name[name] = () if _AUTOMATIC_INPUT.fullmatch(key) else (key,)
+    for name, (kind, sources) in graph.items():
+        if kind == "InputLayer":
+            by_name[name] = () if _AUTOMATIC_INPUT.fullmatch(sources[0]) else (sources[0],)
         else:
             joined = dict.fromkeys(feed for one in sources for feed in by_name.get(one, ()))
-            by_name[name] = tuple(sorted(joined) if layer["class_name"] in _ORDERLESS else joined)
+            by_name[name] = tuple(sorted(joined) if kind in _ORDERLESS else joined)
     outermost = {place: "/".join(place.split("/")[:2]) for place in names}
     return {place: by_name.get(names.get(top, ""), ()) for place, top in outermost.items()}
+
+
+def graph_of(model: keras.Model) -> Graph:
+    """Return the graph of a functional model. Serializing it would copy every vocabulary."""
+    inputs = model.input if isinstance(model.input, dict) else {}
+    keys = {source_of(one): key for key, one in inputs.items() if not keras.tree.is_nested(one)}
+    return _graph(
+        {one.name: (type(one).__name__, found) for one, found in sources_in(model).items()}, keys
+    )
+
+
+def stored_graph(config: Mapping[str, Any]) -> Graph:
+    """Return the graph in a .keras file's config.json, which is empty unless it is functional."""
+    if "input_layers" not in (model := config.get("config") or {}):
+        return {}
+    inputs = model["input_layers"] if isinstance(model["input_layers"], dict) else {}
+    keys = {str(one[0]): key for key, one in inputs.items() if isinstance(one, list)}
+    operations = {
+        one["name"]: (one["class_name"], list(_sources(one["inbound_nodes"])))
+        for one in model["layers"]
+    }
+    return _graph(operations, keys)
+
+
+def _graph(operations: Graph, keys: Mapping[str, str]) -> Graph:
+    return {
+        name: (kind, [str(keys.get(name, name))] if kind == "InputLayer" else sources)
+        for name, (kind, sources) in operations.items()
+    }
 
 
 def _sources(nodes: Any) -> Iterator[str]:

@@ -114,7 +114,8 @@ def check_constants(
     waiting, found = list(trained.preprocessing), describe_constants(model)
     unmatched = []
     for layer, now in found.items():
-        then = next((one for one in waiting if one["layer"] == now["layer"]), None)
+        namesakes = [one for one in waiting if one["layer"] == now["layer"]]
+        then = now if now in namesakes else next(iter(namesakes), None)
         if then is None:
             unmatched.append(layer)
             continue
@@ -170,17 +171,17 @@ def check_adapted(model: keras.Model) -> None:
         if is_lookup(layer) and not vocabulary_of(layer):
             effect, arguments = "all values are unknown to it", "vocabulary=stats[NAME].vocabulary"
         elif isinstance(layer, keras.layers.Normalization) and _is_identity(layer):
-            effect = "it changes nothing"
+            effect = "it changes nothing. If that is meant, set its `trainable` to False"
             arguments = "axis=None, mean=stats[NAME].mean, variance=stats[NAME].variance"
         else:
             continue
         raise DataprepError(
-            f"The {type(layer).__name__} layer {layer.name!r} was never adapted, so {effect}. Give "
-            f"custom_model a parameter `stats`, and the layer {arguments}."
+            f"The {type(layer).__name__} layer {layer.name!r} was never adapted, so {effect}. To "
+            f"adapt it, give custom_model a parameter `stats`, and the layer {arguments}."
         )
 
 
 def _is_identity(layer: keras.layers.Normalization) -> bool:
-    if layer.input_mean is not None or not layer.built:
+    if layer.input_mean is not None or not (layer.built and layer.trainable):
         return False
     return not np.any(layer.adapt_mean.numpy()) and bool(np.all(layer.adapt_variance.numpy() == 1))

@@ -56,6 +56,25 @@ def saved_layers(model: keras.Model) -> dict[str, keras.Layer]:
     return found
 
 
+def source_of(tensor: keras.KerasTensor) -> str:
+    """Return the name of the layer or operation that made a symbolic tensor."""
+    return _member(tensor, "_keras_history").operation.name
+
+
+def sources_in(model: keras.Model) -> dict[keras.Operation, list[str]]:
+    """Return each operation of a functional model, with the sources of its arguments."""
+    own = {id(node) for nodes in _member(model, "_nodes_by_depth").values() for node in nodes}
+    return {
+        operation: [
+            source_of(tensor)
+            for node in _member(operation, "_inbound_nodes")
+            if id(node) in own
+            for tensor in node.arguments.keras_tensors
+        ]
+        for operation in model.operations
+    }
+
+
 def optimizer_slots(optimizer: keras.Optimizer) -> dict[int, tuple[str, keras.Variable]]:
     """Return, by the id of each slot of a built optimizer, its kind and the weight that it is for.
 

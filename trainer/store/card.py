@@ -39,7 +39,7 @@ class Card:
         feeds: For each layer of `model.keras`, by its place, the inputs that reach it.
         continued_from: The run that this one continues.
         is_finished: Whether the run's last command has exported its model.
-        rejection: How the model fell short of `--require`, if it did.
+        rejection: Why the run has not passed `--require`, if it has not.
         stats: The statistics that `custom_model` got.
     """
 
@@ -77,14 +77,14 @@ class Card:
         storage.write_atomically(storage.join(os.fspath(folder), NAME), text.encode())
 
     def check_accepted(self, path: str) -> None:
-        """Refuse the run or the checkpoint at `path` if the run failed `--require`.
+        """Refuse the run or the checkpoint at `path` unless the run has passed its `--require`.
 
         A Keras file that is named outright passes, since a run that fails exports none.
         """
         if self.rejection and not storage.is_file(path):
             raise RequirementError(
-                f"{path} is of a run that failed its gate: {self.rejection}. Use another run or, "
-                "to accept this one, repeat its command without that --require."
+                f"{path} is of a run that has not passed its gate: {self.rejection}. Use another "
+                "run or, to accept this one, repeat its command without that --require."
             )
 
     @classmethod

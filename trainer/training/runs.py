@@ -98,6 +98,8 @@ def run_training(
         if continued and growth:
             warmstart.carry_optimizer(learner, continued, growth, identity, job.data)
         card, history = assembly.card(job.data, spec), None
+        if options.require and resume is None:
+            card = replace(card, rejection="it ended before --require was checked")
         if group.is_chief:
             exports.check_saveable(model)
             device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
@@ -132,7 +134,7 @@ def run_training(
 
         metrics = state.history[-1]["metrics"]
         exports.check_padding(model, pipeline)
-        _pass_gate(options, group, card, _final_metrics(options, metrics, evaluate))
+        card = _pass_gate(options, group, card, _final_metrics(options, metrics, evaluate))
         rebuild = strategy.has_remote_variables
         write = partial(
             exports.write_saved_model, assembly, job.data, spec, features, rebuild=rebuild
@@ -140,7 +142,7 @@ def run_training(
         group.from_chief(
             partial(exports.export, model, store, write if options.saved_model else None)
         )
-        group.from_chief(partial(replace(card, is_finished=True, rejection=None).write, output))
+        group.from_chief(partial(replace(card, is_finished=True).write, output))
     return TrainResult(
         records=state.records,
         metrics=metrics,
@@ -227,15 +229,21 @@ def _final_metrics(
     return metrics | {f"val_{name}": value for name, value in evaluate().metrics.items()}
 
 
-def _pass_gate(options: TrainOptions, group: Group, card: Card, metrics: Metrics) -> None:
-    """Refuse a model that falls short of `--require`, and record that for later jobs."""
+def _pass_gate(options: TrainOptions, group: Group, card: Card, metrics: Metrics) -> Card:
+    """Record whether the model meets `--require`, for later jobs, and refuse it if not."""
     required = parse_requirements(options.require)
-    if shortfall := required and requirements.find_shortfall(required, group.gather(metrics)[0]):
-        group.from_chief(partial(replace(card, rejection=shortfall).write, str(options.output)))
+    shortfall = (
+        requirements.find_shortfall(required, group.gather(metrics)[0]) if required else None
+    )
+    if shortfall != card.rejection:
+        card = replace(card, rejection=shortfall)
+        group.from_chief(partial(card.write, str(options.output)))
+    if shortfall:
         raise requirements.RequirementError(
             f"The trained model falls short: {shortfall}. It was not exported. Its checkpoints "
             "are kept, so the same command with more --epochs goes on."
         )
+    return card
 
 
 def _take_output(

@@ -62,6 +62,14 @@ def test_arrays_are_stored_and_columns_ordered_as_in_the_training(tmp_path):
     assert view.metadata.column_names == ["a", "b", "c"]
 
 
+def test_whole_floats_become_the_integers_of_the_training(tmp_path):
+    trained = declared_schema(opened(tmp_path, "then", {"n": [1]}))
+    whole, half = (opened(tmp_path, str(n), {"n": [2.0**40 + n]}) for n in (1, 0.5))
+    assert repr(records(in_trained_types(whole, trained, names=["n"]))) == repr([{"n": 2**40 + 1}])
+    with pytest.raises(DataprepError, match="'n' was int64 in the training data"):
+        records(in_trained_types(half, trained, names=["n"]))
+
+
 def tensor(*shape):
     return pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((1, *shape)))
 

@@ -85,10 +85,10 @@ def test_require_judges_the_model_that_would_be_exported(tmp_path, data):
     assert failure.value.kind == "gate"
     assert not (output / "model.keras").exists()
     for rejected in (output, CheckpointStore(output).latest().path):
-        with pytest.raises(DataprepError, match="failed its gate: val_loss is"):
+        with pytest.raises(DataprepError, match="not passed its gate: val_loss is"):
             trainer.predict(model, rejected, data, tmp_path / "p.csv")
         for start in ("init_from", "continue_from"):
-            with pytest.raises(DataprepError, match="failed its gate"):
+            with pytest.raises(DataprepError, match="not passed its gate"):
                 trainer.train(model, data, tmp_path / "next", **{start: rejected})
     result = trainer.train(model, data, output, require="val_loss<99", **options)
     assert result.metrics["val_loss"] < 5 < trainer.evaluate(model, output, data).metrics["loss"]

@@ -22,7 +22,14 @@ from trainer.layers import rowfile
 from trainer.layers.embedding import Embedding
 from trainer.layers.rows import RowTrainer, row_file
 from trainer.model import variables
-from trainer.model.layout import LayerEntry, feeds_of, kinds_of, steps_of, weighted_layers
+from trainer.model.layout import (
+    LayerEntry,
+    feeds_of,
+    kinds_of,
+    steps_of,
+    stored_graph,
+    weighted_layers,
+)
 from trainer.private.keras import own_variables
 from trainer.store.checkpoints import INDEX, MODEL
 from trainer.store.transfer import local_copy, scratch_folder
@@ -126,7 +133,7 @@ def _in_keras_file(
             stores.setdefault(parent.rpartition("/")[0], {})[last] = found
 
     file.visititems(visit)
-    steps, feeds = steps_of(names, kinds_of(model)), known or feeds_of(config, names)
+    steps, feeds = steps_of(names, kinds_of(model)), known or feeds_of(stored_graph(config), names)
     widths = [layer.output_dim for layer in RowTrainer(model).layers]
     loaders: dict[LayerEntry, Loader] = {}
     for place, store in stores.items():
