@@ -205,7 +205,7 @@ def test_the_root_of_a_split_dataset_trains_on_its_training_split_only(tmp_path)
 
 
 def test_evaluation_data_that_numbers_its_classes_differently_is_refused(tmp_path):
-    for name in ("train/cat/1", "train/dog/1", "test/dog/1"):
+    for name in ("train/cat/1", "train/dog/1", "test/dog/1", "test/fox/1"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_bytes(b"x")
     with pytest.raises(DataprepError, match=r"Label 0 stands for 'cat' .* for 'dog' here"):
