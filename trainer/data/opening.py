@@ -81,6 +81,8 @@ def scored_source(
                 "prediction. Use a hook, or --hook-params, that keep every input. To score only "
                 "those that it keeps, run `dataprep convert` first."
             )
+        for reason, count in reader.conversion.skipped_reasons.items():
+            log.info("Skipped before the hook: %s: %d.", reason, count)
         then, now = _hooks(trained.origin), _hooks(data_origin(reader))
         given = options.hook_params or {}
         params = parse_params("--hook-params", given) if isinstance(given, str) else given

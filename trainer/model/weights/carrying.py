@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from readers.errors import DataprepError
 from trainer.layers.rows import row_file
@@ -64,17 +65,26 @@ def rearrange(source: Path, identity: Mapping[str, Any], growth: Growth, target:
             )
 
     # The other variables are the layers' random states.
-    arrays, stored = (
-        variables.read(model.variables),
-        variables.load_arrays(source / variables.MODEL_FILE),
-    )
+    arrays = variables.read(model.variables)
+    stored = variables.load_arrays(source / variables.MODEL_FILE)
     used = set(numbers.values())
     seeds = (array for number, array in enumerate(stored) if number not in used)
     for number in range(len(arrays)):
         if number not in numbers:
             arrays[number] = next(seeds, arrays[number])
     variables.save_arrays(target / variables.MODEL_FILE, arrays)
+    state = _optimizer_state(source, identity, growth, numbers)
+    variables.save_arrays(target / variables.OPTIMIZER_FILE, state)
 
+
+def _optimizer_state(
+    source: Path, identity: Mapping[str, Any], growth: Growth, numbers: Mapping[int, int]
+) -> list[np.ndarray]:
+    """Return the stored optimizer's variables in the order and the sizes of the model's.
+
+    `numbers` maps the number of each of the model's weights to its number in the checkpoint.
+    """
+    model = growth.model
     slots = describe_slots(model)
     if ("slot 1", None) in slots and any(ours != theirs for ours, theirs in numbers.items()):
         raise DataprepError(
@@ -87,12 +97,13 @@ def rearrange(source: Path, identity: Mapping[str, Any], growth: Growth, target:
     if len(listed := identity.get("slots", slots)) != len(state):
         raise DataprepError("The run had an optimizer with other settings. Use --init-from.")
     by_slot = dict(zip(map(tuple, listed), state, strict=True))
-    carried = variables.read(variables.optimizer_variables(model))
+    carried, weights = variables.read(variables.optimizer_variables(model)), model.variables
     for place, (name, owner) in enumerate(slots):
         found = by_slot.get((name, None if owner is None else numbers[owner]))
         if found is not None and owner is not None:
             # A moving average of the weights starts at the weights.
-            fresh = arrays[owner] if name.endswith("moving_average") else carried[place]
-            found = growth.spread(found, model.variables[owner], fresh)
+            weight = weights[owner]
+            fresh = np.asarray(weight.numpy()) if name.endswith("average") else carried[place]
+            found = growth.spread(found, weight, fresh)
         carried[place] = carried[place] if found is None else found
-    variables.save_arrays(target / variables.OPTIMIZER_FILE, carried)
+    return carried

@@ -91,7 +91,15 @@ class Growth:
         """Put the earlier entries of a weight, or of its optimizer's slot, into `fresh`."""
         if stored.shape == fresh.shape:
             return stored
-        known, sizes = self._places.get(id(owner), {}), zip(stored.shape, fresh.shape, strict=True)
+        known, sizes = (
+            self._places.get(id(owner), {}),
+            [*zip(stored.shape, fresh.shape, strict=False)],
+        )
+        if stored.ndim != fresh.ndim or not all(a == b or (a, b) in known for a, b in sizes):
+            raise DataprepError(
+                f"{owner.path} needs {fresh.shape} values, and {stored.shape} are stored. Use the "
+                "model and the optimizer that it was trained with."
+            )
         axes = [np.arange(now) if then == now else known[then, now] for then, now in sizes]
         result = fresh.copy()
         result[np.ix_(*axes)] = stored.view(fresh.dtype) if stored.dtype.kind == "V" else stored
