@@ -56,10 +56,10 @@ class LabelPipeline(Pipeline):
         model: keras.Model,
         columns: Schema,
         *,
-        trained: Schema | None,
         label: str,
-        weight: str | None,
         fill_nulls: bool,
+        weight: str | None = None,
+        trained: Schema | None = None,
     ) -> None:
         found = schema_of_reader(source)
         self._label = None if mode == Mode.PREDICTION else label

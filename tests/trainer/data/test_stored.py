@@ -43,7 +43,8 @@ def test_a_float64_input_gets_the_exact_value(tmp_path):
     import pyarrow.parquet as pq
 
     import readers
-    from trainer.data.columns import LabelPipeline, feature_columns
+    from trainer.data.columns import LabelPipeline
+    from trainer.data.sources import schema_of_reader
     from trainer.mode import Mode
 
     table = pa.table({"id": [16777217.0, 0.1], "y": [0.1, 0.2]})
@@ -51,7 +52,7 @@ def test_a_float64_input_gets_the_exact_value(tmp_path):
     reader = readers.open_reader(tmp_path / "t.parquet")
     given = keras.Input((), dtype="float64", name="id")
     model = keras.Model({"id": given}, keras.ops.cast(given, "float32"))
-    columns = feature_columns(reader, "y")
+    columns = {"id": schema_of_reader(reader)["id"]}
     pipeline = LabelPipeline(reader, Mode.TRAINING, model, columns, label="y", fill_nulls=False)
     features, labels = pipeline.parse(encode_batch(table).records.to_pylist())
     assert features["id"].numpy().tolist() == [16777217.0, 0.1]

@@ -91,10 +91,8 @@ class Growth:
         """Put the earlier entries of a weight, or of its optimizer's slot, into `fresh`."""
         if stored.shape == fresh.shape:
             return stored
-        known, sizes = (
-            self._places.get(id(owner), {}),
-            [*zip(stored.shape, fresh.shape, strict=False)],
-        )
+        known = self._places.get(id(owner), {})
+        sizes = list(zip(stored.shape, fresh.shape, strict=False))
         if stored.ndim != fresh.ndim or not all(a == b or (a, b) in known for a, b in sizes):
             raise DataprepError(
                 f"{owner.path} needs {fresh.shape} values, and {stored.shape} are stored. Use the "
