@@ -241,9 +241,6 @@ WEIGHTED = """
             "each": lambda labels, predictions: abs(labels - predictions[:, 0]),
             "mean": lambda labels, predictions: tf.reduce_mean(abs(labels - predictions[:, 0])),
         }
-
-    def prepare_data(row):
-        return row if row["w"] > 1 else None
 """
 
 
@@ -266,9 +263,11 @@ def test_weights_apply_to_the_loss_and_to_every_form_of_metric(tmp_path):
         with pytest.raises(DataprepError, match=f"has the weight {wrong}"):
             trainer.evaluate(model, run, bad)
 
+    hook = tmp_path / "sampling.py"
+    hook.write_text("def prepare_data(row): return row if row['w'] > 1 else None")
     with pytest.raises(DataprepError, match="no record for 3 of 5 inputs"):
-        trainer.predict(model, run, rows, tmp_path / "p.csv", hook=model)
-    sampled = trainer.evaluate(model, run, rows, hook=model)
+        trainer.predict(model, run, rows, tmp_path / "p.csv", hook=hook, workers=1)
+    sampled = trainer.evaluate(model, run, rows, hook=hook, workers=1)
     assert (sampled.records, sampled.dropped) == (2, 3)
     nan = write(tmp_path / "nan.parquet", x=[np.nan], y=[0.0])
     with pytest.raises(DataprepError, match="val_loss at step 1 is nan"):
