@@ -234,7 +234,9 @@ def _agreed(name: str, found: Feature, trained: Feature | None) -> Feature:
     if found.kind is None:
         return trained
     now, then = stored.kind_of(found), stored.kind_of(trained)
-    if (now == "bytes") != (then == "bytes"):
+    # Times have been converted by now, unless their reader declares no types.
+    has_other_unit = found.dtype not in (None, trained.dtype) and time_kind(trained)
+    if has_other_unit or (now == "bytes") != (then == "bytes"):
         raise DataprepError(
             f"The column {name!r} was {trained.dtype or trained.kind} in the training data and is "
             f"{found.dtype or found.kind} here. Read both with the same types."
