@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from readers.inventory.stored import StoredFile
+if TYPE_CHECKING:
+    from readers.inventory.stored import StoredFile
 
 # Only an earlier file that shares so many first bytes, or has fewer, can begin a new file.
 _HEAD_BYTES = 4096

@@ -29,10 +29,11 @@ from dataprep.runtime.worker import Failure, Reply
 from readers.errors import DataprepError
 
 _SECONDS_TO_EXIT = 10
-# Our root goes last on the path, for a checkout that was never installed.
+# Our root goes last on the path, for a checkout that was never installed. The worker turns the
+# garbage collector on again after its imports, which make no garbage.
 _LAUNCH = (
-    "import importlib, sys; _, root, name, *arguments = sys.argv; sys.path.append(root); "
-    "importlib.import_module(name).main(*arguments)"
+    "import gc, importlib, sys; gc.disable(); _, root, name, *arguments = sys.argv; "
+    "sys.path.append(root); importlib.import_module(name).main(*arguments)"
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -94,6 +95,8 @@ def main(channel: str, shared_memory: str, journal_file: str, *preload: str) -> 
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     for module in preload:
         importlib.import_module(module)
+    gc.freeze()  # Our modules stay until exit, so no collection needs to visit them.
+    gc.enable()
     shared: Any = None
     while True:
         try:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import pkgutil
+import sys
+from typing import Any
 
 import click
 
@@ -29,6 +32,15 @@ _COMMANDS = {
 
 
 class _Commands(JsonGroup):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            # Collecting garbage at exit takes a tenth of a short command. Only training needs it,
+            # since a model's code runs in this process and may leave files unclosed.
+            if "tensorflow" not in sys.modules:
+                gc.freeze()
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -18,7 +18,7 @@ from readers.files.classes import KnownClasses
 from readers.inventory import kinds, table_logs
 from readers.inventory.listing import Listing, decode_name, encode_name
 from readers.inventory.loader import Loader
-from readers.inventory.samples import Item, Sample
+from readers.inventory.samples import Sample, file_row
 from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.inventory.split_folders import OwnSplits, splits_of_files
 from readers.io import storage
@@ -34,27 +34,6 @@ _BYTES_PER_BATCH = 4 << 20
 # A limited listing takes up to this many more files, for those that the catalog may remove.
 _SPARE_FILES = 64
 _LISTING_LOCK = threading.RLock()
-
-
-def file_row(
-    item: Item, data: Any, labels: Mapping[str, int], folder_classes: Mapping[str, str]
-) -> dict[str, Any]:
-    """Build the row of a file or sample from its loaded `data`. `labels` numbers the classes."""
-    if isinstance(item, Sample):
-        row = data
-    else:
-        row = {"data": data, "filename": item.name}
-        if labels:
-            row["label"] = labels.get(folder_classes.get(item.name.rpartition("/")[0], ""))
-    if item.features is None:
-        return row
-    row = row | item.features
-    label = row.get("label")
-    if isinstance(label, str):
-        row["label"] = labels.get(label)
-    elif isinstance(label, list):
-        row["label"] = [labels.get(one) if isinstance(one, str) else one for one in label]
-    return row
 
 
 class _ListedSources(NamedTuple):

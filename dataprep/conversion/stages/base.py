@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from dataprep.conversion.job import Job, Part
 from dataprep.conversion.parts import PartSink, PartWriter
-from dataprep.conversion.runner import TaskRunner
 from readers.schema import Schema
+
+if TYPE_CHECKING:  # Workers import this module, and need none of the driver's.
+    from dataprep.conversion.runner import TaskRunner
 
 
 class StageContext(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dataprep.conversion.tasks.classes import LABEL
 from dataprep.conversion.tasks.conversion import Conversion, named, outputs
 from dataprep.conversion.tasks.inputs import FileBatch, RowBatch
+from dataprep.conversion.tasks.labels import LABEL
 from dataprep.conversion.tasks.output import Records, Serialized
 from dataprep.conversion.tasks.splitting import ABSENT, decode_feature
 from dataprep.encoding.columns import encode_batch

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from dataprep.conversion.tasks.labels import LABEL
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.versions import parse_version
 from readers.errors import DataprepError, UsageError
@@ -22,7 +23,6 @@ from readers.wording import clean_name, counted
 if TYPE_CHECKING:
     import pyarrow as pa
 
-LABEL = "label"
 _KEY = b"\x0a" + varint(len(LABEL)) + LABEL.encode()
 
 _MAX_FILE_BYTES = 256 << 20

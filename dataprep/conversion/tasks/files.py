@@ -20,9 +20,8 @@ from dataprep.history.ledger import InputRun, Page
 from dataprep.history.log import InputLog
 from dataprep.history.stamps import contexts_of, file_digests, stamps_of
 from readers.errors import DataprepError, UnreadableFileError
-from readers.files.base import file_row
 from readers.inventory.loader import Loader
-from readers.inventory.samples import Item, Sample
+from readers.inventory.samples import Item, Sample, file_row
 from readers.wording import clean_name
 
 

@@ -12,7 +12,6 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dataprep.conversion.tasks.classes import LABEL
 from readers.errors import DataprepError
 from readers.examples.errors import RowError
 from readers.schema import Schema
@@ -20,6 +19,8 @@ from readers.wording import clean_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+LABEL = "label"
 
 
 class LabelNumbers:

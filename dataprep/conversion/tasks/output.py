@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dataprep.conversion.job import ConvertTask, Job, TaskResult
 from dataprep.conversion.parts import PartSink, write_side_file
 from dataprep.conversion.stages import stages_for
-from dataprep.conversion.tasks.classes import LABEL
-from dataprep.conversion.tasks.labels import LabelNumbers, LabelTrace
+from dataprep.conversion.tasks.labels import LABEL, LabelNumbers, LabelTrace
 from dataprep.conversion.tasks.splitting import ABSENT, SplitColumn, features_of
 from dataprep.encoding.features import SchemaBuilder, round_schema
 from dataprep.encoding.rows import RowEncoder, describe_example, drop_rests

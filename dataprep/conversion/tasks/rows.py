@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from dataprep.conversion.job import TaskResult
-from dataprep.conversion.tasks.classes import LABEL
 from dataprep.conversion.tasks.conversion import Conversion
 from dataprep.conversion.tasks.inputs import RowBatch, by_split, numbered, resized
+from dataprep.conversion.tasks.labels import LABEL
 from dataprep.conversion.tasks.splitting import ABSENT, MissingSplitError, decode_feature
 from dataprep.conversion.tasks.stream import Input, Stream, add_streams
 from dataprep.conversion.tasks.task import InputIdentities

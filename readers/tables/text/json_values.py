@@ -182,6 +182,10 @@ def without_timestamps(type: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(type) else type
 
 
+def has_empty_objects(schema: pa.Schema) -> bool:
+    return "struct<>" in str(schema.types)
+
+
 def empty_objects_as_text(table: pa.Table) -> pa.Table:
     """Turn the objects that never have a key, at any depth, into the text `{}`."""
 

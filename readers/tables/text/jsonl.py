@@ -46,6 +46,7 @@ from readers.tables.text.json_values import (
     check_line,
     empty_objects_as_text,
     filled_lines,
+    has_empty_objects,
     leaves,
     line_starts,
     may_be_non_finite,
@@ -137,7 +138,9 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
         if not any(file.first_rows[-1] for file in surveyed):
             raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
         types, conversions = keys.conclude()
-        schema = empty_objects_as_text(pa.schema(types).empty_table()).schema
+        schema = pa.schema(types)
+        if has_empty_objects(schema):  # `empty_table` imports pandas, which takes half a second.
+            schema = empty_objects_as_text(schema.empty_table()).schema
         for file in surveyed:
             file.schema, file.types, file.conversions = schema, types, conversions
         return surveyed
@@ -165,7 +168,7 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
                         continue
                 yield table_of([json.loads(line) for _, line in filled_lines(data)], schema)
 
-        has_empty = "struct<>" in str(schema.types)
+        has_empty = has_empty_objects(schema)
 
         def parse_empty(blocks: list[bytes]) -> Iterator[pa.Table]:
             return map(empty_objects_as_text, parse(blocks))
