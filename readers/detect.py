@@ -124,7 +124,7 @@ def _kind_of_folder(path: str, wanted: SourceUse) -> str:
         return "dataset"
     files = _visible_files(path)
     if not files and root is None:
-        raise SourceMissingError(f"{path} holds no files but hidden ones. Check the path.")
+        raise SourceMissingError(f"{path} is empty, or has only hidden files. Check the path.")
     if not any(file.size for file in files):
         return "dataset" if all(kinds.RECORD_NAME.search(f.path) for f in files) else "folder"
     if wanted is SourceUse.FILES:  # Tables beside the archives may be their annotations.

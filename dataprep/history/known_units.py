@@ -50,6 +50,7 @@ def new_rows(
 
     same: dict[str, list[_EarlierUnit]] = {}
     outgrown: set[_EarlierUnit] = set()
+    heirs: dict[str | None, list[str]] = defaultdict(list)
     beginnings = _find_by_rows(source, by_name, by_digest[None], hashed)
     for shard, (first, count) in spans.items():
         named, stamp = by_name[unit_name(shard)], source.units[shard].stamp
@@ -64,6 +65,10 @@ def new_rows(
             begun += _one_of_each(by_bytes, unit_name(shard))
             if named and not begun:
                 _check_is_new(source, shard, named[-1], (first, count))
+            for digest in {unit.digest for unit in by_bytes if _has_records(unit)}:
+                heirs[digest].append(shard)
+                if len(heirs[digest]) > len(by_digest[digest]):
+                    raise _forked(sorted(heirs[digest], key=lambda one: hashed[one].content.size))
         outgrown.update(begun)
 
     match = all_wanted(spans, same)
@@ -76,6 +81,19 @@ def new_rows(
             window = rows.window(match.wanted[shard], spans[shard][0])
             window &= unit not in outgrown and ~np.isin(rows.states()[: len(window)], KNOWN)
     return match
+
+
+def _has_records(unit: _EarlierUnit) -> bool:
+    return any(PRESENT in rows.states() for rows in unit.runs)
+
+
+def _forked(rising: list[str]) -> ChangedError:
+    """Return the refusal of files, in order of size, that grew from the same earlier file."""
+    return ChangedError(
+        f"{rising[0]} and {rising[-1]} both begin with a file that the dataset has, so its rows "
+        "would be repeated. If a log is being rotated, append again when that is done. Otherwise "
+        f"append {rising[0]} alone first."
+    )
 
 
 def _end(unit: _EarlierUnit) -> int:

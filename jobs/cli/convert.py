@@ -61,6 +61,9 @@ def _changes(result: ConvertResult) -> str:
 
 
 def _describe(result: ConvertResult) -> str:
+    if result.action == "nothing" and result.rejected:
+        rejected = counted(result.rejected, "input was", "inputs were")
+        return f"Nothing was added to {result.output}: {rejected} rejected.\n{_changes(result)}"
     if result.action == "nothing":
         return f"Nothing to do: {result.output} has it all already.\n{_changes(result)}"
     size = byte_size(result.bytes)

@@ -72,6 +72,8 @@ _SUFFIXES = {
     **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
     **{suffix: kind for kind, row in _ALL_UNREAD.items() for suffix in row.suffixes.split()},
 }
+# A rotated log has a number or a date after its suffix, as in app.csv.1 or app.jsonl-20240301.
+_ROTATED = re.compile(r"(.*)\.(csv|tsv|psv|jsonl|ndjson)[-._]\d[-._:T\d]*", re.IGNORECASE)
 _MAGIC = {
     "parquet": rb"PAR1",
     # After "ORC" come a stripe's bytes, which unlike text soon hold a control character.
@@ -116,6 +118,8 @@ def split_suffix(name: str) -> tuple[str, str]:
     stem, dot, suffix = name.rpartition(".")
     if not dot or "/" in suffix:
         return name, ""
+    if suffix[-1:].isdigit() and (rotated := _ROTATED.fullmatch(name)):
+        stem, suffix = rotated.groups()
     suffix = suffix.lower()
     return split_suffix(stem) if suffix in _COMPRESSED else (stem, suffix)
 
@@ -131,6 +135,8 @@ def is_plain_suffix(suffix: str) -> bool:
 def is_plain(name: str) -> bool:
     """Return True if a file's suffix alone shows that it is an ordinary sample. This is fast."""
     _, dot, suffix = name.rpartition(".")
+    if suffix[-1:].isdigit() and _ROTATED.fullmatch(name):
+        return False
     return bool(dot) and "/" not in suffix and is_plain_suffix(suffix)
 
 

@@ -203,7 +203,9 @@ def _begin(request: Request, units: Mapping[str, Unit], check_lock: Callable[[],
     earlier = _parsed(storage.read_bytes(job_file)) if storage.is_file(job_file) else {}
     if digest(earlier) != digest(job):
         if earlier and _has_notes(storage.join(output, STAGING, digest(earlier)[:16])):
-            allow_restart(output, options, _changes(earlier, job))
+            was_append = earlier.get("version") == VERSION and earlier["append"]
+            has_all = was_append and earlier["inputs"].keys() <= inputs.keys()
+            allow_restart(output, options, _changes(earlier, job), has_its_inputs=has_all)
         commit.clear_staging(output)
         storage.write_atomically(job_file, json.dumps(job).encode(), durable=options.sync)
     job_id, base = digest(job)[:16], existing if options.append else None
@@ -253,12 +255,18 @@ def _changes(earlier: dict[str, Any], job: dict[str, Any]) -> list[str]:
     return changes or ["the inputs are in another order"]
 
 
-def allow_restart(output: str, options: ConvertOptions, changes: list[str]) -> None:
-    """Refuse to give up unfinished work, unless the job was told to replace what is there."""
+def allow_restart(
+    output: str, options: ConvertOptions, changes: list[str], *, has_its_inputs: bool = True
+) -> None:
+    """Refuse to give up unfinished work, unless this job replaces the dataset or does that work.
+
+    An append does the work of an unfinished append only if it `has_its_inputs`. Otherwise those
+    would be missing from the dataset, and no one would know.
+    """
     problem = (
         f"{output} holds an unfinished conversion that this one can't resume: {'; '.join(changes)}."
     )
-    if not (options.overwrite or options.update):
+    if not (options.overwrite or options.update or (options.append and has_its_inputs)):
         remedy = f"delete {storage.join(output, STAGING)}" if options.append else "give --overwrite"
         raise ChangedError(f"{problem} Run it as it was, or {remedy} to start afresh.")
     _log.warning("%s Starting afresh.", problem)

@@ -43,7 +43,7 @@ def rewrite_as_lines(path: str, stream: BinaryIO, field: str | None) -> tuple[by
             raise DataprepError(f"{path} is an array, with no key {field!r}. Leave `field` out.")
     except json.JSONDecodeError as error:
         raise DataprepError(
-            f"{path}, line {error.lineno}: this isn't JSON: {error.msg} at column {error.colno}. "
+            f"{path}, line {error.lineno}: this isn't JSON: {error.msg}: column {error.colno}. "
             "Mend the file. If it has several indented objects, jq -c . rewrites them as lines."
         ) from None
     except RecursionError:

@@ -92,7 +92,7 @@ def _parse_line(line: bytes, offset: int) -> dict[str, Any]:
             object_pairs_hook=_object_of_unique_keys,
         )
     except ValueError as error:
-        problem = re.sub(r": line 1 (column \d+).*", r" at \1", str(error))
+        problem = re.sub(r"(?: at)?: line 1 (column \d+).*", r" at \1", str(error))
         raise BadText(offset, f"{problem}. {_ONE_PER_LINE}") from None
     if not isinstance(row, dict):
         raise BadText(offset, f"this isn't an object. {_ONE_PER_LINE}")

@@ -252,3 +252,40 @@ def test_an_update_converts_a_released_dataset_again_once(out, folder, values):
     first, second = (dataprep.convert(source, out, update=True) for _ in range(2))
     assert "read some inputs differently" in first.reasons[0] and second.action == "nothing"
     assert values("id") == [1, 2, 3, 4.5]
+
+
+@pytest.mark.parametrize("rotated", ["app.csv.1", "app.csv.2.gz", "app.csv-20240301"])
+def test_a_rotated_log_gives_the_rows_that_it_gained(folder, values, append, rotated):
+    append(logs := folder({"app.csv": "id\n1\n2\n"}))
+    text = b"id\n1\n2\n3\n"
+    (logs / rotated).write_bytes(gzip.compress(text) if rotated.endswith("gz") else text)
+    folder({"app.csv": "id\n4\n"})
+    append(logs)
+    assert sorted(values("id")) == [1, 2, 3, 4]
+
+
+def test_two_files_that_grew_from_one_are_appended_in_turn(folder, values, append):
+    append(logs := folder({"app.csv": "id\n1\n"}))
+    folder({"app.csv.1": "id\n1\n2\n", "app.csv": "id\n1\n2\n3\n"})
+    with pytest.raises(DataprepError, match=r"append \S+app.csv.1 alone first"):
+        append(logs)
+    append(logs / "app.csv.1")
+    append(logs)
+    assert values("id") == [1, 2, 3]
+
+
+def test_an_append_takes_over_a_failed_one_only_with_its_inputs(tmp_path, out, values, append):
+    def hook(file, name):
+        return {"id": int(file.read())}
+
+    def arrive(name, *ids):
+        return write_tar(tmp_path / f"{name}.tar", [(f"{name}/{one}", one.encode()) for one in ids])
+
+    tars = [arrive("a", *"1234"), arrive("b", "x"), arrive("c", *"6789")]
+    with pytest.raises(DataprepError, match="failed on b/x"):
+        dataprep.convert(tars, out, append=True, hook=hook, workers=1)
+    arrive("b", "5")
+    with pytest.raises(DataprepError, match="can't resume"):
+        append(later := arrive("d", "10"), hook=hook, workers=1)
+    append([*tars, later], hook=hook, workers=1)
+    assert values("id") == [*range(1, 11)]
