@@ -6,7 +6,8 @@ OLDEST := $(VENV)-oldest
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PUBLIC := dataprep readers readers.examples readers.odps readers.recordio readers.tensorflow \
-  readers.testing readers.tfrecord readers.torch trainer trainer.callbacks trainer.layers
+  readers.testing readers.tfrecord readers.torch trainer trainer.callbacks trainer.layers \
+  trainer.orca trainer.orca.data.pandas
 
 .PHONY: demo test test-system test-oldest test-quick lint docs bench fuzz java
 
