@@ -15,6 +15,7 @@ from benchmarks.harness import ROOT, Bench, Row, timed
 
 CONTESTANTS = ROOT / "benchmarks" / "contestants"
 LITDATA = ("litdata", "litdata==0.2.78", "torch==2.13.0")
+_HOOK = CONTESTANTS / "loader_samples.py"
 _FIRST_RELEASE = "3a6aedd"
 _BEFORE = "the first release"
 
@@ -41,20 +42,33 @@ class Contestant(NamedTuple):
 def convert(folder: Path, name: str, count: int, **options: Any) -> None:
     """Make the dataset `name`, such as `images-raw`, of samples of the kind before the dash."""
     folder.mkdir(parents=True, exist_ok=True)
-    table, kind = folder / f"{name}.csv", name.partition("-")[0]
-    table.write_text("kind,number\n" + "".join(f"{kind},{n}\n" for n in range(count)))
-    hook = CONTESTANTS / "loader_samples.py"
-    dataprep.convert(table, folder / name, hook=hook, workers=2, sync=False, **options)
+    table = _write_table(folder, name, count)
+    dataprep.convert(table, folder / name, hook=_HOOK, workers=2, sync=False, **options)
     table.unlink()
 
 
-def _first_release(bench: Bench, ours: Contestant) -> Contestant:
-    """Our contestant on the first release's `readers`, which come from the git history."""
-    archive = ["git", "-C", ROOT, "archive", _FIRST_RELEASE, "readers"]
+def _write_table(folder: Path, name: str, count: int) -> Path:
+    table, kind = folder / f"{name}.csv", name.partition("-")[0]
+    table.write_text("kind,number\n" + "".join(f"{kind},{n}\n" for n in range(count)))
+    return table
+
+
+def _first_release(bench: Bench, counts: Mapping[str, int]) -> Contestant:
+    """Return our contestant on the first release's code, which comes from the git history.
+
+    That release converts its own datasets, since it refuses today's manifest.
+    """
+    packages = ("readers", "dataprep", "trainer", "jobs")
+    archive = ["git", "-C", ROOT, "archive", _FIRST_RELEASE, *packages]
     code = subprocess.run(archive, check=True, capture_output=True).stdout
     (folder := bench.scratch / "first-release").mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=code, check=True)
-    return ours._replace(environment={"PYTHONPATH": str(folder)})
+    first = Contestant("dataprep", sys.executable, folder / "data", {"PYTHONPATH": str(folder)})
+    for name, count in counts.items():
+        paths = _write_table(folder, name, count), f"{first.folder}/{name}"
+        command = [first.python, "-P", "-m", "jobs", "convert", *paths, "--hook", _HOOK]
+        timed(command, first.environment)
+    return first
 
 
 def run(bench: Bench) -> list[Row]:
@@ -76,6 +90,7 @@ def run(bench: Bench) -> list[Row]:
     streams, indexed = some("1kB", "100kB", "images"), some("1kB-indexed", "100kB-indexed")
     # WebDataset's rate doesn't depend on the count, and all the small records would take minutes.
     fewer = streams | {"1kB": max(counts["1kB"] // 5, 1)}
+    first = _first_release(bench, some("images-varints", "1kB"))
     jobs = {
         "stream": (ours, "stream", streams | some("images-varints")),
         "LitData": (peer("litdata", *LITDATA), "stream", streams),
@@ -88,7 +103,7 @@ def run(bench: Bench) -> list[Row]:
             "lookups",
             indexed,
         ),
-        "first stream": (first := _first_release(bench, ours), "stream", some("images-varints")),
+        "first stream": (first, "stream", some("images-varints")),
         "first lookups": (first, "lookups", some("1kB")),
     }
     for contestant, _, kinds in jobs.values():
