@@ -106,7 +106,7 @@ class Catalog:
         self.splits = self.found_splits if own_splits.keeps(self.found_splits) else []
         if reader and use is not FileUse.HOOK:
             if not (are_samples or known.is_stated):
-                self._check_unpaired(listings, reader, use)
+                self._check_unpaired(census, reader, use)
                 classes.check_class_folders(self.folder_classes, reader)
             if use is FileUse.RECORDS and not (are_samples or annotations):
                 census.check_records(reader, self.folder_classes)
@@ -166,11 +166,12 @@ class Catalog:
                     "allow_missing=true to store it with no label."
                 )
 
-    def _check_unpaired(self, listings: Mapping[str, Listing], reader: str, use: FileUse) -> None:
+    def _check_unpaired(self, census: Census, reader: str, use: FileUse) -> None:
         """Refuse files that pair up by their stems, since each is only a part of a record."""
-        for source, listing in itertools.islice(listings.items(), _SOURCES_SAMPLED):
+        for source, listing in itertools.islice(census.listings.items(), _SOURCES_SAMPLED):
             pair: Sequence[str] | None = None
-            if self.folder_classes:
+            folders = [folder for own, folder in census.folders() if own == source]
+            if self.folder_classes and pairing.may_have_parts(folders):
                 pair = pairing.PartFolders(listing.names()).example
             if not pair and use is FileUse.RECORDS:
                 names = list(itertools.islice(listing.names(), _FILES_SAMPLED))

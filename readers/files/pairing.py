@@ -74,6 +74,8 @@ def find_side_by_side(names: Sequence[str]) -> tuple[Splitter, list[str]] | None
         for name in names:
             key, feature = split(name)
             samples[key][feature] = name
+        if len(samples) == len(names):
+            continue
         shapes = Counter(frozenset(sample) for sample in samples.values())
         # Kaggle's cat.0.jpg and cat.1.jpg are no sample called "cat".
         pairs = [s for s in shapes if len(s) > 1 and not any(re.match(r"\d+\.", f) for f in s)]
@@ -117,23 +119,16 @@ class PartFolders:
                 self._places[folder] = rest, path[at].rpartition("/")[2]
 
     def _find_parts(self, steps: Mapping[str, tuple[str, ...]]) -> set[str]:
-        families: dict[tuple[tuple[str, ...], ...], dict[str, str]] = defaultdict(dict)
-        for folder, path in steps.items():
-            for at, step in enumerate(path):
-                if not split_of_folder(step):
-                    families[path[:at], path[at + 1 :]][step] = folder
         # The parts, with an example, by the strength of the evidence and by their depth.
         found: dict[tuple[bool, int], tuple[set[str], tuple[str, str]]] = {}
-        for (lead, _), family in families.items():
-            if not 1 < len(family) <= MOST_PARTS:
-                continue
+        for depth, family in _families(steps):
             first, *others = sorted(family, key=lambda step: -len(self._files[family[step]]))
             for other in others:
                 pair = family[first], family[other]
                 is_clear = all(is_part_name(step.rpartition("/")[2]) for step in (first, other))
                 is_clear = is_clear or self._suffixes(pair[0]).isdisjoint(self._suffixes(pair[1]))
                 if self._share_stems(*pair, is_clear=is_clear):
-                    level = is_clear, 0 if is_clear else len(lead)
+                    level = is_clear, 0 if is_clear else depth
                     found.setdefault(level, (set(), pair))[0].update((first, other))
         if not found:
             return set()
@@ -182,6 +177,21 @@ class PartFolders:
             return rest + stem, part + "".join(endings[: detail[part]])
 
         return split
+
+
+def may_have_parts(folders: Sequence[str]) -> bool:
+    """Return False if the folders' names alone show that `PartFolders` would find none."""
+    return bool(_families(_steps_of(folders)))
+
+
+def _families(steps: Mapping[str, tuple[str, ...]]) -> list[tuple[int, dict[str, str]]]:
+    """Return each small set of folders that differ in one step, by that step, with its depth."""
+    families: dict[tuple[tuple[str, ...], ...], dict[str, str]] = defaultdict(dict)
+    for folder, path in steps.items():
+        for at, step in enumerate(path):
+            if not split_of_folder(step):
+                families[path[:at], path[at + 1 :]][step] = folder
+    return [(len(lead), one) for (lead, _), one in families.items() if 1 < len(one) <= MOST_PARTS]
 
 
 def _are_ids(files: Sequence[str]) -> bool:

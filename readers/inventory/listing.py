@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from readers.io import storage
 
+_NAMES_AT_ONCE = 4096
 _DOT_FILE = re.compile(rb"/\.(?!\.?/)")
 
 
@@ -133,11 +134,20 @@ class Listing:
         self.skipped.update(reasons.values())
 
     def names(self) -> Iterator[str]:
-        """Yield the members' names, in a third of the time that `members` takes."""
+        """Yield the members' names, in a fraction of the time that `members` takes."""
         if self._removed:
             return (member.name for member in self.members())
-        names, edges = self._names, itertools.pairwise(itertools.chain([0], self._name_ends))
-        return (names[start:end].decode("utf-8", "surrogateescape") for start, end in edges)
+        firsts = range(0, len(self), _NAMES_AT_ONCE)
+        return itertools.chain.from_iterable(map(self._names_from, firsts))
+
+    def _names_from(self, first: int) -> list[str]:
+        ends = self._name_ends[first : first + _NAMES_AT_ONCE]
+        base = self._name_ends[first - 1] if first else 0
+        data, at = self._names[base : ends[-1]], 0
+        if not data.isascii():
+            return [decode_name(data[at : (at := end - base)]) for end in ends]
+        text = data.decode()
+        return [text[at : (at := end - base)] for end in ends]
 
     def member(self, number: int) -> Member:
         return next(self.members(number, number + 1))
