@@ -173,7 +173,7 @@ class EpochCursor:
                 "Accelerate divides a prepared loader among the ranks, so rank and world_size "
                 "would divide it twice. Leave them out, or don't prepare the loader."
             )
-        if self._gave_whole_length and consumer.is_loader and not consumer.is_directing:
+        if self._gave_whole_length and consumer.is_measured and not consumer.is_directing:
             raise UsageError(
                 "len() counted the whole epoch, as Accelerate expects, but this loader wasn't "
                 "prepared and gives only this rank's share. Pass it to accelerator.prepare(), or "
@@ -293,7 +293,8 @@ class EpochCursor:
         """Yield the batches of the iterator that `start` makes, and count each in `tracker`."""
         followed, self._consumer = self._followed, consumer
         try:
-            batches = start()
+            # Accelerate fails on an empty pass, which a state from after the last batch leaves.
+            batches = start() if any(tracker.progress.left) else iter(())
             batch = next(batches, _END)  # Accelerate starts its workers only now.
         finally:
             self._followed, self._consumer = followed, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -98,12 +99,15 @@ class TaskLoader(DataLoader):
             return cursor.save(cursor.upcoming(cursor.placement()))
         if private.is_lightning_in_step():
             return cursor.save(tracker.before_last_step())
+        if private.has_lightning_ended_epoch():
+            return cursor.save(replace(tracker.progress, left=[[]]))
         return cursor.save(cursor.pending() or tracker.progress)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state, as `TaskDataset.load_state_dict` does.
 
-        A state that was saved after its loop had ended goes on with the next epoch.
+        A state that was saved after its loop had ended goes on with the next epoch. The state
+        serves one pass, so take any look at a first batch before this call.
 
         Args:
             state: What `state_dict` of a `TaskLoader` or a `TaskDataset` returned.
@@ -117,7 +121,7 @@ class TaskLoader(DataLoader):
         cursor.choose(saved.epoch + saved.finished, saved)
         self._tracker = None
         private.move_lightning(
-            lambda: len(self) - self._count_batches(cursor.count_left(saved)),
+            lambda: (len(self), self._count_batches(cursor.count_left(saved))),
             lambda: any(saved.left) and saved.world_size != cursor.placement().world_size,
         )
 

@@ -24,17 +24,17 @@ class Consumer(NamedTuple):
         batch_size: How many items a worker puts into one batch. `len(loader)` is right, and
             Lightning reaches the last record, only if the workers' lanes are whole batches.
         batches_per_step: How many of those batches the loader takes for each that it gives.
-        is_loader: False if the dataset is iterated with no loader at all.
+        is_measured: Whether training may take its number of steps from `len(dataset)`.
         is_accelerate: Whether Accelerate reads, and so is given the whole epoch.
         is_divided: Whether it divides what it reads among several processes.
         is_stateful: Whether the loader saves and loads the dataset's state.
         is_directing: Whether the loader chooses the epoch before each pass.
-        least_epoch: Lightning's epoch, which a new dataset in a resumed run has yet to reach.
+        least_epoch: The trainer's epoch, which a new dataset in a resumed run has yet to reach.
     """
 
     batch_size: int = 1
     batches_per_step: int = 1
-    is_loader: bool = True
+    is_measured: bool = True
     is_accelerate: bool = False
     is_divided: bool = False
     is_stateful: bool = False
@@ -62,9 +62,11 @@ def find_consumer() -> Consumer:
     """Describe the loader whose method led to this call. A forked worker has its parent's stack."""
     owners = list(_owners())
     loader = next((owner for owner in owners if issubclass(type(owner), DataLoader)), None)
-    found = Consumer(is_loader=False) if loader is None else describe_loader(loader)
-    if loader is not None and (loop := _find_fit_loop()) is not None:
-        found = found._replace(least_epoch=loop.epoch_progress.current.processed)
+    found = Consumer(is_measured=False)
+    if loader is not None:
+        found = describe_loader(loader)._replace(
+            is_measured=not any(map(_only_skips, owners)), least_epoch=_find_trainers_epoch()
+        )
     return _by_accelerate(found) if any(map(_is_accelerates, owners)) else found
 
 
@@ -87,12 +89,13 @@ def stop_workers(loader: DataLoader) -> None:
 
 
 def move_lightning(
-    count_batches_done: Callable[[], int], has_other_ranks: Callable[[], bool]
+    count_batches: Callable[[], tuple[int, int]], has_other_ranks: Callable[[], bool]
 ) -> None:
     """Correct Lightning's count of this epoch's batches, if Lightning is restoring a loader.
 
     Lightning ends an epoch when its restored count reaches the loader's new length. With more ranks
-    or larger batches than were saved, that is before the last record.
+    or larger batches than were saved, that is before the last record. `count_batches` gives the
+    batches of a whole epoch, and those that are left.
     """
     if (loop := _find_fit_loop()) is None:
         return
@@ -104,7 +107,9 @@ def move_lightning(
             )
         return
     counts = loop.epoch_loop.batch_progress.current
-    shift = count_batches_done() - counts.processed
+    (whole, left), (limit,) = count_batches(), loop._combined_loader.limits
+    # Under `limit_train_batches`, an unfinished epoch must stay short of the limit.
+    shift = min(whole - left, limit - (left > 0)) - counts.processed
     for name in ("ready", "started", "processed", "completed"):
         setattr(counts, name, getattr(counts, name) + shift)
 
@@ -115,6 +120,20 @@ def is_lightning_in_step() -> bool:
         return False
     counts = loop.epoch_loop.batch_progress.current
     return counts.ready > counts.processed
+
+
+def has_lightning_ended_epoch() -> bool:
+    """Return True if Lightning will take no more batches, as at `limit_train_batches`."""
+    loop = _find_fit_loop()
+    return loop is not None and loop.epoch_loop.batch_progress.is_last_batch
+
+
+def _find_trainers_epoch() -> int:
+    """Return the epoch of the Lightning or Hugging Face trainer that led to this call, or 0."""
+    if (loop := _find_fit_loop()) is not None:
+        return loop.epoch_progress.current.processed
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    return next((int(o.state.epoch or 0) for o in _owners() if issubclass(type(o), trainer)), 0)
 
 
 def _find_fit_loop() -> Any:
@@ -134,7 +153,12 @@ def _by_accelerate(consumer: Consumer) -> Consumer:
 
 
 def _is_accelerates(value: object) -> bool:
-    return type(value).__module__ == "accelerate.data_loader"
+    return type(value).__module__ == "accelerate.data_loader" and not _only_skips(value)
+
+
+def _only_skips(value: object) -> bool:
+    """Return True for an unprepared loader after `skip_first_batches`. It divides nothing."""
+    return type(value).__name__ == "SkipDataLoader"
 
 
 def _owner(frame: FrameType) -> Any:

@@ -93,13 +93,20 @@ def run_lightning():
     fit("plain-resumed", DataLoader(dataset(), 5, **WORKERS["forked"]), "plain-forked/step=21")
     fit("stopped", loader(), max_steps=7)
     fit("after-max-steps", loader(), "stopped/step=7", max_steps=42)
+    limited = {"max_epochs": 2, "limit_train_batches": 4}
+    next(iter(looked_at := loader("none")))
+    fit("limited", looked_at, save={"every_n_train_steps": 1}, **limited)
+    fit("at-limit", loader("none"), "limited/step=4", **limited)
+    fit("limited-on-one", loader("none"), "limited/step=3", devices=1, **limited)
 
 
 def run_accelerate():
     import accelerate
     import transformers
 
-    trainer_class = transformers.Trainer
+    class OwnLoaderTrainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return TaskLoader(self.train_dataset, 5, **WORKERS["forked"])
 
     def loop(run, workers, prepare=True, **configuration):
         accelerator = accelerate.Accelerator(
@@ -116,7 +123,7 @@ def run_accelerate():
 
     def tracked(accelerator):
         state = None
-        for steps in (25, 17):
+        for steps in (21, 4, 17):
             records = dataset()
             loader = accelerator.prepare(DataLoader(records, 5, **WORKERS["forked"]))
             if state:
@@ -128,7 +135,7 @@ def run_accelerate():
                     if not (steps := steps - 1):
                         break
 
-    def train(run, workers, resume=None):
+    def train(run, workers, resume=None, trainer_class=transformers.Trainer):
         class Model(torch.nn.Linear):
             def forward(self, id):
                 note(run, arguments.process_index, trainer.state.global_step // 21, id)
@@ -160,6 +167,8 @@ def run_accelerate():
         for name in WORKERS:
             train(f"trainer-{name}", name)
         train("trainer-resumed", "forked", "trainer-forked/checkpoint-25")
+        train("own-loader", "none", None, OwnLoaderTrainer)
+        train("own-loader-resumed", "none", "own-loader/checkpoint-25", OwnLoaderTrainer)
 
     choose_port()
     fork = multiprocessing.get_context("fork")

@@ -80,6 +80,14 @@ def test_a_resumed_lightning_run_ends_with_the_undisturbed_weights(lightning, ru
     assert (lightning / f"{run}.weights").read_text() == (lightning / "whole.weights").read_text()
 
 
+def test_an_epoch_that_lightning_limits_ends_at_the_limit(lightning):
+    limited = steps(lightning, "limited")
+    assert steps(lightning, "at-limit") == [rank[4:] for rank in limited]
+    (alone,) = steps(lightning, "limited-on-one")
+    assert [epoch for epoch, _ in alone] == [0, 1, 1, 1, 1]
+    assert alone[1:] == limited[0][4:]
+
+
 def test_a_lightning_checkpoint_of_two_ranks_resumes_on_three(lightning):
     before, after = [rank[:12] for rank in steps(lightning, "whole")], steps(lightning, "on-three")
     assert len(after) == 3
@@ -89,7 +97,7 @@ def test_a_lightning_checkpoint_of_two_ranks_resumes_on_three(lightning):
 @pytest.mark.parametrize(
     "run",
     [f"{kind}-{name}" for kind in ("prepared", "trainer") for name in WORKERS]
-    + ["undispatched", "unprepared"],
+    + ["undispatched", "unprepared", "own-loader"],
 )
 def test_accelerate_gets_each_record_once_in_each_epoch(accelerate, run):
     assert_two_whole_epochs(steps(accelerate, run))
@@ -99,6 +107,9 @@ def test_a_prepared_loader_resumes_with_the_very_batches(accelerate):
     assert steps(accelerate, "tracked") == steps(accelerate, "prepared-forked")
 
 
-def test_trainer_resumes_with_the_very_batches(accelerate):
-    whole = batches(steps(accelerate, "trainer-forked"), 25)
-    assert batches(steps(accelerate, "trainer-resumed")) == whole
+@pytest.mark.parametrize(
+    ("whole", "resumed"),
+    [("trainer-forked", "trainer-resumed"), ("own-loader", "own-loader-resumed")],
+)
+def test_trainer_resumes_with_the_very_batches(accelerate, whole, resumed):
+    assert batches(steps(accelerate, resumed)) == batches(steps(accelerate, whole), 25)
