@@ -6,7 +6,7 @@ They are saved with the model as `stats.json`, whose format has the version `VER
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -207,6 +207,15 @@ class FittedStats(Mapping[str, FittedFeature]):
 
     def __len__(self) -> int:
         return len(self._features)
+
+    def integer_features(self) -> list[str]:
+        """Return the names of the features that have a vocabulary of integers."""
+        counted = {name: one._frequencies for name, one in self.items() if one._frequencies}
+        return [name for name, one in counted.items() if str not in map(type, one["values"][:1])]
+
+    def without(self, names: Collection[str]) -> FittedStats:
+        """Return the statistics of the features other than `names`."""
+        return FittedStats(self.records, {n: one for n, one in self.items() if n not in names})
 
     def after(self, earlier: FittedStats) -> FittedStats:
         """Return the statistics for a model that was trained with `earlier`, and now on this data.

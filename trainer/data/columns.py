@@ -74,8 +74,13 @@ class LabelPipeline(Pipeline):
         # Labels and weights may be numbers of any type. Only a label that is a time has a unit.
         times = {n: f for n, f in (trained or {}).items() if n == label and time_kind(f)}
         trained = columns | times
+        # An input of floats takes fractions, even if the training's values were all whole.
+        for name in self._inputs.floats.intersection(self._inputs.columns):
+            then, now = trained[name], found[name]
+            if (then.kind, now.kind) == ("int64", "float") and not time_kind(then):
+                trained[name] = replace(then, kind=now.kind, dtype=now.dtype)
         converted = in_trained_types(source, trained, names=[*names, *self._file_names])
-        found |= declared_schema(converted) or {}
+        found = found | (declared_schema(converted) or {})  # The first is the reader's own.
         self._schema = {name: _agreed(name, found[name], trained.get(name)) for name in names}
         # Keras rounds to float32 whatever goes to any other model or input, so rests aren't parsed.
         self._exact = [

@@ -32,6 +32,7 @@ class InputColumns:
         masked: The columns for which the model has an input that marks the nulls.
         images: For each column of image files, the input that takes their pixels.
         wide: The columns that go to an input of float64 or of integers.
+        floats: The columns that go to an input of floats.
         padded: The lists that are padded to the longest in their batch.
     """
 
@@ -42,6 +43,7 @@ class InputColumns:
         self._names = list(schema)
         self.images: dict[str, keras.KerasTensor] = {}
         self.wide: set[str] = set()
+        self.floats: set[str] = set()
         self.padded: list[str] = []
         outputs = keras.tree.flatten(getattr(model, "outputs", None) or [])
         self._is_wide = "float64" in (model.compute_dtype, *(output.dtype for output in outputs))
@@ -59,6 +61,7 @@ class InputColumns:
             lists = [(n, one) for n, one in pairs if n in schema and not schema[n].fixed]
             self.padded = [name for name, one in lists if _is_padded_to_batch(one)]
             self.wide = {name for name, one in pairs if one.dtype.endswith(("64", "int32"))}
+            self.floats = {name for name, one in pairs if "float" in one.dtype}
             self.images = {
                 name: target
                 for name, target in zip(names, targets, strict=False)

@@ -84,12 +84,15 @@ def in_trained_types(
     *,
     names: Collection[str] | None = None,
     as_table: bool | None = None,
+    is_strict: bool = True,
 ) -> Reader:
     """Return the reader, or a view that gives its times in the units of the `trained` features.
 
     `names` is for `--label`: only those features are compared, and floats become integers where the
     training had integers. `as_table` is for a `dataset_fn`, which parses the records itself: they
-    also come as rows or as Examples, and are stored, as in the training.
+    also come as rows or as Examples, and are stored, as in the training. Without `is_strict`,
+    nothing is refused: a feature that can't be compared stays as it is, and a column is null in the
+    batches where it doesn't convert.
     """
     found = declared_schema(reader) or {}
     trained = {n: f for n, f in (trained or {}).items() if n in found and f.kind and found[n].kind}
@@ -99,7 +102,14 @@ def in_trained_types(
         trained = {name: feature for name, feature in trained.items() if name in names}
     changed = {}
     for name, then in trained.items():
-        _check_comparable(name, now := found[name], then)
+        if remedy := _remedy_if_incomparable(now := found[name], then):
+            if not is_strict:
+                continue
+            raise DataprepError(
+                f"The column {name!r} was {then.type_text} in the training data and is "
+                f"{now.type_text} here, so its numbers would mean something else. {remedy}"
+                + (", or leave it out with --columns." if names is None else ".")
+            )
         is_stored_otherwise = as_table is False and _as_bytes(now) != _as_bytes(then)
         if is_stored_otherwise or (now.dtype != then.dtype and time_kind(now) and time_kind(then)):
             changed[name] = replace(now, kind=then.kind, dtype=then.dtype, raw=then.raw)
@@ -114,7 +124,7 @@ def in_trained_types(
         return reader
 
     types = {name: value_type(feature.kind, feature.dtype) for name, feature in changed.items()}
-    to_rows = functools.partial(_to_rows, found, order, types)
+    to_rows = functools.partial(_to_rows, found, order, types, is_strict)
     classes, arrow_schema = reader.metadata.class_names, reader.metadata.arrow_schema
     if as_rows:
         blanks = {field.name: pa.nulls(0, field.type) for field in arrow_schema or ()}
@@ -124,18 +134,13 @@ def in_trained_types(
     return ReaderView(reader, metadata, functools.partial(_to_examples, to_rows, found | changed))
 
 
-def _check_comparable(name: str, now: Feature, then: Feature) -> None:
+def _remedy_if_incomparable(now: Feature, then: Feature) -> str | None:
     shapes = [[size or 0 for size in one.shape if size != 1] for one in (now, then)]
     if now.dtype and then.dtype and time_kind(now) != time_kind(then):
-        remedy = "Give it the training's type, in a hook or in the source"
-    elif min(map(len, shapes)) > 1 and shapes[0] != shapes[1] and _same_size(*shapes):
-        remedy = "Transpose or reshape it in a hook"
-    else:
-        return
-    raise DataprepError(
-        f"The column {name!r} was {then.type_text} in the training data and is {now.type_text} "
-        f"here, so its numbers would mean something else. {remedy}, or leave it out with --columns."
-    )
+        return "Give it the training's type, in a hook or in the source"
+    if min(map(len, shapes)) > 1 and shapes[0] != shapes[1] and _same_size(*shapes):
+        return "Transpose or reshape it in a hook"
+    return None
 
 
 def _same_size(one: list[int], other: list[int]) -> bool:
@@ -149,10 +154,14 @@ def _as_bytes(feature: Feature) -> tuple[bool, str | None] | None:
 
 
 def _to_rows(
-    schema: Schema, columns: list[str], types: Mapping[str, pa.DataType], batch: Batch
+    schema: Schema,
+    columns: list[str],
+    types: Mapping[str, pa.DataType],
+    is_strict: bool,
+    batch: Batch,
 ) -> pa.RecordBatch:
     rows = batch if isinstance(batch, pa.RecordBatch) else decode_batch(batch, schema)
-    return pa.record_batch({name: _cast(name, rows[name], types) for name in columns})
+    return pa.record_batch({name: _cast(name, rows[name], types, is_strict) for name in columns})
 
 
 def _to_examples(to_rows: Callable[[Batch], Batch], schema: Schema, batch: Batch) -> pa.Array:
@@ -162,18 +171,23 @@ def _to_examples(to_rows: Callable[[Batch], Batch], schema: Schema, batch: Batch
     return encode_batch(to_rows(batch), exact=exact, raw=raw, shaped=shaped).records
 
 
-def _cast(name: str, column: pa.Array, types: Mapping[str, pa.DataType]) -> pa.Array:
+def _cast(
+    name: str, column: pa.Array, types: Mapping[str, pa.DataType], is_strict: bool
+) -> pa.Array:
     """Give the features in a column their `types`, and refuse if a value would change."""
     if (target := _retyped(name, column.type, types)) == column.type:
         return column
     with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         cast = column.cast(target)
-        # Arrow checks casts of times and integers, and rounds floats.
-        if "float" not in str(target) or cast.cast(column.type).equals(column):
+        # Arrow checks casts of times and integers, and rounds floats. The way back also fails for
+        # integers so large that a float has lost their last digits.
+        if cast.cast(column.type).equals(column) or "float" not in str(target):
             return cast
+    if not is_strict:
+        return pa.nulls(len(column), target)
     raise DataprepError(
         f"The column {name!r} was {target} in the training data and is {column.type} here, with "
-        "values that the training's type can't hold. Round them in a hook or in the source."
+        f"values that don't convert exactly. Store it as {target}, in a hook or in the source."
     )
 
 

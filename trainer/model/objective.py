@@ -94,10 +94,13 @@ class FileLoss:
         self.reduction = getattr(loss, "reduction", None)
         self._loss = _in_order("loss", loss)
         self._weighs = "sample_weight" in inspect.signature(loss).parameters
+        self._is_keras_function = inspect.isfunction(loss) and loss.__module__.startswith("keras.")
 
     def __call__(self, labels: Tensors, predictions: Tensors, weights: Tensors = None) -> tf.Tensor:
         if not isinstance(self._loss, keras.Loss):
             predictions = tf.nest.map_structure(_in_full_precision, predictions)
+        if self._is_keras_function and getattr(predictions, "shape", ())[-1:] == [1]:
+            labels = _aligned(labels, predictions)  # `compile` wraps these functions to do so.
         if self._weighs:
             return _mean(self._loss(labels, predictions, sample_weight=weights))
         values = _numbers("loss", self._loss(labels, predictions))
@@ -113,7 +116,7 @@ class FileLoss:
 
 
 def _aligned(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Give sample weights the type and the number of axes of the values that they weigh."""
+    """Give sample weights, or labels, the type and the number of axes of their `values`."""
     weights = tf.cast(weights, values.dtype)
     while weights.shape.rank > values.shape.rank:
         weights = tf.squeeze(weights, -1)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from dataprep.progress import OnProgress
 from dataprep.runtime.userfile import Bundle
-from dataprep.statistics.fitted import fit_stats
+from dataprep.statistics.fitted import FittedStats, fit_stats
 from readers.base import Reader
 from readers.errors import DataprepError, UsageError
 from readers.io import storage
 from readers.redaction import shown_source
-from readers.schema import Schema
+from readers.schema import Feature, Schema
 from trainer.data.sources import schema_of_reader
 from trainer.data.views import declared_schema, in_trained_types, is_table, time_kind
 from trainer.options import TrainOptions
@@ -99,15 +99,47 @@ def starting_card(
     if card.is_table is None and found:
         card = replace(card, is_table=is_table(data))
     if card.stats is None and _asks_for_stats(code, options):
-        stats = fit_stats(
-            in_trained_types(data, card.columns),
-            engine=options.engine,
-            workers=options.workers if options.engine != "local" else None,
-            master=options.master,
-            progress=progress,
-        )
-        card = replace(card, stats=stats if earlier.stats is None else stats.after(earlier.stats))
+        card = replace(card, stats=_statistics(options, data, card, earlier, progress))
     return card
+
+
+def _statistics(
+    options: TrainOptions, data: Reader, card: Card, earlier: Card, progress: OnProgress | None
+) -> FittedStats:
+    """Scan the data in the types of the `card`, and add its values to the `earlier` statistics.
+
+    The scan refuses no column. That is left to the input pipeline, which knows those in use.
+    """
+    found, types = declared_schema(data) or {}, dict(card.columns or {})
+    # A vocabulary of integers must go on growing after a null has made pandas write floats.
+    for name in earlier.stats.integer_features() if earlier.stats else ():
+        if name in types and types[name].kind == "float":
+            types[name] = replace(types[name], kind="int64", dtype="int64")
+    stats = fit_stats(
+        in_trained_types(data, types, names=found, is_strict=False),
+        engine=options.engine,
+        workers=options.workers if options.engine != "local" else None,
+        master=options.master,
+        progress=progress,
+    )
+    if earlier.stats is None:
+        return stats
+    # Text and numbers can't share a vocabulary. A changed model takes the new one. The same model
+    # is built as before, so that its input pipeline can refuse the column by name.
+    retyped = [
+        name
+        for name, then in (earlier.columns or {}).items()
+        if name in found and {_is_text(then), _is_text(found[name])} == {True, False}
+    ]
+    if options.continue_from:
+        return stats.without(retyped).after(earlier.stats)
+    return stats.after(earlier.stats.without(retyped))
+
+
+def _is_text(feature: Feature) -> bool | None:
+    """Return whether a feature holds text rather than numbers, or None if it has only nulls."""
+    is_packed = feature.raw or feature.dtype in ("double", "uint64")
+    return feature.kind == "bytes" and not is_packed if feature.kind else None
 
 
 def _aligned(found: Schema, earlier: Schema) -> Schema:

@@ -20,6 +20,7 @@ from trainer.store.checkpoints import FOLDER, MODEL
 VERSION = 3
 NAME = "model.json"
 STATS = "stats.json"
+UNCHECKED = "it ended before --require was checked"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +83,12 @@ class Card:
         A Keras file that is named outright passes, since a run that fails exports none.
         """
         if self.rejection and not storage.is_file(path):
+            remedy = "to accept this one, repeat its command without that --require"
+            if self.rejection == UNCHECKED:
+                remedy = "to finish this one, repeat its command"
             raise RequirementError(
                 f"{path} is of a run that has not passed its gate: {self.rejection}. Use another "
-                "run or, to accept this one, repeat its command without that --require."
+                f"run or, {remedy}."
             )
 
     @classmethod

@@ -11,6 +11,7 @@ from readers.errors import ChangedError, PrunedError
 from readers.io import storage
 from readers.loading.states import as_saved, saved_versions
 from readers.migrations import upgrade_versions
+from trainer.store.card import UNCHECKED, Card
 from trainer.store.checkpoints import MODEL, CheckpointStore
 
 
@@ -36,8 +37,11 @@ def resumed_data(
         return data, eval_data
     identity, progress = state["identity"], state["progress"]
     reached_end = progress["stopped"] or progress["epoch"] >= identity.get("epochs", 0)
-    is_finished = reached_end and storage.is_file(storage.join(output, MODEL))
+    has_failed = Card.of_run(output).rejection not in (None, UNCHECKED)
+    is_finished = reached_end and (has_failed or storage.is_file(storage.join(output, MODEL)))
     way_on = f"To train on the new data, choose another --output and add --continue-from {output}."
+    if has_failed:
+        way_on = "It failed its gate, so to train on the new data, choose another --output."
     saved = identity.get("data version")
     try:
         if is_finished:

@@ -32,7 +32,7 @@ from trainer.model.weights.growth import build_grown
 from trainer.options import TrainOptions, parse_class_weights
 from trainer.requirements import parse_requirements
 from trainer.results import Metrics, TrainResult
-from trainer.store.card import Card
+from trainer.store.card import UNCHECKED, Card
 from trainer.store.checkpoints import MODEL, Checkpoint, CheckpointStore, read_checkpoint
 from trainer.store.run_folder import claim_run_folder
 from trainer.store.versions import describe_versions
@@ -99,7 +99,7 @@ def run_training(
             warmstart.carry_optimizer(learner, continued, growth, identity, job.data)
         card, history = assembly.card(job.data, spec), None
         if options.require and resume is None:
-            card = replace(card, rejection="it ended before --require was checked")
+            card = replace(card, rejection=UNCHECKED)
         if group.is_chief:
             exports.check_saveable(model)
             device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"

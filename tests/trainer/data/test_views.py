@@ -68,6 +68,10 @@ def test_whole_floats_become_the_integers_of_the_training(tmp_path):
     assert repr(records(in_trained_types(whole, trained, names=["n"]))) == repr([{"n": 2**40 + 1}])
     with pytest.raises(DataprepError, match="'n' was int64 in the training data"):
         records(in_trained_types(half, trained, names=["n"]))
+    assert records(in_trained_types(half, trained, names=["n"], is_strict=False)) == [{"n": None}]
+    rounded = opened(tmp_path, "rounded", {"n": [float(2**55 + 1)]})
+    with pytest.raises(DataprepError, match="don't convert exactly"):
+        records(in_trained_types(rounded, trained, names=["n"]))
 
 
 def tensor(*shape):

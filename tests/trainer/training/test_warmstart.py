@@ -7,7 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import dataprep
 import trainer
+from readers import open_reader
 from readers.errors import DataprepError
 from tests.trainer.runs import MODELS, stored
 from trainer.store.card import Card
@@ -151,6 +153,74 @@ def test_growth_that_would_move_old_values_is_refused(days, tmp_path, old, new, 
     trainer.train(model, days / "mon.parquet", tmp_path / "mon", label="y", **OPTIONS)
     with pytest.raises(DataprepError, match=message):
         trainer.train(model, days / "wed.parquet", tmp_path / "b", continue_from=tmp_path / "mon")
+
+
+USERS = """
+import keras
+from keras import layers, ops
+optimizer, loss = "sgd", "binary_crossentropy"
+def custom_model(stats, text=False):
+    user = keras.Input((1,), dtype="string" if text else "int64", name="user")
+    price = keras.Input((1,), name="price")
+    lookup = layers.StringLookup if text else layers.IntegerLookup
+    users = lookup(vocabulary=stats["user"].vocabulary, name="users")
+    bias = layers.Embedding(users.vocabulary_size(), 1, name="bias")(users(user))
+    output = ops.sum(bias, 1) + layers.Dense(1, name="slope")(price)
+    return keras.Model({"user": user, "price": price}, ops.sigmoid(output))
+"""
+
+
+def test_the_warehouse_changes_the_types_of_columns(tmp_path):
+    (model := tmp_path / "model.py").write_text(USERS)
+
+    def night(name, user, price, zone="UTC", **options):
+        unused = pa.array([1, 2], pa.timestamp("ms", zone))
+        rows = pa.table({"user": user, "price": price, "unused": unused, "y": [0.0, 1.0]})
+        dataprep.convert(rows, data := tmp_path / f"{name}-data", workers=1)
+        trainer.train(model, data, tmp_path / name, label="y", **OPTIONS | options)
+        return exported(tmp_path / name).get_layer("users").get_vocabulary()[1:]
+
+    assert night("a", [1, 2], [3, 4], zone=None) == [1, 2]
+    served = {"continue_from": tmp_path / "a", "saved_model": True}
+    assert night("b", [2.0, 3.0], [3.5, 4.25], **served) == [1, 2, 3]
+    trainer.predict(model, tmp_path / "b", tmp_path / "b-data", tmp_path / "p.parquet")
+    expected = exported(tmp_path / "b")({"user": np.c_[[2, 3]], "price": np.c_[[3.5, 4.25]]})
+    scores = pq.read_table(tmp_path / "p.parquet")["prediction"]
+    np.testing.assert_allclose(scores, expected[:, 0], atol=1e-6)
+    assert night("c", [4.0, 4.0], [3, 4], init_from=tmp_path / "b") == [1, 2, 3, 4]
+    assert night("d", [5.0, 1.0], [3, 4], continue_from=tmp_path / "c") == [1, 2, 3, 4, 5]
+    with pytest.raises(DataprepError, match="'user' was int64 in the training data"):
+        night("e", [1.5, 2.0], [3, 4], continue_from=tmp_path / "a")
+    with pytest.raises(DataprepError, match="'user' was int64 in the training data"):
+        night("f", ["u", "v"], [3, 4], continue_from=tmp_path / "a")
+    changed = {"init_from": tmp_path / "a", "model_params": "text=True"}
+    assert night("g", ["u", "v"], [3, 4], **changed) == ["u", "v"]
+
+
+def test_an_open_reader_is_converted_each_time_that_it_is_scored(tmp_path):
+    (model := tmp_path / "model.py").write_text(
+        "import keras\noptimizer, loss = keras.optimizers.SGD(0.0), 'mse'\n"
+        "def custom_model(): return keras.Sequential([keras.layers.Dense(1)])"
+    )
+    times = pa.array([1, 2], pa.timestamp("s"))
+    for unit in ("s", "ms"):
+        rows = pa.table({"t": times.cast(pa.timestamp(unit)), "y": [0.0, 1.0]})
+        dataprep.convert(rows, tmp_path / unit, workers=1)
+    trainer.train(model, tmp_path / "s", run := tmp_path / "run", label="y", **OPTIONS)
+    reader = open_reader(tmp_path / "ms")
+    scores = [trainer.evaluate(model, run, one).metrics for one in (tmp_path / "s", reader, reader)]
+    assert scores == scores[:1] * 3
+
+
+def test_a_run_that_failed_its_gate_does_not_go_on_with_data_that_was_mended(days, tmp_path):
+    job = (CLICKS, data := tmp_path / "data", tmp_path / "run")
+    dataprep.convert(days / "mon.parquet", data, workers=1)
+    with pytest.raises(DataprepError, match="falls short"):
+        trainer.train(*job, label="y", require="loss<0", **OPTIONS)
+    dataprep.convert(days / "tue.parquet", data, workers=1, overwrite=True)
+    with pytest.raises(DataprepError, match=r"failed its gate.*another --output.*data@1"):
+        trainer.train(*job, label="y", require="loss<9", epochs=2, **OPTIONS)
+    assert trainer.train(CLICKS, f"{data}@1", job[2], label="y", **OPTIONS).resumed_from_step == 4
 
 
 def test_only_a_finished_run_of_the_same_model_is_continued(days, tmp_path):
