@@ -174,12 +174,9 @@ class ListedFiles(PlannedSource):
         is_lone = len(self._listings) == 1
         while not self._listed(0.002 if is_lone else None) and self._files_listed() < _FIRST_FILES:
             pass
-        for listing in self._listings.values():
-            members = listing.members(0, min(len(listing), _FIRST_FILES))
-            folders = {name for one in members for name in one.name.split("/")[:-1]}
-            if any(map(split_folders.split_of_folder, folders)):
-                return True
-        return False
+        firsts = (itertools.islice(one.names(), _FIRST_FILES) for one in self._listings.values())
+        folders = {name.rpartition("/")[0] for names in firsts for name in names}
+        return any(map(split_folders.split_of_folder, set("/".join(folders).split("/"))))
 
     def _check_unsplit(self) -> None:
         """Refuse a source in which several splits showed only after its first files."""
