@@ -58,6 +58,10 @@ class CorruptDataError(DataprepError):
     kind = "corrupt"
 
 
+class CutFileError(CorruptDataError):
+    """A file ends too soon."""
+
+
 class DatasetChangedError(ChangedError, CorruptDataError):
     """The version of a dataset that a reader opened is no longer there."""
 
@@ -92,9 +96,9 @@ class UnexpectedError(DataprepError):
     kind = "unexpected"
 
 
-def corrupt(path: str, offset: int, problem: str) -> CorruptDataError:
+def corrupt(path: str, offset: int, problem: str, *, is_cut: bool = False) -> CorruptDataError:
     """Build the error for damage at a known offset of a file."""
-    return CorruptDataError(
+    return (CutFileError if is_cut else CorruptDataError)(
         f"{path}: at offset {offset}: {problem}. Restore the file from a copy, or make it again."
     )
 

@@ -20,6 +20,7 @@ from dataprep.conversion.publishing.staging import check_folder, find_dataset, s
 from dataprep.conversion.request import Request
 from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import Source, Workspace
+from dataprep.conversion.sources.unfinished import cuts_as_unfinished
 from dataprep.conversion.stages import apply_stages
 from dataprep.conversion.stages.base import StageContext
 from dataprep.runtime.engines import Engine
@@ -37,17 +38,20 @@ def run_conversion(
         return result
 
     # 1. Open the source, and take its fingerprints.
-    source = open_source()
+    reading = cuts_as_unfinished if request.options.update else contextlib.nullcontext
+    with reading():
+        source = open_source()
     if result := receipts.result_of_same_job(interrupted, request, source, engine):
         return result
     if request.options.dry_run:
-        return _preview(request, source, engine)
+        with reading():
+            return _preview(request, source, engine)
 
     with (
         staged(request, source.units, can_resume=source.is_repeatable) as staging,
         contextlib.ExitStack() as running,
     ):
-        with contextlib.ExitStack() as listing:
+        with reading(), contextlib.ExitStack() as listing:
             # 2. Decide which inputs to convert, and which records to keep.
             workspace = Workspace(staging.folder, engine, listing)
             decision = decide(request, source, staging.existing, workspace)

@@ -102,7 +102,8 @@ class _Inflating(io.RawIOBase):
             if getattr(error, "errno", None):
                 raise
             problem = f"the compressed stream is cut or damaged by here ({error})"
-            raise corrupt(self._name, self._file.tell(), problem) from None
+            is_cut = isinstance(error, EOFError) or "Truncated" in str(error)  # As Arrow has it.
+            raise corrupt(self._name, self._file.tell(), problem, is_cut=is_cut) from None
         self._position += len(data)
         check_inflation(self._name, self._file.tell(), self._position)
         view[: len(data)] = data
@@ -228,7 +229,9 @@ class DeflatedFile:
                 problem = f"the compressed stream is damaged from here on ({error})"
                 raise corrupt(self._path, position, problem) from None
             if not (stored or data or inflater.eof):
-                raise corrupt(self._path, position, "the compressed stream is cut here")
+                raise corrupt(
+                    self._path, position, "the compressed stream is cut here", is_cut=True
+                )
             left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             position += len(stored) - len(left)
         mark = _Mark(mark.inflated + len(data), position, inflater)

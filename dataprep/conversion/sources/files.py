@@ -33,7 +33,7 @@ from readers.files.catalog import Catalog, FileUse
 from readers.files.classes import KnownClasses
 from readers.files.pairing import Grouper
 from readers.inventory import kinds, split_folders
-from readers.inventory.listing import Listing, ListingFullError, Member, Members
+from readers.inventory.listing import Listing, ListingFullError, Member, Members, encode_name
 from readers.inventory.samples import Item, split_name
 from readers.inventory.split_folders import OwnSplits
 from readers.io import access, owned, storage
@@ -61,6 +61,17 @@ class FileSource(ReaderSource[FileReader]):
         if self.request.options.split_key:
             raise UsageError("Files are split by their names, so leave --split-key out.")
         places.check_output_is_apart(self.request.output, self.reader.folders, may_be_one=False)
+
+    def check_whole(self) -> None:
+        reader, sources = self.reader, () if self.is_callers else self.request.source_names
+        if any(unit.archive for unit in self.units.values()):
+            unfinished.check_no_copy(sources, [file.path for _, file in reader.named_files()])
+            return
+        # The reader has walked its folders, which may hold millions of files.
+        names = (name for name, _ in reader.named_files())
+        unfinished.check_names(names, lambda n: not reader.selection.reason_to_skip(encode_name(n)))
+        if not reader.folders:
+            unfinished.check_no_copy((), [file.path for _, file in reader.named_files()])
 
     def check_finished(self) -> None:
         unfinished.check_no_writer(self.request.source_names)

@@ -13,12 +13,12 @@ from dataprep.conversion.sources.files import FileSource
 from dataprep.conversion.sources.logged import LoggedSource, LoggedTable
 from dataprep.conversion.sources.ranges import DatasetSource, RangeSource, TableFiles, TableSource
 from dataprep.conversion.sources.reading import ReaderSource
-from dataprep.conversion.sources.unfinished import check_no_writer
+from dataprep.conversion.sources.unfinished import check_no_local_copy, check_no_writer
 from readers import registry
 from readers.base import Reader
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.versions import without_version
-from readers.errors import SourceMissingError, UsageError
+from readers.errors import DataprepError, SourceMissingError, UsageError
 from readers.files.base import FileReader
 from readers.io import storage
 from readers.io.sources import expand_braces, source_list
@@ -45,10 +45,13 @@ def open_source(
     try:
         reader = opener(given, **reader_options)
         source = _as_source(reader, given, reader_options, request)
-    except SourceMissingError:
-        if request.options.update:  # Its files may only be out of sight, with their writer.
-            check_no_writer(request.source_names)
+    except DataprepError as error:
+        if request.options.update and isinstance(error, SourceMissingError):
+            check_no_writer(request.source_names)  # Its files may only be out of sight.
+        if not isinstance(error, UsageError):  # A partial copy may be what no reader could take.
+            check_no_local_copy(request.source_names)
         raise
+    source.check_whole()
     if request.options.update:
         source.check_finished()
     return source

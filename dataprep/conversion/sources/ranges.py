@@ -129,6 +129,10 @@ class TableSource(RangeSource["FileTableReader"]):
     def check_places(self) -> None:
         self.check_folders(may_be_output=False)
 
+    def check_whole(self) -> None:
+        sources = () if self.is_callers else self.request.source_names
+        unfinished.check_no_copy(sources, self.name_reader(self.reader))
+
     def check_finished(self) -> None:
         unfinished.check_no_writer(self.request.source_names)
         unfinished.check_not_empty(file.path for file in self.reader.input_files() if not file.size)
@@ -203,6 +207,11 @@ class DatasetSource(RangeSource[DatasetReader]):
     @staticmethod
     def name_reader(reader: DatasetReader) -> list[str]:
         return list(reader.manifests or reader.checksums())
+
+    def check_whole(self) -> None:
+        if not self.reader.manifests:
+            sources = () if self.is_callers else self.request.source_names
+            unfinished.check_no_copy(sources, self.units)
 
     def check_finished(self) -> None:
         if not self.reader.manifests:

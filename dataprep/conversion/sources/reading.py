@@ -51,6 +51,9 @@ class ReaderSource(Generic[R]):
     def check_places(self) -> None:
         """Refuse an output that would be read back in."""
 
+    def check_whole(self) -> None:
+        """Refuse a source with a file whose name shows that it is still being copied."""
+
     def check_finished(self) -> None:
         """Refuse a source that is still being written. Only an update asks."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import glob
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from dataprep.conversion.sources.places import subfolders
-from readers.errors import DataprepError, SourceUnfinishedError
+from readers.errors import CutFileError, DataprepError, SourceUnfinishedError
 from readers.inventory.listing import Listing
 from readers.io import storage
 
@@ -15,6 +16,46 @@ from readers.io import storage
 _TEMPORARY = "_temporary"
 # A tar ends with two empty blocks, and is then filled up to a whole record of twenty.
 _MOST_TAR_PADDING = 23 * 512
+# aria2 writes a file under its final name, and keeps a control file beside it meanwhile.
+_ARIA2 = ".aria2"
+# What browsers, rclone, WinSCP and Hadoop add to a file's name until it is whole.
+_PARTIAL = (".part", ".partial", ".crdownload", ".filepart", ".tmp", "._COPYING_", _ARIA2)
+
+
+def check_no_copy(sources: Iterable[str], files: Collection[str] = ()) -> None:
+    """Refuse a partial copy among a reader's `files`, or passed over in the `sources`' folders."""
+    check_names(files)
+    beside = (path + _ARIA2 for path in files if not storage.is_remote(path))
+    check_names(filter(os.path.exists, beside))
+    for source in sorted(set(sources).difference(files)):
+        for folder in filter(storage.is_folder, _matches(source)):
+            paths = (file.path for file in storage.walk(folder))
+            check_names(path for path in paths if not storage.is_hidden(path[len(folder) :]))
+
+
+def check_no_local_copy(sources: Iterable[str]) -> None:
+    """Refuse a partial copy among local paths and patterns that no reader has listed."""
+    paths = [path for source in filter(os.path.isabs, sources) for path in _matches(source)]
+    check_no_copy(paths, list(filter(os.path.isfile, paths)))
+
+
+def check_names(paths: Iterable[str], is_read: Callable[[str], bool] = bool) -> None:
+    """Refuse a path whose name shows a partial copy of a file that `is_read`."""
+    for path in paths:
+        if path.endswith(_PARTIAL) and is_read(path.removesuffix(_ARIA2)):
+            raise SourceUnfinishedError(
+                f"{path} shows that a file is still being downloaded or copied. Convert once that "
+                "is done. If it is left over, delete it, and if it is whole data, rename it."
+            )
+
+
+@contextlib.contextmanager
+def cuts_as_unfinished() -> Iterator[None]:
+    """Report a file that ends too soon as one that is still being copied."""
+    try:
+        yield
+    except CutFileError as error:
+        raise SourceUnfinishedError(f"{error} If it is still being copied, update later.") from None
 
 
 def check_no_writer(sources: Iterable[str]) -> None:

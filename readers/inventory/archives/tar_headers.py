@@ -58,7 +58,9 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
     while True:
         if not is_header(header):
             if extended or header != _ZEROS:
-                raise corrupt(path, at, _describe_bad_header(header, at))
+                raise corrupt(
+                    path, at, _describe_bad_header(header, at), is_cut=len(header) < _BLOCK
+                )
             at, header = _skip_end_marker(read_at, at, path)
             if not header:
                 return
@@ -68,7 +70,9 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
         if flag in _EXTENSIONS:
             if size > MAX_TAR_HEADER_BYTES:
                 raise corrupt(path, at, f"a header claims {size:,} bytes, over the limit")
-            extended |= _parse_extension(flag, read_at(start, size), path, at)
+            if len(data := read_at(start, size)) < size:
+                raise corrupt(path, at, "the archive is cut in this header", is_cut=True)
+            extended |= _parse_extension(flag, data, path, at)
             entry = None
         else:
             entry = _parse_entry(header, extended, start, size, path)
@@ -77,7 +81,8 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
         header = read_at(following, _BLOCK)
         if len(header) < _BLOCK:
             name = f" {entry[1].decode(errors='replace')!r}" if entry else ""
-            raise corrupt(path, at, f"the archive is cut in or just after this entry{name}")
+            problem = f"the archive is cut in or just after this entry{name}"
+            raise corrupt(path, at, problem, is_cut=True)
         at = following
         if entry:
             yield entry

@@ -39,7 +39,7 @@ def _open(path: str, name: str, encoding: str | None) -> zipfile.ZipFile:
     except _DAMAGE as error:
         problem = f"the zip's directory is cut or damaged ({error})"
         with file:
-            raise corrupt(name, file.seek(0, os.SEEK_END), problem) from None
+            raise corrupt(name, file.seek(0, os.SEEK_END), problem, is_cut=True) from None
 
 
 def list_zip(path: str, source: str, listing: Listing, admit: Admit, encoding: str) -> None:

@@ -116,6 +116,35 @@ def test_a_tar_whose_copy_was_given_its_size_first(tmp_path, update, refusal):
     assert refusal(tar, "long run of zeros") == "source_unfinished"
 
 
+@pytest.mark.parametrize("mark", [".part", ".crdownload", ".tmp", "._COPYING_", ".aria2"])
+@pytest.mark.parametrize("name", ["a.tar", "a.csv", "cat/a.jpg"])
+def test_a_partial_copy_is_never_converted(tmp_path, folder, update, refusal, name, mark):
+    source = folder({name: "id\n1\n", f".hidden{mark}": "x"})
+    if name == "a.tar":
+        write_tar(source / name, [("cat/a.jpg", b"x")])
+    update(source)
+    shutil.copy(source / name, source / f"{name}{mark}")
+    assert refusal(source, "downloaded or copied") == "source_unfinished"
+    for named in (source, source / f"{name}{'' if mark == '.aria2' else '*'}"):
+        with pytest.raises(DataprepError, match="downloaded or copied"):
+            dataprep.convert(named, tmp_path / "first")
+
+
+def test_a_partial_copy_that_members_leaves_out_is_no_matter(folder, update):
+    source = folder({"cat/a.jpg": "x", "cat/a.part": "x"})
+    assert update(source, reader_options={"members": "*.jpg"}).records == 1
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar", "zip"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_archive_that_is_half_copied(tmp_path, folder, update, refusal, kind, count):
+    files = folder({f"x/{n}.jpg": os.urandom(3000).hex() for n in range(20)})
+    paths = [shutil.make_archive(tmp_path / f"all/{n}", kind, files) for n in range(count)]
+    update(paths)
+    os.truncate(paths[-1], os.path.getsize(paths[-1]) // 2)
+    assert refusal(paths, "is cut") == "source_unfinished"
+
+
 def _call_service(down, name):
     if os.path.exists(down) and name.startswith("1"):
         raise ConnectionError("down")
