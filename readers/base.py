@@ -58,6 +58,7 @@ class Metadata:
         arrow_schema: The schema of a table's batches.
         schema: The features of a dataset's Examples, by name.
         class_names: The names that the integers in `label` stand for.
+        feature_classes: The same for other features, such as `fine_label`, by their names.
 
     Example:
         >>> from readers import Metadata
@@ -70,6 +71,7 @@ class Metadata:
     arrow_schema: pa.Schema | None = None
     schema: Schema | None = None
     class_names: list[str] | None = None
+    feature_classes: dict[str, list[str]] | None = None
 
     @classmethod
     def of_table(cls, schema: pa.Schema, class_names: list[str] | None = None) -> Metadata:

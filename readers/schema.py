@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -161,6 +161,24 @@ def merge_schemas(earlier: Schema, later: Schema) -> Schema:
         else:
             merged[name] = replace(feature, nullable=True)
     return merged
+
+
+def join_classes(feature: str, stated: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return the longest of the class names that some files or datasets state for a feature.
+
+    Raises:
+        DataprepError: If two of them give one number different names.
+    """
+    longest = max(stated, key=lambda place: len(stated[place]))
+    for place, names in stated.items():
+        for number, (own, other) in enumerate(zip(names, stated[longest], strict=False)):
+            if own != other:
+                raise DataprepError(
+                    f"Class {number} of {feature!r} is {own!r} in {place}, and {other!r} in "
+                    f"{longest}. Write them with one numbering, keep them in separate datasets, "
+                    "or leave that column out with --columns."
+                )
+    return list(stated[longest])
 
 
 def _merge_features(name: str, a: Feature, b: Feature) -> Feature:

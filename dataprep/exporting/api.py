@@ -24,7 +24,7 @@ from dataprep.exporting.writer import (
 )
 from dataprep.passes import Runner, TaskGroup, group_tasks
 from dataprep.progress import OnProgress, Progress
-from readers.base import Reader, check_count
+from readers.base import Metadata, Reader, check_count
 from readers.datasets.folder_keys import with_folder_keys
 from readers.errors import DataprepError, UsageError
 from readers.io import access, storage
@@ -32,7 +32,7 @@ from readers.io.drafts import Draft
 from readers.io.sources import Locations, source_list
 from readers.loading.arrow import ArrowRows, RecordLayout, declared_layout, find_layout
 from readers.registry import open_reader
-from readers.tables.class_labels import CLASS_NAMES, SPLIT
+from readers.tables.class_labels import CLASS_NAMES, FEATURE_CLASSES, SPLIT
 from readers.wording import counted
 
 _FILE_NAME = re.compile(r".*\.(?:(parquet)|(?:jsonl|ndjson)(?:\.(gz|zst))?)", re.IGNORECASE)
@@ -132,7 +132,7 @@ def export(
         _check_apart(output.path, _places_of(data, reader))
         groups = group_tasks(reader, _splits_of_files(reader)) or [TaskGroup(None, [])]
         rows = ArrowRows(reader, _find_layout(reader, groups, runner, table_format))
-        schema = _with_class_names(rows.schema, reader.metadata.class_names)
+        schema = _with_class_names(rows.schema, reader.metadata)
         if is_file and len({group.split for group in groups}) > 1:
             schema = _with_split_column(schema)
         # Parquet files can't be joined end to end, so the driver encodes the one file.
@@ -221,8 +221,10 @@ def _find_layout(
     return layout.with_text() if format.name == "jsonl" else layout
 
 
-def _with_class_names(schema: pa.Schema, names: list[str] | None) -> pa.Schema:
-    return schema.with_metadata({CLASS_NAMES: json.dumps(names)}) if names else schema
+def _with_class_names(schema: pa.Schema, metadata: Metadata) -> pa.Schema:
+    named = {CLASS_NAMES: metadata.class_names, FEATURE_CLASSES: metadata.feature_classes}
+    stated = {key: json.dumps(names) for key, names in named.items() if names}
+    return schema.with_metadata(stated) if stated else schema
 
 
 def _with_split_column(schema: pa.Schema) -> pa.Schema:

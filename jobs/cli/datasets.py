@@ -54,6 +54,8 @@ def inspect(data: tuple[str, ...], reader_options: dict[str, Any]) -> Result:
         }
         fields["rejected"] = sum(1 for _ in reader.rejected())
     fields |= {"skipped": dict(reader.skipped), "class_names": metadata.class_names}
+    if metadata.feature_classes:
+        fields["feature_classes"] = metadata.feature_classes
     lines = [
         f"{name + ':':13}{_format_fact(name, value)}"
         for name, value in fields.items()

@@ -33,7 +33,7 @@ from readers.io import storage
 from readers.io.sources import source_list
 from readers.options import parse_list
 from readers.redaction import stored_rejection
-from readers.schema import Schema, merge_schemas, schema_to_json
+from readers.schema import Schema, join_classes, merge_schemas, schema_to_json
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -240,7 +240,18 @@ class DatasetReader(Reader):
         if self.columns is not None:
             schema = _select_features(schema, self.columns)
         dtypes = {name: f.dtype or f.kind or "null" for name, f in schema.items()}
-        return Metadata(list(schema), dtypes, schema=schema, class_names=class_names)
+        named = {name: names for name in schema if (names := self._classes_of(name))}
+        return Metadata(list(schema), dtypes, None, schema, class_names, named or None)
+
+    def _classes_of(self, feature: str) -> list[str] | None:
+        """Return a feature's class names, if every dataset with that feature states them."""
+        stated = {
+            root: manifest.feature_classes.get(feature, [])
+            for root, manifest in self.manifests.items()
+            if feature in (manifest.schema or ())
+        }
+        names = join_classes(feature, stated) if stated else None
+        return names if all(stated.values()) else None
 
     @property
     def skipped(self) -> Mapping[str, int]:

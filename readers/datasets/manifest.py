@@ -129,6 +129,7 @@ class Manifest:
         conversions: The counts, origin and ledger of each job that wrote to the dataset.
         number: The dataset's version, counted from 1.
         rejected_crc32: The CRC-32 of the file `rejected`, if it is known.
+        feature_classes: The class names of features other than `label`.
     """
 
     format: str
@@ -142,6 +143,7 @@ class Manifest:
     number: int = 1
     commit: Commit = field(default_factory=Commit)
     rejected_crc32: int | None = None
+    feature_classes: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def records(self) -> int:
@@ -204,6 +206,8 @@ class Manifest:
         head["commit"] = self.commit._asdict()
         head["schema"] = schema_to_json(self.schema)
         del head["shards"]
+        if not self.feature_classes:
+            del head["feature_classes"]
         lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
         shards = ({k: v for k, v in s._asdict().items() if v is not None} for s in self.shards)
         listed = ",\n".join(f"  {json.dumps(shard)}" for shard in shards)
@@ -213,7 +217,7 @@ class Manifest:
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
         """Parse and check a manifest of any released version. `path` names it in errors."""
         try:
-            stored = upgrade_manifest(json.loads(data), path)
+            stored = {"feature_classes": {}} | upgrade_manifest(json.loads(data), path)
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
             fields["schema"] = schema_from_json(fields["schema"])
             fields["shards"] = [Shard(**entry) for entry in fields["shards"]]
@@ -253,7 +257,11 @@ class Manifest:
                 and (split in self.splits if self.splits else split is None)
             ):
                 raise ValueError(f"the entry of {path} is not valid")
-        if not (self.class_names is None or _is_list_of(str, self.class_names)):
+        named = [
+            [] if self.class_names is None else self.class_names,
+            *self.feature_classes.values(),
+        ]
+        if not all(_is_list_of(str, names) for names in named):
             raise ValueError("its class names are not a list of text")
         if self.records != records:
             raise ValueError(f"its shards hold {self.records} records instead of {records}")

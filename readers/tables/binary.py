@@ -6,6 +6,7 @@ import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -14,7 +15,8 @@ from readers.base import Metadata, Task
 from readers.errors import CorruptDataError, DataprepError
 from readers.inventory.stored import StoredFile
 from readers.io import storage
-from readers.tables.class_labels import LABEL, SPLIT, renumber, stated_classes
+from readers.schema import join_classes
+from readers.tables.class_labels import LABEL, SPLIT, integer_features, renumber, stated_classes
 from readers.tables.files import F, FileTableReader
 from readers.wording import clean_name
 
@@ -29,21 +31,36 @@ class BinaryTableReader(FileTableReader[F]):
     class_names: list[str] | None = None
 
     @functools.cached_property
+    def stated_classes(self) -> dict[str, dict[str, tuple[str, ...]]]:
+        """By feature, the class names that each file states. Files that lack them are refused."""
+        shared = functools.cache(lambda names: names)  # Most files have the same: keep one copy.
+        found: dict[str, dict[str, tuple[str, ...]]] = {}
+        served = {*self.schema.names, *integer_features(self.schema)}
+        for path, file in self._plan.files.items():
+            for feature, names in stated_classes(file.schema).items():
+                if feature in served:
+                    found.setdefault(feature, {})[path] = shared(names)
+        for feature, stated in found.items():
+            for path, file in self._plan.files.items():
+                if path in stated or not file.first_rows[-1]:
+                    continue
+                if feature in (*file.schema.names, *integer_features(file.schema)):
+                    raise DataprepError(
+                        f"{path} has no class names for {feature!r}, and {min(stated)} does, so "
+                        "their labels can't be matched. Convert the first kind alone"
+                        f"{', with --classes' * (feature == LABEL)}, and merge the datasets."
+                    )
+        return found
+
+    @property
     def file_classes(self) -> dict[str, tuple[str, ...]]:
-        """The class names of each file that states some. Files with other labels are refused."""
-        files = self._plan.files.items() if LABEL in self.schema.names else ()
-        shared, stated, unnamed = functools.cache(lambda names: names), {}, None
-        for path, file in files:
-            if names := stated_classes(file.schema):
-                stated[path] = shared(names)  # Most files have the same, so one copy is kept.
-            elif file.first_rows[-1] and LABEL in file.schema.names:
-                unnamed = path
-        if stated and unnamed:
-            raise DataprepError(
-                f"{unnamed} has no class names, and {min(stated)} does, so their labels can't be "
-                "matched. Convert the first kind alone, with --classes, and merge the datasets."
-            )
-        return stated
+        """The names for `label` of each file that states some."""
+        return self.stated_classes.get(LABEL, {})
+
+    @functools.cached_property
+    def _feature_classes(self) -> dict[str, list[str]] | None:
+        others = (pair for pair in self.stated_classes.items() if pair[0] != LABEL)
+        return {feature: join_classes(feature, stated) for feature, stated in others} or None
 
     @functools.cached_property
     def _own_classes(self) -> list[str]:
@@ -54,7 +71,8 @@ class BinaryTableReader(FileTableReader[F]):
 
     @property
     def metadata(self) -> Metadata:
-        return Metadata.of_table(self.schema, self.class_names or self._own_classes or None)
+        table = Metadata.of_table(self.schema, self.class_names or self._own_classes or None)
+        return replace(table, feature_classes=self._feature_classes)
 
     def read_batches(self, task: Task) -> Iterator[pa.RecordBatch]:
         batches, path = super().read_batches(task), task.shard_name

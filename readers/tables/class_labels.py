@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,29 +13,53 @@ from readers.errors import DataprepError
 
 LABEL = "label"
 # The keys under which `export` states, in a file's metadata, its class names and its split.
-CLASS_NAMES, SPLIT = b"class_names", b"dataprep_split"
+CLASS_NAMES, FEATURE_CLASSES, SPLIT = b"class_names", b"feature_classes", b"dataprep_split"
 
 
-def stated_classes(schema: pa.Schema) -> tuple[str, ...]:
-    """Return the names for `label` from an export or a Hugging Face `ClassLabel`, or else ()."""
+def stated_classes(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
+    """Return, by feature, the class names from an export or from Hugging Face's `ClassLabel`s."""
     metadata = schema.metadata or {}
-    if schema.names.count(LABEL) != 1:
-        return ()
-    numbers = schema.field(LABEL).type
-    while hasattr(numbers, "value_type"):
-        numbers = numbers.value_type
     try:
-        if CLASS_NAMES in metadata:
-            names = json.loads(metadata[CLASS_NAMES])
+        if CLASS_NAMES in metadata or FEATURE_CLASSES in metadata:
+            stated = dict(json.loads(metadata.get(FEATURE_CLASSES, "{}")))
+            stated[LABEL] = json.loads(metadata.get(CLASS_NAMES, "null"))
         else:
-            feature = json.loads(metadata[b"huggingface"])["info"]["features"][LABEL]
-            while isinstance(feature, list) or "feature" in feature:  # Lists of labels.
-                feature = feature[0] if isinstance(feature, list) else feature["feature"]
-            names = feature["names"] if feature["_type"] == "ClassLabel" else None
+            stated = dict(_class_labels(json.loads(metadata[b"huggingface"])["info"]["features"]))
     except (LookupError, TypeError, ValueError, RecursionError):  # Any tool may write metadata.
-        return ()
-    are_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    return tuple(names) if are_names and pa.types.is_integer(numbers) else ()
+        return {}
+    return {
+        feature: tuple(names)
+        for feature in integer_features(schema)
+        if isinstance(names := stated.get(feature), list)
+        and names
+        and all(isinstance(name, str) for name in names)
+    }
+
+
+def _class_labels(described: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, object]]:
+    """Yield each `ClassLabel`'s feature and names from Hugging Face's description of a column."""
+    if isinstance(described, list) and described:
+        yield from _class_labels(described[0], path)
+    elif isinstance(described, dict):
+        if not isinstance(kind := described.get("_type"), str):  # A struct.
+            for name, field in described.items():
+                yield from _class_labels(field, (*path, name))
+        elif kind == "ClassLabel":
+            yield ".".join(path), described.get("names")
+        else:
+            yield from _class_labels(described.get("feature"), path)
+
+
+def integer_features(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    """Yield the names of the features of integers that these columns become."""
+    for field in fields:
+        kind = field.type
+        while hasattr(kind, "value_type"):
+            kind = kind.value_type
+        if pa.types.is_struct(kind):
+            yield from integer_features(kind, f"{prefix}{field.name}.")
+        elif pa.types.is_integer(kind):
+            yield prefix + field.name
 
 
 def renumber(batch: pa.RecordBatch, numbers: Sequence[int], path: str) -> pa.RecordBatch:

@@ -18,7 +18,7 @@ from dataprep.conversion.tasks.rejection import check_rejected
 from dataprep.conversion.tasks.splitting import check_split_names
 from dataprep.encoding.features import ALL
 from readers.errors import DataprepError
-from readers.schema import ANNEXES, Schema
+from readers.schema import ANNEXES, Schema, join_classes
 from readers.wording import counted
 
 
@@ -27,6 +27,7 @@ class RecordTypes(NamedTuple):
 
     schema: Schema | None
     class_names: list[str] | None
+    feature_classes: dict[str, list[str]]
 
 
 def check_fruitful(converted: Converted, decision: Decision, runner: TaskRunner) -> None:
@@ -78,7 +79,23 @@ def check_records(converted: Converted, decision: Decision, runner: TaskRunner) 
         appending.check_records(output, base, schema, class_names)
     if base and (shards or splits):
         appending.check_splits(output, base, splits)
-    return RecordTypes(schema, class_names)
+    return RecordTypes(schema, class_names, _feature_classes(decision.listed, runner))
+
+
+def _feature_classes(listed: ListedSource, runner: TaskRunner) -> dict[str, list[str]]:
+    """Return the class names of features other than `label`, and refuse a second numbering."""
+    job, staging, stated = runner.job, runner.staging, listed.feature_classes or {}
+    old = staging.existing if job.options.append or job.options.update else None
+    known = old.feature_classes if old else {}
+    joined = {
+        name: join_classes(name, {staging.output: known.get(name, ()), "the source": names})
+        for name, names in stated.items()
+    }
+    if job.hook:  # It may have given the numbers another meaning.
+        joined = {}
+    if staging.base and staging.base.shards:
+        return {name: joined.get(name, names) for name, names in known.items()}
+    return joined
 
 
 def _check_class_numbers(old: list[str], new: list[str], output: str) -> None:

@@ -87,6 +87,7 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
         shards=shards,
         schema=_choose_schema(outcome, base, old + new),
         class_names=types.class_names or (base.class_names if base else None),
+        feature_classes=types.feature_classes,
         splits=list(dict.fromkeys([*(base.splits if base else ()), *splits])),
         rejected=_stage_rejections(staging, converted.rejected),
         conversions=[*(base.conversions if base else ()), entry | _record(outcome, staging, used)],

@@ -86,12 +86,14 @@ class ListedSource(ABC):
 
     Attributes:
         class_names: The names behind the source's labels.
+        feature_classes: The class names of its other features.
         splits: The splits that the source itself puts its inputs in.
         unread: The units that were not listed.
         unmatched: With annotations, the numbers of files with no row and of rows with no file.
     """
 
     class_names: list[str] | None = None
+    feature_classes: dict[str, list[str]] | None = None
     splits: tuple[str, ...] = ()
     unread: Collection[str] = ()
     unmatched: Mapping[str, int] = {}

@@ -161,8 +161,8 @@ class TableSource(RangeSource["FileTableReader"]):
         return self.reader.file_splits()
 
     def unit_facts(self) -> list[Mapping[str, object]]:
-        stated, cached = getattr(self.reader, "file_classes", {}), functools.cache(digest)
-        return [{path: cached(names) for path, names in stated.items()}] if stated else []
+        stated, cached = getattr(self.reader, "stated_classes", {}), functools.cache(digest)
+        return [{path: cached(names) for path, names in stated[f].items()} for f in sorted(stated)]
 
     def hash_files(
         self, engine: Engine, units: Collection[str], earlier: Iterable[FileContent]
@@ -297,7 +297,7 @@ class ListedRanges(PlannedSource):
         super().__init__(source.request)
         self.feed, self.units, self._source, self._engine = feed, source.units, source, engine
         reader, metadata = feed.reader, feed.reader.metadata
-        self.class_names = metadata.class_names
+        self.class_names, self.feature_classes = metadata.class_names, metadata.feature_classes
         self.splits = tuple(dict.fromkeys(feed.shard_splits.values()))
         types = [(field.name, str(field.type)) for field in metadata.arrow_schema or ()]
         self._types = digest([types, schema_to_json(metadata.schema)])

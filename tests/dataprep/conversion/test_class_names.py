@@ -45,6 +45,53 @@ def test_files_that_number_their_classes_differently_are_renumbered(tmp_path):
         dataprep.convert([a, tmp_path / "c.parquet"], tmp_path / "mixed")
 
 
+def write_tagged(path, names):
+    label = {"names": names, "_type": "ClassLabel"}
+    features = {
+        "fine_label": label,
+        "ner_tags": {"feature": label, "_type": "Sequence"},
+        "objects": [{"category": label}],
+    }
+    row = {"id": path.stem, "fine_label": 1, "ner_tags": [0, 1], "objects": [{"category": 0}]}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.Table.from_pylist([row], metadata=metadata), path)
+    return path
+
+
+def test_every_feature_keeps_its_class_names(tmp_path):
+    def classes(name):
+        return readers.open_reader(tmp_path / name).metadata.feature_classes
+
+    a = write_tagged(tmp_path / "a.parquet", ["cat", "dog"])
+    b = write_tagged(tmp_path / "b.parquet", names := ["cat", "dog", "eel"])
+    dataprep.convert([a, b], tmp_path / "both")
+    for one in (a, b):
+        dataprep.convert(one, tmp_path / "appended", append=True)
+    dataprep.convert(tmp_path / "both", tmp_path / "copy")
+    dataprep.export(tmp_path / "both", tmp_path / "out.parquet", workers=1)
+    dataprep.convert(tmp_path / "out.parquet", tmp_path / "back")
+    expected = dict.fromkeys(["fine_label", "ner_tags", "objects.category"], names)
+    assert list(map(classes, ("both", "appended", "copy", "back"))) == [expected] * 4
+    dataprep.convert(a, tmp_path / "hooked", hook=lambda row: {"fine_label": 0})
+    assert classes("hooked") is None
+
+
+def test_another_numbering_of_any_feature_is_refused(tmp_path):
+    a = write_tagged(tmp_path / "a.parquet", ["cat", "dog"])
+    b = write_tagged(tmp_path / "b.parquet", ["dog", "cat"])
+    dataprep.convert(a, one := tmp_path / "one")
+    dataprep.convert(b, two := tmp_path / "two")
+    for source, output, options in (
+        ([a, b], tmp_path / "files", {}),
+        ([one, two], tmp_path / "datasets", {}),
+        (b, one, {"append": True}),
+        (b, one, {"update": True}),
+    ):
+        with pytest.raises(readers.DataprepError, match="Class 0 of 'fine_label' is 'dog' in"):
+            dataprep.convert(source, output, **options)
+    assert dataprep.convert([a, b], tmp_path / "ids", reader_options={"columns": "id"}).records == 2
+
+
 def hooks(relabel):
     def prepare_data(row):
         if isinstance(row, bytes):
