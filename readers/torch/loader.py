@@ -75,6 +75,7 @@ class TaskLoader(DataLoader):
         if cursor.pending() is not None:
             private.stop_workers(self)
         self._follow_hint()
+        private.count_lightnings_epoch()
         consumer = private.Consumer(self.batch_size or 1, is_directing=True)
         self._tracker = cursor.begin_tracking(self, consumer)
         yield from cursor.follow(self._tracker, consumer, super().__iter__)

@@ -114,6 +114,20 @@ def move_lightning(
         setattr(counts, name, getattr(counts, name) + shift)
 
 
+def count_lightnings_epoch() -> None:
+    """Count the epoch for which Lightning is fetching a batch as begun, if Lightning hasn't.
+
+    It omits that after a resume from an epoch's last step. It then takes each later checkpoint for
+    the end of an epoch, and a resume from one would repeat the epoch's batches.
+    """
+    if (loop := _find_fit_loop()) is None or not any(o is loop.epoch_loop for o in _owners()):
+        return
+    epochs = loop.epoch_progress
+    if epochs.current.ready == epochs.current.processed:
+        epochs.increment_ready()
+        epochs.increment_started()
+
+
 def is_lightning_in_step() -> bool:
     """Return True if Lightning is saving, as after an exception, a step that it will repeat."""
     if (loop := _find_fit_loop()) is None:

@@ -85,9 +85,9 @@ def run_lightning():
         fit(f"plain-{name}", DataLoader(dataset(), batch_size=5, **workers))
     fit("whole", loader(), save={"every_n_train_steps": 1})
     fit("at-step-7", loader("spawned"), "whole/step=7")
-    fit("at-step-21", loader(), "whole/step=21")
+    fit("at-step-21", loader(), "whole/step=21", save={"every_n_train_steps": 1})
     fit("in-step", loader(), "whole/in-step")
-    fit("at-step-30", loader(), "whole/step=30")
+    fit("at-step-30", loader(), "at-step-21/step=30")  # This run is resumed for the second time.
     fit("on-three", loader("none"), "whole/step=12", devices=3)
     fit("at-epoch-end", loader(), "plain-forked/step=21")
     fit("plain-resumed", DataLoader(dataset(), 5, **WORKERS["forked"]), "plain-forked/step=21")
