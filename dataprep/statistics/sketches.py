@@ -104,7 +104,9 @@ class Numbers:
         count: The number of finite values, which are all that the figures describe.
         low: The smallest value.
         high: The largest value.
-        mean: The mean, with its rounding error. `bounded_mean` is the one to show.
+        origin: What `mean` is counted from. It is 0 except for integers so large that rounding
+            them, or their mean, would blur their spread.
+        mean: The mean less `origin`, with its rounding error. `bounded_mean` is the one to show.
         squares: The sum of the squared distances from the mean.
         nan: The number of values that are NaN.
         infinite: The number of infinite values.
@@ -117,6 +119,7 @@ class Numbers:
     count: int = 0
     low: Any = None
     high: Any = None
+    origin: int = 0
     mean: float = 0.0
     squares: float = 0.0
     nan: int = 0
@@ -138,6 +141,10 @@ class Numbers:
             numbers.quantiles = Quantiles.of(values, numbers.low, numbers.high)
             floats = values.astype(np.float64)
             numbers.bins = np.bincount(numbers._bin_indexes(floats), minlength=len(numbers.bins))
+            if values.dtype.kind in "iu" and max(-numbers.low, numbers.high) > 2**40:
+                numbers.origin = numbers.low
+                above = values.astype(np.uint64) - np.uint64(numbers.low % 2**64)
+                floats = above.astype(np.float64)
             # Dividing first keeps the sum of very large values finite.
             numbers.mean = float((floats / len(floats)).sum())
             with np.errstate(over="ignore"):
@@ -154,15 +161,17 @@ class Numbers:
         self.bins = sum((self.binned(part) for part in parts), self.bins)
         self.quantiles.add(other.quantiles)
         share = other.count / (self.count + other.count)
-        gap = other.mean - self.mean if self.count else 0.0
+        self.origin = self.origin if self.count else other.origin
+        mean = other.mean + (other.origin - self.origin)
+        gap = mean - self.mean if self.count else 0.0
         self.squares += other.squares + gap * gap * self.count * share
-        self.mean = self.mean * (1 - share) + other.mean * share
+        self.mean = self.mean * (1 - share) + mean * share
         self.count += other.count
 
     @property
     def bounded_mean(self) -> float:
         """The mean, clipped to the range in case rounding took it outside."""
-        return float(min(max(self.mean, self.low), self.high))
+        return float(min(max(self.origin + self.mean, self.low), self.high))
 
     @property
     def variance(self) -> float:

@@ -79,3 +79,13 @@ def test_quantiles_of_few_values_are_exact(parts):
     expected = [ordered[-(-percent * len(ordered) // 100) - 1] for percent in range(1, 101)]
     assert values_at(*total.quantiles.points(), np.arange(1, 101) / 100).tolist() == expected
     assert total.quantiles.error == 0
+
+
+@pytest.mark.parametrize("first", [2**53 - 2, 2**62, -(2**63), 2**64 - 5])
+def test_neighbouring_large_integers_have_their_spread(first):
+    values = np.array([first + step for step in range(5)], "i8" if first < 2**63 else "u8")
+    whole = Numbers()
+    for part in (values[:2], values[2:]):
+        whole.add(Numbers.of(part))
+    assert [whole.variance, Numbers.of(values).variance] == pytest.approx([2, 2])
+    assert whole.bounded_mean == pytest.approx(first + 2, rel=1e-15)
