@@ -24,6 +24,7 @@ import cramjam
 from zlib_ng import zlib_ng
 
 from dataprep.history.contents import FileContent
+from dataprep.migrations import upgrade_unit_name
 from readers.errors import CorruptDataError, check_version
 from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage
@@ -265,7 +266,7 @@ class Ledger:
     def read(cls, root: str, conversion: dict[str, Any]) -> Ledger:
         data = memoryview(read_checked(root, conversion))
         path = storage.join(root, conversion["ledger"])
-        check_version(path, _START.unpack_from(data)[1], VERSION)
+        check_version(path, version := _START.unpack_from(data)[1], VERSION)
         frames = _frames(data[_START.size :])
         header = json.loads(_decompress(next(frames)))
         header["units"] = {name: UnitEntry.from_json(one) for name, one in header["units"].items()}
@@ -275,6 +276,10 @@ class Ledger:
             page = Page.from_frames(*pair)
             shared = schemas.setdefault(json.dumps(page.schema), page.schema)
             pages.append(replace(page, schema=shared))
+        if version == 1:
+            header["units"] = {upgrade_unit_name(n): one for n, one in header["units"].items()}
+            for page in pages:
+                page.runs[:] = [r._replace(unit=upgrade_unit_name(r.unit)) for r in page.runs]
         return cls(**header, pages=pages)
 
     def write(self, path: str, more_pages: Iterable[bytes]) -> int:

@@ -247,7 +247,7 @@ class DatasetSource(RangeSource[DatasetReader]):
         names = set(earlier)
         for root, manifest in self.reader.manifests.items():
             gone = names - {unit_name(storage.join(root, one.path)) for one in manifest.shards}
-            was_had = any(name.startswith(f"{public_name(root)}/") for name in gone)
+            was_had = any(name.startswith(public_name(f"{root}/")) for name in gone)
             if was_had and manifest.commit.action in ("update", "append"):
                 raise ChangedError(
                     f"{root} has moved records into other shards since it was appended to "
