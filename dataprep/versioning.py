@@ -11,7 +11,7 @@ from dataprep.conversion.publishing.staging import check_folder
 from dataprep.options import check_keep_days
 from readers.datasets.manifest import Manifest, dataset_root, read_manifest
 from readers.datasets.origin import origins
-from readers.datasets.versions import read_version, record_of, without_version
+from readers.datasets.versions import parse_version, read_version, record_of, without_version
 from readers.errors import UsageError
 from readers.io import storage
 from readers.io.ahead import map_ahead
@@ -120,7 +120,7 @@ def versions(
 
 
 def restore(
-    dataset: str | os.PathLike[str], version: int, *, keep_days: int | None = None
+    dataset: str | os.PathLike[str], version: int | None = None, *, keep_days: int | None = None
 ) -> DatasetVersion:
     """Commit an old version again, as the newest. The next update goes on from its ledger.
 
@@ -129,7 +129,7 @@ def restore(
 
     Args:
         dataset: The dataset's folder or URL.
-        version: The number of the version to bring back.
+        version: The number of the version to bring back, unless `dataset` names it as `OUT@N`.
         keep_days: How long replaced versions stay, as in `convert`.
 
     Returns:
@@ -150,7 +150,13 @@ def restore(
         (3, 2, 1)
     """
     check_keep_days(keep_days)
-    root, number = _find_root(dataset), check_integer("version", version)
+    root, named = _find_root(dataset), parse_version(storage.normalize(dataset))
+    numbers = {named.number} if named else set()
+    if version is not None:
+        numbers.add(check_integer("version", version))
+    if len(numbers) != 1:
+        raise UsageError(f"Name one version to restore, such as {root}@{max(numbers, default=1)}.")
+    (number,) = numbers
     check_folder(root)
     with locked(root) as check_lock:
         commit.finish_pending(root, check_lock)

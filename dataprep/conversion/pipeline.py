@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dataprep.conversion.assembly import accounts, receipts
-from dataprep.conversion.assembly.checks import check_fruitful, check_records
+from dataprep.conversion.assembly.checks import check_fruitful, check_hook_held, check_records
 from dataprep.conversion.assembly.dataset import Outcome, commit_dataset
 from dataprep.conversion.assembly.replaced import remove_replaced
 from dataprep.conversion.decisions import decide
@@ -65,6 +65,7 @@ def run_conversion(
             running.callback(runner.close)
             runner.staging = remove_replaced(decision, runner)
             converted = decision.listed.convert(runner, decision.wanted)
+            check_hook_held(converted, request.output)
             check_rejected_anew(converted, decision, request, staging.folder)
             check_vanished(converted, decision, request)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -33,7 +32,6 @@ from readers.io.sources import Locations, source_list
 from readers.loading.arrow import ArrowRows, RecordLayout, declared_layout, find_layout
 from readers.registry import open_reader
 from readers.tables.class_labels import CLASS_NAMES, FEATURE_CLASSES, SPLIT
-from readers.wording import counted
 
 _FILE_NAME = re.compile(r".*\.(?:(parquet)|(?:jsonl|ndjson)(?:\.(gz|zst))?)", re.IGNORECASE)
 # A folder of this name would be taken for a file that it isn't.
@@ -51,7 +49,8 @@ class ExportResult:
         records: The number of rows.
         bytes: The size of all the files together.
         files: The path of each data file, in the order of the records.
-        not_finite: By column, how many NaN and infinite values JSON got as strings.
+        not_finite: By column, how many NaN and infinite values JSON Lines got, which strict
+            parsers of JSON refuse.
     """
 
     path: str
@@ -162,7 +161,6 @@ def export(
         finally:
             runner.close()  # Workers must not write to the draft while it is being removed.
             draft.discard()
-    _report_not_finite(not_finite)
     size = sum(storage.info(path).size for path in files)
     return ExportResult(output.path, table_format.name, total, size, files, dict(not_finite))
 
@@ -291,12 +289,3 @@ def _join(plan: _ExportPlan, format: TableFormat, parts: Iterator[str], count: i
             with storage.open_read(part) as content:
                 shutil.copyfileobj(content, file, 4 << 20)
     return whole
-
-
-def _report_not_finite(not_finite: Mapping[str, int]) -> None:
-    for name, count in not_finite.items():
-        logging.getLogger("dataprep").warning(
-            'JSON has no NaN or infinity, so column %r has strings such as "NaN" for %s. '
-            "Parquet keeps them as numbers.",
-            *(name, counted(count, "value")),
-        )

@@ -33,7 +33,8 @@ _LISTS = (
 )
 # Some readers of lines take the last three for line ends.
 _ESCAPED = [*map(chr, range(0x20)), "\x85", "\u2028", "\u2029"]
-_NOT_FINITE = {"nan": '"NaN"', "-nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
+# JSON has no such numbers. These words are Python's, and unlike strings they read back as floats.
+_NOT_FINITE = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def json_lines(batch: pa.RecordBatch, not_finite: Counter[str]) -> np.ndarray:
@@ -109,8 +110,8 @@ class _JsonColumn:
         text = pc.replace_substring_regex(values.cast(_TEXT), r"^(-?\d+)$", r"\1.0")
         if count := pc.is_finite(values).false_count:
             self._not_finite[self._name] += count
-            for arrow, quoted in _NOT_FINITE.items():
-                text = pc.if_else(pc.equal(text, _scalar(arrow)), _scalar(quoted), text)
+            for arrow, word in _NOT_FINITE.items():
+                text = pc.if_else(pc.equal(text, _scalar(arrow)), _scalar(word), text)
         return text
 
 

@@ -38,7 +38,7 @@ class TableCounts(NamedTuple):
 
     Attributes:
         rows: The number of rows.
-        altered: By column, the values that the format could not hold as they were: in JSON, NaN
+        altered: By column, the values for which the format has no standard form: in JSON, NaN
             and infinity, and in CSV, text that a spreadsheet would run.
     """
 

@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import functools
 import json
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -148,20 +147,6 @@ def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
         for name, value in now["options"].items()
         if earlier["options"].get(name) != value
     ]
-
-
-def warn_of_varied(used: Mapping[str, str]) -> None:
-    """Warn of what changed under the running hook, which may be only a scratch file."""
-    for key, value in used.items():
-        if value == usage.VARIED and key.startswith(
-            ("file:", "database:", "module:", "package:", "variable:")
-        ):
-            logging.getLogger("dataprep").warning(
-                "The %s, which the hook uses, was not the same for all inputs. If the records "
-                "depend on it, convert again with --update.",
-                usage.describe(key),
-            )
-            return
 
 
 def _changed_keys(bundle: Bundle | None, used: Mapping[str, str]) -> list[str]:

@@ -38,13 +38,26 @@ def path_digest(kind: str, path: str) -> str:
             return UNSEEN
         if kind == "module" and path.endswith(".py"):
             return code_digest(Path(path).read_bytes())
-        digest = _file_digest(path, status.st_size)
         # SQLite keeps committed changes in this log until its last connection closes.
         if kind == "database" and os.path.isfile(log := f"{path}-wal") and os.path.getsize(log):
-            digest += _file_digest(log, os.path.getsize(log))
-        return digest
+            return _database_digest(path, status.st_size, log)
+        return _file_digest(path, status.st_size)
     except (OSError, ValueError):
         return MISSING
+
+
+def _database_digest(path: str, size: int, log: str) -> str:
+    """Hash an SQLite file as it will be once its log has been moved into it."""
+    import sqlite3
+
+    if size + (logged := os.path.getsize(log)) <= _MOST_BYTES_HASHED:
+        uri = f"{Path(path).absolute().as_uri()}?mode=ro"
+        with (
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(sqlite3.connect(uri, timeout=1, uri=True)) as database,
+        ):
+            return xxhash.xxh3_128_hexdigest(database.serialize())
+    return _file_digest(path, size) + _file_digest(log, logged)
 
 
 def _file_digest(path: str, size: int) -> str:

@@ -74,6 +74,8 @@ def _describe(result: ConvertResult) -> str:
     ]
     if result.action == "update" or result.removed:
         lines += [f"Removed {counted(result.removed, 'record')}", _changes(result)]
+    elif result.action == "append" and result.changes.get("unchanged"):
+        lines.append(_changes(result))
     if result.read_as:
         lines.append(f"The source was read as {result.read_as}.")
     lines += [

@@ -9,6 +9,8 @@ import click
 
 import dataprep
 from jobs.cli.command import Result, reported
+from readers.datasets.versions import parse_version
+from readers.io import storage
 from readers.wording import byte_size, counted
 
 if TYPE_CHECKING:
@@ -53,13 +55,15 @@ def _cells(one: DatasetVersion) -> tuple[str, ...]:
 
 @click.command()
 @click.argument("dataset", metavar="OUT")
-@click.argument("number", metavar="N", type=click.IntRange(1))
+@click.argument("number", metavar="[N]", type=click.IntRange(1), required=False)
 @_keep_days
 @reported
-def restore(dataset: str, number: int, keep_days: int | None) -> Result:
-    """Commit version N of a dataset again, as its newest."""
+def restore(dataset: str, number: int | None, keep_days: int | None) -> Result:
+    """Commit version N of a dataset again, as its newest. OUT@N names it too."""
     newest = dataprep.restore(dataset, number, keep_days=keep_days)
     records = counted(newest.records, "record")
+    if named := parse_version(storage.normalize(dataset)):
+        dataset, number = dataset.rpartition("@")[0], named.number
     text = f"{dataset} is at version {newest.number}, with the {records} of version {number}."
     fields = {**asdict(newest), "version": newest.number, "total_records": newest.records}
     return Result(fields, text)

@@ -370,3 +370,20 @@ def test_an_append_leaves_shards_that_are_small_on_purpose(commit, out):
     commit(*range(9))
     commit(*range(10), mode="append", records_per_file=None)
     assert len(manifest_of(out)["shards"]) == 10
+
+
+def test_a_full_update_is_an_update_and_restore_takes_the_versions_name(commit, out):
+    commit(1)
+    assert commit(1, 2, shuffle=True).reasons
+    said = CliRunner().invoke(main, ["restore", f"{out}@1"]).output
+    assert f"{out} is at version 3, with the 4 records of version 1." in said
+    assert [one.action for one in dataprep.versions(out).versions][1:] == ["update", "restore"]
+    for unclear in ([out], [f"{out}@1", 2]):
+        with pytest.raises(DataprepError, match="Name one version"):
+            dataprep.restore(*unclear)
+
+
+def test_an_append_passes_over_known_inputs_without_a_warning(commit, caplog):
+    commit(1)
+    assert commit(1, 2, mode="append").changes["unchanged"] == 4
+    assert not caplog.records

@@ -46,6 +46,8 @@ class FileDestination(Destination):
         rows, escaped = write_predictions(whole, self._parts.read(numbers), self._format)
         self._file.publish(self._draft, whole)
         self.discard()
+        if self._format.name == "jsonl":  # It counts NaNs, which it writes as they are.
+            escaped.clear()
         for name, count in escaped.items():
             logging.getLogger("dataprep").warning(
                 "%s: %d cells of column %r would run as formulas in a spreadsheet, so each got a "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from typing import NamedTuple
 
 from dataprep.conversion.assembly.kept import count_kept
@@ -17,7 +18,8 @@ from dataprep.conversion.tasks.labels import check_labels, names_hold
 from dataprep.conversion.tasks.rejection import check_rejected
 from dataprep.conversion.tasks.splitting import check_split_names
 from dataprep.encoding.features import ALL
-from readers.errors import DataprepError
+from dataprep.hooks import usage
+from readers.errors import ChangedError, DataprepError
 from readers.schema import ANNEXES, Schema, join_classes
 from readers.wording import counted
 
@@ -28,6 +30,27 @@ class RecordTypes(NamedTuple):
     schema: Schema | None
     class_names: list[str] | None
     feature_classes: dict[str, list[str]]
+
+
+class _HookChangedError(ChangedError, FutileError):
+    """Records were made with two forms of a file, and nothing tells which with which."""
+
+
+def check_hook_held(converted: Converted, output: str) -> None:
+    """Refuse the records if a file that the hook uses changed while they were made."""
+    varied = [key for key, value in converted.used.items() if value == usage.VARIED]
+    for key in varied:
+        if key.startswith(("file:", "database:", "module:")):
+            raise _HookChangedError(
+                f"The {usage.describe(key)}, which the hook uses, was not the same for all inputs, "
+                f"so nothing was committed to {output}. Run the command again, once it has stopped "
+                "changing. If it is the hook's scratch file, make it with `tempfile`."
+            )
+    # These differ from machine to machine, as HOSTNAME does, so no rerun would cure a refusal.
+    if key := next((key for key in varied if key.startswith(("package:", "variable:"))), ""):
+        logging.getLogger("dataprep").warning(
+            "The %s, which the hook uses, differs among the workers.", usage.describe(key)
+        )
 
 
 def check_fruitful(converted: Converted, decision: Decision, runner: TaskRunner) -> None:

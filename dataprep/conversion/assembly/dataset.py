@@ -23,7 +23,6 @@ from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import Source
 from dataprep.encoding import advice
 from dataprep.history.ledger import Ledger, UnitEntry
-from dataprep.history.recipe import warn_of_varied
 from dataprep.history.units import unit_name
 from dataprep.hooks import usage
 from dataprep.progress import Progress
@@ -77,10 +76,11 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
     if kept:  # An update's entry replaces all earlier ones, so it counts the whole dataset.
         (tally := count_kept(decision)).add(converted)
         entry = accounts.count_entry(tally, skipped, 0, shards, splits)
-    warn_of_varied(converted.used)
     usage.merge(used := dict(kept.used) if kept else {}, converted.used)
     used = dict(sorted(used.items()))
 
+    # An update that had to convert everything is still what the user ran.
+    action = "update" if options.update and decision.action == "overwrite" else decision.action
     manifest = Manifest(
         format=options.format,
         compression=options.compression,
@@ -91,7 +91,7 @@ def commit_dataset(outcome: Outcome, runner: TaskRunner) -> ConvertResult:
         splits=list(dict.fromkeys([*(base.splits if base else ()), *splits])),
         rejected=_stage_rejections(staging, converted.rejected),
         conversions=[*(base.conversions if base else ()), entry | _record(outcome, staging, used)],
-        commit=Commit(action=decision.action, added=added["records"]),
+        commit=Commit(action=action, added=added["records"]),
     )
     _advise(manifest, converted, is_update=kept is not None)
 

@@ -12,7 +12,6 @@ from dataprep.conversion.sources.base import ListedSource, Masks, Source
 from dataprep.history.ledger import Ledger, Page, UnitEntry
 from dataprep.history.units import unit_name
 from readers.datasets.manifest import Manifest
-from readers.wording import counted
 
 if TYPE_CHECKING:
     import numpy as np
@@ -127,12 +126,9 @@ class Decision(SourceChanges):
         return len(self.wanted[unit]) - int(self.wanted[unit].sum())
 
     def announce(self, output: str) -> None:
-        """Warn, before the work begins, if it is more or less than the user may expect."""
+        """Warn, before the work begins, if it is more than the user may expect."""
         if self.reasons:
             _log.warning("All of %s must be converted again: %s.", output, "; ".join(self.reasons))
-        if self.action == "append" and self.unchanged:
-            had = counted(self.unchanged, "input")
-            _log.warning("%s has %s already, which it won't get again.", output, had)
 
 
 def find_same_stamps(source: Source, ledgers: list[Ledger]) -> Iterator[tuple[str, UnitEntry, int]]:

@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given, settings
 
 import dataprep
+import readers
 from dataprep import passes
 from dataprep.encoding.columns import encode_batch
 from dataprep.exporting.api import export
@@ -128,7 +129,7 @@ def check_json(found, value, kind):
         assert (found, type(found)) == (value, type(value))
 
 
-def test_json_keeps_text_digits_and_shapes_and_counts_what_is_not_finite(tmp_path, caplog):
+def test_json_keeps_text_digits_and_shapes_and_counts_what_is_not_finite(tmp_path):
     text = "".join(map(chr, range(0xA0))) + "\u2028é\\n"
     columns = {
         'a "name"\n': [text],
@@ -140,10 +141,11 @@ def test_json_keeps_text_digits_and_shapes_and_counts_what_is_not_finite(tmp_pat
     (line,) = (tmp_path / "a.jsonl").read_text().splitlines()
     assert json.loads(line)['a "name"\n'] == text
     assert line.endswith(
-        '"price":12345678901234567890.10,"x":[1.0,"NaN","-Infinity"],"image":[[0,1],[2,3],[4,5]]}'
+        '"price":12345678901234567890.10,"x":[1.0,NaN,-Infinity],"image":[[0,1],[2,3],[4,5]]}'
     )
     assert done.not_finite == {"x": 2}
-    assert "for 2 values" in caplog.text
+    back = readers.to_arrow(tmp_path / "a.jsonl").read_all()
+    assert str(back["x"].to_pylist()) == "[[1.0, nan, -inf]]"
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "folder", "a.jsonl", "a.jsonl.gz", "a.JSONL.zst"])

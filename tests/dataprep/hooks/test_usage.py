@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataprep
+from readers import DataprepError
 from tests.stored import examples_of, manifest_of
 
 
@@ -137,6 +138,25 @@ def test_a_change_in_sqlites_log_is_seen(out, hook_file, update):
             database.execute(f"pragma user_version = {value}")
             update(hook)
     assert examples_of(out) == [{"v": [2]}]
+    assert update(hook).action == "nothing"  # Closing has only moved the log into the file.
+
+
+def test_a_file_that_changes_during_the_run_stops_it(out, hook_file, update):
+    write("src/b.jpg", "y")
+    write("v.txt", "old")
+    write("next.txt", "newer")
+    hook = hook_file("""
+        import ctypes
+        def prepare_data(file, name):
+            with open("v.txt") as value:
+                ctypes.CDLL(None).rename(b"next.txt", b"v.txt")  # As another program would.
+                return {"v": value.read()}
+    """)
+    with pytest.raises(DataprepError, match=r"v\.txt, which the hook uses") as caught:
+        update(hook)
+    assert caught.value.kind == "changed" and not (out / "manifest.json").exists()
+    update(hook)
+    assert examples_of(out) == [{"v": [b"newer"]}] * 2
 
 
 @pytest.mark.slow
