@@ -24,7 +24,7 @@ import cramjam
 from zlib_ng import zlib_ng
 
 from dataprep.history.contents import FileContent
-from dataprep.migrations import upgrade_unit_name
+from dataprep.history.units import upgrade_unit_name
 from readers.errors import CorruptDataError, check_version
 from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage

@@ -217,7 +217,8 @@ class Manifest:
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
         """Parse and check a manifest of any released version. `path` names it in errors."""
         try:
-            stored = {"feature_classes": {}} | upgrade_manifest(json.loads(data), path)
+            stored = upgrade_manifest(json.loads(data), path)
+            stored.setdefault("feature_classes", {})
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
             fields["schema"] = schema_from_json(fields["schema"])
             fields["shards"] = [Shard(**entry) for entry in fields["shards"]]

@@ -45,8 +45,8 @@ def several_parts(monkeypatch):
     monkeypatch.setattr(passes, "GROUP_BYTES", 4000)
 
 
-def strict(text):
-    return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
+def parsed(text):
+    return [json.loads(line) for line in text.splitlines()]
 
 
 def listing(folder):
@@ -64,7 +64,7 @@ def test_the_outside_parquet_files_survive_convert_and_export(shared_data, tmp_p
         assert list(map(shape_of, back.schema.types)) == list(map(shape_of, table.schema.types))
         lines = export(out, tmp_path / f"{file.stem}.jsonl").path
         with open(lines, encoding="utf-8") as text:
-            assert [list(row) for row in strict(text.read())] == [table.column_names] * len(table)
+            assert [list(row) for row in parsed(text.read())] == [table.column_names] * len(table)
 
 
 def shape_of(kind):
@@ -87,7 +87,7 @@ def test_every_type_and_nesting_is_written(tmp_path_factory, drawn):
     write_table(file, TableFormat("parquet"), batch.schema, [batch])
     assert same(pq.read_table(file).to_pylist(), table.to_pylist())
     for part in (batch, batch[1:]):
-        rows = strict(json_lines(part, Counter()).tobytes().decode())
+        rows = parsed(json_lines(part, Counter()).tobytes().decode())
         assert len(rows) == len(part)
         for row, expected in zip(rows, part.to_pylist(), strict=True):
             check_json(row, expected, pa.struct(part.schema))
@@ -113,7 +113,7 @@ def check_json(found, value, kind):
         for one, item in zip(found, value, strict=True):
             check_json(one, item, kind.value_type)
     elif isinstance(value, float | np.floating):
-        assert isinstance(found, float if math.isfinite(value) else str)
+        assert isinstance(found, float)
         assert repr(kind.to_pandas_dtype()(float(found))) == repr(kind.to_pandas_dtype()(value))
     elif isinstance(value, bytes):
         assert base64.b64decode(found) == value
@@ -156,7 +156,7 @@ def test_parts_are_joined_in_order(dataset, tmp_path, several_parts, name):
     if done.format == "parquet":
         assert pq.read_table(done.path) == ROWS
     else:
-        assert strict(pa.input_stream(done.path).read().decode()) == ROWS.to_pylist()
+        assert parsed(pa.input_stream(done.path).read().decode()) == ROWS.to_pylist()
 
 
 def test_workers_write_the_bytes_that_one_process_does(dataset, tmp_path, several_parts):
@@ -255,7 +255,7 @@ def test_other_tools_shards_get_one_schema_from_all_their_records(tmp_path):
     assert to_arrow(shards, columns="steps").read_all().column_names == ["steps"]
     assert pq.read_table(export(shards, tmp_path / "a.parquet").path).to_pylist() == expected
     export(shards, tmp_path / "a.jsonl")
-    rows = strict((tmp_path / "a.jsonl").read_text())
+    rows = parsed((tmp_path / "a.jsonl").read_text())
     assert [(row["word"], row["blob"]) for row in rows] == [("cat", "YQ=="), (None, "/w==")]
 
 

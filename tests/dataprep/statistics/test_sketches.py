@@ -34,7 +34,9 @@ def test_numbers_add_up_to_those_of_the_whole(parts):
     assert len(total.bins) <= MAX_BINS
     largest = max(map(abs, finite))
     if largest < 1e100:
-        assert total.mean == pytest.approx(np.mean(finite), abs=largest * 1e-12 + 1e-300)
+        assert total.origin + total.mean == pytest.approx(
+            np.mean(finite), abs=largest * 1e-12 + 1e-300
+        )
         deviation = math.sqrt(total.squares / total.count)
         assert deviation == pytest.approx(np.std(finite), abs=largest * 1e-9 + 1e-100)
 
