@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dataprep.runtime.userfile import Bundle
 from readers.base import Reader, digest
 from readers.io import owned, storage
 from readers.migrations import released_fingerprint, upgrade_origins
@@ -131,3 +134,10 @@ def checkpoint_files(index_path: str) -> list[str]:
         return [storage.basename(index_path), *index["files"]] if is_ours else []
     except (*storage.NO_SUCH_FILE, ValueError, LookupError, TypeError, AttributeError):
         return []
+
+
+def released_hook_digest(hook: object) -> str | None:
+    """Return the digest that 0.1 recorded for a hook file, which covered its comments too."""
+    if not isinstance(hook, str | os.PathLike):
+        return None
+    return hashlib.sha256(b"\0".join(Bundle.of(hook).code.values())).hexdigest()[:32]

@@ -73,8 +73,8 @@ def test_built_in_readers_conform(samples, name, path):
 
 def test_no_built_in_reader_is_left_out():
     built_in = {k for k, home in registry._factories.items() if str(home).startswith("readers.")}
-    # The ODPS tests run the kit, since they have the server.
-    assert built_in | FORMATS.keys() == {name for name, _ in SOURCES} | {"odps"}
+    elsewhere = {"odps", "delta", "iceberg"}  # Their own tests run the kit.
+    assert built_in | FORMATS.keys() == {name for name, _ in SOURCES} | elsewhere
 
 
 def test_vectors_and_readers_with_only_two_methods_conform(samples):

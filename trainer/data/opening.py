@@ -23,6 +23,7 @@ from readers.registry import Source, open_reader
 from readers.wording import counted
 from trainer.compat import custom
 from trainer.data.sources import Opener
+from trainer.migrations import released_hook_digest
 from trainer.options import InferenceOptions, Location, ModelOptions, PredictOptions
 from trainer.store.card import Card
 
@@ -86,7 +87,9 @@ def scored_source(
         then, now = _hooks(trained.origin), _hooks(data_origin(reader))
         given = options.hook_params or {}
         params = parse_params("--hook-params", given) if isinstance(given, str) else given
-        if then and not any(one[:2] == now[-1][:2] and are_same(one[2], params) for one in then):
+        name, digest, _ = now[-1]
+        same = {(name, digest), (name, released_hook_digest(options.hook))}
+        if then and not any(one[:2] in same and are_same(one[2], params) for one in then):
             log.warning(
                 "The training data was made by %s, and this data by %s. The results are wrong if "
                 "the two prepare a record differently.",

@@ -26,7 +26,10 @@ def content(file, name):
 
 def test_with_no_hook_folders_become_labels(tmp_path, out):
     files = [("x/dog/1", b"a"), ("x/cat/._2", b"fork"), ("x/cat/2", b"b"), ("loose", b"c")]
-    result = dataprep.convert(write_tar(tmp_path / "in.tar", files), out)
+    tar = write_tar(tmp_path / "in.tar", files)
+    with pytest.raises(DataprepError, match=r"loose lies in no class folder.*allow_missing=true"):
+        dataprep.convert(tar, out)
+    result = dataprep.convert(tar, out, reader_options={"allow_missing": True})
     assert examples_of(out) == [
         {"data": [b"a"], "filename": [b"x/dog/1"], "label": [1]},
         {"data": [b"b"], "filename": [b"x/cat/2"], "label": [0]},
