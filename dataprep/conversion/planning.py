@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 
-class _Growth(NamedTuple):
+class _TaskSizes(NamedTuple):
     """A task takes one file for every `share` files before it, within these bounds."""
 
     share: int
@@ -27,8 +27,8 @@ class _Growth(NamedTuple):
 
 
 # So a small job has tasks for all workers, and a large one few enough that packing is cheap.
-_EARLY = _Growth(share=12, fewest=2, most=1536)
-_LATER = _Growth(share=64, fewest=1536, most=16384)
+_EARLY = _TaskSizes(share=12, fewest=2, most=1536)
+_LATER = _TaskSizes(share=64, fewest=1536, most=16384)
 _LAST_TASKS, _CUTS_OF_LAST_TASKS, _FEWEST_IN_A_CUT = 2, 6, 64
 # What framing and feature names add to a file.
 _OVERHEAD_BYTES = 100

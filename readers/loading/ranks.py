@@ -21,7 +21,7 @@ _REMEDY = (
 )
 
 
-class Placement(NamedTuple):
+class RankPlace(NamedTuple):
     """A process's rank among those that share an epoch. None is a rank that nothing tells."""
 
     rank: int | None
@@ -37,7 +37,7 @@ class Placement(NamedTuple):
         return self.rank
 
 
-def given_placement(rank: int | None, world_size: int | None) -> Placement | None:
+def given_placement(rank: int | None, world_size: int | None) -> RankPlace | None:
     """Check the `rank` and `world_size` arguments. Return None if neither was given."""
     if rank is None and world_size is None:
         return None
@@ -45,10 +45,10 @@ def given_placement(rank: int | None, world_size: int | None) -> Placement | Non
         raise UsageError(
             f"Give both rank and world_size, with 0 <= rank < world_size; got {rank}, {world_size}."
         )
-    return Placement(rank, world_size)
+    return RankPlace(rank, world_size)
 
 
-def launched_placement(environment: Mapping[str, str]) -> Placement:
+def launched_placement(environment: Mapping[str, str]) -> RankPlace:
     """Read the variables of torchrun, Lightning, horovodrun, MPI or Slurm."""
 
     def number(name: str) -> int | None:
@@ -65,7 +65,7 @@ def launched_placement(environment: Mapping[str, str]) -> Placement:
     if not sizes:
         if any(rank for rank, _ in pairs):
             raise UsageError(f"The launcher's variables give a rank but no world size. {_REMEDY}")
-        return Placement(0, 1)
+        return RankPlace(0, 1)
     size = sizes[0]
     ranks = [number("RANK"), *(rank for rank, own_size in pairs if own_size == size)]
     # Lightning sets no RANK, and doesn't say how many processes the earlier nodes have.
@@ -74,7 +74,7 @@ def launched_placement(environment: Mapping[str, str]) -> Placement:
     rank = 0 if size == 1 else next((one for one in ranks if one is not None), None)
     if rank is not None and rank >= size:
         raise UsageError(f"The launcher's variables give rank {rank} of only {size}. {_REMEDY}")
-    return Placement(rank, size)
+    return RankPlace(rank, size)
 
 
 def _is_slurm_shell(environment: Mapping[str, str]) -> bool:

@@ -13,7 +13,7 @@ from readers.datasets.versions import SavedVersion
 from readers.errors import DataprepError
 from readers.loading.access import open_records
 from readers.loading.epochs import EpochProgress, Epochs, cut, size_of
-from readers.loading.ranks import Placement
+from readers.loading.ranks import RankPlace
 from readers.loading.records import ReaderRecords
 from readers.migrations import (
     DATASET_STATE_VERSION,
@@ -39,7 +39,7 @@ def restore_progress(
     state: Mapping[str, Any],
     epochs: Epochs,
     plan_epochs: Callable[[Sequence[ReaderRecords]], Epochs],
-    placement: Placement,
+    placement: RankPlace,
 ) -> tuple[Epochs, EpochProgress]:
     """Check a `TaskDataset` state. Return the epochs of the data it was saved on, and its progress.
 

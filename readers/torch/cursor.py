@@ -12,7 +12,7 @@ import torch
 from readers.errors import DataprepError, UsageError
 from readers.loading.epochs import EpochProgress, Epochs
 from readers.loading.lanes import Batching, LaneTracker, serve_lane
-from readers.loading.ranks import Placement, launched_placement
+from readers.loading.ranks import RankPlace, launched_placement
 from readers.loading.records import ReaderRecords
 from readers.loading.states import restore_progress, save_progress
 from readers.torch import private
@@ -40,7 +40,7 @@ class EpochCursor:
         plan_epochs: Callable[[Sequence[ReaderRecords]], Epochs],
         batching: Batching,
         transform: Callable[[Any], Any] | None,
-        given: Placement | None,
+        given: RankPlace | None,
     ) -> None:
         self._plan_epochs, self._epochs = plan_epochs, plan_epochs(sources)
         self.batching, self._transform, self._given = batching, transform, given
@@ -53,7 +53,7 @@ class EpochCursor:
         # Set while a loader that counts its batches starts its workers, which inherit it.
         self._consumer: Consumer | None = None
         # What the parent of a spawned worker knew, and the process that it was told to.
-        self._inherited: tuple[Consumer, Placement | None] = Consumer(), None
+        self._inherited: tuple[Consumer, RankPlace | None] = Consumer(), None
         self._heir = 0
         self._gave_whole_length = False
 
@@ -83,7 +83,7 @@ class EpochCursor:
         """Count this rank's items in an epoch, or under Accelerate those of all ranks."""
         if self._given is None and private.accelerate_processes() > 1:
             self._gave_whole_length = True
-            return self.count_items(Placement(0, 1))
+            return self.count_items(RankPlace(0, 1))
         return self.count_items(self.placement())
 
     def begin_pass(self, *, is_wrapped: bool) -> Iterator[Any]:
@@ -152,21 +152,21 @@ class EpochCursor:
     def _is_spawned_worker(self) -> bool:
         return _in_worker() and self._heir == os.getpid()
 
-    def placement(self) -> Placement:
+    def placement(self) -> RankPlace:
         """Return this process's rank as it is now. Lightning starts its ranks inside `fit`."""
         if self._given is not None:
             return self._given
         if self._is_spawned_worker() and self._inherited[1] is not None:
             return self._inherited[1]
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return Placement(torch.distributed.get_rank(), torch.distributed.get_world_size())
+            return RankPlace(torch.distributed.get_rank(), torch.distributed.get_world_size())
         return launched_placement(os.environ)
 
-    def _place_consumer(self, consumer: Consumer) -> Placement:
+    def _place_consumer(self, consumer: Consumer) -> RankPlace:
         """Return the placement by which a pass is divided, so that it is divided exactly once."""
         if consumer.is_accelerate and self._given is None:
             self._gave_whole_length = False
-            return Placement(0, 1)
+            return RankPlace(0, 1)
         placement = self.placement()
         if consumer.is_divided and placement.world_size > 1:
             raise UsageError(
@@ -181,10 +181,10 @@ class EpochCursor:
             )
         return placement
 
-    def _epochs_at(self, placement: Placement) -> Epochs:
+    def _epochs_at(self, placement: RankPlace) -> Epochs:
         return self._epochs.for_rank(placement.known_rank(), placement.world_size)
 
-    def count_items(self, placement: Placement) -> int:
+    def count_items(self, placement: RankPlace) -> int:
         """Count the items in one rank's share of a whole epoch."""
         if self._epochs.uneven != "keep":  # All shares are equal, so the rank needn't be known.
             placement = placement._replace(rank=0)
@@ -226,11 +226,11 @@ class EpochCursor:
         if followed and goes_on and followed[0].epoch == epoch:
             self._followed = followed[0], counter.tally, followed[2]
 
-    def _plan(self, epoch: int, saved: EpochProgress | None, placement: Placement) -> EpochProgress:
+    def _plan(self, epoch: int, saved: EpochProgress | None, placement: RankPlace) -> EpochProgress:
         epochs = self._epochs.for_rank(placement.rank or 0, placement.world_size)
         return epochs.adopt(saved) if saved and saved.epoch == epoch else epochs.start(epoch)
 
-    def upcoming(self, placement: Placement, consumer: Consumer | None = None) -> EpochProgress:
+    def upcoming(self, placement: RankPlace, consumer: Consumer | None = None) -> EpochProgress:
         """Return the progress with which this process's next pass starts."""
         if self._consumer is not None:  # `begin_tracking` has counted the pass already.
             return self._plan(self.epoch, self._saved, placement)
@@ -242,7 +242,7 @@ class EpochCursor:
         return self._plan(epoch, saved, placement)
 
     def _begin_in_worker(
-        self, worker: int, placement: Placement, consumer: Consumer
+        self, worker: int, placement: RankPlace, consumer: Consumer
     ) -> EpochProgress:
         saved, self._saved = self._saved, None
         epoch, missed = self._counter.begin_in_worker(

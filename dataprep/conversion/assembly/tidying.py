@@ -30,7 +30,7 @@ def pack_small_shards(shards: list[Shard], old: Manifest, runner: TaskRunner) ->
     """Return the new version's `shards`, with long runs of small ones joined in staging."""
     staging, options = runner.staging, runner.job.options
     groups = list(plan_groups(shards, options, _cut_by_other_options(old, options)))
-    tasks = [_Join(staging.output, group) for group in groups]
+    tasks = [_JoinShards(staging.output, group) for group in groups]
     results = runner.run_stage("Tidying", tasks, sum(task.inputs for task in tasks))
     joined: dict[str, list[Shard]] = {shard.path: [] for group in groups for shard in group}
     for group, result in zip(groups, results, strict=True):
@@ -94,7 +94,7 @@ def _worth_joining(group: list[Shard]) -> Iterator[list[Shard]]:
     yield from _worth_joining(group[heaviest + 1 :])
 
 
-class _Join(NamedTuple):
+class _JoinShards(NamedTuple):
     """A task that writes shards end to end. Their paths are from `root`."""
 
     root: str
