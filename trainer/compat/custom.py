@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from dataprep.runtime.userfile import Bundle
 from readers.base import Metadata, Reader, Task, digest
 from readers.errors import DataprepError
+from readers.inventory.split_folders import ALL, mixed_splits
 from readers.registry import Source
 from trainer.compat.readers import CoveredReader
 from trainer.usercode import blame
@@ -39,6 +40,7 @@ class _CustomReader(Reader):
 
     def __init__(self, bundle: Bundle, origin: str, options: Mapping[str, Any]) -> None:
         self._bundle, self._origin, self._options = bundle, origin, dict(options)
+        self.serves_all_splits = options.get("split") == ALL
         with blame(_FAILED):
             shards = self.made.create_shards()
             # ElasticDL's last readers give a list of (name, start, count).
@@ -77,9 +79,8 @@ class _CustomReader(Reader):
     def metadata(self) -> Metadata:
         return self._metadata
 
-    @property
-    def splits(self) -> Sequence[str]:
-        return getattr(getattr(self.made, "inner", None), "splits", ())
+    def own_splits(self) -> list[str]:
+        return mixed_splits(getattr(self.made, "inner", None))
 
     def fingerprint(self) -> str:
         inner = getattr(self.made, "inner", None)
