@@ -94,7 +94,8 @@ def splits_of_files(paths: Collection[str]) -> dict[str, str | None]:
 
     def split_of(path: str, folders: list[str]) -> str | None:
         named = [split_of_folder(name.removeprefix("split=")) for name in folders]
-        archives = (split_of_file(name) for name in folders[shared:] if "." in name)
+        # A partition such as host=dev.example.com has a dot too, and is no archive.
+        archives = (split_of_file(n) for n in folders[shared:] if "." in n and "=" not in n)
         tries = (*named[shared:], split_of_file(path), *archives, *named[:shared][-1:])
         return next(filter(None, tries), None)
 

@@ -113,3 +113,11 @@ def test_an_append_that_nothing_can_check_is_refused(tmp_path):
     dataprep.convert(source, out := tmp_path / "merged", hook=name_only, split="none")
     with pytest.raises(DataprepError, match="only the new ones are plain bytes"):
         dataprep.convert(more, out, hook=lambda file, name: file.read(), append=True)
+
+
+def test_a_partition_with_a_dot_is_not_taken_for_an_archive_of_one_side(tmp_path):
+    for host in ("dev", "test", "www"):
+        (folder := tmp_path / f"logs/host={host}.example.com").mkdir(parents=True)
+        (folder / "rows.csv").write_text("a,b\n1,2\n")
+    result = dataprep.convert(tmp_path / "logs", tmp_path / "out", workers=1)
+    assert (result.records, result.splits) == (3, {})
