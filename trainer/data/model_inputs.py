@@ -59,6 +59,8 @@ class InputColumns:
             self._names = names
             pairs = list(zip(names, itertools.cycle(targets)))
             lists = [(n, one) for n, one in pairs if n in schema and not schema[n].fixed]
+            for name, one in lists:
+                _check_rows_stay_whole(name, schema[name], one)
             self.padded = [name for name, one in lists if _is_padded_to_batch(one)]
             self.wide = {name for name, one in pairs if one.dtype.endswith(("64", "int32"))}
             self.floats = {name for name, one in pairs if "float" in one.dtype}
@@ -109,6 +111,18 @@ class InputColumns:
         if self._targets is None:
             return {name: self.as_trained(one, self._schema[name]) for name, one in columns.items()}
         return match(columns, self._targets, _fitted)
+
+
+def _check_rows_stay_whole(name: str, feature: Feature, target: keras.KerasTensor) -> None:
+    """Refuse arrays whose rows vary in length, which are parsed flat and would be cut anew."""
+    stored_axes = [size for size in feature.shape if size != 1]
+    input_axes = [size for size in target.shape[1:] if size != 1]
+    rows_vary = feature.shaped and None in stored_axes[1:]
+    if rows_vary and len(input_axes) >= len(stored_axes) and not getattr(target, "ragged", False):
+        raise DataprepError(
+            f"The arrays in {name!r} are {feature.type_text}, and only their first axis can be "
+            f"padded to fit the input {target.name!r}. Pad, resize or transpose them in a hook."
+        )
 
 
 def _is_padded_to_batch(target: keras.KerasTensor) -> bool:

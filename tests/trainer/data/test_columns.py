@@ -272,3 +272,19 @@ def test_weights_apply_to_the_loss_and_to_every_form_of_metric(tmp_path):
     nan = write(tmp_path / "nan.parquet", x=[np.nan], y=[0.0])
     with pytest.raises(DataprepError, match="val_loss at step 1 is nan"):
         trainer.train(model, rows, tmp_path / "nan", eval_data=nan, **options)
+
+
+def test_arrays_whose_rows_vary_are_not_padded_into_other_rows():
+    import keras
+
+    from readers import Feature
+    from trainer.data.model_inputs import InputColumns
+
+    def columns(stored, taken):
+        frames = keras.Input(taken, name="frames")
+        model = keras.Model(frames, keras.layers.Identity()(frames))
+        return InputColumns(model, {"frames": Feature("float", "float", stored, shaped=True)}, "y")
+
+    assert columns((None, 3), (10, 3)).columns == columns((1, None), (1, 10)).columns == ["frames"]
+    with pytest.raises(DataprepError, match=r"'frames' are float\[3, \?\].*transpose"):
+        columns((3, None), (3, 10))
