@@ -86,6 +86,16 @@ def upgrade_versions(saved: Any) -> Any:
     return itertools.repeat((1, None)) if saved is None else saved
 
 
+def upgrade_source_versions(state: Mapping[str, Any], sources: int) -> list[Any]:
+    """Return the versions of each source that a `TaskDataset` state goes back to.
+
+    A released state names none, and needs its old data only if it is from inside an epoch.
+    """
+    if "data versions" in state:
+        return state["data versions"]
+    return [upgrade_versions(None)] * sources if any(state["left"]) else []
+
+
 def upgrade_settings(saved: Mapping[str, Any], readers: Sequence[Reader]) -> Mapping[str, Any]:
     """Put today's fingerprint in a state's settings, if they have the readers' released one."""
     if saved.get("data fingerprint") != " ".join(map(released_fingerprint, readers)):

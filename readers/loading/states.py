@@ -19,7 +19,7 @@ from readers.migrations import (
     DATASET_STATE_VERSION,
     upgrade_dataset_state,
     upgrade_settings,
-    upgrade_versions,
+    upgrade_source_versions,
 )
 
 
@@ -47,9 +47,9 @@ def restore_progress(
     """
     check_kind(state, "TaskDataset")
     sources = list(epochs.sources)
-    saved = state.get("data versions") or [None] * len(sources) * any(state["left"])
+    saved = upgrade_source_versions(state, len(sources))
     for at, (source, versions) in enumerate(zip(sources, saved, strict=False)):
-        if (reader := as_saved(source.reader, upgrade_versions(versions))) is not source.reader:
+        if (reader := as_saved(source.reader, versions)) is not source.reader:
             sources[at] = open_records("TaskDataset", reader, source.decodes, {})
     epochs = epochs if sources == epochs.sources else plan_epochs(sources)
     state = upgrade_dataset_state(state, sources, *placement)
