@@ -16,7 +16,7 @@ import numpy as np
 from dataprep.runtime.userfile import Bundle
 from readers.base import Reader, digest
 from readers.io import owned, storage
-from readers.migrations import released_fingerprint, upgrade_origins
+from readers.migrations import released_fingerprint, upgrade_origins, upgrade_versions
 from readers.redaction import conceal, new_salt
 
 if TYPE_CHECKING:
@@ -98,6 +98,15 @@ def upgrade_identity(
     if stored["optimizer"] == type(getattr(optimizer, "inner_optimizer", None)).__name__:
         stored = stored | {"optimizer": type(optimizer).__name__}
     return dict.fromkeys(("class_weights", "weight", "rate", "dataset_fn")) | stored
+
+
+def upgrade_data_versions(identity: dict[str, Any]) -> dict[str, Any]:
+    """Add the keys of `describe_versions` to the identity of a checkpoint of version 1.
+
+    Such a run counts as finished if it has exported a model, and takes any evaluation data.
+    """
+    released = {"data version": upgrade_versions(None), "evaluation data version": [], "epochs": 0}
+    return released | identity
 
 
 def upgrade_optimizer_state(

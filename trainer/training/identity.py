@@ -61,8 +61,12 @@ def check_same(
     options: TrainOptions,
     *,
     is_inside_epoch: bool,
+    is_accepted: bool,
 ) -> None:
-    """Refuse to resume from a checkpoint whose `stored` identity is that of another run."""
+    """Refuse to resume from a checkpoint whose `stored` identity is that of another run.
+
+    `is_accepted` is False for a run that has not passed its gate, which no new run may start from.
+    """
     output, pairs = options.output, None
     if stored["architecture"] == current["architecture"]:
         pairs = layers_in(stored, model)
@@ -73,10 +77,12 @@ def check_same(
         stored = stored | {"model_params": current["model_params"]}
     for key, difference in _MUST_MATCH.items():
         if stored[key] != current[key]:
+            warm_start = f"; to start from these weights, add --init-from {output}"
+            if key == "data":
+                warm_start += ", or --continue-from to keep the optimizer too"
             raise DataprepError(
                 f"{output} has checkpoints of a run with {difference}, which can't be resumed. "
-                f"Choose another --output; to start from these weights, add --init-from {output}"
-                + (", or --continue-from to keep the optimizer too." if key == "data" else ".")
+                f"Choose another --output{warm_start if is_accepted else ''}."
             )
     if not is_inside_epoch or options.label or stored["code"] == current["code"]:
         return
@@ -86,10 +92,11 @@ def check_same(
             "that now orders or filters records differently, this epoch repeats or misses some."
         )
     elif stored["dataset_fn"] != current["dataset_fn"]:
+        warm_start = f" and add --init-from {output}" if is_accepted else ""
         raise ChangedError(
             f"dataset_fn, or code that it uses, has changed since the last checkpoint in {output}. "
             "That lies inside an epoch, which could now repeat or miss records. Put the code back "
-            f"until the epoch ends, or choose another --output and add --init-from {output}."
+            f"until the epoch ends, or choose another --output{warm_start}."
         )
 
 

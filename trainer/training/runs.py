@@ -105,8 +105,14 @@ def run_training(
             device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
             log.info("Training on %s, on the %s.", counted(feed.records, "record"), device)
             if resume and earlier:
-                is_inside_epoch = resume.state["position"] is not None
-                check_same(earlier, identity, model, options, is_inside_epoch=is_inside_epoch)
+                check_same(
+                    earlier,
+                    identity,
+                    model,
+                    options,
+                    is_inside_epoch=resume.state["position"] is not None,
+                    is_accepted=card.rejection is None,
+                )
             if last:
                 log.info("%s from step %d.", "Resuming" if resume else "Continuing", first_step)
             card.write(output)

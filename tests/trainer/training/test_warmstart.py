@@ -217,6 +217,8 @@ def test_a_run_that_failed_its_gate_does_not_go_on_with_data_that_was_mended(day
     dataprep.convert(days / "mon.parquet", data, workers=1)
     with pytest.raises(DataprepError, match="falls short"):
         trainer.train(*job, label="y", require="loss<0", **OPTIONS)
+    with pytest.raises(DataprepError, match=r"other data.*Choose another --output\.$"):
+        trainer.train(CLICKS, days / "tue.parquet", job[2], label="y", **OPTIONS)
     dataprep.convert(days / "tue.parquet", data, workers=1, overwrite=True)
     with pytest.raises(DataprepError, match=r"failed its gate.*another --output.*data@1"):
         trainer.train(*job, label="y", require="loss<9", epochs=2, **OPTIONS)
