@@ -76,10 +76,7 @@ def detect_reader(
             "line."
         )
     if kind in kinds.ARCHIVES and wanted not in _FOR_FILES:
-        return (
-            _table_kind_in(_sample_archives(given, kind), kind, selection or FileSelection())
-            or kind
-        )
+        return _table_kind_in(_sample_archives(given), kind, selection or FileSelection()) or kind
     return kind
 
 
@@ -178,7 +175,7 @@ def _may_be_classes(paths: Iterable[str]) -> bool:
     return sum(bool(name) and "=" not in name and not split_of_folder(name) for name in folders) > 1
 
 
-def _sample_archives(paths: list[str], kind: str) -> Iterable[storage.FileInfo]:
+def _sample_archives(paths: list[str]) -> Iterable[storage.FileInfo]:
     """Yield a sample of the archives that `paths` name, or that lie in the folders they name."""
     for path in _sample(paths):
         if storage.is_file(path):
