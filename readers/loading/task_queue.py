@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from readers.base import Reader, Task, digest
 from readers.errors import DataprepError, check_version
+from readers.inventory.split_folders import check_one_split
 from readers.loading.order import permutation
 from readers.loading.states import as_saved, check_kind, check_settings, saved_versions
 from readers.migrations import upgrade_settings, upgrade_versions
@@ -61,7 +62,8 @@ class TaskQueue:
         reader: The reader of the source, which reads the tasks.
 
     Raises:
-        DataprepError: If the source can't be opened, or an option is out of range.
+        DataprepError: If the source can't be opened, has several splits and no `split` is given,
+            or an option is out of range.
 
     Example:
         >>> from pathlib import Path
@@ -95,7 +97,9 @@ class TaskQueue:
         self._seed = seed if shuffle else None
         self._max_retries, self._timeout = max_retries, timeout
         self._lock = threading.Lock()
-        self._serve(open_reader(source, **options))
+        reader = open_reader(source, **options)
+        check_one_split(reader, "TaskQueue")
+        self._serve(reader)
         # Tasks are known by position: the epoch times the task count, plus the place in its order.
         self._next = 0
         self._returned: list[int] = []

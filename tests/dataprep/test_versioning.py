@@ -325,7 +325,7 @@ def test_a_task_queue_resumes_on_its_version(commit, out):
 @pytest.mark.parametrize("name", ["dataset-v1/recordio", "dataset-v1/tfrecord-gzip", "dataset-v2"])
 def test_a_dataset_of_an_earlier_release_is_its_own_version_1(commit, out, name):
     shutil.copytree(FIXTURES / name, out)
-    records, state = read_all(open_reader(f"{out}@1")), TaskQueue(out).state_dict()
+    records, state = read_all(open_reader(f"{out}@1")), TaskQueue(out, split="all").state_dict()
     del state["data versions"]
     assert commit(1, mode="overwrite").version == 2
     (queue := TaskQueue(out)).load_state_dict(state)

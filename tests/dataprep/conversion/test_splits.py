@@ -77,6 +77,9 @@ def test_tables_and_tfx_folders_keep_their_sides_and_loaders_name_split(tmp_path
     for name in ("tables", "tfx", "tfx-out"):
         with pytest.raises(DataprepError, match=r"splits .*train.*split='all'"):
             readers.RandomAccess(tmp_path / name)
+        with pytest.raises(DataprepError, match="TaskQueue would mix"):
+            readers.TaskQueue(tmp_path / name)
+        assert readers.TaskQueue(tmp_path / name, split="all").get("worker")
         assert len(readers.RandomAccess(tmp_path / name, split="all")) == 2
         assert len(readers.RandomAccess(readers.open_reader(tmp_path / name, split="all"))) == 2
     assert readers.RandomAccess(tmp_path / "tfx", split="eval", decode=True)[0]["id"] == [1]
