@@ -15,6 +15,7 @@ from dataprep.runtime.engines import ENGINES
 from dataprep.runtime.userfile import Bundle
 from readers.datasets.origin import data_origin
 from readers.errors import DataprepError, UsageError
+from readers.inventory.split_folders import ALL
 from readers.io import storage
 from readers.io.access import Access
 from readers.options import parse_params
@@ -63,6 +64,10 @@ def scored_source(
     if options.hook is None:
         yield data
         return
+    # Keeping the source's splits would reorder the records. It serves only to refuse an
+    # evaluation that mixes them unasked.
+    wants_all = getattr(data, "serves_all_splits", options.reader_options.get("split") == ALL)
+    is_merged = wants_all or isinstance(options, PredictOptions)
     with hooked_reader(
         data,
         options.hook,
@@ -72,6 +77,7 @@ def scored_source(
         master=options.master,
         workers=options.workers,
         reader_options={} if hasattr(data, "read_records") else _reader_options(options),
+        split="none" if is_merged else None,
         progress=progress,
         **_shaping_options(trained),
     ) as reader:

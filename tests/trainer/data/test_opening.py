@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from readers.inventory.split_folders import mixed_splits
 from readers.redaction import are_same
 from tests.archives import write_tar
 from trainer.data.opening import scored_source
 from trainer.migrations import upgrade_model_params
-from trainer.options import EvaluateOptions
+from trainer.options import EvaluateOptions, PredictOptions
 from trainer.store.card import Card
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -29,6 +30,25 @@ def test_a_changed_hook_parameter_is_noticed_and_not_shown(tmp_path, caplog, pas
     with scored_source(write_tar(tmp_path / "in.tar", [("1", b"1")]), options, card, None):
         assert ("The training data was made by" in caplog.text) == warns
     assert "SEKRET" not in caplog.text + str(card)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reading", "is_merged"),
+    [
+        (PredictOptions, {}, True),
+        (EvaluateOptions, {"split": "all"}, True),
+        (EvaluateOptions, {}, False),
+    ],
+)
+def test_a_hook_keeps_the_order_of_a_source_with_splits(tmp_path, kind, reading, is_merged):
+    names = ["test/a", "train/b", "test/c"]
+    tar = write_tar(tmp_path / "in.tar", [(name, name.encode()) for name in names])
+    card = Card.beside(weights := f"{FIXTURES}/training-v2/output/model.keras")
+    (hook := tmp_path / "hook.py").write_text("def prepare_data(file, name): return file.read()")
+    options = kind(model=hook, checkpoint=weights, hook=hook, reader_options=reading)
+    with scored_source(tar, options, card, None) as reader:
+        records = [one.decode() for task in reader.tasks() for one in reader.read_records(task)]
+        assert (records == names, not mixed_splits(reader)) == (is_merged, is_merged)
 
 
 def test_a_released_checkpoints_model_parameters_still_compare():
