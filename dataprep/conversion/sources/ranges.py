@@ -237,18 +237,19 @@ class DatasetSource(RangeSource[DatasetReader]):
             folder_keys(reader, required=True),
             reader.columns and functools.partial(_select_columns, reader),
         ]
-        own = self.own_splits()
-        if reader.splits and own is not OwnSplits.NEVER:
-            own = OwnSplits.ALWAYS  # A dataset keeps even a lone split.
-        splits = split_folders.shard_splits(self.unit_splits(), own)
+        splits = split_folders.shard_splits(self.unit_splits(), self.own_splits())
         return RangeFeed(reader, splits, [edit for edit in edits if callable(edit)])
+
+    def own_splits_by_default(self) -> OwnSplits:
+        # A dataset keeps even a lone split.
+        return OwnSplits.ALWAYS if self.reader.splits else super().own_splits_by_default()
 
     def check_units_lasted(self, earlier: Iterable[str]) -> None:
         names = set(earlier)
         for root, manifest in self.reader.manifests.items():
             gone = names - {unit_name(storage.join(root, one.path)) for one in manifest.shards}
             was_had = any(name.startswith(public_name(f"{root}/")) for name in gone)
-            if was_had and manifest.commit.action in ("update", "append"):
+            if was_had and manifest.commit.action in ("update", "append", "restore"):
                 raise ChangedError(
                     f"{root} has moved records into other shards since it was appended to "
                     f"{self.request.output}, so they would be repeated. Give --update, with all "

@@ -62,18 +62,28 @@ class ReaderSource(Generic[R]):
 
     def own_splits(self) -> OwnSplits:
         """Decide whether to keep the splits that the source comes with."""
-        options, output = self.request.options, self.request.output
+        options = self.request.options
         if options.split_folders:
             return OwnSplits.ALWAYS
         if options.is_split or options.split_none or options.flat:
             return OwnSplits.NEVER
+        return self.own_splits_by_default()
+
+    def own_splits_by_default(self) -> OwnSplits:
+        """Decide as `own_splits` does, for a job whose options say nothing of splits."""
+        options, output = self.request.options, self.request.output
         if (options.append or options.update) and has_manifest(output):
-            # A dataset that kept its source's splits goes on doing so, even for a single one.
             dataset = read_manifest(output)
-            rules = [one["options"] for one in origins(dataset)]
-            by_folders = all(r.get("split", "folders") == "folders" for r in rules)
-            if dataset.splits and rules and by_folders and not any("split_by" in r for r in rules):
+            made = [one["options"] for one in origins(dataset)] if dataset.splits else []
+            rules = [str(one.get("split", "folders")) for one in made]
+            by_column = any("split_by" in one for one in made)
+            # A dataset that kept its source's splits goes on doing so, even for a single one.
+            if set(rules) == {"folders"} and not by_column:
                 return OwnSplits.ALWAYS
+            # The folders would put keys on other sides than the dataset's rule did. An append
+            # with no splits is refused, and told to give that rule.
+            if options.append and (by_column or any("=" in rule for rule in rules)):
+                return OwnSplits.NEVER
         return OwnSplits.IF_SEVERAL
 
     def describe(self) -> str:

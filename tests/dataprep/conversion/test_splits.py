@@ -124,3 +124,12 @@ def test_a_partition_with_a_dot_is_not_taken_for_an_archive_of_one_side(tmp_path
         (folder / "rows.csv").write_text("a,b\n1,2\n")
     result = dataprep.convert(tmp_path / "logs", tmp_path / "out", workers=1)
     assert (result.records, result.splits) == (3, {})
+
+
+def test_an_append_cannot_put_its_folders_in_place_of_the_datasets_rule(tmp_path):
+    source, out = make_files(tmp_path / "src", "train", "val"), tmp_path / "out"
+    more, rule = make_files(tmp_path / "more", "train/new", "val/new"), "train=0.5,val=0.5"
+    dataprep.convert(source, out, hook=name_only, split=rule)
+    with pytest.raises(DataprepError, match="Give the same"):
+        dataprep.convert(more, out, hook=name_only, append=True)
+    assert dataprep.convert(more, out, hook=name_only, append=True, split=rule).total_records == 8

@@ -178,6 +178,17 @@ def test_a_dataset_whose_shards_were_rewritten_is_refused(tmp_path, folder, valu
     assert values("data") == ["a", "b", "c"]
 
 
+def test_a_dataset_that_was_restored_to_other_shards_is_refused(tmp_path, folder, values, append):
+    source = folder({"cat/1": "a", "cat/2": "b", "dog/1": "c"})
+    dataprep.convert(source, mid := tmp_path / "mid", update=True)
+    dataprep.convert(folder({"cat/2": "edited"}), mid, update=True)
+    append(mid)
+    dataprep.restore(mid, 1)
+    with pytest.raises(DataprepError, match="would be repeated"):
+        append(mid)
+    assert values("data") == ["a", "c", "edited"]
+
+
 def test_a_plugins_shard_is_known_by_all_its_rows(out, append):
     class Day(Reader):
         def __init__(self, day, count):
