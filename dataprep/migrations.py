@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import re
 from typing import Any
 
+from dataprep.units import public_name, unit_name
 from readers.io import owned, storage
 
 
@@ -14,6 +16,21 @@ def upgrade_commit_plan(stored: dict[str, Any]) -> dict[str, Any]:
     Release 0.1 kept no old versions, and pointed an interim manifest at the staged files instead.
     """
     return {name: value for name, value in stored.items() if name != "interim"}
+
+
+def upgrade_ledger(version: int, header: dict[str, Any], runs_by_page: list[list[Any]]) -> None:
+    """Give today's names, in place, to the units in a ledger's header and in its pages' runs."""
+    if version == 1:
+        header["units"] = {upgrade_unit_name(name): one for name, one in header["units"].items()}
+        for runs in runs_by_page:
+            runs[:] = [run._replace(unit=upgrade_unit_name(run.unit)) for run in runs]
+
+
+def upgrade_unit_name(stored: str) -> str:
+    """Return today's name of a unit in a ledger of version 1, which hid fewer settings."""
+    if hidden := re.fullmatch(r"(.*)(#[0-9a-f]{8})", stored):
+        return public_name(hidden[1]) + hidden[2]
+    return unit_name(stored)
 
 
 def export_files(folder: str) -> list[str]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dataprep.history.recipe import Recipe
-from dataprep.history.units import public_name
 from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress
+from dataprep.units import public_name
 from readers.base import digest
 
 

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from dataprep.history.ledger import KNOWN, PRESENT, REJECTED, Ledger, Page
 from dataprep.history.matching import Match
 from dataprep.history.stamps import contexts_of, stamps_of
-from dataprep.history.units import unit_name
+from dataprep.units import unit_name
 from readers.base import Unit
 from readers.inventory.listing import encode_name
 from readers.inventory.samples import Item

@@ -17,7 +17,7 @@ from dataprep.history.contents import HashedFile
 from dataprep.history.ledger import KNOWN, PRESENT, Ledger, UnitEntry
 from dataprep.history.matching import Match
 from dataprep.history.row_matching import ComparableRows, StoredRows, all_wanted, runs_by_unit
-from dataprep.history.units import unit_name
+from dataprep.units import unit_name
 from readers.base import Task
 from readers.errors import ChangedError
 

@@ -24,7 +24,7 @@ import cramjam
 from zlib_ng import zlib_ng
 
 from dataprep.history.contents import FileContent
-from dataprep.history.units import upgrade_unit_name
+from dataprep.migrations import upgrade_ledger
 from readers.errors import CorruptDataError, check_version
 from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage
@@ -276,10 +276,7 @@ class Ledger:
             page = Page.from_frames(*pair)
             shared = schemas.setdefault(json.dumps(page.schema), page.schema)
             pages.append(replace(page, schema=shared))
-        if version == 1:
-            header["units"] = {upgrade_unit_name(n): one for n, one in header["units"].items()}
-            for page in pages:
-                page.runs[:] = [r._replace(unit=upgrade_unit_name(r.unit)) for r in page.runs]
+        upgrade_ledger(version, header, [page.runs for page in pages])
         return cls(**header, pages=pages)
 
     def write(self, path: str, more_pages: Iterable[bytes]) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataprep.history.ledger import PRESENT, REJECTED, REMOVED, InputRun, Ledger, Page
 from dataprep.history.matching import Match
-from dataprep.history.units import unit_name
+from dataprep.units import unit_name
 from readers.base import Task, Unit
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -16,7 +15,13 @@ from dataprep.conversion.job import Converted, ConvertTask, Job, TaskResult
 from dataprep.conversion.pipeline import run_conversion
 from dataprep.conversion.request import Request
 from dataprep.conversion.runner import TaskRunner
-from dataprep.conversion.sources.base import ChooseUnread, ListedSource, Masks, Workspace
+from dataprep.conversion.sources.base import (
+    ChooseUnread,
+    ListedSource,
+    Masks,
+    UnrepeatableSource,
+    Workspace,
+)
 from dataprep.conversion.tasks import spool
 from dataprep.encoding.columns import schema_of
 from dataprep.history.recipe import Recipe
@@ -27,7 +32,6 @@ from dataprep.spark.actions import map_frame, partition_number
 from dataprep.spark.columns import arrow_schema, is_vector, plain_column
 from dataprep.spark.engine import SparkEngine, borrowed_worker, scratch_folder
 from dataprep.summary import ConvertResult
-from readers.base import Unit
 from readers.errors import DataprepError
 from readers.options import parse_flag, parse_list
 from readers.schema import Schema
@@ -68,29 +72,15 @@ def convert_dataframe(
     return run_conversion(request, lambda: FrameSource(frame, request, division), engine)
 
 
-class FrameSource(ListedSource):
+class FrameSource(UnrepeatableSource, ListedSource):
     """A DataFrame as a `Source`. It is its own listing, since Spark finds the partitions."""
 
-    is_repeatable = False
-    input_kinds = ("rows",)
-
     def __init__(self, frame: DataFrame, request: Request, division: Division | None) -> None:
+        super().__init__(_NAME, request.scope)
         self._frame, self._division = division.arrange(frame) if division else frame, division
-        self.scope = request.scope
-        # Nothing tells whether a DataFrame has the rows that it had before, so each job is new.
-        self.units = {_NAME: Unit(_NAME, outline=uuid.uuid4().hex)}
         self._schema = None
         if request.hook is None:  # This refuses a type that can't be stored before any task runs.
             self._schema = schema_of(arrow_schema(self._frame.schema), **request.options.encoding)
-
-    def describe(self) -> str:
-        return _NAME
-
-    def origin(self) -> dict[str, object]:
-        return {}
-
-    def count_skipped(self) -> dict[str, int]:
-        return {}
 
     def list_inputs(
         self,

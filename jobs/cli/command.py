@@ -23,6 +23,8 @@ from readers.errors import DataprepError
 from readers.options import Declaration, declarations
 from readers.redaction import without_logins
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Result(NamedTuple):
     """A command's outcome: `fields` for `--json`, `text` for people."""
@@ -133,18 +135,30 @@ def key_values(ctx: click.Context, option: click.Parameter, pairs: Iterable[str]
     return values
 
 
-def with_declared_options(options: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Add a flag for each option that a dataclass declares. One that isn't given is None."""
+def stacked(*options: Decorator) -> Decorator:
+    """Combine click decorators into one, which lists the options in the order given."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for name, declared in reversed(declarations(options).items()):
-            command = _declared_option(name, declared)(command)
+        for option in reversed(options):
+            command = option(command)
         return command
 
     return decorate
 
 
-def _declared_option(name: str, declared: Declaration) -> Callable[..., Callable[..., Any]]:
+with_workers = click.option(
+    "--workers",
+    type=click.IntRange(1),
+    help="The number of worker processes.  [default: one per core]",
+)
+
+
+def with_declared_options(options: type) -> Decorator:
+    """Add a flag for each option that a dataclass declares. One that isn't given is None."""
+    return stacked(*itertools.starmap(_declared_option, declarations(options).items()))
+
+
+def _declared_option(name: str, declared: Declaration) -> Decorator:
     flag, text, default = name.replace("_", "-"), declared.help, declared.default
     settings: dict[str, Any] = {"required": True} if default is MISSING else {}
     if declared.type is bool:

@@ -13,7 +13,7 @@ import click
 import dataprep
 import readers
 from dataprep.display import show_progress
-from jobs.cli.command import Result, reported, with_reader_options
+from jobs.cli.command import Result, reported, with_reader_options, with_workers
 from readers.schema import schema_to_json
 from readers.wording import byte_size, counted
 
@@ -191,11 +191,7 @@ def _jsonable(value: object) -> object:
 
 @click.command()
 @_data
-@click.option(
-    "--workers",
-    type=click.IntRange(1),
-    help="The number of worker processes.  [default: one per core]",
-)
+@with_workers
 @reported
 def verify(data: tuple[str, ...], workers: int | None) -> Result:
     """Check every byte against its checksum, and name each damaged shard.

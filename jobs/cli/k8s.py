@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jobs.cli.command import Result, key_values, reported
+from jobs.cli.command import Decorator, Result, key_values, reported, stacked
 
 if TYPE_CHECKING:
     from jobs.k8s.objects import Object
@@ -18,24 +17,14 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_LOOKS = 3
 _PASS_ON = {"ignore_unknown_options": True}
-_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 log = logging.getLogger("dataprep")
 
 
-def _together(*decorators: _Decorator) -> _Decorator:
-    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-def _role_options(role: str, pods: str) -> _Decorator:
+def _role_options(role: str, pods: str) -> Decorator:
     # ElasticDL's master is our chief.
     old = "master" if role == "chief" else role
-    return _together(
+    return stacked(
         click.option(
             f"--{role}-resource-request",
             f"--{old}_resource_request",
@@ -60,11 +49,11 @@ def _role_options(role: str, pods: str) -> _Decorator:
 _namespace = click.option(
     "--namespace", "-n", metavar="NAME", help="By default, the one that kubectl would use."
 )
-_connection = _together(
+_connection = stacked(
     click.option("--kubeconfig", metavar="FILE", help="By default $KUBECONFIG or ~/.kube/config."),
     click.option("--context", metavar="NAME", help="The kubeconfig's context to use."),
 )
-_job_options = _together(
+_job_options = stacked(
     click.option("--name", "--job-name", "--job_name", required=True, help="The job's name."),
     click.option("--image", "--image_name", required=True, help="An image with dataprep in it."),
     _namespace,

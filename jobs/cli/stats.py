@@ -3,44 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from dataprep.display import show_progress
 from dataprep.runtime.engines import ENGINES
-from jobs.cli.command import Result, key_values, reported, with_reader_options
+from jobs.cli.command import (
+    Result,
+    key_values,
+    reported,
+    stacked,
+    with_reader_options,
+    with_workers,
+)
 from readers.errors import DataprepError, OutputExistsError
 from readers.io import storage
 from readers.wording import byte_size, counted
 
 _HTML = (".html", ".htm")
 
-_Command = Callable[..., Any]
-
-
-def _stacked(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
-    """Combine click decorators into one, which lists the options in the order given."""
-
-    def decorate(command: _Command) -> _Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
 _data = click.argument("data", nargs=-1, required=True)
 _label = click.option(
     "--label", metavar="NAME", help="The feature whose classes are counted.  [default: label]"
 )
-_pass_options = _stacked(
-    click.option(
-        "--workers",
-        type=click.IntRange(1),
-        help="The number of worker processes.  [default: one per core]",
-    ),
+_pass_options = stacked(
+    with_workers,
     click.option(
         "--engine",
         type=click.Choice(list(ENGINES)),
@@ -51,7 +39,7 @@ _pass_options = _stacked(
     click.option("--master", metavar="URL", help="The Spark master, for --engine spark."),
     with_reader_options,
 )
-_check_options = _stacked(
+_check_options = stacked(
     click.option(
         "--key",
         metavar="FEATURE",
@@ -76,7 +64,7 @@ _check_options = _stacked(
 
 
 @click.command()
-@_stacked(_data, _label, _pass_options)
+@stacked(_data, _label, _pass_options)
 @reported
 def stats(data: tuple[str, ...], **options: Any) -> Result:
     """Describe each feature, the class balance and the shards.
@@ -95,7 +83,7 @@ def stats(data: tuple[str, ...], **options: Any) -> Result:
 
 @click.command()
 @click.argument("baseline")
-@_stacked(_data, _check_options, _label, _pass_options)
+@stacked(_data, _check_options, _label, _pass_options)
 @reported
 def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
     """Check new data against a baseline that you trust.
@@ -139,7 +127,7 @@ def compare(baseline: str, data: tuple[str, ...], **options: Any) -> Result:
 @click.option(
     "--baseline", metavar="DATA", help="Also compare the data with this baseline, and draw both."
 )
-@_stacked(_data, _check_options, _label, _pass_options)
+@stacked(_data, _check_options, _label, _pass_options)
 @reported
 def report(data: tuple[str, ...], output: str, baseline: str | None, **options: Any) -> Result:
     """Write an HTML page of statistics, sample images and rejected inputs."""

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from dataprep.display import show_progress
 from dataprep.runtime.engines import ENGINES
-from jobs.cli.command import Result, reported, with_declared_options, with_reader_options
+from jobs.cli.command import (
+    Decorator,
+    Result,
+    reported,
+    stacked,
+    with_declared_options,
+    with_reader_options,
+)
 from readers.options import parse_params
 from readers.wording import counted
 from trainer.distribute.cluster import Cluster
 from trainer.options import EvaluateOptions, PredictOptions, TrainOptions
 from trainer.results import Metrics
-
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class _Command(click.Command):
@@ -36,20 +40,17 @@ def _data(*aliases: str) -> Decorator:
     )
 
 
-def _with_spellings(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add `--model`, and ElasticDL's flags that `_call` translates into other options."""
-    for option in (
-        click.option("--minibatch-size", type=int, help="Examples in a step on each worker."),
-        click.option("--data-reader-params", metavar="'A=1;B=x'", help="Options for the reader."),
-        click.option(
-            "--model-def",
-            metavar="MODULE.NAME",
-            help="The model inside --model-zoo, in place of --model.",
-        ),
-        click.option("--model", metavar="FILE", help="The Python file with the model."),
-    ):
-        command = option(command)
-    return command
+# `--model`, and ElasticDL's flags that `_call` translates into other options.
+_with_spellings = stacked(
+    click.option("--model", metavar="FILE", help="The Python file with the model."),
+    click.option(
+        "--model-def",
+        metavar="MODULE.NAME",
+        help="The model inside --model-zoo, in place of --model.",
+    ),
+    click.option("--data-reader-params", metavar="'A=1;B=x'", help="Options for the reader."),
+    click.option("--minibatch-size", type=int, help="Examples in a step on each worker."),
+)
 
 
 @click.command(cls=_Command)

@@ -23,10 +23,10 @@ from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources.base import Source
 from dataprep.encoding import advice
 from dataprep.history.ledger import Ledger, UnitEntry
-from dataprep.history.units import unit_name
 from dataprep.hooks import usage
 from dataprep.progress import Progress
 from dataprep.summary import ConvertResult
+from dataprep.units import unit_name
 from readers.datasets.manifest import Commit, Manifest, Shard
 from readers.io import storage
 from readers.schema import Schema

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from dataprep.conversion.sources.base import ListedSource, Masks, Source
 from dataprep.history.ledger import Ledger, Page, UnitEntry
-from dataprep.history.units import unit_name
+from dataprep.units import unit_name
 from readers.datasets.manifest import Manifest
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from dataprep.conversion.job import Converted
 from dataprep.conversion.publishing.staging import FutileError
 from dataprep.conversion.request import Request
 from dataprep.history.ledger import REJECTED, Page
-from dataprep.history.units import unit_name
+from dataprep.units import unit_name
 from readers.errors import SourceUnfinishedError
 from readers.io import storage
 from readers.wording import counted

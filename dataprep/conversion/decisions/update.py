@@ -15,14 +15,15 @@ from dataprep.conversion.decisions.decision import (
     UpToDate,
     find_same_stamps,
 )
+from dataprep.conversion.publishing.retention import size_of
 from dataprep.conversion.request import Request
 from dataprep.conversion.sources.base import ListedSource, Source, Workspace
 from dataprep.conversion.stages import stages_for
 from dataprep.history.ledger import Ledger
 from dataprep.history.recipe import differences
-from dataprep.history.units import unit_name
 from dataprep.hooks import usage
 from dataprep.runtime.engines import Engine
+from dataprep.units import unit_name
 from readers.datasets.manifest import Manifest, Shard
 from readers.errors import CorruptDataError
 from readers.io import storage
@@ -145,12 +146,9 @@ def _find_damage(output: str, manifest: Manifest) -> list[str]:
     """Name the first shard that is missing or has another size. `verify` finds other damage."""
 
     def is_there(shard: Shard) -> bool:
-        try:
-            if shard.index_path:
-                storage.info(storage.join(output, shard.index_path))
-            return storage.info(storage.join(output, shard.path)).size == shard.size
-        except storage.NO_SUCH_FILE:
+        if shard.index_path and size_of(storage.join(output, shard.index_path)) is None:
             return False
+        return size_of(storage.join(output, shard.path)) == shard.size
 
     with ThreadPoolExecutor(8) as threads:
         found = zip(manifest.shards, threads.map(is_there, manifest.shards), strict=True)

@@ -19,8 +19,8 @@ from dataprep.conversion.publishing.locking import locked
 from dataprep.conversion.request import Request
 from dataprep.encoding.features import SchemaConflictError
 from dataprep.history.recipe import differences
-from dataprep.history.units import unit_name
 from dataprep.options import ConvertOptions
+from dataprep.units import unit_name
 from readers.base import Unit, digest
 from readers.datasets.manifest import (
     COMMIT_FILE,

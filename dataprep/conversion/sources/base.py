@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -79,6 +80,27 @@ class Source(Protocol):
             known_classes: The classes that keep their numbers.
             choose_unread: Chooses units to leave out. A source that must see all doesn't ask.
         """
+
+
+class UnrepeatableSource:
+    """What the sources share whose rows can be read only once. Subclasses add `list_inputs`."""
+
+    is_repeatable = False
+    input_kinds = ("rows",)
+
+    def __init__(self, name: str, scope: str) -> None:
+        self._name, self.scope = name, scope
+        # Nothing tells whether it has the rows that it had before, so each job is new.
+        self.units = {name: Unit(name, outline=uuid.uuid4().hex)}
+
+    def describe(self) -> str:
+        return self._name
+
+    def origin(self) -> dict[str, object]:
+        return {}
+
+    def count_skipped(self) -> dict[str, int]:
+        return {}
 
 
 class ListedSource(ABC):

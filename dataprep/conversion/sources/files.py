@@ -22,9 +22,9 @@ from dataprep.conversion.tasks.classes import merge_classes
 from dataprep.conversion.tasks.files import FileFeed, TaskFiles, UnitShare
 from dataprep.history.ledger import Ledger
 from dataprep.history.stamps import file_digests, smaller_sample_digests
-from dataprep.history.units import unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES
+from dataprep.units import unit_name
 from readers.base import Unit, digest
 from readers.datasets.manifest import has_manifest
 from readers.errors import ChangedError, UsageError
@@ -63,9 +63,9 @@ class FileSource(ReaderSource[FileReader]):
         places.check_output_is_apart(self.request.output, self.reader.folders, may_be_one=False)
 
     def check_whole(self) -> None:
-        reader, sources = self.reader, () if self.is_callers else self.request.source_names
+        reader = self.reader
         if any(unit.archive for unit in self.units.values()):
-            unfinished.check_no_copy(sources, [file.path for _, file in reader.named_files()])
+            unfinished.check_no_copy(self.named_places, [f.path for _, f in reader.named_files()])
             return
         # The reader has walked its folders, which may hold millions of files.
         names = (name for name, _ in reader.named_files())

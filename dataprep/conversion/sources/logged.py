@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from dataprep.conversion.sources.ranges import RangeSource
 from dataprep.conversion.tasks.rows import RangeFeed
 from dataprep.history.ledger import Ledger
-from dataprep.history.units import unit_name
 from dataprep.runtime.engines import Engine
+from dataprep.units import unit_name
 from readers.datasets.manifest import has_manifest, read_manifest
 from readers.errors import ChangedError
 

@@ -19,9 +19,9 @@ from dataprep.conversion.tasks.rows import RangeFeed
 from dataprep.history import contents
 from dataprep.history.contents import FileContent, HashedFile
 from dataprep.history.ledger import Ledger
-from dataprep.history.units import public_name, unit_name
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES, Engine
+from dataprep.units import public_name, unit_name
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
 from readers.datasets.folder_keys import folder_keys
@@ -130,8 +130,7 @@ class TableSource(RangeSource["FileTableReader"]):
         self.check_folders(may_be_output=False)
 
     def check_whole(self) -> None:
-        sources = () if self.is_callers else self.request.source_names
-        unfinished.check_no_copy(sources, self.name_reader(self.reader))
+        unfinished.check_no_copy(self.named_places, self.name_reader(self.reader))
 
     def check_finished(self) -> None:
         unfinished.check_no_writer(self.request.source_names)
@@ -210,8 +209,7 @@ class DatasetSource(RangeSource[DatasetReader]):
 
     def check_whole(self) -> None:
         if not self.reader.manifests:
-            sources = () if self.is_callers else self.request.source_names
-            unfinished.check_no_copy(sources, self.units)
+            unfinished.check_no_copy(self.named_places, self.units)
 
     def check_finished(self) -> None:
         if not self.reader.manifests:

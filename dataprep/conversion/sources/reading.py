@@ -48,6 +48,11 @@ class ReaderSource(Generic[R]):
         """Return the names of the sources behind a reader that the caller opened."""
         return [f"a {type(reader).__qualname__}"]
 
+    @property
+    def named_places(self) -> Sequence[str]:
+        """The paths and patterns that the user gave, or none for a reader that is the caller's."""
+        return () if self.is_callers else self.request.source_names
+
     def check_places(self) -> None:
         """Refuse an output that would be read back in."""
 

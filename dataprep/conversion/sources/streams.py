@@ -7,18 +7,23 @@ file, of which the workers read ranges as they do of any table.
 from __future__ import annotations
 
 import math
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from dataprep.conversion.request import Request
-from dataprep.conversion.sources.base import IN_MEMORY, ChooseUnread, ListedSource, Workspace
+from dataprep.conversion.sources.base import (
+    IN_MEMORY,
+    ChooseUnread,
+    ListedSource,
+    UnrepeatableSource,
+    Workspace,
+)
 from dataprep.conversion.sources.ranges import RangeSource
 from dataprep.runtime.engines import ENGINES
 from readers.arrow.casts import without_views
-from readers.base import Metadata, Task, Unit
+from readers.base import Metadata, Task
 from readers.errors import DataprepError, UsageError
 from readers.io import owned, storage
 from readers.io.scratch import Scratch
@@ -28,13 +33,11 @@ from readers.tables.base import TableReader
 _BATCH_BYTES = 4 << 20
 
 
-class StreamSource:
+class StreamSource(UnrepeatableSource):
     """An object with `__arrow_c_stream__` as a `Source`, such as a pandas or Polars DataFrame."""
 
-    is_repeatable = False
-    input_kinds = ("rows",)
-
     def __init__(self, table: object, reader_options: Mapping[str, Any], request: Request) -> None:
+        super().__init__(IN_MEMORY, request.scope)
         if unknown := sorted(reader_options.keys() - {"columns"}):
             raise UsageError(f"{unknown[0]} doesn't apply to {IN_MEMORY}. Only columns does.")
         try:
@@ -44,19 +47,7 @@ class StreamSource:
                 f"This {type(table).__name__} gives no Arrow table: {error}. Pass a table whose "
                 "columns each have one type, or call to_frame() on a single column."
             ) from None
-        self._options, self._request, self.scope = reader_options, request, request.scope
-        # Nothing tells whether a table has the rows that it had before, so each job is new.
-        self.units = {IN_MEMORY: Unit(IN_MEMORY, outline=uuid.uuid4().hex)}
-        self._scratch = Scratch()
-
-    def describe(self) -> str:
-        return IN_MEMORY
-
-    def origin(self) -> dict[str, object]:
-        return {}
-
-    def count_skipped(self) -> dict[str, int]:
-        return {}
+        self._options, self._request, self._scratch = reader_options, request, Scratch()
 
     def list_inputs(
         self,

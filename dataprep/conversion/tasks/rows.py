@@ -18,7 +18,7 @@ from dataprep.conversion.tasks.stream import Input, Stream, add_streams
 from dataprep.conversion.tasks.task import InputIdentities
 from dataprep.history.ledger import InputRun, Page
 from dataprep.history.log import InputLog
-from dataprep.history.units import unit_name
+from dataprep.units import unit_name
 from readers.base import Reader, Task, check_count
 from readers.errors import DataprepError
 

@@ -32,10 +32,3 @@ def public_name(name: str) -> str:
 def unit_name(shard: str) -> str:
     """Return a shard's public name, made distinct from those of all other shards."""
     return shard if (name := public_name(shard)) == shard else f"{name}#{digest(shard)[:8]}"
-
-
-def upgrade_unit_name(stored: str) -> str:
-    """Return today's name of a unit in a ledger of version 1, which hid fewer settings."""
-    if hidden := re.fullmatch(r"(.*)(#[0-9a-f]{8})", stored):
-        return public_name(hidden[1]) + hidden[2]
-    return unit_name(stored)

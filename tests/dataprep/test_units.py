@@ -2,7 +2,8 @@
 
 import pytest
 
-from dataprep.history.units import unit_name, upgrade_unit_name
+from dataprep.migrations import upgrade_unit_name
+from dataprep.units import unit_name
 from readers.base import digest
 
 
