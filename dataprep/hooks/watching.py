@@ -39,6 +39,7 @@ _NOT_ON_BEHALF = (
     *(f"{Path(__file__).resolve().parents[2] / name}/" for name in ("dataprep", "trainer", "jobs")),
     *(f"{_STANDARD}/{name}" for name in ("linecache.py", "inspect.py", "importlib/metadata/")),
 )
+_STORES = f"{Path(__file__).resolve().parents[2]}/readers/io/"
 _NOT_INSTALLED = frozenset({*sys.stdlib_module_names, *OUR_PACKAGES, "__main__", "cloudpickle"})
 
 
@@ -70,6 +71,8 @@ def _whose(filename: str) -> str:
         return "import"
     if filename.startswith(_NOT_ON_BEHALF):
         return "ours"
+    if filename.startswith(_STORES):
+        return "store"
     if is_users_code(filename):
         return "user"
     is_standard = filename.startswith(("<frozen", _STANDARD)) and "-packages/" not in filename
@@ -78,18 +81,20 @@ def _whose(filename: str) -> str:
 
 def _find_cause(frame: FrameType | None) -> Cause | None:
     """Return how the call in `frame` came of the user's code, or None if it didn't."""
-    is_importing = False
+    cause, is_importing = None, False
     while frame is not None:
         whose = _whose(frame.f_code.co_filename)
-        if whose == "user" or frame.f_code in _hook_callers:
-            return Cause.IMPORT if is_importing else Cause.USER if whose == "user" else Cause.HOOK
+        if cause is None and (whose == "user" or frame.f_code in _hook_callers):
+            cause = Cause.IMPORT if is_importing else Cause.USER if whose == "user" else Cause.HOOK
         if whose == "ours":
-            return None
+            return cause
+        if whose == "store":  # A file system that the user wrote works for whoever called it.
+            cause = None
         is_importing |= whose == "import"
         frame = frame.f_back
-    if threading.current_thread() in _hook_threads:
+    if cause is None and threading.current_thread() in _hook_threads:
         return Cause.IMPORT if is_importing else Cause.HOOK
-    return None
+    return cause
 
 
 def _tell(event: str, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
