@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from dataprep.conversion.sources.ranges import RangeSource
@@ -39,6 +39,9 @@ class LoggedSource(RangeSource["LoggedTableReader"]):
 
     def origin(self) -> dict[str, object]:
         return self.reader.origin()
+
+    def unit_splits(self) -> Mapping[str, str | None]:
+        return self.reader.file_splits()
 
     def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
         if self.request.options.append and has_manifest(self.request.output):

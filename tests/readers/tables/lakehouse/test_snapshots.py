@@ -4,11 +4,13 @@ import json
 import os
 import pickle
 
+import deltalake
+import pyarrow as pa
 import pytest
 from pyiceberg.utils.config import Config
 
 import dataprep
-from readers import DataprepError, open_reader
+from readers import DataprepError, open_reader, to_arrow
 from readers.io import storage
 from readers.testing import check_reader
 from tests.inline import inline  # noqa: F401
@@ -135,3 +137,11 @@ def test_on_s3_and_on_spark(tmp_path, spark, monkeypatch):
         dataprep.convert("iceberg://lake/db.t", out := tmp_path / "cataloged", workers=2)
         assert stored_rows(out) == table.scan()
         assert admin["secret"] not in (out / "manifest.json").read_text()
+
+
+def test_partitions_that_name_splits_stay_apart(tmp_path):
+    sides = pa.table({"x": [1, 2, 3], "split": ["train", "test", "train"]})
+    deltalake.write_deltalake(tmp_path / "lake", sides, partition_by=["split"])
+    dataprep.convert(tmp_path / "lake", tmp_path / "out", workers=1)
+    for split, expected in {"train": [1, 3], "test": [2]}.items():
+        assert to_arrow(tmp_path / "out" / split).read_all()["x"].to_pylist() == expected
