@@ -145,7 +145,7 @@ def staged(request: Request, units: Mapping[str, Unit], *, can_resume: bool) -> 
     """
     output = request.output
     with locked(output) as check_lock:
-        staging = _begin(request, units, check_lock)
+        staging = _begin(request, units, check_lock, can_resume)
         try:
             yield staging
         except BaseException as error:
@@ -191,7 +191,9 @@ def _parsed(text: bytes) -> dict[str, Any]:
     return {}
 
 
-def _begin(request: Request, units: Mapping[str, Unit], check_lock: Callable[[], None]) -> Staging:
+def _begin(
+    request: Request, units: Mapping[str, Unit], check_lock: Callable[[], None], can_resume: bool
+) -> Staging:
     """Name the job by its recipe and its units' outlines, and clear away any other job's work."""
     output, options = request.output, request.options
     inputs = {unit_name(name): unit.outline or unit.stamp for name, unit in units.items()}
@@ -202,7 +204,10 @@ def _begin(request: Request, units: Mapping[str, Unit], check_lock: Callable[[],
     job_file = storage.join(output, JOB_FILE)
     earlier = _parsed(storage.read_bytes(job_file)) if storage.is_file(job_file) else {}
     if digest(earlier) != digest(job):
-        if earlier and _has_notes(storage.join(output, STAGING, digest(earlier)[:16])):
+        # A table in memory or a DataFrame can't be run again as it was, so it starts over.
+        starts_over = not can_resume and earlier.get("inputs", {}).keys() == inputs.keys()
+        earlier_folder = storage.join(output, STAGING, digest(earlier)[:16])
+        if earlier and not starts_over and _has_notes(earlier_folder):
             was_append = earlier.get("version") == VERSION and earlier["append"]
             has_all = was_append and earlier["inputs"].keys() <= inputs.keys()
             allow_restart(output, options, _changes(earlier, job), has_its_inputs=has_all)

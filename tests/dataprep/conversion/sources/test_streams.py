@@ -1,5 +1,8 @@
 """Tables in memory give what the same table gives from a Parquet file."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -65,3 +68,19 @@ def test_tables_are_appended_through_a_hook_and_a_repeat_is_noticed(tmp_path):
 def test_other_objects_are_refused_with_the_remedy(make, message, tmp_path):
     with pytest.raises(DataprepError, match=message):
         dataprep.convert(make(), tmp_path / "out", workers=1)
+
+
+KILLED_BEFORE_ITS_COMMIT = """
+import os, sys, pyarrow, dataprep
+from dataprep.conversion import pipeline
+
+pipeline.commit_dataset = lambda *_: os.kill(os.getpid(), 9)
+dataprep.convert(pyarrow.table({"id": [1, 2]}), sys.argv[1], workers=1)
+"""
+
+
+def test_a_killed_conversion_of_a_table_in_memory_starts_over(out):
+    killed = subprocess.run([sys.executable, "-c", KILLED_BEFORE_ITS_COMMIT, out], timeout=120)
+    assert killed.returncode == -9
+    dataprep.convert(pa.table({"id": [3]}), out, workers=1)
+    assert examples_of(out) == [{"id": [3]}]
