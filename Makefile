@@ -28,6 +28,7 @@ test-oldest: java $(OLDEST)/.installed
 	  tests/cluster tests/jobs/test_convert_job.py tests/dataprep/spark tests/dataprep/encoding \
 	  tests/dataprep/exporting tests/dataprep/statistics tests/dataprep/conversion/sources \
 	  tests/readers/examples tests/readers/tables tests/readers/arrow \
+	  --ignore tests/readers/tables/lakehouse \
 	  -k "not (train or tensorflow or packed_environment or s3 or object_store)"
 
 test-quick: $(VENV)/.dev

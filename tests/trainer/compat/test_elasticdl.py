@@ -69,7 +69,8 @@ def test_mnist_converts_trains_evaluates_and_predicts(
         return commands.succeed(command, *model, *arguments, cwd=tmp_path)
 
     training, validation, prediction = (f"--{flag}" for flag in flags.split())
-    run("train", training, "train", "--num_epochs", 3, "--output", "run")
+    # The moving statistics of the model's BatchNormalization need some 500 steps to settle.
+    run("train", training, "train", "--num_epochs", 4, "--output", "run")
     trained = ("--checkpoint_dir_for_init", "run")
     scored = run("evaluate", validation, "test", *trained)
     assert (scored["records"], scored["metrics"]["accuracy"] > 0.85) == (1000, True)
