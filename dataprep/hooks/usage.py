@@ -212,7 +212,7 @@ def start(folder: str | os.PathLike[str] | None = None, *, for_hook: bool = Fals
     _environment.update(os.environ)
     recorder = (HookRecorder if for_hook else Recorder)(os.fspath(folder) if folder else None)
     _active.append(recorder)
-    watching.listeners.append(recorder.note_event)
+    watching.listen(recorder.note_event)
     return recorder
 
 

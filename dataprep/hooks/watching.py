@@ -52,9 +52,18 @@ class Cause(enum.Enum):
 
 
 # Each gets the event, its arguments and its cause. Ours are "stat", "variable" and "import".
-listeners: list[Callable[[str, tuple[Any, ...], Cause], None]] = []
+Listener = Callable[[str, tuple[Any, ...], Cause], None]
+listeners: list[Listener] = []
+# Importing TensorFlow runs 37,000 import statements, on stacks too deep to walk for each one.
+_known_imports: set[str] = set()
 _hook_callers: set[CodeType] = set()
 _hook_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def listen(listener: Listener) -> None:
+    """Tell `listener` of all events from now on, and of each package's next import."""
+    listeners.append(listener)
+    _known_imports.clear()
 
 
 def calls_hook(function: F) -> F:
@@ -99,6 +108,8 @@ def _find_cause(frame: FrameType | None) -> Cause | None:
 
 def _tell(event: str, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
     if cause := _find_cause(caller):
+        if event == "import":
+            _known_imports.add(arguments[0])
         for listener in listeners:
             listener(event, arguments, cause)
 
@@ -163,7 +174,8 @@ def _watch_import(plain: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)
     def watched(name: str, *arguments: Any, **options: Any) -> Any:
         is_relative = arguments[3] if len(arguments) > 3 else options.get("level")
-        if listeners and not is_relative and (top := name.partition(".")[0]) not in _NOT_INSTALLED:
+        top = name.partition(".")[0]
+        if listeners and not (is_relative or top in _NOT_INSTALLED or top in _known_imports):
             _tell("import", (top,), sys._getframe().f_back)
         return plain(name, *arguments, **options)
 
