@@ -79,7 +79,7 @@ def test_sources_that_would_repeat_rows_are_refused(save, write, tmp_path):
     path = save("t/a.parquet", {"x": [1]})
     assert "twice" in refusal([path, tmp_path / "t"])
     write("{}", "t/_delta_log/0.json")
-    assert "Delta" in refusal(tmp_path / "t")
+    assert "delta" in refusal(tmp_path / "t").lower()  # The table is damaged, or the extra missing.
 
 
 def test_damage_is_named(save, write):

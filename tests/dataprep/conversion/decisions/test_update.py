@@ -152,7 +152,7 @@ def test_only_changed_odps_partitions_are_read(server, out, values):  # noqa: F8
     server.table(url).put("ds=1", pa.table({"id": [7]}))
     del server.table(url).parts["ds=2"]
     server.started.clear()
-    dataprep.convert(url, out, update=True)
+    dataprep.convert(url, out, update=True, allow_shrink=True)
     assert (values("id"), len(server.started)) == ([0, 7, 10], 1)
     assert (dataprep.convert(url, out, update=True).action, len(server.started)) == ("nothing", 1)
 

@@ -21,7 +21,8 @@ ROWS = {
 
 
 def in_pandas():
-    return pytest.importorskip("pandas").DataFrame(ROWS).astype({"kind": "category"})
+    pandas = pytest.importorskip("pandas", "2.2")  # The first with __arrow_c_stream__.
+    return pandas.DataFrame(ROWS).astype({"kind": "category"})
 
 
 def in_polars():
