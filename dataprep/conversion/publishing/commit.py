@@ -7,7 +7,7 @@ that file carries it out, so a commit that was begun is finished. The steps are:
    share their paths in `_versions`, where its readers look next.
 2. Link, copy or rename the new files into place.
 3. Write the manifest. From here on, readers get the new version.
-4. Remove the old files from the shard folders, and prune the versions that are past their time.
+4. Prune the versions that are past their time, and remove the old files from the shard folders.
 
 Each step can be repeated after a kill.
 """
@@ -292,9 +292,10 @@ def _carry_out(
     _place(output, changes.links, changes.sync, check_lock)
     if changes.manifest:
         write(layout.NAME, changes.manifest)
+        # A version that isn't kept still lies in the shard folders, so it is pruned first.
+        retention.prune(output, changes.keep_days, check_lock, sync=changes.sync)
         _remove(output, changes.stale, check_lock)
         owned.remove_empty_folders(output, changes.stale)
-        retention.prune(output, changes.keep_days, check_lock, sync=changes.sync)
     # From here on the staged files may go, so the steps above must not be tried again.
     write(COMMIT_FILE, json.dumps(outcome))
     check_lock()
