@@ -169,6 +169,10 @@ class History:
             return json.loads(text)["number"]
         return manifest_of(self.out)["number"] if (self.out / "manifest.json").exists() else 0
 
+    def _source_counts(self):
+        text = self._plan().get("manifest") or (self.out / "manifest.json").read_text()
+        return {one["origin"]["source_count"] for one in json.loads(text)["conversions"]}
+
     def _step(self, command, changes):
         before, was_pending = len(self.versions), bool(self._plan())
         held = expected = self.versions.get(before, {})
@@ -179,7 +183,7 @@ class History:
             expected = expected_after(command.mode, held, outcomes, is_text)
         may_be_unwell = command.mode == "update" and before and self.numbers.random() < 0.12
         with (
-            self.world.unwell(command.what, held)
+            self.world.unwell(command.what, held, self._source_counts())
             if may_be_unwell
             else contextlib.nullcontext() as kind
         ):

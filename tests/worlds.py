@@ -155,10 +155,16 @@ class World:
             path.unlink()
 
     @contextlib.contextmanager
-    def unwell(self, sources, held):
-        """Harm the sources for the block. Yield the `kind` with which an update must refuse."""
+    def unwell(self, sources, held, earlier_counts):
+        """Harm the sources for the block. Yield the `kind` with which an update must refuse.
+
+        A file's name begins with its folder's once there are two folders, which makes it another
+        input. `earlier_counts` are the numbers of sources that the dataset's conversions had.
+        """
         source, outage = self.folder / self.numbers.choice(sources), self.folder / "outage"
         was_fine = [key for key in self.outcomes(sources) if key in held and key[2][:3] == "bad"]
+        if self.kind == "folder" and earlier_counts != {len(sources)}:
+            was_fine = []
         if was_fine and len({key[3] for key in held}) == 1 and not outage.exists():
             outage.touch()
             (self.folder / "code" / "labels.json").write_text("new, so that all is redone")

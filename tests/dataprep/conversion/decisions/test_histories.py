@@ -8,7 +8,9 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments", [("0", "8"), ("8", "1", "--workers")], ids=["inline", "workers"]
+    "arguments",
+    [("0", "8"), ("8", "1", "--workers"), ("122", "1")],
+    ids=["inline", "workers", "killed with --keep-days 0"],
 )
 def test_random_histories_equal_the_model(arguments):
     command = [sys.executable, "-m", "tests.histories", *arguments]
