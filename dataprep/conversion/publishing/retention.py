@@ -128,9 +128,7 @@ def prune(
             staying.append(one)
             continue
         going.append(one)
-        if staying and one.files:  # An earlier version may stay longer, and share these.
-            shared = set(read_manifest(output, record_of(staying[-1].number)).kept_paths().values())
-            staying[-1].files |= {name: n for name, n in one.files.items() if name in shared}
+        _hand_down(output, one.files, staying)
     unneeded = listed.keys() - kept_files(staying).keys() - set(newest.files())
     if json.dumps(list(map(vars, staying))) == before:
         return []
@@ -145,3 +143,16 @@ def prune(
         owned.remove_files(output, [LOG])
         owned.remove_empty_folders(output, [LOG])
     return [one.number for one in going if one.number < newest.number]
+
+
+def _hand_down(output: str, files: dict[str, int], staying: list[ReplacedVersion]) -> None:
+    """List each of a pruned version's files under the last earlier version that shares it.
+
+    That need not be its neighbour, since a restore brings back the files of any version.
+    """
+    left = dict(files)
+    for earlier in reversed(staying):
+        if not left:
+            return
+        needed = read_manifest(output, record_of(earlier.number)).kept_paths().values()
+        earlier.files |= {name: left.pop(name) for name in left.keys() & needed}

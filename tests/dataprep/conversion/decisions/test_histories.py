@@ -9,8 +9,8 @@ import pytest
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
-    [("0", "8"), ("8", "1", "--workers"), ("122", "1")],
-    ids=["inline", "workers", "killed with --keep-days 0"],
+    [("0", "8"), ("8", "1", "--workers"), ("122", "1"), ("857", "1")],
+    ids=["inline", "workers", "killed with --keep-days 0", "a file shared across a gap"],
 )
 def test_random_histories_equal_the_model(arguments):
     command = [sys.executable, "-m", "tests.histories", *arguments]
