@@ -12,6 +12,7 @@ from dataprep.runtime.engines import Engine
 from dataprep.units import unit_name
 from readers.datasets.manifest import has_manifest, read_manifest
 from readers.errors import ChangedError
+from readers.inventory.split_folders import splits_of_files
 
 if TYPE_CHECKING:
     from readers.tables.lakehouse.base import LoggedTableReader
@@ -41,7 +42,7 @@ class LoggedSource(RangeSource["LoggedTableReader"]):
         return self.reader.origin()
 
     def unit_splits(self) -> Mapping[str, str | None]:
-        return self.reader.file_splits()
+        return splits_of_files(list(self.units))  # By the paths alone, so that no file is opened.
 
     def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
         if self.request.options.append and has_manifest(self.request.output):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import zlib
 from abc import abstractmethod
@@ -166,6 +167,11 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
     @property
     def schema(self) -> pa.Schema:
         return self._schema
+
+    @functools.cached_property
+    def stated_classes(self) -> dict[str, dict[str, tuple[str, ...]]]:
+        """Return no class names: the log has none, and asking the files would open them all."""
+        return {}
 
     @property
     def skipped(self) -> Mapping[str, int]:
