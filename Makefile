@@ -41,7 +41,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
-	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/api $(PUBLIC)
+	$(BIN)/python docs/reference.py build/api $(PUBLIC)
 
 bench: java $(VENV)/.dev
 	$(BIN)/python -m benchmarks
