@@ -100,17 +100,16 @@ def _large_files(bench: Bench) -> list[Row]:
     tar.unlink()
     unsynced, synced = (f"2 GB tar of 100 kB files, {how}" for how in ("`--no-sync`", "synced"))
     return [
-        Row(unsynced, "read + CRC + write floor", times["ours"], times["floor"], target=1 / 1.5),
-        Row(unsynced, "WebDataset `ShardWriter`", times["ours"], times["WebDataset"], target=3),
-        Row(unsynced, "LitData `optimize`", times["ours"], times["LitData"], target=3),
+        Row(unsynced, "read + CRC + write floor", times["ours"], times["floor"]),
+        Row(unsynced, "WebDataset `ShardWriter`", times["ours"], times["WebDataset"]),
+        Row(unsynced, "LitData `optimize`", times["ours"], times["LitData"]),
         Row(
             synced,
             "the floor, synced",
             times["ours, synced"],
             times["floor, synced"],
-            target=1 / 1.5,
         ),
-        Row(synced, "the floor, not synced", times["ours, synced"], times["floor"], target=1 / 1.5),
+        Row(synced, "the floor, not synced", times["ours, synced"], times["floor"]),
         Row(synced, "WebDataset, not synced", times["ours, synced"], times["WebDataset"]),
         Row(synced, "LitData, not synced", times["ours, synced"], times["LitData"]),
     ]
@@ -129,7 +128,7 @@ def _tiny_files(bench: Bench) -> Row:
         {"ours": converting(bench, tar, checksum), "tarfile": lambda: timed(listing).seconds}
     )
     tar.unlink()
-    return Row("1 million tiny files", "listing them with `tarfile`", *times.values(), target=1)
+    return Row("1 million tiny files", "listing them with `tarfile`", *times.values())
 
 
 def random_png(numbers: np.random.Generator) -> bytes:
@@ -153,8 +152,8 @@ def _images(bench: Bench) -> list[Row]:
     )
     work, peer = "60,000 PNGs, decoded and resized", "the hook alone, divided by 2"
     return [
-        Row(f"{work}, `--no-sync`", peer, times["ours"], times["hook"], target=1 / 1.25),
-        Row(f"{work}, synced", peer, times["ours, synced"], times["hook"], target=1 / 1.25),
+        Row(f"{work}, `--no-sync`", peer, times["ours"], times["hook"]),
+        Row(f"{work}, synced", peer, times["ours, synced"], times["hook"]),
     ]
 
 

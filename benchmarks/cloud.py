@@ -50,7 +50,7 @@ def _from_s3(bench: Bench) -> list[Row]:
     first, unit = "first shuffled epoch of 100 kB records from S3", "records/s"
     second = "the next epoch with `cache_dir`: no request for a shard"
     return [
-        Row(first, "LitData", rates["ours"], rates["LitData"], unit, "higher", 1),
+        Row(first, "LitData", rates["ours"], rates["LitData"], unit, "higher"),
         Row(
             f"{first}, with `cache_dir`",
             "LitData",
@@ -58,7 +58,6 @@ def _from_s3(bench: Bench) -> list[Row]:
             rates["LitData"],
             unit,
             "higher",
-            1,
         ),
         Row(
             f"{first}: fetched",
@@ -66,7 +65,6 @@ def _from_s3(bench: Bench) -> list[Row]:
             max(fetched) / 1e6,
             size / 1e6,
             "MB",
-            target=1 / 1.1,
         ),
         Row(second, "the first", rates["ours, cached"], rates["ours, caching"], unit, "higher"),
     ]

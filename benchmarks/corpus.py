@@ -60,8 +60,8 @@ def run(bench: Bench) -> list[Row]:
     assert counts["ours"] | {"tokens": _tokens_in(bench.scratch / "packed")} == counts["datasets"]
     work = "tokenise, de-duplicate and pack a corpus"
     return [
-        Row(work, "only tokenising it", rates["ours"], rates["alone"], "MB/s", "higher", 0.85),
-        Row(work, "`datasets.map`", rates["ours"], rates["datasets"], "MB/s", "higher", 1),
+        Row(work, "only tokenising it", rates["ours"], rates["alone"], "MB/s", "higher"),
+        Row(work, "`datasets.map`", rates["ours"], rates["datasets"], "MB/s", "higher"),
     ]
 
 

@@ -64,16 +64,16 @@ def run(bench: Bench) -> list[Row]:
         for count, table in tables.items():
             runs[count].append(_train(bench, table, count))
 
-    def row(work: str, figure: str, unit: str, target: float | None) -> Row:
+    def row(work: str, figure: str, unit: str) -> Row:
         many, few = (statistics.median(one[figure] for one in runs[count]) for count in counts)
         work = f"Embedding of {counts[0]:,} IDs on 2 servers: {work}"
-        return Row(work, f"the same with {counts[1]:,} IDs", many, few, unit, target=target)
+        return Row(work, f"the same with {counts[1]:,} IDs", many, few, unit)
 
     return [
-        row("a step that makes its rows", "first", "ms", 1 / 1.5),
-        row("a step on the full table", "second", "ms", 1 / 1.5),
-        row("a worker's peak memory", "worker", "MB", 1 / 1.05),
-        row("a server's peak memory", "server", "MB", None),
+        row("a step that makes its rows", "first", "ms"),
+        row("a step on the full table", "second", "ms"),
+        row("a worker's peak memory", "worker", "MB"),
+        row("a server's peak memory", "server", "MB"),
     ]
 
 

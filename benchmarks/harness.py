@@ -20,7 +20,6 @@ class Row:
     """One comparison. `ours` and `theirs` are in `unit`.
 
     better: "lower" for times and memory, "higher" for rates.
-    target: the least `advantage` that is aimed for. "At most 1.5x its time" is 1 / 1.5.
     """
 
     work: str
@@ -29,7 +28,6 @@ class Row:
     theirs: float
     unit: str = "s"
     better: Literal["lower", "higher"] = "lower"
-    target: float | None = None
 
     @property
     def advantage(self) -> float:

@@ -50,7 +50,7 @@ def run(bench: Bench) -> list[Row]:
     rate = functools.partial(_steps_per_second, bench, steps)
     rates = bench.medians({"link": rate, "open": functools.partial(rate, "--open-ports")})
     work = "all-reduce of a 10 MB model on 2 workers, through the link"
-    return [Row(work, "`--open-ports`", rates["link"], rates["open"], "steps/s", "higher", 0.85)]
+    return [Row(work, "`--open-ports`", rates["link"], rates["open"], "steps/s", "higher")]
 
 
 def _steps_per_second(bench: Bench, steps: int, *options: str) -> float:

@@ -119,25 +119,24 @@ def run(bench: Bench) -> list[Row]:
 
 
 def _rows(rates: Mapping[tuple[str, str], float]) -> list[Row]:
-    def row(work: str, job: str, name: str, peer: str, target: float | None = None) -> Row:
+    def row(work: str, job: str, name: str, peer: str) -> Row:
         theirs = rates[f"first {job}" if peer == _BEFORE else peer, name]
-        return Row(work, peer, rates[job, name], theirs, "records/CPU s", "higher", target)
+        return Row(work, peer, rates[job, name], theirs, "records/CPU s", "higher")
 
     works = {
         "1kB": "1 kB records",
         "100kB": "100 kB records",
         "images": "224x224x3 arrays, `--raw-arrays`",
     }
-    targets = {"1kB": (1.5, 1.5), "100kB": (0.7, 4), "images": (3, 3)}
     rows = []
     for name, work in works.items():
-        for peer, target in zip(("LitData", "WebDataset"), targets[name], strict=True):
-            rows.append(row(f"shuffled stream of {work}", "stream", name, peer, target))
+        for peer in ("LitData", "WebDataset"):
+            rows.append(row(f"shuffled stream of {work}", "stream", name, peer))
         rows.append(row(f"shuffled stream of {work}, batches of 64", "batches", name, "LitData"))
     work = "shuffled stream of 224x224x3 arrays, default layout"
-    rows.append(row(work, "stream", "images-varints", _BEFORE, 8))
+    rows.append(row(work, "stream", "images-varints", _BEFORE))
     for name in ("1kB", "100kB"):
         work, indexed = f"lookups of {works[name]}, `--random-access`", f"{name}-indexed"
-        rows.append(row(work, "lookups", indexed, "ArrayRecord", 1))
-        rows.append(row(f"{work}, decoded", "decoded", indexed, "ArrayRecord", 0.3))
-    return [*rows, row("lookups of 1 kB records, default layout", "lookups", "1kB", _BEFORE, 3)]
+        rows.append(row(work, "lookups", indexed, "ArrayRecord"))
+        rows.append(row(f"{work}, decoded", "decoded", indexed, "ArrayRecord"))
+    return [*rows, row("lookups of 1 kB records, default layout", "lookups", "1kB", _BEFORE)]

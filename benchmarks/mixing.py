@@ -40,11 +40,8 @@ def run(bench: Bench) -> list[Row]:
                     raise RuntimeError(f"{loader} gave other labels from {place} than were stored")
                 counts = count_classes(np.array(labels))
                 work = f"classes in a batch of {BATCH}, sorted {name} records, `{loader}`, {place}"
-                for kind, ours, target in (
-                    ("mean", counts.mean(), 0.85),
-                    ("worst", counts.min(), 0.5),
-                ):
-                    figures = float(ours), true, "classes", "higher", target
+                for kind, ours in (("mean", counts.mean()), ("worst", counts.min())):
+                    figures = float(ours), true, "classes", "higher"
                     rows.append(Row(f"{work}: {kind}", "a true shuffle's mean", *figures))
     return rows
 

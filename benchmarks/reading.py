@@ -41,12 +41,12 @@ def run(bench: Bench) -> list[Row]:
             writer.write(numbers.randbytes(numbers.randint(300, 400)) + b"feature names " * 25)
     rows = clicklog.write_parquet(bench.scratch / "rows.parquet", bench.scaled(1_000_000))
     return [
-        *_compare(bench, bench.scratch / "source", "700-byte records", 0.8),
-        *_compare(bench, rows, "40-column rows", 1),
+        *_compare(bench, bench.scratch / "source", "700-byte records"),
+        *_compare(bench, rows, "40-column rows"),
     ]
 
 
-def _compare(bench: Bench, source: Path, records: str, recordio_target: float) -> list[Row]:
+def _compare(bench: Bench, source: Path, records: str) -> list[Row]:
     for format in ("recordio", "tfrecord"):
         dataprep.convert(source, bench.fresh(format), format=format)
     files = sorted(map(str, (bench.scratch / "tfrecord" / "data").iterdir()))
@@ -73,7 +73,6 @@ def _compare(bench: Bench, source: Path, records: str, recordio_target: float) -
             rates["theirs"],
             "records/s",
             "higher",
-            target,
         )
-        for name, target in (("RecordIO", recordio_target), ("TFRecord", 0.95))
+        for name in ("RecordIO", "TFRecord")
     ]

@@ -55,12 +55,11 @@ def run(bench: Bench) -> list[Row]:
             large.peak_mb,
             _MEMORY_BUDGET_MB,
             "MB",
-            target=1,
         )
     )
     many, work = _convert(bench, 10**7, 100), "10 million tiny files"
     rows += _tenfold(work, _convert(bench, 10**6, 100), many)
-    rows.append(Row(f"{work}: largest process", "the budget", many.peak_mb, 1000, "MB", target=1))
+    rows.append(Row(f"{work}: largest process", "the budget", many.peak_mb, 1000, "MB"))
     shuffle = ("--shuffle", "--no-sync")
     shuffled = (_convert(bench, files, 10_000, *shuffle) for files in (20_000, 200_000))
     return [*rows, *_tenfold("a 2 GB shuffle in 128 MB", *shuffled), *_billion(bench)]

@@ -35,7 +35,7 @@ def run(bench: Bench) -> list[Row]:
     )
     peer, plain = "a plain Spark job, not synced", times["plain"]
     return [
-        Row("2 GB tar on Spark, `--no-sync`", peer, times["ours"], plain, target=2),
-        Row("2 GB tar on Spark, synced", peer, times["ours, synced"], plain, target=2),
+        Row("2 GB tar on Spark, `--no-sync`", peer, times["ours"], plain),
+        Row("2 GB tar on Spark, synced", peer, times["ours, synced"], plain),
         Row("2 GB tar on Spark, `--no-sync`", "an empty Spark job", times["ours"], times["empty"]),
     ]

@@ -20,6 +20,6 @@ def run(bench: Bench) -> list[Row]:
         }
     )
     return [
-        Row(f"`dataprep {name}`", "`import pyarrow`", times[name], times["pyarrow"], target=0.5)
+        Row(f"`dataprep {name}`", "`import pyarrow`", times[name], times["pyarrow"])
         for name in ("--help", "inspect")
     ]

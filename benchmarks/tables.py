@@ -76,22 +76,21 @@ def run(bench: Bench) -> list[Row]:
         (tenfold / f"{copy}.parquet").hardlink_to(table)
     tenfold_peak = convert(tenfold, 10 * rows).peak_mb
 
-    def rate(work: str, peer: str, ours: str, theirs: str, target: float) -> Row:
-        return Row(work, peer, rates[ours], rates[theirs], "rows/s", "higher", target)
+    def rate(work: str, peer: str, ours: str, theirs: str) -> Row:
+        return Row(work, peer, rates[ours], rates[theirs], "rows/s", "higher")
 
     return [
-        rate("40-column table to Examples, per core", "tfx-bsl", "encoder", "tfx-bsl", 3),
-        rate("Parquet to shards, plain", "protobuf row by row", "uncompressed", "protobuf", 8),
-        rate("Parquet to shards, Snappy", "protobuf row by row", "convert", "protobuf", 8),
+        rate("40-column table to Examples, per core", "tfx-bsl", "encoder", "tfx-bsl"),
+        rate("Parquet to shards, plain", "protobuf row by row", "uncompressed", "protobuf"),
+        rate("Parquet to shards, Snappy", "protobuf row by row", "convert", "protobuf"),
         Row(
             "Parquet to shards, 20 million rows: peak memory",
             "2 million rows",
             tenfold_peak,
             max(peaks),
             "MB",
-            target=0.8,
         ),
-        rate("Shards to numpy batches", "the tfrecord package", "decoder", "tfrecord", 10),
+        rate("Shards to numpy batches", "the tfrecord package", "decoder", "tfrecord"),
     ]
 
 

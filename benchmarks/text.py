@@ -84,10 +84,10 @@ def run(bench: Bench) -> list[Row]:
     )
     work, peer_name = "2 GB of .jsonl.zst to shards", "`datasets.load_dataset`"
     return [
-        Row(work, "pyarrow, only reading", times["convert"], times["pyarrow"], target=1 / 3),
-        Row(work, peer_name, times["convert"], times["datasets"], target=1),
+        Row(work, "pyarrow, only reading", times["convert"], times["pyarrow"]),
+        Row(work, peer_name, times["convert"], times["datasets"]),
         Row(f"{work}, neither compressed nor synced", peer_name, times["plain"], times["datasets"]),
-        Row("`head` of those files", "`head` of 100 kB", times["head"], times["small"], target=0.5),
+        Row("`head` of those files", "`head` of 100 kB", times["head"], times["small"]),
     ]
 
 

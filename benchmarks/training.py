@@ -56,7 +56,6 @@ def run(bench: Bench) -> list[Row]:
             *_rates(bench, digits, _images(bench, few), few, 64),
             unit="examples/s",
             better="higher",
-            target=0.95,
         ),
         Row(
             "training a small dense network, batches of 64",
@@ -64,7 +63,6 @@ def run(bench: Bench) -> list[Row]:
             *_rates(bench, digits + _SMALL_NETWORK, _images(bench, many), many, 64),
             unit="examples/s",
             better="higher",
-            target=0.95,
         ),
         Row(
             "tabular training with `--label`, 40 columns, batches of 512",
@@ -72,7 +70,6 @@ def run(bench: Bench) -> list[Row]:
             *_rates(bench, tabular, _clicks(bench, clicks), clicks, 512, "--label=label"),
             unit="examples/s",
             better="higher",
-            target=2,
         ),
     ]
 

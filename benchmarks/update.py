@@ -52,7 +52,7 @@ def run(bench: Bench) -> list[Row]:
     )
     work, peer = "`--update` of 100 tars of PNGs", "converting them all"
     return [
-        Row(f"{work}, one changed", peer, times["one"], times["all"], target=15),
+        Row(f"{work}, one changed", peer, times["one"], times["all"]),
         Row(f"{work}, none changed", peer, times["none"], times["all"]),
         _space_row(out),
         _opening_row(bench, out),
@@ -66,7 +66,7 @@ def _space_row(out: Path) -> Row:
     newest = {out / name for name in ("manifest.json", *new.files())}
     held = sum(p.stat().st_size for p in out.rglob("*") if p.is_file() and p not in newest)
     work = "the old version after that update"
-    return Row(work, "the shards that it replaced", held / 1e6, replaced / 1e6, "MB", target=0.9)
+    return Row(work, "the shards that it replaced", held / 1e6, replaced / 1e6, "MB")
 
 
 def _opening_row(bench: Bench, out: Path) -> Row:
@@ -85,4 +85,4 @@ def _opening_row(bench: Bench, out: Path) -> Row:
 
     times = bench.longer().medians({"many": lambda: opening(out), "one": lambda: opening(single)})
     work = f"opening a dataset with {count:,} versions"
-    return Row(work, "with one", times["many"], times["one"], "ms", target=0.9)
+    return Row(work, "with one", times["many"], times["one"], "ms")
