@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
-import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import dataprep
+from benchmarks import content
+from benchmarks.contestants.loader_samples import POOLS
 from benchmarks.harness import ROOT, Bench, Row, timed
 
 CONTESTANTS = ROOT / "benchmarks" / "contestants"
 LITDATA = ("litdata", "litdata==0.2.78", "torch==2.13.0")
 _HOOK = CONTESTANTS / "loader_samples.py"
-_FIRST_RELEASE = "3a6aedd"
-_BEFORE = "the first release"
+_CONTENT = {
+    "1kB": lambda: [
+        text.encode() for text in itertools.islice(content.documents(1000, 1000), 3001)
+    ],
+    "100kB": lambda: content.jpegs(61),
+    "images": lambda: [image.tobytes() for image in itertools.islice(content.pixels(224), 61)],
+}
 
 
 class Contestant(NamedTuple):
@@ -42,33 +51,21 @@ class Contestant(NamedTuple):
 def convert(folder: Path, name: str, count: int, **options: Any) -> None:
     """Make the dataset `name`, such as `images-raw`, of samples of the kind before the dash."""
     folder.mkdir(parents=True, exist_ok=True)
-    table = _write_table(folder, name, count)
+    table, kind = folder / f"{name}.csv", name.partition("-")[0]
+    _write_pool(kind)
+    table.write_text("kind,number\n" + "".join(f"{kind},{n}\n" for n in range(count)))
     dataprep.convert(table, folder / name, hook=_HOOK, workers=2, sync=False, **options)
     table.unlink()
 
 
-def _write_table(folder: Path, name: str, count: int) -> Path:
-    table, kind = folder / f"{name}.csv", name.partition("-")[0]
-    table.write_text("kind,number\n" + "".join(f"{kind},{n}\n" for n in range(count)))
-    return table
-
-
-def _first_release(bench: Bench, counts: Mapping[str, int]) -> Contestant:
-    """Return our contestant on the first release's code, which comes from the git history.
-
-    That release converts its own datasets, since it refuses today's manifest.
-    """
-    packages = ("readers", "dataprep", "trainer", "jobs")
-    archive = ["git", "-C", ROOT, "archive", _FIRST_RELEASE, *packages]
-    code = subprocess.run(archive, check=True, capture_output=True).stdout
-    (folder := bench.scratch / "first-release").mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=code, check=True)
-    first = Contestant("dataprep", sys.executable, folder / "data", {"PYTHONPATH": str(folder)})
-    for name, count in counts.items():
-        paths = _write_table(folder, name, count), f"{first.folder}/{name}"
-        command = [first.python, "-P", "-m", "jobs", "convert", *paths, "--hook", _HOOK]
-        timed(command, first.environment)
-    return first
+def _write_pool(kind: str) -> None:
+    """Store the content of a kind of sample for the contestants. It is made once and then kept."""
+    if not (path := POOLS / f"{kind}.npz").exists():
+        POOLS.mkdir(parents=True, exist_ok=True)
+        pieces, draft = _CONTENT[kind](), POOLS / f"{kind}.draft.npz"
+        ends = np.cumsum(list(map(len, pieces)))
+        np.savez(draft, data=np.frombuffer(b"".join(pieces), np.uint8), ends=ends)
+        draft.rename(path)
 
 
 def run(bench: Bench) -> list[Row]:
@@ -90,7 +87,6 @@ def run(bench: Bench) -> list[Row]:
     streams, indexed = some("1kB", "100kB", "images"), some("1kB-indexed", "100kB-indexed")
     # WebDataset's rate doesn't depend on the count, and all the small records would take minutes.
     fewer = streams | {"1kB": max(counts["1kB"] // 5, 1)}
-    first = _first_release(bench, some("images-varints", "1kB"))
     jobs = {
         "stream": (ours, "stream", streams | some("images-varints")),
         "LitData": (peer("litdata", *LITDATA), "stream", streams),
@@ -103,8 +99,6 @@ def run(bench: Bench) -> list[Row]:
             "lookups",
             indexed,
         ),
-        "first stream": (first, "stream", some("images-varints")),
-        "first lookups": (first, "lookups", some("1kB")),
     }
     for contestant, _, kinds in jobs.values():
         if contestant.script != ours.script:
@@ -119,24 +113,25 @@ def run(bench: Bench) -> list[Row]:
 
 
 def _rows(rates: Mapping[tuple[str, str], float]) -> list[Row]:
-    def row(work: str, job: str, name: str, peer: str) -> Row:
-        theirs = rates[f"first {job}" if peer == _BEFORE else peer, name]
-        return Row(work, peer, rates[job, name], theirs, "records/CPU s", "higher")
+    def row(work: str, ours: tuple[str, str], peer: str, name: str) -> Row:
+        label = "our single records" if peer == "stream" else peer
+        return Row(work, label, rates[ours], rates[peer, name], "records/CPU s", "higher")
 
     works = {
-        "1kB": "1 kB records",
-        "100kB": "100 kB records",
+        "1kB": "1 kB texts",
+        "100kB": "100 kB JPEGs",
         "images": "224x224x3 arrays, `--raw-arrays`",
     }
     rows = []
     for name, work in works.items():
-        for peer in ("LitData", "WebDataset"):
-            rows.append(row(f"shuffled stream of {work}", "stream", name, peer))
-        rows.append(row(f"shuffled stream of {work}, batches of 64", "batches", name, "LitData"))
+        work = f"shuffled stream of {work}"
+        rows += [row(work, ("stream", name), peer, name) for peer in ("LitData", "WebDataset")]
+        rows.append(row(f"{work}, batches of 64", ("batches", name), "stream", name))
     work = "shuffled stream of 224x224x3 arrays, default layout"
-    rows.append(row(work, "stream", "images-varints", _BEFORE))
+    rows.append(row(work, ("stream", "images-varints"), "LitData", "images"))
     for name in ("1kB", "100kB"):
         work, indexed = f"lookups of {works[name]}, `--random-access`", f"{name}-indexed"
-        rows.append(row(work, "lookups", indexed, "ArrayRecord"))
-        rows.append(row(f"{work}, decoded", "decoded", indexed, "ArrayRecord"))
-    return [*rows, row("lookups of 1 kB records, default layout", "lookups", "1kB", _BEFORE)]
+        rows.append(row(work, ("lookups", indexed), "ArrayRecord", indexed))
+        rows.append(row(f"{work}, decoded", ("decoded", indexed), "ArrayRecord", indexed))
+    work = "lookups of 1 kB texts, default layout"
+    return [*rows, row(work, ("lookups", "1kB"), "ArrayRecord", "1kB-indexed")]

@@ -15,11 +15,12 @@ def write(path, kind, count):
     os.makedirs(os.path.dirname(path), exist_ok=True)
     writer = ArrayRecordWriter(path, "group_size:1,uncompressed")
     for number in range(count):
-        writer.write(samples.sample(kind, number)["data"])
+        writer.write(samples.content(kind, number))
     writer.close()
-    look_up, numbers = open_lookup(path), samples.random_numbers(count)[:300]
-    records = ({"id": n, "label": n % 1000, "data": look_up(n)} for n in numbers)
-    return samples.check(records, kind, numbers)
+    look_up = open_lookup(path)
+    if any(look_up(n) != samples.content(kind, n) for n in samples.random_numbers(count)[:300]):
+        raise SystemExit(f"the {kind} records differ")
+    return 1
 
 
 samples.main(

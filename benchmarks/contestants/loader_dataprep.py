@@ -1,4 +1,4 @@
-"""TaskDataset and RandomAccess. The first release runs `stream` and `lookups` too."""
+"""TaskDataset and RandomAccess."""
 
 import itertools
 import os

@@ -3,36 +3,53 @@
 A contestant is run as `SCRIPT ACTION FOLDER KIND=COUNT...`, and prints a figure for each kind.
 """
 
+import functools
 import itertools
 import json
 import random
 import sys
 import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 
-SIZES = {"1kB": 1000, "100kB": 100_000, "images": 224 * 224 * 3}
+# benchmarks/loaders.py writes the real content here, which a peer's environment cannot make.
+POOLS = Path(__file__).resolve().parents[2] / ".tools" / "samples"
 _SECONDS = 1.0
 
 
+@functools.cache
+def _pool(kind):
+    with np.load(POOLS / f"{kind}.npz") as stored:
+        data, ends = stored["data"].tobytes(), stored["ends"].tolist()
+    return [data[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+
+def content(kind, number):
+    """Return the bytes of a sample: prose for `1kB`, a JPEG for `100kB`, pixels for `images`."""
+    pool = _pool(kind)
+    return pool[number % len(pool)]
+
+
 def sample(kind, number):
-    data = random.Random(number).randbytes(SIZES[kind])
-    if kind == "images":
+    data = content(kind, number)
+    if kind == "1kB":
+        data = data.decode()
+    elif kind == "images":
         data = np.frombuffer(data, np.uint8).reshape(224, 224, 3)
     return {"id": number, "label": number % 1000, "data": data}
 
 
 def _summary(record):
     data = record["data"]
-    is_bytes = isinstance(data, bytes)
-    form = "bytes" if is_bytes else (str(data.dtype), data.shape)
-    return (
-        int(record["id"]),
-        int(record["label"]),
-        form,
-        zlib.crc32(data if is_bytes else data.tobytes()),
-    )
+    if isinstance(data, str):
+        form, data = "str", data.encode()
+    elif isinstance(data, bytes):
+        form = "bytes"
+    else:
+        form, data = (str(data.dtype), data.shape), data.tobytes()
+    return int(record["id"]), int(record["label"]), form, zlib.crc32(data)
 
 
 def check(records, kind, numbers):

@@ -7,10 +7,12 @@ import os
 import loader_samples as samples
 import webdataset
 
+_EXTENSIONS = {"1kB": "txt", "100kB": "bin", "images": "npy"}
+
 
 def open_stream(path, kind):
     shards = sorted(glob.glob(f"{path}/*.tar"))
-    data = "npy" if kind == "images" else "bin"
+    data = _EXTENSIONS[kind]
     return (
         webdataset.WebDataset(shards, shardshuffle=100)
         .shuffle(1000)
@@ -24,7 +26,7 @@ def write(path, kind, count):
     with webdataset.ShardWriter(f"{path}/%05d.tar", maxsize=128e6, verbose=0) as sink:
         for number in range(count):
             one = samples.sample(kind, number)
-            data = {"npy" if kind == "images" else "bin": one["data"]}
+            data = {_EXTENSIONS[kind]: one["data"]}
             sink.write({"__key__": str(number), "cls": one["label"], **data})
     return samples.check(open_stream(path, kind), kind, range(count))
 
