@@ -12,7 +12,7 @@ from dataprep.statistics.fitted import FittedStats, fit_stats
 from readers import DataprepError, open_reader
 from tests.dataprep.statistics.test_compare import InMemory
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "fitted-stats-1.json"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 COLUMNS = {
     "word": ["b", "c", "a", "c", None],
     "raw": [b"\xff", b"x", b"\xff", None, None],
@@ -22,13 +22,14 @@ COLUMNS = {
 }
 
 
-@pytest.mark.parametrize("source", ["scan", "json", "pickle", "fixture"])
+@pytest.mark.parametrize("source", ["scan", "json", "pickle", "fitted-stats-1", "fitted-stats-2"])
 def test_the_figures_are_the_same_however_they_were_kept(source):
     stats = fit_stats(InMemory(COLUMNS))
     if source == "pickle":
         stats = pickle.loads(pickle.dumps(stats))
     elif source != "scan":
-        text = FIXTURE.read_text() if source == "fixture" else json.dumps(stats.to_json())
+        stored = FIXTURES / f"{source}.json"
+        text = json.dumps(stats.to_json()) if source == "json" else stored.read_text()
         stats = FittedStats.from_json(json.loads(text))
     assert (stats.records, list(stats)) == (5, list(COLUMNS))
     vocabularies = [stats[name].vocabulary for name in ("word", "raw", "ids", "flag")]

@@ -1,4 +1,4 @@
-"""States that the second release saved in the middle of an epoch, with the records it had left."""
+"""States that releases saved in the middle of an epoch, with the records that they had left."""
 
 import itertools
 import json
@@ -15,7 +15,12 @@ from tests.readers.numbered import Numbered
 
 pytestmark = pytest.mark.slow
 
-CASES = json.loads((Path(__file__).parents[2] / "fixtures" / "torch-state-v2.json").read_text())
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+CASES = {
+    f"{name}{suffix}": case
+    for file, suffix in (("torch-state-v2.json", ""), ("torch-state-v3.json", ", version 3"))
+    for name, case in json.loads((FIXTURES / file).read_text()).items()
+}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +58,7 @@ def test_the_epoch_ends_as_it_would_have_even_if_it_is_stopped_again(sources, na
         assert head + list(resume(sources, case, dataset.state_dict(), *place)) == left
 
 
-@pytest.mark.parametrize("name", ["padded", "dropped", "store"])
+@pytest.mark.parametrize("name", ["padded", "dropped", "store", "small window, version 3"])
 def test_another_number_of_ranks_gets_the_records_that_were_left(sources, name):
     case = CASES[name]
     left = sorted(itertools.chain(*case["left"].values()))
