@@ -65,10 +65,10 @@ class Cluster(NamedTuple):
             for number in range(len(self.addresses.get(role, ())))
         ]
 
-    def turn_on_host(self, *roles: str) -> tuple[int, int]:
-        """Return this process's number among its host's with these roles, and their count."""
+    def turn_on_host(self, *roles: str) -> int:
+        """Return this process's number among its host's with these roles."""
         here = [place for place in self.places(*roles) if place.host == self.host]
-        return here.index(self), len(here)
+        return here.index(self)
 
     @property
     def members(self) -> list[str]:

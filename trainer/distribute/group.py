@@ -7,6 +7,7 @@ between them, so saving a model or reading a metric never waits for another work
 from __future__ import annotations
 
 import json
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -55,7 +56,7 @@ class CollectiveGroup(Group):
             )
         if len(cluster.members) == 1:
             return Group()
-        has_own_gpu = _take_one_gpu(cluster)
+        gpu = _take_one_gpu(cluster)
         network = Network(cluster, peering)
         # Once TensorFlow waits for a peer, it heeds neither our timeout nor Ctrl-C.
         chief, *rest = cluster.places("chief", "worker")
@@ -75,12 +76,15 @@ class CollectiveGroup(Group):
                     "Run each job in a new process that has not used TensorFlow yet."
                 ) from error
         group = cls(strategy, cluster.rank, peering.timeout)
-        group.choose_transport(has_own_gpu)
+        group.choose_transport(gpu)
         return group
 
-    def choose_transport(self, has_own_gpu: bool) -> None:
-        """Ask for NCCL if every worker has a GPU to itself, which NCCL needs."""
-        if all(self.gather(has_own_gpu)):
+    def choose_transport(self, gpu: str | None) -> None:
+        """Ask for NCCL if every worker has a GPU to itself, which NCCL needs.
+
+        A worker may be shown only its own GPU, as on Spark, so all compare their GPUs' names.
+        """
+        if None not in (gpus := self.gather(gpu)) and len(set(gpus)) == len(gpus):
             collectives = tf.distribute.experimental
             nccl = collectives.CommunicationImplementation.NCCL
             self._options = collectives.CommunicationOptions(implementation=nccl)
@@ -167,12 +171,13 @@ class CollectiveGroup(Group):
         return b"".join(parts)
 
 
-def _take_one_gpu(cluster: Cluster) -> bool:
-    """Take one of this host's GPUs in turn, and return whether no other worker shares it."""
-    gpus = tf.config.list_physical_devices("GPU")
-    turn, sharers = cluster.turn_on_host("chief", "worker")
-    if gpus:
-        gpu = gpus[turn % len(gpus)]
-        tf.config.set_visible_devices(gpu, "GPU")
-        tf.config.experimental.set_memory_growth(gpu, True)
-    return sharers <= len(gpus)
+def _take_one_gpu(cluster: Cluster) -> str | None:
+    """Take one of the visible GPUs in turn, and return a name for it that holds across the job."""
+    if not (gpus := tf.config.list_physical_devices("GPU")):
+        return None
+    place = cluster.turn_on_host("chief", "worker") % len(gpus)
+    tf.config.set_visible_devices(gpus[place], "GPU")
+    tf.config.experimental.set_memory_growth(gpus[place], True)
+    # CUDA numbers the visible GPUs from 0, whichever of the host's they are.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"{cluster.host}/{visible.split(',')[place].strip() if visible else place}"

@@ -113,7 +113,7 @@ def run_all(jobs, group, progress):
     from trainer.distribute import allreduce
 
     results = {}
-    group.choose_transport(has_own_gpu=True)  # On CPUs, TensorFlow falls back from NCCL to a ring.
+    group.choose_transport(f"gpu {group.rank}")  # On CPUs, NCCL falls back to a ring.
     for name, job in jobs.items():
         try:
             results[name] = allreduce.train(job, group, None)

@@ -127,7 +127,7 @@ def _devices(cluster: Cluster) -> tf.compat.v1.ConfigProto:
     gpus = len(tf.config.list_physical_devices("GPU")) if cluster.role == "worker" else 0
     config = tf.compat.v1.ConfigProto(device_count={"GPU": min(gpus, 1)})
     if gpus:
-        turn, _ = cluster.turn_on_host("worker")
+        turn = cluster.turn_on_host("worker")
         config.gpu_options.visible_device_list = str(turn % gpus)
         config.gpu_options.allow_growth = True
     return config
