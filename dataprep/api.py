@@ -157,7 +157,13 @@ def convert(
         for name, value in locals().items()
         if name in ConvertOptions.__dataclass_fields__
     }
-    started, output = time.monotonic(), storage.normalize(output)
+    started = time.monotonic()
+    is_frame = type(source).__module__.startswith("pyspark.")
+    if is_frame and (spark := getattr(source, "sparkSession", None)):
+        from dataprep.spark import paths
+
+        output = paths.resolve(spark, output)
+    output = storage.normalize(output)
     if append and manifest.has_manifest(output):
         base = manifest.read_manifest(output)
         given |= {"format": format or base.format, "compression": compression or base.compression}
@@ -173,7 +179,7 @@ def convert(
     }
     opening = {**(reader_options or {}), **{k: v for k, v in for_reader.items() if v}}
     run: Callable[..., ConvertResult] = _convert_source
-    if type(source).__module__.startswith("pyspark."):
+    if is_frame:
         from dataprep.spark.dataframe import convert_dataframe
 
         run = convert_dataframe

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import warnings
@@ -20,7 +21,7 @@ from readers.errors import DataprepError
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from pyspark.sql import Column, DataFrame
+    from pyspark.sql import Column, DataFrame, SparkSession
     from pyspark.sql.types import DataType, StructType
 
 PANDAS_WARNING = "PySpark does not yet fully support pandas"
@@ -64,10 +65,42 @@ def count_executors(context: pyspark.SparkContext) -> int:
         return context._jsc.sc().getExecutorIds().size()
 
 
-def replace_writer(frame_class: type[Any], writer_class: type[Any]) -> None:
-    """Make `df.write` give a subclass of `DataFrameWriter`, for which Spark has no setting."""
-    with _needing("DataFrame.write"):
-        frame_class.write = frame_class.write.getter(writer_class)
+def hadoop_file_system(spark: SparkSession) -> tuple[str, str | None]:
+    """Return the URL of a classic session's default file system, and its working folder's path.
+
+    The path is None if Hadoop can't open that file system, which jobs that give URLs don't need.
+    """
+    with _needing("SessionState.newHadoopConf"):
+        conf = spark._jsparkSession.sessionState().newHadoopConf()
+        systems = spark._jvm.org.apache.hadoop.fs.FileSystem  # type: ignore[union-attr]
+        url = systems.getDefaultUri(conf).toString()
+    try:
+        return url, systems.get(conf).getWorkingDirectory().toUri().getPath()
+    except (Py4JError, pyspark.errors.PySparkException):
+        return url, None
+
+
+def extend_property(owner: type[Any], name: str, mixin: type[Any]) -> None:
+    """Make a property such as `df.write` add `mixin` to its result. Spark has no setting for that.
+
+    Classic and Connect sessions have unrelated classes, so the result keeps the one that it had.
+    Its attribute `_dataprep_owner` is the object that has the property.
+    """
+    with _needing(f"{owner.__name__}.{name}"):
+        original = inspect.unwrap(getattr(owner, name).fget)
+
+    @functools.cache
+    def subclass(theirs: type[Any]) -> type[Any]:
+        return type(theirs.__name__, (mixin, theirs), {})
+
+    @functools.wraps(original)
+    def extended(self: object) -> object:
+        made = original(self)
+        made.__class__ = subclass(made.__class__)
+        made._dataprep_owner = self
+        return made
+
+    setattr(owner, name, property(extended))
 
 
 def with_arrow_column(

@@ -18,6 +18,7 @@ from pyspark.sql.types import StructType
 from dataprep.encoding.columns import schema_of
 from dataprep.spark import private, sequences
 from dataprep.spark.columns import arrow_schema, fit_batch, spark_schema
+from dataprep.spark.paths import DefaultFileSystem
 from readers.base import Reader, Task
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
@@ -25,6 +26,7 @@ from readers.examples.annexes import with_annexes
 from readers.examples.errors import RowError
 from readers.examples.features import ParsedExamples
 from readers.files.base import FileReader
+from readers.io.sources import source_list
 from readers.options import check_integer, parse_list
 from readers.registry import Source, open_reader
 from readers.schema import Schema, merge_schemas
@@ -83,6 +85,9 @@ def read_dataframe(
     check_integer("sample_records", sample_records, least=1)
     if columns is not None and (raw or schema is not None):
         raise DataprepError("`columns` can't go with `schema` or `raw`, which name the columns.")
+    if not hasattr(data, "read_records"):
+        sources = list(map(DefaultFileSystem.of(spark).resolve, source_list(data)))
+        data = sources[0] if len(sources) == 1 else sources
     reader = open_reader(data, **options)
     if isinstance(reader, FileReader):
         raise DataprepError(f"{data} holds files, not rows or records. Convert it first.")

@@ -65,6 +65,8 @@ class DatasetReader(Reader):
     _format: str | None = None
     # Set by a conversion that renumbers the labels, before it asks for `metadata`.
     class_names: list[str] | None = None
+    # Set for Spark's `basePath`: the folder below which `key=value` folders are columns.
+    base_folder: str | None = None
 
     def __init__(
         self, uri: Paths, *, split: str | None = None, columns: str | Sequence[str] | None = None
@@ -136,15 +138,19 @@ class DatasetReader(Reader):
         }
 
     def folder_values(self) -> dict[str, dict[str, int | str | None]]:
-        """Return the keys and values of the `key=value` folders above each bare shard."""
-        paths = [file.path for file in self._found.bare_files()]
+        """Return the keys and values of the `key=value` folders above each bare shard.
+
+        With a `base_folder`, the shards of datasets have them too.
+        """
+        base, bare = self.base_folder, self._found.bare_files()
+        paths = list(self._found.entries) if base else [file.path for file in bare]
         if not any("=" in path for path in paths):
             return {}
         from readers.tables.folders import PartitionFolders
 
         return {
             path: {key: value.as_py() for key, value in values.items()}
-            for path, values in PartitionFolders(self._sources).values(paths).items()
+            for path, values in PartitionFolders(self._sources).values(paths, base).items()
         }
 
     @functools.cached_property

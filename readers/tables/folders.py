@@ -47,13 +47,15 @@ class PartitionFolders:
         values |= {folder: _values_in(folder) for folder in self._unread()}
         return set(self.wanted.choose(", ".join(self.sources[:3]), values))
 
-    def values(self, paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
-        """Return each file's values from the folders below the sources' common folder.
+    def values(
+        self, paths: Sequence[str], base: str | None = None
+    ) -> dict[str, dict[str, pa.Scalar]]:
+        """Return each file's values from the folders below `base` or the sources' common folder.
 
         A key is int64 if all its values are integers. Folders that aren't read count too, so that
         the type doesn't depend on the window.
         """
-        depth = self._common_depth()
+        depth = base.rstrip("/").count("/") + 1 if base else self._common_depth()
         folders = set(map(storage.parent, paths))
         texts = {folder: _values_in(folder, depth) for folder in folders}
         keys = {key for values in texts.values() for key in values}

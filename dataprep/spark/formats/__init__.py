@@ -1,7 +1,7 @@
 """Offers dataprep's formats through Spark's own API.
 
 `datasource` serves `spark.read.format`, `writer` serves `df.write.format`, and `options` parses the
-options of both.
+options of both. `mixins` leads Spark's own reader and writer to them.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 from pyspark.sql import SparkSession
 
 from dataprep.spark import private
-from dataprep.spark.formats.writer import FormatWriter
+from dataprep.spark.formats.mixins import FormatReader, FormatWriter
+from dataprep.spark.paths import DefaultFileSystem
 from readers.errors import DataprepError
 
 
@@ -21,7 +22,7 @@ def register_spark_formats(spark: SparkSession) -> None:
     that are in the environment at the time of this call.
 
     Args:
-        spark: A session of Spark 4 or later.
+        spark: A session of Spark 4 or later, classic or Connect.
 
     Raises:
         DataprepError: The session is of Spark 3, which has no data sources in Python.
@@ -44,6 +45,7 @@ def register_spark_formats(spark: SparkSession) -> None:
         )
     from dataprep.spark.formats.datasource import data_sources
 
-    for source in data_sources():
+    for source in data_sources(DefaultFileSystem.of(spark)):
         spark.dataSource.register(source)
-    private.replace_writer(type(spark.range(0)), FormatWriter)
+    private.extend_property(type(spark), "read", FormatReader)
+    private.extend_property(type(spark.range(0)), "write", FormatWriter)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import os
+import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import pyarrow as pa
 from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
@@ -13,19 +16,25 @@ from pyspark.sql.types import StructType
 
 from dataprep.spark.columns import arrow_schema
 from dataprep.spark.formats import options
+from dataprep.spark.paths import DefaultFileSystem
 from dataprep.spark.scan import SAMPLE_RECORDS, ExampleScan, RawScan, Scan
-from readers.errors import DataprepError
+from readers.datasets.versions import parse_version
+from readers.errors import DataprepError, SourceMissingError
+from readers.io import storage
+from readers.io.sources import expand_braces
 from readers.registry import open_reader
 
 if TYPE_CHECKING:
+    from readers.datasets.dataset import DatasetReader
     from readers.odps.login import Login
 
 
-def data_sources() -> list[type[DataSource]]:
+def data_sources(file_system: DefaultFileSystem) -> list[type[DataSource]]:
     """Create a data source class for each format's name.
 
     Spark plans a read in a process of its own, and sends only the class there. So the ODPS login,
-    or the error that prevented it, is made an attribute of the class.
+    or the error that prevented it, is made an attribute of the class. So is `file_system`, for a
+    view made in SQL, which doesn't pass through `load`.
     """
     login: Login | DataprepError
     try:
@@ -34,7 +43,8 @@ def data_sources() -> list[type[DataSource]]:
         login = Login()
     except DataprepError as error:
         login = DataprepError(f"{error} Then call dataprep.register_spark_formats again.")
-    shards = [type(name, (_ShardDataSource,), {}) for name in options.SHARD_FORMATS]
+    attributes = {"file_system": file_system}
+    shards = [type(name, (_ShardDataSource,), attributes) for name in options.SHARD_FORMATS]
     return [*shards, type("odps", (_OdpsDataSource,), {"login": login})]
 
 
@@ -91,10 +101,24 @@ class _ShardDataSource(_BaseDataSource):
     """Reads RecordIO or TFRecord shards."""
 
     parsers = options.READ_SHARDS
+    file_system: ClassVar[DefaultFileSystem]
 
     def _open_scan(self, columns: list[str] | None) -> Scan:
         given = self._parsed_options
-        reader = open_reader(self._paths, reader=options.SHARD_FORMATS[self.name()])
+        passed = self.options.get(options.FILE_SYSTEM)
+        system = DefaultFileSystem(*json.loads(passed)) if passed else self.file_system
+        paths = [storage.normalize(system.resolve(path)) for path in self._paths]
+        found = [one for path in paths for one in _matches(path)]
+        format = options.SHARD_FORMATS[self.name()]
+        reader = cast("DatasetReader", open_reader(found, reader=format))
+        if "basePath" in given:
+            base = storage.normalize(system.resolve(given["basePath"]))
+            for path in (path for path in found if not f"{path}/".startswith(f"{base}/")):
+                raise DataprepError(f"{path} is not in basePath, {base}. Give a folder above it.")
+            reader.base_folder = base
+        elif found != paths:  # The columns must not depend on how many of the choices exist.
+            shared = os.path.commonprefix(paths)  # noqa: RUF071 (`commonpath` mangles URLs.)
+            reader.base_folder = storage.parent(re.split(r"[{*?[]", shared)[0])
         record_type = options.record_type(self.name(), given)
         if record_type == "ByteArray":
             return RawScan(reader, name="byteArray", with_keys=True)
@@ -118,3 +142,19 @@ class _OdpsDataSource(_BaseDataSource):
         given = {"columns": columns, **self._parsed_options}
         given.pop("records_per_task", None)
         return Scan(LoggedInReader(self.login, self._paths, **given))
+
+
+def _matches(path: str) -> list[str]:
+    """Expand `{a,b}` as Hadoop does: it is a pattern, so a choice may match nothing, or overlap.
+
+    A range such as `{00..09}`, which Hadoop lacks, is left to the reader, which wants all of it.
+    """
+    if "{" not in path or ".." in path:
+        return [path]
+    found: list[str] = []
+    for choice in expand_braces([path]):
+        with contextlib.suppress(SourceMissingError):
+            found += [choice] if parse_version(choice) else storage.expand(choice)
+    if not found:
+        raise SourceMissingError(f"{path}: nothing matches. Check the pattern.")
+    return list(dict.fromkeys(found))

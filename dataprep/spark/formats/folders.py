@@ -21,13 +21,17 @@ from dataprep.options import ConvertOptions
 from dataprep.spark.columns import column
 from readers.datasets import manifest
 from readers.errors import DataprepError
+from readers.inventory.sniffing import record_format
 from readers.io import owned, storage
 from readers.io.drafts import Draft
 from readers.tables.base import check_columns
 
 _SUCCESS = "_SUCCESS"
-# As we and spark-tfrecord name them.
-_PART_FILE = re.compile(r"([^/=]+=[^/]*/)*part-[\w.-]+\.(tfrecords?|recordio)(\.\w+)?")
+_STREAM_LOG = "_spark_metadata"
+_PART_FILE = re.compile(r"([^/=]+=[^/]*/)*part-[\w.-]+")
+_CHECKSUM_FILE = re.compile(r"([^/=]+=[^/]*/)*\.(part-[\w.-]+|_SUCCESS)\.crc")
+# As we and spark-tfrecord name them. TensorFlow's connector writes `part-r-00000`, with no suffix.
+_RECORD_SUFFIX = re.compile(r"\.(tfrecords?|recordio)(\.\w+)?$")
 # What Spark and Hive call a null in a folder's name, and the characters that they escape there.
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 _ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b"\"#%'*/:=?\\{[]^")}
@@ -65,6 +69,31 @@ class Folders:
         return self.splits.setdefault(folder, f"folder{len(self.splits)}")
 
 
+def is_taken(output: str) -> bool:
+    """Return True if `output` holds data, or is the result of a job that had no rows."""
+    return any(name == _SUCCESS or not storage.is_hidden(name) for name in storage.names_in(output))
+
+
+def has_parts(output: str) -> bool:
+    """Return True if `output` is in Spark's layout."""
+    names = (name for name in storage.names_in(output) if not name.startswith("."))
+    is_sparks = any(name == _SUCCESS or name.startswith("part-") or "=" in name for name in names)
+    return is_sparks and not manifest.has_manifest(output)
+
+
+@contextlib.contextmanager
+def as_dataset(output: str, options: ConvertOptions) -> Iterator[str]:
+    """Yield `output` to convert to, and then remove the part files that an overwrite replaces."""
+    old = []
+    if options.overwrite:
+        marks = (manifest.has_manifest, manifest.is_changing, manifest.flat_shards)
+        old = _replaced_files(output, beside_dataset=any(mark(output) for mark in marks))
+    yield output
+    old += [_SUCCESS] if old else []
+    owned.remove_files(output, old)
+    owned.remove_empty_folders(output, old)
+
+
 @contextlib.contextmanager
 def as_part_files(
     output: str, options: ConvertOptions, folders: Folders, *, is_dynamic: bool
@@ -73,19 +102,23 @@ def as_part_files(
 
     With `is_dynamic`, an overwrite replaces only the folders that get records.
     """
-    if options.is_split or options.raw_arrays or options.random_access or options.flat:
+    needs_manifest = options.is_split or options.raw_arrays or options.random_access or options.flat
+    if needs_manifest or options.on_error == "skip" or options.dedup:
         raise DataprepError(
-            "recordType and partitionBy write Spark's part files, with no manifest. Leave them "
-            "out to use split, split_by, flat, raw_arrays or random_access."
+            "split, split_by, flat, raw_arrays, random_access, on_error and dedup need a dataset. "
+            "Leave recordType and partitionBy out, and write to a folder with no part files."
         )
-    if options.on_error == "skip" or options.dedup:
-        raise DataprepError("Leave recordType and partitionBy out to use on_error or dedup.")
     if manifest.has_manifest(output):
         raise DataprepError(
             f"{output} is a dataset, and recordType and partitionBy write Spark's part files. "
             "Leave them out, or write to another folder."
         )
-    old = _part_files(output) if options.overwrite else []
+    if _STREAM_LOG in storage.names_in(output):
+        raise DataprepError(
+            f"{output} is the output of a Spark stream, whose log would hide new files from its "
+            "readers. Write to another folder."
+        )
+    old = _replaced_files(output) if options.overwrite else []
     job = uuid.uuid4().hex
     with Draft(output, "spark") as draft:
         yield (hidden := draft.new_path())
@@ -96,7 +129,8 @@ def as_part_files(
             files[name] = storage.join(hidden, shard.path)
         if is_dynamic and folders.keys:
             written = set(map(posixpath.dirname, files))
-            old = [name for name in old if posixpath.dirname(name) in written]
+            depth = len(folders.keys)
+            old = [name for name in old if "/".join(name.split("/")[:depth]) in written]
         storage.write_bytes(success := draft.new_path(), b"")
         # Spark's overwrite replaces other writers' parts too, so a record of ours would not help.
         draft.publish_folder(
@@ -110,6 +144,19 @@ def as_part_files(
             draft.remove_abandoned()
 
 
-def _part_files(output: str) -> list[str]:
-    """List the record files that an overwrite replaces, and refuse a folder with other data."""
-    return owned.check_only_ours(output, _PART_FILE.fullmatch, "writer of record files")
+def _replaced_files(output: str, *, beside_dataset: bool = False) -> list[str]:
+    """List the part files that an overwrite removes, with Hadoop's checksum files for them.
+
+    Spark would empty the folder. We remove only files of records, so a folder with other data is
+    refused: its rows would stay readable. With `beside_dataset`, only `part-*` files are data.
+    """
+
+    def is_known(name: str) -> bool:
+        if _CHECKSUM_FILE.fullmatch(name):
+            return True
+        if not _PART_FILE.fullmatch(name):
+            return beside_dataset
+        return bool(_RECORD_SUFFIX.search(name) or record_format(storage.join(output, name)))
+
+    known = owned.check_only_ours(output, is_known, "writer of record files")
+    return [name for name in known if _PART_FILE.fullmatch(name) or _CHECKSUM_FILE.fullmatch(name)]

@@ -15,6 +15,13 @@ Parsers = Mapping[str, Callable[[str, str], Any]]
 # Spark's name for each shard format. "tfrecords" is that of TensorFlow's own connector.
 SHARD_FORMATS = {name: name for name in FORMATS} | {"tfrecords": "tfrecord"}
 
+# The option in which `load` passes the session's `DefaultFileSystem` to a data source.
+FILE_SYSTEM = "dataprep.filesystem"
+
+_MODES = {
+    **{name: name for name in ("append", "overwrite", "ignore")},
+    **dict.fromkeys(("error", "errorifexists", "default"), "error"),
+}
 _HADOOP = "org.apache.hadoop.io.compress."
 _CODECS = {
     **dict.fromkeys(("gzip", f"{_HADOOP}GzipCodec"), "gzip"),
@@ -44,7 +51,7 @@ _SHARDS: Parsers = {
     ),
 }
 _READ: Parsers = {"columns": _as_given, "records_per_task": _positive}
-READ_SHARDS: Parsers = {**_READ, **_SHARDS, "sample_records": _positive}
+READ_SHARDS: Parsers = {**_READ, **_SHARDS, "sample_records": _positive, "basePath": _as_given}
 READ_ODPS: Parsers = {
     **_READ,
     **dict.fromkeys(("partition", "where", "binary_columns", "compress", "retries"), _as_given),
@@ -56,11 +63,13 @@ WRITE: Parsers = {
         ("hook_params", "split", "split_key", "split_by", "dedup", "on_error"), _as_given
     ),
     **dict.fromkeys(("records_per_file", "workers", "max_errors", "seed"), parse_count),
-    **dict.fromkeys(("batch_size", "maxRecordsPerFile"), parse_count),
+    **dict.fromkeys(("batch_size", "maxRecordsPerFile", "keep_days"), parse_count),
     **dict.fromkeys(("flat", "sync", "shuffle", "raw_arrays", "random_access"), parse_flag),
     "float32": _as_given,
     "sparse_vectors": parse_flag,
-    "partitionOverwriteMode": _as_given,
+    "partitionOverwriteMode": functools.partial(
+        _parse_choice, {name: name for name in ("static", "dynamic")}
+    ),
 }
 
 
@@ -73,12 +82,16 @@ def parse(format: str, given: Mapping[str, str], parsers: Parsers) -> dict[str, 
     for spelling, value in given.items():
         if name := names.get(spelling.lower()):
             values[name] = parsers[name](name, value)
-        elif spelling.lower() not in ("path", "paths"):
+        elif spelling.lower() not in ("path", "paths", FILE_SYSTEM):
             raise DataprepError(
                 f"The {format} format has no option {spelling!r} here. "
                 f"Its options are: {', '.join(sorted(parsers))}."
             )
     return values
+
+
+def parse_mode(mode: str) -> str:
+    return _parse_choice(_MODES, "The save mode", mode)
 
 
 def record_type(format: str, given: Mapping[str, Any]) -> str | None:

@@ -6,90 +6,34 @@ save mode, and they commit in a process that can't run tasks on the executors.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
-from pyspark.sql import DataFrame, DataFrameWriter
+from pyspark.sql import DataFrame
 from pyspark.sql.types import BinaryType
 
 from dataprep.hooks.loading import hook_source
 from dataprep.options import ConvertOptions
-from dataprep.spark import sequences
+from dataprep.spark import paths, sequences
 from dataprep.spark.columns import column, without_decimals
 from dataprep.spark.dataframe import convert_dataframe
-from dataprep.spark.formats import options
-from dataprep.spark.formats.folders import Folders, as_part_files
+from dataprep.spark.formats import folders, options
 from readers.datasets import manifest
 from readers.errors import DataprepError
 from readers.io import storage
 
 
-class FormatWriter(DataFrameWriter):
-    """A writer that saves our formats itself, and leaves all others to Spark."""
-
-    def __init__(self, frame: DataFrame) -> None:
-        super().__init__(frame)
-        self.__frame, self.__format, self.__mode = frame, "", "error"
-        self.__options: dict[str, Any] = {}
-        self.__partition_by: list[str] = []
-
-    def format(self, source: str) -> Self:
-        super().format(source)
-        self.__format = source.lower()
-        return self
-
-    def mode(self, saveMode: str | None) -> Self:
-        super().mode(saveMode)
-        self.__mode = (saveMode or self.__mode).lower()
-        return self
-
-    def option(self, key: str, value: Any) -> Self:
-        return self.options(**{key: value})
-
-    def options(self, **options: Any) -> Self:
-        super().options(**options)
-        self.__options |= {name.lower(): value for name, value in options.items()}
-        return self
-
-    def partitionBy(self, *cols: Any) -> Self:
-        super().partitionBy(*cols)
-        self.__partition_by = list(cols[0] if cols and not isinstance(cols[0], str) else cols)
-        return self
-
-    def save(
-        self,
-        path: str | None = None,
-        format: str | None = None,
-        mode: str | None = None,
-        partitionBy: Any = None,
-        **settings: Any,
-    ) -> None:
-        name = (format or self.__format).lower()
-        if name not in options.SHARD_FORMATS:
-            return super().save(path, format, mode, partitionBy, **settings)
-        self.mode(mode).options(**settings)
-        if partitionBy is not None:
-            self.partitionBy(partitionBy)
-        if not (path := path or self.__options.get("path")):
-            raise DataprepError(f"The {name} format needs a path in save().")
-        texts = {key: str(value) for key, value in self.__options.items() if value is not None}
-        given = options.parse(name, texts, options.WRITE)
-        output = storage.normalize(path)
-        return _save(self.__frame, output, name, self.__mode, self.__partition_by, given)
-
-
-def _save(
+def save(
     frame: DataFrame,
-    output: str,
+    path: str,
     format: str,
     mode: str,
     partition_by: list[str],
     given: dict[str, Any],
 ) -> None:
-    if mode not in ("append", "overwrite") and not all(
-        map(storage.is_hidden, storage.names_in(output))
-    ):
+    """Write `frame` as a dataset, or in Spark's layout if the job or the folder calls for that."""
+    output = storage.normalize(paths.resolve(frame.sparkSession, path))
+    if mode in ("error", "ignore") and folders.is_taken(output):
         if mode == "ignore":
             return
         raise DataprepError(f'{output} already exists. Set .mode("overwrite") or .mode("append").')
@@ -97,6 +41,10 @@ def _save(
     is_dynamic = given.pop("partitionOverwriteMode", default).lower() == "dynamic"
     record_type = options.record_type(format, given)
     given.pop("recordType", None)
+    # spark-tfrecord has this name too, and its recordType is optional.
+    may_be_theirs = format == "tfrecord" and not (record_type or given.get("flat"))
+    if may_be_theirs and (partition_by or folders.has_parts(output)):
+        record_type = "Example"
     hook = _hook(frame, given.pop("raw", False), record_type, partition_by, given.pop("hook", None))
     for field in frame.schema if record_type else ():  # spark-tfrecord stores decimals as floats.
         if (kind := without_decimals(field.dataType)) != field.dataType:
@@ -115,11 +63,11 @@ def _save(
         append=mode == "append",
         **given,
     )
-    folders = Folders(partition_by)
+    division = folders.Folders(partition_by)
     with (
-        as_part_files(output, checked, folders, is_dynamic=is_dynamic)
+        folders.as_part_files(output, checked, division, is_dynamic=is_dynamic)
         if record_type or partition_by
-        else contextlib.nullcontext(output)
+        else folders.as_dataset(output, checked)
     ) as target:
         convert_dataframe(
             frame,
@@ -129,7 +77,7 @@ def _save(
             opening,
             lambda _: None,
             allow_repeat=True,
-            division=folders if partition_by else None,
+            division=division if partition_by else None,
         )
 
 
