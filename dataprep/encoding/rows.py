@@ -7,6 +7,7 @@ both encoders store a value in the same way.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 _PROTO_KINDS = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int64"}
 _MAX_NESTING = 32
+_MAX_INT64 = (1 << 63) - 1
+_PLAIN_TYPES = {bytes: ("bytes", "binary"), str: ("bytes", "string"), int: ("int64", "int64")}
 
 
 class RowEncoder:
@@ -70,7 +73,14 @@ class RowEncoder:
             if value is None:
                 continue
             try:
-                if type(value) is dict:
+                of = type(value)
+                is_plain = of is bytes or of is str or (of is int and 0 <= value <= _MAX_INT64)
+                if is_plain and name not in self._exact:
+                    data = value if of is bytes else value.encode() if of is str else varint(value)
+                    start, feature = _plain_entry(name, of, len(data))
+                    buffers += start, data
+                    features.append(feature)
+                elif of is dict:
                     if prefix.count(".") > _MAX_NESTING:
                         raise DataprepError(f"{name!r} nests over {_MAX_NESTING} deep. Flatten it.")
                     self._add_values(value, f"{name}.", buffers, features)
@@ -140,6 +150,13 @@ class RowEncoder:
             raw_arrays=self._raw_arrays,
             shaped=shaped,
         )
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _plain_entry(name: str, of: type, size: int) -> tuple[bytes, Description]:
+    """Return the start of the entry of one bytes, text or integer value, and its description."""
+    kind, dtype = _PLAIN_TYPES[of]
+    return entry_start(name, kind, size, True), (name, kind, dtype, ())
 
 
 def describe_example(example: Any) -> tuple[Description, ...]:

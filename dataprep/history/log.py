@@ -63,11 +63,6 @@ class InputLog:
         self.hashes: dict[str | None, array[int]] = defaultdict(lambda: array("Q"))
         self.rejections: list[int] = []
 
-    def loaded(self, number: int, data: bytes | Mapping[str, object]) -> None:
-        self.digests[number] = (
-            xxh3_64_intdigest(data) if type(data) is bytes else content_digest(data)
-        )
-
     def wrote(self, number: int, split: str | None, record: bytes) -> None:
         self.first[split].append(number)
         if self.hashed:

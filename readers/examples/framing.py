@@ -9,13 +9,15 @@ import functools
 
 from readers.examples.record import LIST_TAGS
 
-ONE_BYTE = [bytes([number]) for number in range(0x80)]
+ONE_BYTE = [bytes([number]) for number in range(0x100)]
 
 
 def varint(number: int) -> bytes:
     """Encode a non-negative integer as a protobuf varint."""
     if number < 0x80:
         return ONE_BYTE[number]
+    if number < 0x4000:
+        return ONE_BYTE[number & 0x7F | 0x80] + ONE_BYTE[number >> 7]
     encoded = bytearray()
     while number >= 0x80:
         encoded.append(number & 0x7F | 0x80)

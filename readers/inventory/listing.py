@@ -138,10 +138,12 @@ class Listing:
         if self._removed:
             return (member.name for member in self.members())
         firsts = range(0, len(self), _NAMES_AT_ONCE)
-        return itertools.chain.from_iterable(map(self._names_from, firsts))
+        return itertools.chain.from_iterable(
+            self._names_between(first, first + _NAMES_AT_ONCE) for first in firsts
+        )
 
-    def _names_from(self, first: int) -> list[str]:
-        ends = self._name_ends[first : first + _NAMES_AT_ONCE]
+    def _names_between(self, first: int, stop: int) -> list[str]:
+        ends = self._name_ends[first:stop]
         base = self._name_ends[first - 1] if first else 0
         data, at = self._names[base : ends[-1]], 0
         if not data.isascii():
@@ -154,20 +156,23 @@ class Listing:
 
     def members(self, start: int = 0, end: int | None = None) -> Iterator[Member]:
         """Yield the members from number `start` up to `end`, not counting removed ones."""
-        end = len(self) if end is None else end
+        return itertools.chain.from_iterable(self._runs(start, len(self) if end is None else end))
+
+    def _runs(self, start: int, end: int) -> Iterator[Iterator[Member]]:
         while start < end:
             removed = bisect.bisect(self._removed, start)
             first = start + removed
             number = bisect.bisect(self._place_starts, first) - 1
             # A run of members ends at the next removed one, or where the next place starts.
             next_place = [at - removed for at in self._place_starts[number + 1 : number + 2]]
-            start = min([end, *self._removed[removed : removed + 1], *next_place])
-            path, packing, stamp = self.places[number]
-            at = self._name_ends[first - 1] if first else 0
-            names, ends, offsets, sizes = self._names, self._name_ends, self._offsets, self._sizes
-            for i in range(first, start + removed):
-                name = names[at : (at := ends[i])].decode("utf-8", "surrogateescape")
-                yield _member((name, path, offsets[i], sizes[i], packing, stamp, None, None, None))
+            start = min(
+                [end, start + _NAMES_AT_ONCE, *self._removed[removed : removed + 1], *next_place]
+            )
+            stop = start + removed
+            path, packing, stamp, nothing = map(itertools.repeat, (*self.places[number], None))
+            names = self._names_between(first, stop)
+            columns = names, path, self._offsets[first:stop], self._sizes[first:stop], packing
+            yield map(_member, zip(*columns, stamp, nothing, nothing, nothing, strict=False))
 
 
 # Tells whether a file of that name belongs in the listing. If not, it counts it there as skipped.

@@ -23,8 +23,9 @@ from readers.errors import DataprepError
 from readers.io import storage
 
 _SINGLE = (dict, bytes)  # The usual results, which need no further look.
-_NO_KEYWORDS: Mapping[str, Any] = {}
 _RECORDS_AT_ONCE = 1024
+
+Keywords = Mapping[str, Any] | None
 
 
 class Conversion:
@@ -105,23 +106,29 @@ class Conversion:
             raise crash_error(name, self._crashes[place])
         leave_breadcrumb(place, name)
 
-    def call_hook(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def call_hook(self, name: str, arguments: Sequence[Any], keywords: Keywords) -> Any:
         """Call the hook. The caller removes the breadcrumb, since a generator has yet to run."""
         self.enter_hook(name)
         if journal.current is None:
             return self._call(name, arguments, keywords)
+        return self._call_with_journal(journal.current, name, arguments, keywords)
 
+    # Apart from `call_hook`, where a closure would slow every call.
+    def _call_with_journal(
+        self, calls: journal.Journal, name: str, arguments: Sequence[Any], keywords: Keywords
+    ) -> Any:
         def whole_result() -> Any:
             result = self._call(name, arguments, keywords)
             return list(_each(result, name)) if isinstance(result, Iterator) else result
 
-        return journal.current.call(self._place, whole_result, arguments[0], usage)
+        return calls.call(self._place, whole_result, arguments[0], usage)
 
     @calls_hook
-    def _call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def _call(self, name: str, arguments: Sequence[Any], keywords: Keywords) -> Any:
         assert self.hook is not None
+        function = self.hook.function
         try:
-            return self.hook.function(*arguments, **keywords)
+            return function(*arguments, **keywords) if keywords else function(*arguments)
         except (Exception, SystemExit) as error:
             raise user_error(f"{self.hook.name} failed on {name}", error) from error
 
@@ -168,7 +175,7 @@ class Conversion:
         name: str,
         arguments: tuple[Any, ...],
         split: Any,
-        keywords: Mapping[str, Any] = _NO_KEYWORDS,
+        keywords: Keywords = None,
     ) -> None:
         """Convert one input. With no hook, its one argument is its row."""
         output, count = self.output, 0

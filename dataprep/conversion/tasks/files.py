@@ -6,18 +6,20 @@ import contextlib
 import functools
 import itertools
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from dataprep.conversion.job import TaskResult
 from dataprep.conversion.tasks.conversion import Conversion
-from dataprep.conversion.tasks.inputs import File, FileBatch
+from dataprep.conversion.tasks.inputs import File, FileBatch, hook_arguments
 from dataprep.conversion.tasks.splitting import ABSENT
 from dataprep.conversion.tasks.stream import Input, Stream, add_streams
 from dataprep.conversion.tasks.task import InputIdentities
 from dataprep.history.ledger import InputRun, Page
-from dataprep.history.log import InputLog
+from dataprep.history.log import InputLog, content_digest
 from dataprep.history.stamps import contexts_of, file_digests, stamps_of
 from readers.errors import DataprepError, UnreadableFileError
 from readers.inventory.loader import Loader
@@ -117,27 +119,32 @@ class _FileTask(NamedTuple):
             for batch in self._batches():
                 add_batch(conversion, batch)
         else:
-            for number, item in enumerate(self.items):
-                if (file := self._load(number, item)) is not None:
-                    arguments = file.arguments() if form else (self._row(file, labels),)
-                    keywords = {"annotations": item.rows} if annotated else {}
-                    conversion.add_input(number, item.name, arguments, file.split, keywords)
+            add, classes = conversion.add_input, self.feed.folder_classes
+            for number, item, data, split in self._load(range(len(self.items))):
+                arguments = (
+                    hook_arguments(item, data) if form else (file_row(item, data, labels, classes),)
+                )
+                keywords = {"annotations": item.rows} if annotated else None
+                add(number, item.name, arguments, split, keywords)
 
-    def _row(self, file: File, labels: Mapping[str, int]) -> dict[str, Any]:
-        return file_row(file.item, file.data, labels, self.feed.folder_classes)
-
-    def _load(self, number: int, item: Item) -> File | None:
-        """Load a file or sample, or reject it and return None if it can't be read."""
-        conversion, loader = self.conversion, self.loader
-        try:
-            data = loader.load_sample(item) if isinstance(item, Sample) else loader.load(item)
-        except UnreadableFileError as error:
-            conversion.reject(number, item.name, error)
-            return None
-        conversion.log.loaded(number, data)
-        if not item.name.isascii():
-            conversion.output.encoder.name_letters.update(item.name)
-        return File(number, item, data, self._split_of(item))
+    def _load(self, numbers: Iterable[int]) -> Iterator[tuple[int, Item, Any, Any]]:
+        """Yield the fields of a `File` for each of these inputs, and reject the unreadable."""
+        conversion, items, digests = self.conversion, self.items, self.conversion.log.digests
+        are_samples, is_split = isinstance(items[0], Sample), conversion.splitter is not None
+        load: Callable[[Any], Any] = self.loader.load_sample if are_samples else self.loader.load
+        digest: Callable[[Any], int] = content_digest if are_samples else xxh3_64_intdigest
+        for number in numbers:
+            item = items[number]
+            try:
+                data = load(item)
+            except UnreadableFileError as error:
+                conversion.reject(number, item.name, error)
+                continue
+            digests[number] = digest(data)
+            if not item.name.isascii():
+                conversion.output.encoder.name_letters.update(item.name)
+            split = self._split_of(item) if is_split else item.split or conversion.unsplit
+            yield number, item, data, split
 
     def _split_of(self, item: Item) -> Any:
         if (splitter := self.conversion.splitter) is None:
@@ -158,17 +165,15 @@ class _FileTask(NamedTuple):
         return {name: label for label, name in enumerate(names)}
 
     def _batches(self) -> Iterator[FileBatch]:
-        labels, ends = self._batch_labels(), set(itertools.accumulate(self.batches))
-        waiting: dict[str | None, FileBatch] = {}
-        for number, item in enumerate(self.items):
-            if (file := self._load(number, item)) is not None:
+        labels, classes = self._batch_labels(), self.feed.folder_classes
+        for start, end in itertools.pairwise(itertools.accumulate(self.batches, initial=0)):
+            by_split: dict[str | None, FileBatch] = {}
+            for file in itertools.starmap(File, self._load(range(start, end))):
                 split = None if file.split is ABSENT else file.split
-                batch = waiting.setdefault(split, FileBatch([], [], split))
+                batch = by_split.setdefault(split, FileBatch([], [], split))
                 batch.files.append(file)
-                batch.rows.append(self._row(file, labels))
-            if number + 1 in ends:
-                yield from waiting.values()
-                waiting = {}
+                batch.rows.append(file_row(file.item, file.data, labels, classes))
+            yield from by_split.values()
 
     def _streams(self, annotated: bool) -> list[Stream]:
         items = self.items
@@ -188,9 +193,7 @@ class _FileTask(NamedTuple):
 
     def _read(self, numbers: list[int], start: int, end: int) -> Iterator[Input]:
         rejected = set(self.conversion.log.rejections)
-        for number in numbers:
-            is_wanted = start <= number < end and number not in rejected
-            if is_wanted and (file := self._load(number, self.items[number])):
-                arguments = file.arguments()
-                value = arguments if len(arguments) > 1 else arguments[0]
-                yield number, file.item.name, value, file.split
+        wanted = (number for number in numbers if start <= number < end and number not in rejected)
+        for number, item, data, split in self._load(wanted):
+            arguments = hook_arguments(item, data)
+            yield number, item.name, arguments if len(arguments) > 1 else arguments[0], split

@@ -28,11 +28,10 @@ class File:
     data: bytes | dict[str, Any]
     split: str | None
 
-    def arguments(self) -> tuple[Any, ...]:
-        """Return the arguments for `prepare_data`."""
-        if isinstance(self.data, dict):
-            return (self.data,)
-        return io.BytesIO(self.data), self.item.name
+
+def hook_arguments(item: Item, data: bytes | dict[str, Any]) -> tuple[Any, ...]:
+    """Return the arguments for `prepare_data` of a loaded file or sample."""
+    return (data,) if isinstance(data, dict) else (io.BytesIO(data), item.name)
 
 
 @dataclass(frozen=True)

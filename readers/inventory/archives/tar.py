@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import BinaryIO
@@ -21,9 +22,7 @@ def list_tar(
     """Fill an empty listing from an open tar. Inflate a compressed one to the path `spool()`."""
     head = file.read(512)
     if tar_headers.is_header(head) or not compression_of(head):
-        _list_entries(
-            lambda offset, size: storage.read_at(file, offset, size), source, listing, admit
-        )
+        _list_entries(functools.partial(storage.read_at, file), source, listing, admit)
         return
     listing.enter(Place(path := spool()))
     with inflate(file, source) as inflated, storage.open_write(path) as copy:

@@ -6,8 +6,10 @@ two joined archives. This parser goes on to the last byte and accounts for every
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
-from zlib import adler32
+
+from zlib_ng.zlib_ng import adler32
 
 from readers.errors import DataprepError, corrupt
 from readers.io.limits import MAX_TAR_HEADER_BYTES
@@ -24,15 +26,13 @@ _KINDS |= {ord("1"): HARD_LINK, ord("2"): SYMLINK}
 _LONG_NAME, _LONG_LINK, _SPARSE, _CONTINUED = b"LKSM"
 _EXTENSIONS = frozenset(b"xXgLK")
 _WITHOUT_DATA = frozenset(b"123456")
+_REGULAR = ord("0")
+_MAX_SIZE = (1 << 42) - 1
 
 
 def is_header(block: bytes) -> bool:
     """Return True if `block` is 512 bytes with a valid tar header checksum."""
-    try:
-        expected = _parse_number(block[148:156]) + sum(block[148:156]) - 8 * ord(" ")
-    except ValueError:
-        return False
-    if len(block) != _BLOCK or block == _ZEROS:
+    if len(block) != _BLOCK or block == _ZEROS or (expected := _sum_of(block[148:156])) is None:
         return False
     # Adler-32's low half is one plus the sum of the bytes, and far quicker than sum().
     if (adler32(block) & 0xFFFF) == (expected + 1) % 65521:
@@ -40,11 +40,22 @@ def is_header(block: bytes) -> bool:
     return sum(memoryview(block).cast("b")) == expected  # Old tars summed signed bytes.
 
 
-def _parse_number(field: bytes) -> int:
-    """Parse a numeric field of a header, in octal or in GNU's base 256."""
+@functools.lru_cache(maxsize=1 << 12)
+def _sum_of(checksum: bytes) -> int | None:
+    """Return the sum of the bytes of a header with this checksum field, if it holds a number."""
+    stated = _parse_number(checksum)
+    return None if stated is None else stated + sum(checksum) - 8 * ord(" ")
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _parse_number(field: bytes) -> int | None:
+    """Parse a numeric field of a header, in octal or in GNU's base 256. None if it is neither."""
     if field[:1] == b"\x80":
         return int.from_bytes(field[1:])
-    return int(field.partition(b"\0")[0].strip() or b"0", 8)
+    try:
+        return int(field.partition(b"\0")[0].strip() or b"0", 8)
+    except ValueError:
+        return None
 
 
 def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
@@ -66,8 +77,14 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
                 return
             continue
         flag, start = header[156], at + _BLOCK
-        size = _data_size(header, extended, path, at)
-        if flag in _EXTENSIONS:
+        size = _parse_number(header[124:136])
+        name = header[:100].partition(b"\0")[0]
+        is_plain = flag == _REGULAR and not (extended or header[345]) and name[-1:] != b"/"
+        entry: Entry | None
+        if is_plain and size is not None and 0 <= size <= _MAX_SIZE:
+            entry = FILE, name, b"", start, size  # Millions of files may come this way.
+        elif flag in _EXTENSIONS:
+            size = _data_size(header, extended, path, at)
             if size > MAX_TAR_HEADER_BYTES:
                 raise corrupt(path, at, f"a header claims {size:,} bytes, over the limit")
             if len(data := read_at(start, size)) < size:
@@ -75,13 +92,14 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
             extended |= _parse_extension(flag, data, path, at)
             entry = None
         else:
+            size = _data_size(header, extended, path, at)
             entry = _parse_entry(header, extended, start, size, path)
             extended = {}
         following = start + -(-size // _BLOCK) * _BLOCK
         header = read_at(following, _BLOCK)
         if len(header) < _BLOCK:
-            name = f" {entry[1].decode(errors='replace')!r}" if entry else ""
-            problem = f"the archive is cut in or just after this entry{name}"
+            named = f" {entry[1].decode(errors='replace')!r}" if entry else ""
+            problem = f"the archive is cut in or just after this entry{named}"
             raise corrupt(path, at, problem, is_cut=True)
         at = following
         if entry:
@@ -115,8 +133,8 @@ def _data_size(header: bytes, extended: dict[bytes, bytes], path: str, at: int) 
         extends = b"size" in extended and flag not in _EXTENSIONS
         size = int(extended[b"size"]) if extends else _parse_number(header[124:136])
     except ValueError:
-        size = -1
-    if not 0 <= size < 1 << 42:
+        size = None
+    if size is None or not 0 <= size <= _MAX_SIZE:
         raise corrupt(path, at, "the entry's size is not a possible one")
     return size
 
