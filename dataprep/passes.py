@@ -92,18 +92,26 @@ class Runner(contextlib.ExitStack):
         self._name, self._workers, self._master = engine, workers, master
         self._engine: Engine | None = None
 
+    def check_paths(self, reader: Reader) -> None:
+        """Raise if the workers couldn't read the files of `reader`."""
+        if ENGINES[self._name].is_remote:
+            self._started().check_paths(reader.create_shards())
+
+    def _started(self) -> Engine:
+        if self._engine is None:
+            self._engine = self.enter_context(start_engine(self._name, self._workers, self._master))
+        return self._engine
+
     def in_order(self, function: Callable[[S, T], R], shared: S, items: Sequence[T]) -> Iterator[R]:
         """Yield `function(shared, item)` for each item, in order, while workers compute them."""
         if self._name == "local" and (len(items) <= 1 or self._workers == 1):
             yield from (function(shared, item) for item in items)
             return
-        if self._engine is None:
-            self._engine = self.enter_context(start_engine(self._name, self._workers, self._master))
         step = max(_FEWEST_GROUPS_AT_A_TIME, _GROUPS_PER_WORKER * (self._workers or 0))
         for first in range(0, len(items), step):
             early: dict[int, R] = {}
             turn = 0
-            results: Any = self._engine.run(function, shared, items[first : first + step])
+            results: Any = self._started().run(function, shared, items[first : first + step])
             self.callback(results.close)  # If the caller fails, the workers stop before the engine.
             for index, result in results:
                 early[index] = result

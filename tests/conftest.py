@@ -46,10 +46,18 @@ def shared_data():
 
 @pytest.fixture(scope="module")
 def spark():
+    """Yield a local session or, as test_connect.py arranges, one on the server at SPARK_REMOTE."""
+    import psutil
     from pyspark.sql import SparkSession
 
-    with SparkSession.builder.master("local[2]").getOrCreate() as session:
+    if "SPARK_REMOTE" not in os.environ:
+        with SparkSession.builder.master("local[2]").getOrCreate() as session:
+            yield session
+        return
+    with SparkSession.builder.getOrCreate() as session:
         yield session
+        assert not hasattr(session, "sparkContext")
+        assert "java" not in [child.name() for child in psutil.Process().children(recursive=True)]
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,9 @@ class InlineEngine:
         for number, item in reversed(list(enumerate(items))):
             yield number, function(self._arrived(shared), item)
 
+    def check_paths(self, sources, folder=None):
+        pass
+
     def _arrived(self, shared):
         """Record a job from its unpickling on. Its hook stays the caller's own object."""
         if isinstance(shared, task.TaskSetup) and shared.job.folder not in task._recorders:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,6 +52,7 @@ def run_conversion(
         staged(request, source.units, can_resume=source.is_repeatable) as staging,
         contextlib.ExitStack() as running,
     ):
+        engine.check_paths(itertools.chain(request.source_names, source.units), staging.folder)
         with reading(), contextlib.ExitStack() as listing:
             # 2. Decide which inputs to convert, and which records to keep.
             workspace = Workspace(staging.folder, engine, listing)

@@ -130,6 +130,7 @@ def export(
         reader = with_folder_keys(open_reader(data, **(reader_options or {})), required=True)
         _check_apart(output.path, _places_of(data, reader))
         groups = group_tasks(reader, _splits_of_files(reader)) or [TaskGroup(None, [])]
+        runner.check_paths(reader)
         rows = ArrowRows(reader, _find_layout(reader, groups, runner, table_format))
         schema = _with_class_names(rows.schema, reader.metadata)
         if is_file and len({group.split for group in groups}) > 1:

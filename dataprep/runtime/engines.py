@@ -65,6 +65,12 @@ class Engine(Protocol):
         `after_crash` is the restart policy: see `supervisor.AfterCrash`.
         """
 
+    def check_paths(self, sources: Iterable[str], folder: str | None = None) -> None:
+        """Raise if workers couldn't read the local files among `sources`, or write to `folder`.
+
+        A source may be a file, a folder, or a name that is no path. `folder` may be created.
+        """
+
     def default_ranks(self) -> int:
         """Return the number of ranks to use when the user gives none."""
 

@@ -87,6 +87,9 @@ class Pool:
                     for worker in self._all:
                         worker.kill()
 
+    def check_paths(self, sources: Iterable[str], folder: str | None = None) -> None:
+        """Check nothing, since the workers are on this machine."""
+
     def default_ranks(self) -> int:
         return 1
 

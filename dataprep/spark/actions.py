@@ -1,38 +1,29 @@
-"""Runs a Spark action: results come as partitions finish, and errors as the errors they were."""
+"""Carries results and errors out of Spark's tasks, with each error as the error it was."""
 
 from __future__ import annotations
 
 import pickle
 import re
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pyspark import RDD, AccumulatorParam, InheritableThread, RDDBarrier, SparkContext, TaskContext
-from pyspark.sql import DataFrame
+from pyspark import TaskContext
 
 from dataprep.runtime.supervisor import WorkerLostError
 from dataprep.runtime.worker import Failure, dumps
 from dataprep.spark import private
 from readers.errors import DataprepError, UnexpectedError
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+Function = Callable[[Iterable[Any]], Any]  # Takes a partition's elements.
+Results = Iterator[tuple[int, Any]]  # Each partition's number and result.
 Outcome = tuple[int, bytes]  # A partition's number, and its pickled result or `Failure`.
 Task = Callable[[Iterable[Any]], Iterator[Outcome]]
 
-# A larger result isn't worth sending twice to have it early.
-_MOST_EARLY_BYTES = 1 << 20
 _OUR_ERROR = re.compile(r"\b(?:readers|dataprep)\.[\w.]+Error: (.+?)(?:\n\n|\n\tat |\Z)", re.DOTALL)
 _LOST_TASK = re.compile("ExecutorLostFailure|exited unexpectedly|TaskKilled|Py4JNetworkError")
-
-
-class _Appending(AccumulatorParam[list[Any]]):
-    def zero(self, value: list[Any]) -> list[Any]:
-        return []
-
-    def addInPlace(self, value1: list[Any], value2: list[Any]) -> list[Any]:
-        value1 += value2
-        return value1
 
 
 def partition_number() -> int:
@@ -42,88 +33,40 @@ def partition_number() -> int:
     return context.partitionId()
 
 
-def map_rdd(
-    rdd: RDD[Any] | RDDBarrier[Any], function: Callable[[Iterable[Any]], Any]
-) -> Iterator[tuple[int, Any]]:
-    """Yield each partition's number and `function(its elements)`, once, as they finish.
+def attempt(function: Function, elements: Iterable[Any]) -> Any:
+    """Return `function(elements)`, or the `Failure` of a `DataprepError` that it raises.
 
-    `rdd` may be a barrier stage. A `DataprepError` ends the job at once; Spark retries the rest.
+    Such an error would reach the driver as text, after retries that can't help.
     """
-    context = (rdd.rdd if isinstance(rdd, RDDBarrier) else rdd).context
-    return _run(context, function, lambda task: rdd.mapPartitions(task).collect)
+    try:
+        return function(elements)
+    except UnexpectedError:
+        raise
+    except DataprepError as error:
+        return Failure.of(error)
 
 
-def map_frame(
-    frame: DataFrame, function: Callable[[Iterable[Any]], Any]
-) -> Iterator[tuple[int, Any]]:
-    """Run `function` as `map_rdd` does, on a DataFrame whose partitions come as Arrow batches."""
+def outcome_of(result: object) -> Outcome:
+    return partition_number(), dumps(result)
+
+
+def outcomes_frame(frame: DataFrame, task: Task, *, together: bool = False) -> DataFrame:
+    """Return a DataFrame of the outcomes that `task` yields for each partition's Arrow batches."""
     names = frame.columns
 
-    def action(task: Task) -> Callable[[], list[Any]]:
-        def on_batches(batches: Iterable[Any]) -> Iterator[Any]:
-            import pyarrow as pa
+    def on_batches(batches: Iterable[Any]) -> Iterator[Any]:
+        import pyarrow as pa
 
-            for number, outcome in task(batch.rename_columns(names) for batch in batches):
-                yield pa.record_batch([[number], [outcome]], ["number", "outcome"])
+        for number, outcome in task(batch.rename_columns(names) for batch in batches):
+            yield pa.record_batch([[number], [outcome]], ["number", "outcome"])
 
-        # mapInArrow looks each column up by its name, which fails for a name with a dot in it.
-        numbered = frame.toDF(*(f"c{place}" for place in range(len(names))))
-        with private.without_pandas_warning():
-            return numbered.mapInArrow(on_batches, "number long, outcome binary").collect
-
-    return _run(frame.sparkSession.sparkContext, function, action)
+    # mapInArrow looks each column up by its name, which fails for a name with a dot in it.
+    numbered = frame.toDF(*(f"c{place}" for place in range(len(names))))
+    with private.without_pandas_warning():
+        return numbered.mapInArrow(on_batches, "number long, outcome binary", together)
 
 
-def _run(
-    context: SparkContext,
-    function: Callable[[Iterable[Any]], Any],
-    action: Callable[[Task], Callable[[], list[Outcome]]],
-) -> Iterator[tuple[int, Any]]:
-    # An exception would reach us as text, after retries that can't help. So it travels as a
-    # result, and an accumulator brings it before the other partitions have finished.
-    early = context.accumulator(list[Outcome](), _Appending())
-
-    def task(elements: Iterable[Any]) -> Iterator[Outcome]:
-        try:
-            result = function(elements)
-        except UnexpectedError:
-            raise
-        except DataprepError as error:
-            result = Failure.of(error)
-        outcome = (partition_number(), dumps(result))
-        if len(outcome[1]) < _MOST_EARLY_BYTES or isinstance(result, Failure):
-            early.add([outcome])
-        yield outcome
-
-    collect, tag = action(task), f"dataprep-{uuid.uuid4().hex}"
-    job: Future[list[Outcome]] = Future()
-
-    def submit() -> None:
-        try:
-            context.addJobTag(tag)
-            job.set_result(collect())
-        except BaseException as error:
-            job.set_exception(error)
-
-    given: set[int] = set()
-    InheritableThread(submit).start()
-    try:
-        done = False
-        while not done:
-            done = bool(wait([job], 0.2).done)
-            fresh = early.value[:]
-            del early.value[: len(fresh)]
-            yield from _first_of_each(fresh, given)
-        if (failure := job.exception()) is not None:
-            raise _cause(str(failure)) from failure
-        yield from _first_of_each(job.result(), given)
-    finally:
-        while not job.done():
-            context.cancelJobsWithTag(tag)
-            wait([job], 1)
-
-
-def _first_of_each(outcomes: list[Outcome], given: set[int]) -> Iterator[tuple[int, Any]]:
+def first_of_each(outcomes: Iterable[Outcome], given: set[int]) -> Results:
     """Yield the first outcome of each partition that is not in `given`, and add it there."""
     for number, pickled in outcomes:
         if number not in given:
@@ -133,10 +76,11 @@ def _first_of_each(outcomes: list[Outcome], given: set[int]) -> Iterator[tuple[i
             yield number, result
 
 
-def _cause(trace: str) -> DataprepError:
+def explain(trace: str) -> DataprepError:
     """Build an error from Spark's own failure, without the Java and Python frames around it."""
     if ours := _OUR_ERROR.search(trace):  # Raised in an earlier stage, such as a data source.
         return DataprepError(ours[1].strip())
+    trace = trace.partition("\nJVM stacktrace:")[0]
     lines = [line for line in trace.splitlines() if line and not line[0].isspace()]
     cause = "\n".join(line for line in lines[:8] if not line.startswith(("Traceback", "Driver")))
     if "No module named" in trace:

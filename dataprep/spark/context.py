@@ -1,4 +1,4 @@
-"""Gets a Spark context (the caller's, spark-submit's or our own), and waits for its executors."""
+"""Starts a classic Spark context, spark-submit's or our own, and waits for its executors."""
 
 from __future__ import annotations
 
@@ -20,21 +20,12 @@ _SECONDS_FOR_ONE_MORE = 5
 
 
 @contextlib.contextmanager
-def spark_context(master: str | None = None, workers: int | None = None) -> Iterator[SparkContext]:
-    """Use the running context, or start one, without Spark SQL's seconds of start-up, and stop it.
+def new_context(master: str | None, workers: int | None) -> Iterator[SparkContext]:
+    """Start a context, without Spark SQL's seconds of start-up, and stop it after the block.
 
     With no `master`, and none from spark-submit or Spark's configuration, it is `local[workers]`.
     """
-    if (running := private.active_context()) is not None:
-        if master and master != running.master:
-            raise DataprepError(
-                f"A Spark session on {running.master} is running, so {master} "
-                "can't be used. Leave the master out, or stop that session."
-            )
-        yield running
-        return
     _check_java()
-
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     private.start_jvm()
     conf = SparkConf()

@@ -28,7 +28,8 @@ from dataprep.history.recipe import Recipe
 from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress, Progress
-from dataprep.spark.actions import map_frame, partition_number
+from dataprep.spark.actions import partition_number
+from dataprep.spark.backend import Backend, backend_of, check_master, is_connect
 from dataprep.spark.columns import arrow_schema, is_vector, plain_column
 from dataprep.spark.engine import SparkEngine, borrowed_worker, scratch_folder
 from dataprep.summary import ConvertResult
@@ -65,18 +66,22 @@ def convert_dataframe(
     division: Division | None = None,
 ) -> ConvertResult:
     """Run the pipeline on a DataFrame, with its own session as the engine."""
+    backend = _backend_for(frame, options)
     frame = _chosen(frame, options, opening)
     recipe = Recipe(options, hook, {}, output)
     request = Request([_NAME], output, options, hook, recipe, progress, allow_repeat)
-    engine = SparkEngine(frame.sparkSession.sparkContext, options.workers)
-    return run_conversion(request, lambda: FrameSource(frame, request, division), engine)
+    engine = SparkEngine(backend, options.workers)
+    return run_conversion(request, lambda: FrameSource(frame, backend, request, division), engine)
 
 
 class FrameSource(UnrepeatableSource, ListedSource):
     """A DataFrame as a `Source`. It is its own listing, since Spark finds the partitions."""
 
-    def __init__(self, frame: DataFrame, request: Request, division: Division | None) -> None:
+    def __init__(
+        self, frame: DataFrame, backend: Backend, request: Request, division: Division | None
+    ) -> None:
         super().__init__(_NAME, request.scope)
+        self._backend = backend
         self._frame, self._division = division.arrange(frame) if division else frame, division
         self._schema = None
         if request.hook is None:  # This refuses a type that can't be stored before any task runs.
@@ -97,7 +102,7 @@ class FrameSource(UnrepeatableSource, ListedSource):
         done, partitions, division = 0, {}, self._division
         runner.progress(Progress("Converting", done, None, "inputs"))
         convert = partial(_convert_partition, runner.job, division)
-        for number, results in map_frame(self._frame, convert):
+        for number, results in self._backend.map_frame(self._frame, convert):
             partitions[number] = results
             done += sum(result.inputs for _, result in results)
             runner.progress(Progress("Converting", done, None, "inputs"))
@@ -135,21 +140,26 @@ def _convert(job: Job, place: int, batches: Iterable[pa.RecordBatch]) -> TaskRes
         return spool.convert_in_worker(job, task, batches, worker, file)
 
 
-def _chosen(frame: object, options: ConvertOptions, opening: dict[str, Any]) -> DataFrame:
-    """Select the columns and rows to convert, with ML vectors in plain types."""
-    if not isinstance(frame, DataFrame) or ".connect." in type(frame).__module__:
+def _backend_for(frame: object, options: ConvertOptions) -> Backend:
+    if not isinstance(frame, DataFrame):
+        if is_connect(frame) and hasattr(frame, "sparkSession"):
+            backend_of(frame.sparkSession)  # This refuses Spark 3, where it is another class.
         raise DataprepError(
-            f"A Spark source must be a DataFrame of a classic session, not {type(frame)}. "
-            "Make one with spark.createDataFrame, without Spark Connect."
+            f"A Spark source must be a DataFrame, not {type(frame)}. Make one with "
+            "spark.createDataFrame."
         )
+    check_master(options.master, backend := backend_of(frame.sparkSession))
+    return backend
+
+
+def _chosen(frame: DataFrame, options: ConvertOptions, opening: dict[str, Any]) -> DataFrame:
+    """Select the columns and rows to convert, with ML vectors in plain types."""
     if frame.isStreaming:
         raise DataprepError("A streaming DataFrame has no end. Append its batches in foreachBatch.")
     for name in opening.keys() - _OPTIONS:
         raise DataprepError(
             f"The option {name!r} is for readers. A DataFrame has: {', '.join(_OPTIONS)}."
         )
-    if options.master not in (None, master := frame.sparkSession.sparkContext.master):
-        raise DataprepError(f"The DataFrame lives on {master}. Leave `master` out.")
     names = parse_list(opening.get("columns", frame.columns))
     check_columns(names, frame.columns)
     for name in repeated(name for name in frame.columns if name in names):

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from pyspark import RDD, BarrierTaskContext, Broadcast, SparkContext
+from pyspark import BarrierTaskContext
 
 from dataprep.progress import OnProgress
 from dataprep.runtime.engines import Host
 from dataprep.runtime.processes import Call, Worker
 from dataprep.runtime.supervisor import AfterCrash, retry_twice, run_task
 from dataprep.runtime.worker import dumps
-from dataprep.spark.actions import map_rdd
-from dataprep.spark.context import spark_context, wait_for_executors, wait_for_slots
+from dataprep.spark.actions import Results
+from dataprep.spark.backend import Backend, Shared, open_backend
 
 _PARTITIONS_PER_CORE = 4
 _MOST_ITEMS_PER_PARTITION = 8
@@ -32,13 +32,13 @@ _SECONDS_IDLE = 10
 
 @contextlib.contextmanager
 def start(workers: int | None, master: str | None, preload: str | None) -> Iterator[SparkEngine]:
-    with spark_context(master, workers) as context:
-        yield SparkEngine(context, workers)
+    with open_backend(master, workers) as backend:
+        yield SparkEngine(backend, workers)
 
 
 class SparkEngine:
-    def __init__(self, context: SparkContext, workers: int | None) -> None:
-        self._context, self._workers = context, workers
+    def __init__(self, backend: Backend, workers: int | None) -> None:
+        self._backend, self._workers = backend, workers
         self._id = uuid.uuid4().hex
 
     def run(
@@ -48,7 +48,7 @@ class SparkEngine:
         items: Iterable[Any],
         after_crash: AfterCrash = retry_twice,
     ) -> Iterator[tuple[int, Any]]:
-        broadcast = self._context.broadcast(dumps(shared))
+        broadcast = self._backend.share(dumps(shared))
         wave: list[tuple[int, bytes]] = []
         size = 0
         for number, item in enumerate(items):
@@ -61,41 +61,47 @@ class SparkEngine:
             yield from self._run_wave(broadcast, wave)
         broadcast.destroy()
 
-    def _run_wave(
-        self, shared: Broadcast[bytes], wave: list[tuple[int, bytes]]
-    ) -> Iterator[tuple[int, Any]]:
-        cores = max(self._workers or 0, self._context.defaultParallelism)
+    def _run_wave(self, shared: Shared, wave: list[tuple[int, bytes]]) -> Results:
+        cores = max(self._workers or 0, self._backend.count_cores())
         count = max(
             min(len(wave), _PARTITIONS_PER_CORE * cores), len(wave) // _MOST_ITEMS_PER_PARTITION
         )
         # Neighbouring items are alike in size, so dealing them out evens the partitions.
-        rdd = self._context.parallelize([wave[start::count] for start in range(count)], count)
-        for _, results in map_rdd(rdd, partial(_run_items, self._id, shared)):
+        hands = [pickle.dumps(wave[start::count]) for start in range(count)]
+        for _, results in self._backend.map_values(hands, partial(_run_items, self._id, shared)):
             yield from results
+
+    def check_paths(self, sources: Iterable[str], folder: str | None = None) -> None:
+        self._backend.check_paths(sources, folder)
 
     def default_ranks(self) -> int:
         """Count the tasks that Spark can run at once."""
-        wait_for_executors(self._context)
-        return wait_for_slots(self._context, 1)
+        return self._backend.count_slots()
 
     def run_together(
         self, function: Callable[[Host], Any], ranks: int, progress: OnProgress | None = None
     ) -> list[Any]:
         logging.getLogger("dataprep").info(
-            "Starting workers on %s. They log to their executors' stderr.", self._context.master
+            "Starting workers on %s. They log to their executors' stderr.", self._backend.name
         )
-        rdd = self._context.parallelize(range(ranks), ranks)
-        return run_barrier(rdd, lambda host, _: function(host))
+        stage = partial(self._backend.map_values, [b""] * ranks)
+        return run_barrier(self._backend, ranks, stage, lambda host, _: function(host))
 
 
-def run_barrier(rdd: RDD[Any], function: Callable[[Host, Iterable[Any]], Any]) -> list[Any]:
-    """Run `function(host, elements)` on all partitions at once, each as a host with one rank.
+def run_barrier(
+    backend: Backend,
+    ranks: int,
+    stage: Callable[..., Results],
+    function: Callable[[Host, Any], Any],
+) -> list[Any]:
+    """Run `function(host, content)` on all partitions at once, each as a host with one rank.
 
-    Spark never retries such a stage: a lost task is a `WorkerLostError`.
+    `stage` is a `map` method of `backend`, already given data in `ranks` partitions. Spark never
+    retries such a stage: a lost task is a `WorkerLostError`.
     """
-    wait_for_slots(rdd.context, rdd.getNumPartitions())
-    results = dict(map_rdd(rdd.barrier(), lambda elements: function(_this_host(), elements)))
-    return [results[rank] for rank in sorted(results)]
+    backend.require_slots(ranks)
+    results = dict(stage(lambda content: function(_this_host(), content), together=True))
+    return [results[rank] for rank in range(ranks)]
 
 
 def _this_host() -> Host:
@@ -117,12 +123,10 @@ def scratch_folder() -> str | None:
     return os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
 
 
-def _run_items(
-    job: str, shared: Broadcast[bytes], lists: Iterable[list[tuple[int, bytes]]]
-) -> list[Any]:
+def _run_items(job: str, shared: Shared, items: bytes) -> list[Any]:
     results = []
     with borrowed_worker(job) as worker:
-        for number, pickled in (item for items in lists for item in items):
+        for number, pickled in pickle.loads(items):
             function, item, after_crash = pickle.loads(pickled)
             call = Call(function, shared.value, item)
             results.append((number, run_task(worker, call, after_crash)))

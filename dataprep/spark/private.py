@@ -9,12 +9,12 @@ import contextlib
 import functools
 import inspect
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyspark
-from py4j.protocol import Py4JError
 
 from dataprep.runtime.output import is_debug
 from readers.errors import DataprepError
@@ -31,8 +31,10 @@ PANDAS_WARNING = "PySpark does not yet fully support pandas"
 def _needing(name: str) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, ImportError, Py4JError) as error:
-        if isinstance(error, Py4JError) and "does not exist" not in str(error):
+    except Exception as error:
+        # A client of Spark Connect may have no py4j to import.
+        is_java = type(error).__name__ == "Py4JError" and "does not exist" in str(error)
+        if not (is_java or isinstance(error, AttributeError | ImportError)):
             raise
         raise DataprepError(
             f"pyspark {pyspark.__version__} lacks {name}, which dataprep needs. "
@@ -40,10 +42,29 @@ def _needing(name: str) -> Iterator[None]:
         ) from error
 
 
+def has_classic() -> bool:
+    """Return False for the package `pyspark-client`, which has only Spark Connect."""
+    return hasattr(pyspark, "SparkContext")
+
+
+def active_connect_session() -> SparkSession | None:
+    """Return this thread's or else this process's session of Spark Connect, or None."""
+    if module := sys.modules.get("pyspark.sql.connect.session"):  # Importing it needs gRPC.
+        with contextlib.suppress(pyspark.errors.PySparkException):
+            return module.SparkSession.active()
+    return None
+
+
+def server_of(session: SparkSession) -> str:
+    """Return the host and the port of a session of Spark Connect."""
+    with _needing("SparkConnectClient._builder"):
+        return session.client._builder.endpoint
+
+
 def active_context() -> pyspark.SparkContext | None:
     """Return the running SparkContext, or None. The public `getOrCreate` would start one."""
     with _needing("SparkContext._active_spark_context"):
-        return pyspark.SparkContext._active_spark_context
+        return pyspark.SparkContext._active_spark_context if has_classic() else None
 
 
 def start_jvm() -> None:

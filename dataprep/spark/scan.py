@@ -17,6 +17,7 @@ from pyspark.sql.types import StructType
 
 from dataprep.encoding.columns import schema_of
 from dataprep.spark import private, sequences
+from dataprep.spark.backend import backend_of
 from dataprep.spark.columns import arrow_schema, fit_batch, spark_schema
 from dataprep.spark.paths import DefaultFileSystem
 from readers.base import Reader, Task
@@ -102,7 +103,9 @@ def read_dataframe(
         schema = spark.createDataFrame([], schema).schema
     schema = schema or scan.schema()
     tasks = list(reader.tasks(records_per_task))
-    sent = spark.sparkContext.broadcast((scan, arrow_schema(schema), tasks))
+    backend = backend_of(spark)
+    backend.check_paths(task.shard_name for task in tasks)
+    sent = backend.share((scan, arrow_schema(schema), tasks))
 
     def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         scan, wanted, tasks = sent.value

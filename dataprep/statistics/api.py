@@ -97,6 +97,7 @@ def scan(
         own = samples[bisect.bisect_left(samples, start) : bisect.bisect_left(samples, end)]
         items.append((group, [number - start for number in own]))
     totals = Totals()
+    runner.check_paths(plan.reader)
     for part in runner.in_order(scan_group, plan, items):
         while on_keys and part.keys:
             on_keys(part.keys.pop())

@@ -136,9 +136,12 @@ def _join_timestamps(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch
 
 
 def spark_is_running() -> bool:
-    """Return True if this process has an active Spark context.
+    """Return True if this process has an active Spark context, or a session of Spark Connect.
 
     pyspark has no public way to ask, and `dataprep.spark` lies above this package.
     """
-    pyspark = sys.modules.get("pyspark")
-    return pyspark is not None and pyspark.SparkContext._active_spark_context is not None
+    connect = sys.modules.get("pyspark.sql.connect.session")
+    if connect is not None and connect.SparkSession._default_session is not None:
+        return True
+    context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+    return context is not None and context._active_spark_context is not None

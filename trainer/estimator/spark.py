@@ -122,7 +122,7 @@ def _predict_frame(call: Broadcast[bytes], columns: ColumnChoice, frame: DataFra
     from pyspark.sql import types
 
     from dataprep.spark import private
-    from dataprep.spark.actions import map_frame
+    from dataprep.spark.backend import backend_of
 
     def outputs(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         predictor = None
@@ -136,7 +136,7 @@ def _predict_frame(call: Broadcast[bytes], columns: ColumnChoice, frame: DataFra
     _refuse_second_prediction(frame.columns)
     features = as_struct(frame, columns)
     # Spark wants a column's type before its values, and only running the model tells.
-    probed = map_frame(frame.select(features).limit(1), output_types)
+    probed = backend_of(frame.sparkSession).map_frame(frame.select(features).limit(1), output_types)
     found = [kind for _, kinds in probed for kind in kinds]
     kind: types.DataType = types.ArrayType(types.FloatType())
     if found:

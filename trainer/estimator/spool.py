@@ -12,6 +12,7 @@ import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -52,6 +53,7 @@ def deal(
     sources: Mapping[Mode, DataFrame | XShards], columns: ColumnChoice, workers: int
 ) -> Callable[[Callable[[Host], Value]], list[Value]]:
     """Return a function that runs `function(host)` on Spark, in a task that holds each spool."""
+    from dataprep.spark.classic import ClassicBackend
     from dataprep.spark.engine import run_barrier, scratch_folder
 
     first, *others = (_pieces(one, columns, str(mode), workers) for mode, one in sources.items())
@@ -66,7 +68,8 @@ def deal(
                 environment = {**host.environment, _FOLDER_VARIABLE: folder}
                 return function(host._replace(environment=environment))
 
-        return run_barrier(shares, task)
+        backend = ClassicBackend(shares.context)
+        return run_barrier(backend, workers, partial(backend.map_rdd, shares), task)
 
     return run_together
 

@@ -97,7 +97,7 @@ def test_rows_keep_their_order_across_partitions_and_shards(spark, tmp_path):
     assert [shard.records for shard in open_reader(out).shards] == [300, 300, 150]
     assert dataprep.verify(out).records == 750
     back = dataprep.read_dataframe(spark, out, records_per_task=200)
-    assert back.rdd.getNumPartitions() == 5
+    assert back.selectExpr("spark_partition_id()").collect()[-1][0] == 4
     assert [row.id for row in back.collect()] == ids_of(out)
 
 
@@ -205,14 +205,15 @@ def test_writes_append_or_overwrite_and_a_failed_one_changes_nothing(spark, tmp_
         write(spark.range(1), "append", record_per_file=3)
 
 
+@pytest.mark.classic
 def test_only_the_accepted_attempt_is_committed(spark, tmp_path, monkeypatch):
-    from dataprep.spark import dataframe
+    from dataprep.spark import classic, dataframe
 
-    def twice(frame, convert):
+    def twice(backend, frame, convert):
         accepted, _speculative = (convert([pa.record_batch({"id": x})]) for x in ([3, 4], [5, 6]))
         yield 0, accepted
 
-    monkeypatch.setattr(dataframe, "map_frame", twice)
+    monkeypatch.setattr(classic.ClassicBackend, "map_frame", twice)
     monkeypatch.setattr(dataframe, "partition_number", lambda: 0)
     dataprep.convert(spark.range(1), tmp_path)
     assert ids_of(tmp_path) == [3, 4]
@@ -350,7 +351,7 @@ def test_types_that_spark_lacks_keep_their_values_or_are_refused():
 
 
 @needs_spark_4
-def test_the_odps_format_takes_the_drivers_credentials_to_the_executors(spark, server):
+def test_the_odps_format_takes_the_drivers_credentials_to_the_executors(spark, server, capsys):
     parts = {f"p={p}": pa.table({"id": range(p * 900, p * 900 + 900)}) for p in range(3)}
     url = server.create({"id": "bigint"}, parts, keys={"p": "string"})
     dataprep.register_spark_formats(spark)
@@ -359,8 +360,9 @@ def test_the_odps_format_takes_the_drivers_credentials_to_the_executors(spark, s
     assert [tuple(row) for row in frame.collect()] == [(i, str(i // 900)) for i in range(900, 2700)]
     assert frame.count() == 1800
     assert server.counts["session"] == 2
-    settings = spark.sparkContext.getConf().toDebugString()
-    assert SECRET not in settings + frame._jdf.queryExecution().toString()
+    settings = spark.sql("set").collect()
+    frame.explain(extended=True)
+    assert SECRET not in str(settings) + capsys.readouterr().out
 
 
 def test_credentials_can_be_kept_off_spark(spark, server, monkeypatch):
@@ -462,6 +464,7 @@ def test_training_from_odps_and_predicting_to_it(spark, server, tmp_path):
     assert not [f for f in run.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
 
 
+@pytest.mark.classic
 def test_the_private_names_that_need_a_session(spark):
     from dataprep.spark import private
 
