@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _DATE = "2024-01-01T00:00:00.000Z"
 class Request(NamedTuple):
     path: str
     size: int
+    headers: Message
 
 
 class Server(ThreadingHTTPServer):
@@ -26,7 +28,7 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, root: Path, delay: float) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.delay = root, delay
         self.requests: list[Request] = []
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
@@ -55,7 +57,7 @@ def serving(root: Path, delay: float = 0) -> Iterator[Server]:
             server.shutdown()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     server: Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -84,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         if self._start(206 if is_partial else 200, end - start, headers):
-            with path.open("rb") as file, contextlib.suppress(ConnectionError):
+            with path.open("rb") as file:
                 self.connection.sendfile(file, start, end - start)
 
     def _reply(self, status: int, body: bytes) -> None:
@@ -94,12 +96,16 @@ class _Handler(BaseHTTPRequestHandler):
     def _start(self, status: int, size: int, headers: dict[str, str]) -> bool:
         """Send the headers, and say whether a body follows."""
         sent = size if self.command == "GET" else 0
-        self.server.requests.append(Request(urlsplit(self.path).path, sent))
+        self.server.requests.append(Request(urlsplit(self.path).path, sent, self.headers))
         self.send_response(status)
         for name, value in {**headers, "Content-Length": str(size)}.items():
             self.send_header(name, value)
         self.end_headers()
         return sent > 0
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # A client may hang up at any time.
+            super().handle()
 
     def log_message(self, *_: object) -> None:
         pass

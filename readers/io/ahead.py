@@ -9,7 +9,7 @@ from typing import TypeVar
 
 REQUESTS_AT_ONCE = 8
 # A stream's requests are for a megabyte each, and its window already bounds their memory.
-STREAM_REQUESTS_AT_ONCE = 32
+STREAM_REQUESTS_AT_ONCE = 64
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,15 +21,17 @@ def run_in_threads(action: Callable[[Item], object], items: Iterable[Item]) -> N
         list(threads.map(action, items))
 
 
-def map_ahead(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """Map `function` over `items` on threads, at most `REQUESTS_AT_ONCE` ahead of the caller."""
+def map_ahead(
+    function: Callable[[Item], Result], items: Sequence[Item], most: int = REQUESTS_AT_ONCE
+) -> Iterator[Result]:
+    """Map `function` over `items` on threads, at most `most` ahead of the caller."""
     if len(items) < 2:
         yield from map(function, items)
         return
     started: collections.deque[Future[Result]] = collections.deque()
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+    with ThreadPoolExecutor(most) as threads:
         for item in items:
-            if len(started) == REQUESTS_AT_ONCE:
+            if len(started) == most:
                 yield started.popleft().result()
             started.append(threads.submit(function, item))
         while started:

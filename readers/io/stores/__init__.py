@@ -14,7 +14,7 @@ from readers.io.stores.base import Store
 
 _STORES = {
     "": "local:LocalStore",
-    **dict.fromkeys(("s3", "s3a"), "objects:S3Store"),
+    **dict.fromkeys(("s3", "s3a"), "s3:S3Store"),
     **dict.fromkeys(("gs", "gcs"), "objects:GcsStore"),
     **dict.fromkeys(("az", "abfs", "abfss"), "objects:AzureStore"),
     "oss": "oss:OssStore",

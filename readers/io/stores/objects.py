@@ -1,13 +1,11 @@
-"""S3, Google Cloud Storage and Azure Blob Storage, where a folder is only a prefix of names."""
+"""Object stores such as Google's and Azure's, where a folder is only a prefix of names."""
 
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from readers.errors import DataprepError
 from readers.io import urls
-from readers.io.ahead import STREAM_REQUESTS_AT_ONCE
 from readers.io.stores.base import Store
 
 _SECONDS_TO_COPY = 600
@@ -38,17 +36,6 @@ class ObjectStore(Store):
             if isinstance(error, FileNotFoundError) or getattr(error, "status_code", 0) == 404:
                 raise no_such_bucket(path) from None
             raise
-
-
-class S3Store(ObjectStore):
-    client = ("s3fs", "s3")
-
-    def default_options(self) -> dict[str, Any]:
-        """Allow enough connections for a stream. The client's own limit is 10."""
-        import fsspec
-
-        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        return {"config_kwargs": {"max_pool_connections": STREAM_REQUESTS_AT_ONCE, **configured}}
 
 
 class GcsStore(ObjectStore):
