@@ -122,8 +122,8 @@ class ShardFile:
             return data
 
         key = Key(self.path, f"{self.size} {self.checksum}", storage.parent(self.path))
-        held = cache.read(key, [(block.offset, block.size) for block in run], checked)
-        return [self.check(stored, block) for stored, block in zip(held, run, strict=True)]
+        # The cache takes only checked blocks, and has a checksum of its own for each.
+        return cache.read(key, [(block.offset, block.size) for block in run], checked)
 
     def read_range(self, offset: int, size: int) -> bytes:
         """Read bytes of the file. Ask for the file's size only to explain a failed read."""

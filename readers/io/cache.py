@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import io
 import itertools
@@ -37,6 +38,7 @@ log = logging.getLogger("dataprep")
 
 Range = tuple[int, int]  # An offset and a size.
 Fetch = Callable[[int, int], bytes]
+_Ranges = dict[str, bytes | memoryview]  # The bytes of ranges, by the names of their files.
 
 _LAYOUT = "dataprep-cache-1"
 _WHOLE = "whole"
@@ -76,9 +78,9 @@ class Cache:
 
     def read(self, key: Key, ranges: Sequence[Range], fetch: Fetch) -> list[bytes | memoryview]:
         """Read adjacent ranges. Each run of ranges that the cache lacks is one call of `fetch`."""
-        folder = self._folder(key)
-        paths = [folder / f"{offset}-{size}" for offset, size in ranges]
-        held = list(map(_load, paths))
+        folder = _folder_of(self._root, key)
+        names = [f"{offset}-{size}" for offset, size in ranges]
+        held = [_load(folder, name) for name in names]
         found: list[bytes | memoryview] = []
         new = {}
         for is_missing, group in itertools.groupby(range(len(held)), lambda n: held[n] is None):
@@ -90,20 +92,20 @@ class Cache:
             fetched = memoryview(fetch(start, sum(ranges[run[-1]]) - start))
             for n in run:
                 found.append(fetched[ranges[n][0] - start :][: ranges[n][1]])
-                new[paths[n]] = found[-1]
+                new[names[n]] = found[-1]
         self._keep(folder, new)
         return found
 
     def get(self, key: Key) -> bytes | None:
         """Return what was `put` under a key, or None if it is no longer held."""
-        if (data := _load(self._folder(key) / _WHOLE)) is None:
+        if (data := _load(_folder_of(self._root, key), _WHOLE)) is None:
             return None
-        self._keep(self._folder(key), {})
+        self._keep(_folder_of(self._root, key), {})
         return bytes(data)
 
     def put(self, key: Key, data: bytes) -> None:
         """Keep `data` under a key, if there is room."""
-        self._keep(self._folder(key), {self._folder(key) / _WHOLE: data})
+        self._keep(_folder_of(self._root, key), {_WHOLE: data})
 
     def open(self, path: str, *, buffered: bool) -> BinaryIO | None:
         """Open a remote file through the cache, or return None if its store has no stamps."""
@@ -117,10 +119,7 @@ class Cache:
         if not (self._root / owned.MARKER).exists():
             owned.make_work_folder(str(self._root))
 
-    def _folder(self, key: Key) -> Path:
-        return self._root / _hash(key.group) / f"{_hash(key.url)}-{_hash(key.version)}"
-
-    def _keep(self, folder: Path, new: dict[Path, bytes | memoryview]) -> None:
+    def _keep(self, folder: Path, new: _Ranges) -> None:
         """Mark a file as used, and add the ranges that there is room for."""
         try:
             self._update(folder, new)
@@ -129,35 +128,45 @@ class Cache:
                 log.warning("The cache in %s takes no more data: %s", self._root.parent, error)
             self._warned = True
 
-    def _update(self, folder: Path, new: dict[Path, bytes | memoryview]) -> None:
+    def _update(self, folder: Path, new: _Ranges) -> None:
         if not new and self._checked:
             with contextlib.suppress(FileNotFoundError):
                 _touch(folder)
             return
+        with contextlib.ExitStack() as closing:
+            # Only making room takes the lock. A range that is half written fails its checksum.
+            for name, file in self._reserve(folder, new, closing).items():
+                os.writev(file, [new[name], _checksum(folder, name, new[name])])
+
+    def _reserve(self, folder: Path, new: _Ranges, closing: contextlib.ExitStack) -> dict[str, int]:
+        """Open a file of its final size for each range that there is room for."""
         with self._usage() as usage:
-            folder.mkdir(parents=True, exist_ok=True)
-            _touch(folder)
+            _make_and_touch(folder)
             if self._size is None:
                 self._size = (shutil.disk_usage(self._root).free + usage.bytes) // 2
             if usage.bytes > self._size:  # It was filled under a higher limit.
                 self._evict(usage, self._files(), self._size)
-                folder.mkdir(parents=True, exist_ok=True)
+                _make_and_touch(folder)
             self._checked = True
-            for path, data in new.items():
-                room = self._size - len(data) - _CRC_BYTES
-                if usage.bytes > room and time.monotonic() >= self._next_sweep:
-                    self._sweep(usage, room)
-                if usage.bytes <= room:
-                    self._store(usage, path, data)
-
-    def _store(self, usage: _Usage, path: Path, data: bytes | memoryview) -> None:
-        # Counted first, so that a kill leaves the count too high, which the next sweep corrects.
-        if not path.exists():
-            usage.set(usage.bytes + len(data) + _CRC_BYTES)
-        with open(draft := self._root / ".draft", "wb") as file:
-            file.write(data)
-            file.write(_checksum(path, data))
-        os.replace(draft, path)
+            sizes = {name: len(data) + _CRC_BYTES for name, data in new.items()}
+            room = self._size - sum(sizes.values())
+            if usage.bytes > room and time.monotonic() >= self._next_sweep:
+                self._sweep(usage, room)
+            while sizes and usage.bytes + sum(sizes.values()) > self._size:
+                sizes.popitem()
+            # Counted first, so that a kill leaves the count too high, which a sweep corrects.
+            usage.set(usage.bytes + sum(sizes.values()))
+            files = {}
+            for name, size in sizes.items():
+                path, flags = f"{folder}/{name}", os.O_WRONLY | os.O_NOFOLLOW
+                try:
+                    files[name] = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+                except FileExistsError:  # It is damaged, or another process has fetched it too.
+                    usage.set(usage.bytes - size)
+                    files[name] = os.open(path, flags)
+                closing.callback(os.close, files[name])
+                os.ftruncate(files[name], size)
+            return files
 
     def _sweep(self, usage: _Usage, room: int) -> None:
         """Evict files that are out of use, until at most `room` bytes are held."""
@@ -196,8 +205,11 @@ class Cache:
 
     @contextlib.contextmanager
     def _usage(self) -> Iterator[_Usage]:
-        self._make_root()  # The user may have emptied the cache meanwhile.
-        descriptor = os.open(self._root / ".usage", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            descriptor = os.open(path := f"{self._root}/.usage", os.O_RDWR)
+        except FileNotFoundError:  # The cache is new, or the user has emptied it meanwhile.
+            self._make_root()
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             usage = _Usage(descriptor)
@@ -258,28 +270,42 @@ def open_cache(cache_dir: str | os.PathLike[str] | None, size: int | str | None)
     return None if cache_dir is None else Cache(cache_dir, size)
 
 
+@functools.lru_cache(maxsize=1024)
+def _folder_of(root: Path, key: Key) -> Path:
+    return root / _hash(key.group) / f"{_hash(key.url)}-{_hash(key.version)}"
+
+
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
 
 
-def _checksum(path: Path, data: bytes | memoryview) -> bytes:
+def _checksum(folder: Path, name: str, data: bytes | memoryview) -> bytes:
     """Compute a range's CRC, with its name, so that one range can't pass for another."""
-    named = zlib_ng.crc32(f"{path.parent.name}/{path.name}".encode())
+    named = zlib_ng.crc32(f"{folder.name}/{name}".encode())
     return zlib_ng.crc32(data, named).to_bytes(_CRC_BYTES, "little")
 
 
-def _load(path: Path) -> memoryview | None:
+def _load(folder: Path, name: str) -> memoryview | None:
     try:
-        stored = memoryview(path.read_bytes())
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+            stored = memoryview(file.read())
     except OSError:
         return None
     data = stored[:-_CRC_BYTES]
-    return data if stored[-_CRC_BYTES:] == _checksum(path, data) else None
+    return data if stored[-_CRC_BYTES:] == _checksum(folder, name, data) else None
 
 
 def _touch(folder: Path) -> None:
     # The kernel's own clock for files lags, and could date this before the cache was opened.
     os.utime(folder, ns=(time.time_ns(),) * 2)
+
+
+def _make_and_touch(folder: Path) -> None:
+    try:
+        _touch(folder)
+    except FileNotFoundError:
+        folder.mkdir(parents=True, exist_ok=True)
+        _touch(folder)
 
 
 def _ranges_in(folder: Path) -> dict[str, int]:
