@@ -155,7 +155,14 @@ def _open(
     uris = uris if is_plugin else expand_braces(uris)
     is_stored = not is_plugin or storage_options or cache
     access = Access(uris if is_stored else (), storage_options, cache)
-    name = reader or scheme_reader or _detect(uris, for_file_hook, options)
+    source: Paths = uris[0] if len(uris) == 1 else uris
+    name = reader or scheme_reader
+    if name in (None, "dataset") and len(uris) == 1 and options.keys() <= {"split", "columns"}:
+        from readers.datasets.shortcut import find_dataset
+
+        if found := find_dataset(storage.normalize(uris[0])):
+            name, source = "dataset", found
+    name = name or _detect(uris, for_file_hook, options)
     factory = _load_factory(name)
     # A plugin that declares options of these names gets them too.
     own = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
@@ -165,7 +172,7 @@ def _open(
     if wants_all := options.get("split") == "all" and "split" not in taken:
         del options["split"]
     check_reader_options(name, factory, options)
-    opened = _as_reader(factory(uris[0] if len(uris) == 1 else uris, **options))
+    opened = _as_reader(factory(source, **options))
     if not (reader or scheme_reader or for_file_hook) and hasattr(opened, "is_strict"):
         opened.is_strict = True
     if not (reader or scheme_reader) and hasattr(opened, "input_files"):

@@ -18,6 +18,7 @@ from readers.datasets.manifest import (
     is_changing,
     read_manifest,
 )
+from readers.datasets.shortcut import FoundDataset
 from readers.datasets.versions import (
     Result,
     SavedVersion,
@@ -74,10 +75,10 @@ class DatasetReader(Reader):
         self.columns = None if columns is None else parse_list(columns)
         self._sources = [storage.normalize(source) for source in source_list(uri)]
         self._split, self.serves_all_splits = split, split == ALL
-        self._list_shards({})
+        self._list_shards({uri.root: uri.manifest} if isinstance(uri, FoundDataset) else {})
 
-    def _list_shards(self, numbers: Mapping[str, int]) -> None:
-        self._found = ShardListing(self._sources, self._split, numbers)
+    def _list_shards(self, chosen: Mapping[str, Manifest]) -> None:
+        self._found = ShardListing(self._sources, self._split, chosen)
         self.splits = self._found.splits
         self._indexed: dict[str, ShardFile] = {}
         self._scanned: dict[str, ShardFile] = {}
@@ -107,18 +108,18 @@ class DatasetReader(Reader):
         Raises:
             PrunedError: If a saved version is gone.
         """
-        earlier: dict[str, int] = {}
+        earlier: dict[str, Manifest] = {}
         for (root, now), (number, fingerprint) in zip(self.manifests.items(), saved, strict=False):
             is_free = root not in self._found.named_roots and fingerprint != now.fingerprint()
             if is_free and number < now.number:
-                then = read_version(root, number).fingerprint()
-                earlier |= {root: number} if fingerprint in (None, then) else {}
+                then = read_version(root, number)
+                earlier |= {root: then} if fingerprint in (None, then.fingerprint()) else {}
         if not earlier:
             return self
         reader = copy.copy(self)
         for cached in ("shards", "metadata"):
             vars(reader).pop(cached, None)
-        reader._list_shards(dict(zip(self.manifests, self.versions, strict=True)) | earlier)
+        reader._list_shards({**self.manifests, **earlier})
         return reader
 
     def own_splits(self) -> list[str]:

@@ -23,7 +23,7 @@ class ShardListing:
     Args:
         sources: Normalized paths and patterns.
         split: The one split to keep, if any.
-        numbers: By a dataset's folder, the version to take where the sources name none.
+        chosen: By a dataset's folder, the manifest to take where the sources name no version.
 
     Attributes:
         entries: By a shard's path, its dataset's folder and its entry there, or just the file.
@@ -32,13 +32,17 @@ class ShardListing:
         splits: The splits of the datasets that were named whole.
     """
 
-    def __init__(self, sources: list[str], split: str | None, numbers: Mapping[str, int]) -> None:
+    def __init__(
+        self, sources: list[str], split: str | None, chosen: Mapping[str, Manifest]
+    ) -> None:
+        self._chosen = chosen
         self.manifests: dict[str, Manifest] = {}
         self.entries: dict[str, tuple[str, Shard] | storage.FileInfo] = {}
         self.bare = BareFolder()
         self.splits: list[str] = []
         named = {source: one for source in sources if (one := parse_version(source))}
-        self._numbers = {**numbers, **{one.root: one.number for one in named.values()}}
+        self._numbers = {root: manifest.number for root, manifest in chosen.items()}
+        self._numbers |= {one.root: one.number for one in named.values()}
         self.named_roots = {one.root for one in named.values()}
         # The files of an old version are no longer in its folders, so its manifest must tell them.
         places = {source: (one.root, one.inside) for source, one in named.items()}
@@ -141,7 +145,8 @@ class ShardListing:
 
     def _manifest(self, root: str) -> Manifest:
         if root not in self.manifests:
-            self.manifests[root] = read_version(root, self._numbers.get(root))
+            number = self._numbers.get(root)
+            self.manifests[root] = self._chosen.get(root) or read_version(root, number)
         return self.manifests[root]
 
     def _add_folder(self, folder: str, root: str | None) -> None:

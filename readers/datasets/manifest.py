@@ -32,7 +32,7 @@ COMMIT_FILE = f"{STAGING}/commit.json"
 _SUFFIXES = {row.suffix(one) for row in FORMATS.values() for one in row.compressions}
 SHARD_NAME = re.compile(rf"data-[0-9]{{5,}}({'|'.join(map(re.escape, sorted(_SUFFIXES)))})")
 
-_MARKER = "dataprep"
+_MARKER, _MARKED_BYTES = "dataprep", 256
 _INSIDE = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*")
 
 
@@ -277,14 +277,19 @@ def is_inside(path: str) -> bool:
     return _INSIDE.fullmatch(path) is not None
 
 
+def is_marked(data: bytes) -> bool:
+    """Return True if `data` begins as our manifests do."""
+    return f'"{_MARKER}"'.encode() in data[:_MARKED_BYTES]
+
+
 def has_manifest(folder: str) -> bool:
     """Return True if the folder has a `manifest.json` of ours. Other tools use the name too."""
     path = storage.join(folder, NAME)
     if not storage.is_file(path):
         return False
     with storage.open_read(path, buffered=False) as file:
-        head = file.read(256)
-    return f'"{_MARKER}"'.encode() in head or any(
+        head = file.read(_MARKED_BYTES)
+    return is_marked(head) or any(
         name.startswith("data-00000.") for name in storage.names_in(storage.join(folder, "data"))
     )
 

@@ -30,6 +30,8 @@ ICEBERG_METADATA = re.compile(
 _ICEBERG_FILE = re.compile(rf"{ICEBERG_METADATA.pattern}|snap-[0-9]+-[^/]*\.avro")
 _SINK_LOG = "_spark_metadata"
 _LOG_FOLDERS = {DELTA_LOG: "delta", ".hoodie": "hudi", _SINK_LOG: "sink"}
+# A folder with none of these names in it is not the root of a table.
+LOG_NAMES = frozenset({*_LOG_FOLDERS, "metadata"})
 _IN_LOG = re.compile(rf"/(?:({DELTA_LOG}|\.hoodie)/|metadata/(?:{_ICEBERG_FILE.pattern})$)")
 _SINK_BATCH = re.compile(rf"(.*)/{_SINK_LOG}/([0-9]+)(\.compact)?")
 _MARKER = re.compile(r"_(started|committed)_([0-9]+)")
