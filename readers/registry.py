@@ -139,7 +139,7 @@ def _open(
     cache_size: int | str | None = None,
     **options: Any,
 ) -> Reader:
-    if hasattr(uri, "read_records"):
+    if callable(getattr(uri, "read_records", None)):  # A DataFrame may take any name for a column.
         if reader or options or storage_options or cache_dir or cache_size:
             raise DataprepError("Reader options apply to a path or URL, not to an open reader.")
         return _as_reader(cast(ReaderLike, uri))

@@ -267,9 +267,9 @@ def predict(
         source = stack.enter_context(scored_source(data, checked, card, progress))
         reader = open_data(source, job_opener(checked, code))
         keys = Selection(reader, checked.key_columns) if checked.key_columns else None
-        order = (_scoring_job(checked, reader, card, code), keys, destination)
+        job = _scoring_job(checked, reader, card, code)
         entry = EntryPoint("trainer.training.prediction:run_prediction")
-        counts = launch(entry, order, checked, progress)
+        counts = launch(entry, (job, keys, destination), checked, progress, reads=job.data_paths())
         written = destination.commit(range(len(counts)))
     return PredictResult(records=sum(counts), escaped=written.escaped)
 
@@ -327,8 +327,10 @@ def _shipped(options: ModelOptions, code: Bundle) -> Bundle | None:
     return code
 
 
-def _run(name: str, payload: object, options: ModelOptions, progress: OnProgress | None) -> Any:
+def _run(
+    name: str, payload: ModelJob[Any], options: ModelOptions, progress: OnProgress | None
+) -> Any:
     """Run the function `name` in the workers, and return the first one's result, or this one's."""
     if (cluster := Cluster.from_environment()) is not None:
         return follow_cluster(cluster, EntryPoint(name), payload, options, progress)
-    return launch(EntryPoint(name), payload, options, progress)[0]
+    return launch(EntryPoint(name), payload, options, progress, reads=payload.data_paths())[0]

@@ -154,13 +154,13 @@ class ConnectBackend:
             yield actions.outcome_of(result)
 
         try:
-            with _explaining(tag):
+            with _explaining(tag), contextlib.ExitStack() as stack:
+                outcomes = actions.outcomes_frame(frame, task, together=together)
+                rows: Any = outcomes.toLocalIterator()
+                stack.callback(rows.close)
                 self._session.addTag(tag)
-                try:
-                    rows: Iterator[Any] = actions.outcomes_frame(
-                        frame, task, together=together
-                    ).toLocalIterator()
-                    first = list(itertools.islice(rows, 1))  # This sends the request.
+                try:  # This sends the request. The caller's own requests must not get the tag.
+                    first = list(itertools.islice(rows, 1))
                 finally:
                     self._session.removeTag(tag)
                 yield from actions.first_of_each(itertools.chain(first, rows), set())

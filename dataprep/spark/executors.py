@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.resources
 import itertools
 import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Any
 
 from pyspark import TaskContext
@@ -23,6 +22,7 @@ from pyspark import TaskContext
 from readers.errors import DataprepError
 from readers.io import storage
 
+_PACKAGES = ("readers", "dataprep", "trainer")
 # The first files tell whether a file system is shared. A task fails by itself on any other.
 _MOST_FILES = 64
 _REMEDY = (
@@ -33,16 +33,9 @@ _REMEDY = (
 
 def _code_digest() -> str:
     """Hash our own source, since tasks are sent with only the names of its functions."""
-
-    def sources(folder: Traversable) -> Iterator[bytes]:
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-            if entry.name.endswith(".py"):
-                yield entry.read_bytes()
-            elif entry.name != "__pycache__" and entry.is_dir():
-                yield from sources(entry)
-
-    packages = map(importlib.resources.files, ("readers", "dataprep"))
-    return hashlib.sha256(b"".join(itertools.chain(*map(sources, packages)))).hexdigest()
+    root = Path(__file__).parents[2]
+    files = (file for name in _PACKAGES for file in sorted((root / name).rglob("*.py")))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 @dataclass(frozen=True)

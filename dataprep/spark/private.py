@@ -91,6 +91,8 @@ def hadoop_file_system(spark: SparkSession) -> tuple[str, str | None]:
 
     The path is None if Hadoop can't open that file system, which jobs that give URLs don't need.
     """
+    from py4j.protocol import Py4JError
+
     with _needing("SessionState.newHadoopConf"):
         conf = spark._jsparkSession.sessionState().newHadoopConf()
         systems = spark._jvm.org.apache.hadoop.fs.FileSystem  # type: ignore[union-attr]

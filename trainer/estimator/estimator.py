@@ -366,7 +366,7 @@ class Estimator:
         self, call: EstimatorCall, sources: Mapping[Mode, UserData], columns: ColumnChoice
     ) -> CallOutcome:
         on_spark = {mode: one for mode, one in sources.items() if spark.holds(one)}
-        engine = "spark" if spark.find_context(has_spark_data=bool(on_spark)) else "local"
+        engine = "spark" if on_spark or spark.find_cluster() else "local"
         workers = self.num_workers
         if call.batch_size < workers:
             raise DataprepError(

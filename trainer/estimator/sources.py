@@ -49,4 +49,5 @@ def open_source(
 
 def is_stored(source: UserData) -> bool:
     paths = source if isinstance(source, list | tuple) else [source]
-    return hasattr(source, "read_records") or all(isinstance(p, str | os.PathLike) for p in paths)
+    is_reader = callable(getattr(source, "read_records", None))  # Not a DataFrame's column.
+    return is_reader or all(isinstance(p, str | os.PathLike) for p in paths)

@@ -20,9 +20,10 @@ from trainer.estimator.xshards import XShards
 from trainer.randomness import preserving_random_state
 
 if TYPE_CHECKING:
-    from pyspark import Broadcast, SparkContext
+    from pyspark import SparkContext
     from pyspark.sql import Column, DataFrame
 
+    from dataprep.spark.backend import Backend, Shared
     from trainer.estimator.models import ChunkPredictor
 
 PREDICTION = "prediction"
@@ -34,25 +35,33 @@ def holds(data: object) -> bool:
     return isinstance(data, XShards) or (sql is not None and isinstance(data, sql.DataFrame))
 
 
-def find_context(*, has_spark_data: bool) -> SparkContext | None:
-    """Return the running SparkContext if it holds the data or has a cluster; else None."""
-    context = None
-    if "pyspark" in sys.modules:
-        from dataprep.spark import context as contexts
-        from dataprep.spark import private
+def backend_of(source: DataFrame | XShards) -> Backend:
+    """Return the backend of the Spark that holds `source`."""
+    from dataprep.spark import backend
 
-        context = private.active_context()
-    if has_spark_data and not context:
-        raise DataprepError(
-            "Training on Spark's data needs a running SparkContext. Spark Connect has none: "
-            "use spark-submit or a classic session."
-        )
-    return context if context and (has_spark_data or not contexts.is_local(context)) else None
+    if isinstance(source, XShards):
+        from dataprep.spark.classic import ClassicBackend
+
+        return ClassicBackend(source.rdd.context)
+    return backend.backend_of(source.sparkSession)
+
+
+def find_cluster() -> SparkContext | None:
+    """Return the running SparkContext if it has a cluster; else None."""
+    if "pyspark" not in sys.modules:
+        return None
+    from dataprep.spark import private
+
+    if (context := private.active_context()) is None:
+        return None
+    from dataprep.spark.context import is_local
+
+    return None if is_local(context) else context
 
 
 def count_nodes() -> int:
-    """Return the number of the running Spark cluster's executors, or 1 if there is no cluster."""
-    if (context := find_context(has_spark_data=False)) is None:
+    """Count the cluster's executors, or return 1 with no cluster, or with Spark Connect."""
+    if (context := find_cluster()) is None:
         return 1
     from dataprep.spark.context import wait_for_executors
 
@@ -80,15 +89,13 @@ def predict(
     call: EstimatorCall, source: DataFrame | XShards, columns: ColumnChoice
 ) -> DataFrame | XShards:
     """Add the model's outputs to each row of `source`, lazily and in the rows' own partitions."""
-    context = find_context(has_spark_data=True)
-    assert context is not None
-    sent = context.broadcast(dumps(call))
+    sent = backend_of(source).share(dumps(call))
     if isinstance(source, XShards):
         return XShards(source.rdd.mapPartitions(lambda s: _predict_shards(sent, columns, s)))
     return _predict_frame(sent, columns, source)
 
 
-def _predictor(call: Broadcast[bytes]) -> ChunkPredictor:
+def _predictor(call: Shared) -> ChunkPredictor:
     with preserving_random_state():  # Spark will reuse this process for the user's own functions.
         from trainer.estimator.models import ChunkPredictor
 
@@ -96,7 +103,7 @@ def _predictor(call: Broadcast[bytes]) -> ChunkPredictor:
 
 
 def _predict_shards(
-    call: Broadcast[bytes], columns: ColumnChoice, shards: Iterable[dict[str, Chunk]]
+    call: Shared, columns: ColumnChoice, shards: Iterable[dict[str, Chunk]]
 ) -> Iterator[dict[str, Chunk]]:
     predictor = None
     for shard in shards:
@@ -117,12 +124,11 @@ def _blank(array: np.ndarray) -> np.ndarray:
     return np.full((1, *array.shape[1:]), "" if array.dtype == object else 0, array.dtype)
 
 
-def _predict_frame(call: Broadcast[bytes], columns: ColumnChoice, frame: DataFrame) -> DataFrame:
+def _predict_frame(call: Shared, columns: ColumnChoice, frame: DataFrame) -> DataFrame:
     from pyspark.ml.functions import array_to_vector
     from pyspark.sql import types
 
     from dataprep.spark import private
-    from dataprep.spark.backend import backend_of
 
     def outputs(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         predictor = None
@@ -136,7 +142,7 @@ def _predict_frame(call: Broadcast[bytes], columns: ColumnChoice, frame: DataFra
     _refuse_second_prediction(frame.columns)
     features = as_struct(frame, columns)
     # Spark wants a column's type before its values, and only running the model tells.
-    probed = backend_of(frame.sparkSession).map_frame(frame.select(features).limit(1), output_types)
+    probed = backend_of(frame).map_frame(frame.select(features).limit(1), output_types)
     found = [kind for _, kinds in probed for kind in kinds]
     kind: types.DataType = types.ArrayType(types.FloatType())
     if found:

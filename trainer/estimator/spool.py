@@ -6,15 +6,15 @@ on local disk, the spool, which the worker then reads like any other table.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from pyspark import RDD
     from pyspark.sql import DataFrame
 
+    from dataprep.spark.actions import Results
+
 Value = TypeVar("Value")
 
 PIECE_BYTES = 1 << 20
@@ -49,17 +51,25 @@ class _PieceKey(NamedTuple):
     number: int
 
 
+_PIECE_SCHEMA = pa.schema(
+    zip(
+        (*_PieceKey._fields, "chunk"),
+        (pa.int32(), pa.string(), pa.bool_(), pa.int32(), pa.int64(), pa.binary()),
+        strict=True,
+    )
+)
+
+
 def deal(
     sources: Mapping[Mode, DataFrame | XShards], columns: ColumnChoice, workers: int
 ) -> Callable[[Callable[[Host], Value]], list[Value]]:
     """Return a function that runs `function(host)` on Spark, in a task that holds each spool."""
-    from dataprep.spark.classic import ClassicBackend
+    from dataprep.spark.backend import is_connect
     from dataprep.spark.engine import run_barrier, scratch_folder
 
-    first, *others = (_pieces(one, columns, str(mode), workers) for mode, one in sources.items())
-    pieces = first.context.union([first, *others])
-    # A shuffle delivers in any order, and a seed should fix the batches.
-    shares = pieces.repartitionAndSortWithinPartitions(workers, lambda key: key.worker)
+    first = next(iter(sources.values()))
+    backend = spark.backend_of(first)
+    stage = (_frame_stage if is_connect(first) else _rdd_stage)(sources, columns, workers)
 
     def run_together(function: Callable[[Host], Value]) -> list[Value]:
         def task(host: Host, share: Iterable[tuple[_PieceKey, bytes]]) -> Value:
@@ -68,10 +78,44 @@ def deal(
                 environment = {**host.environment, _FOLDER_VARIABLE: folder}
                 return function(host._replace(environment=environment))
 
-        backend = ClassicBackend(shares.context)
-        return run_barrier(backend, workers, partial(backend.map_rdd, shares), task)
+        return run_barrier(backend, workers, stage, task)
 
     return run_together
+
+
+def _rdd_stage(
+    sources: Mapping[Mode, Any], columns: ColumnChoice, workers: int
+) -> Callable[..., Results]:
+    """Shuffle the pieces of DataFrames and `XShards` to their workers, in a classic session."""
+    from dataprep.spark.classic import ClassicBackend
+
+    first, *others = (_pieces(one, columns, str(mode), workers) for mode, one in sources.items())
+    pieces = first.context.union([first, *others])
+    # A shuffle delivers in any order, and a seed should fix the batches.
+    shares = pieces.repartitionAndSortWithinPartitions(workers, lambda key: key.worker)
+    return functools.partial(ClassicBackend(first.context).map_rdd, shares)
+
+
+def _frame_stage(
+    sources: Mapping[Mode, Any], columns: ColumnChoice, workers: int
+) -> Callable[..., Results]:
+    """Do as `_rdd_stage` does on Spark Connect, which has only DataFrames."""
+    frames = [_piece_frame(one, columns, str(mode), workers) for mode, one in sources.items()]
+    pieces = functools.reduce(lambda one, other: one.union(other), frames)
+    if not hasattr(pieces, "repartitionById"):
+        raise DataprepError(
+            "Training on a DataFrame of Spark Connect needs Spark 4.1. Upgrade it, or convert the "
+            "DataFrame with dataprep.convert and train on that dataset."
+        )
+    shares = pieces.repartitionById(workers, "worker").sortWithinPartitions(*_PieceKey._fields)
+
+    def stage(function: Callable[[Any], Any], *, together: bool) -> Results:
+        def on_batches(batches: Iterable[pa.RecordBatch]) -> Any:
+            return function(_piece_of(row.values()) for one in batches for row in one.to_pylist())
+
+        return spark.backend_of(shares).map_frame(shares, on_batches, together=together)
+
+    return stage
 
 
 def open_spool(mode: Mode) -> tuple[Reader, Chunk]:
@@ -132,19 +176,30 @@ def _pieces(
     source: DataFrame | XShards, columns: ColumnChoice, mode: str, workers: int
 ) -> RDD[tuple[_PieceKey, bytes]]:
     from dataprep.spark.actions import partition_number
+
+    if not isinstance(source, XShards):
+        return _piece_frame(source, columns, mode, workers).rdd.map(_piece_of)
+    return source.rdd.mapPartitions(
+        lambda own: cut_into_pieces(map(columns.of_shard, own), mode, partition_number(), workers)
+    )
+
+
+def _piece_frame(source: DataFrame, columns: ColumnChoice, mode: str, workers: int) -> DataFrame:
+    """Cut a DataFrame into pieces, each as a row of its key's fields and its chunk."""
+    from dataprep.spark.actions import partition_number
+    from dataprep.spark.columns import spark_schema
     from dataprep.spark.private import without_pandas_warning
 
-    def cut(parts: Iterable[Chunk]) -> Iterator[tuple[_PieceKey, bytes]]:
-        return cut_into_pieces(parts, mode, partition_number(), workers)
-
     def cut_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for piece in cut(spark.struct_to_chunk(one[0], columns) for one in batches if len(one)):
-            yield pa.record_batch({"piece": [pickle.dumps(piece)]})
+        parts = (spark.struct_to_chunk(one[0], columns) for one in batches if len(one))
+        for key, chunk in cut_into_pieces(parts, mode, partition_number(), workers):
+            yield pa.record_batch([[value] for value in (*key, chunk)], schema=_PIECE_SCHEMA)
 
-    if isinstance(source, XShards):
-        return source.rdd.mapPartitions(lambda shards: cut(map(columns.of_shard, shards)))
     selected = source.select(spark.as_struct(source, columns))
     with without_pandas_warning():
-        return selected.mapInArrow(cut_batches, "piece binary").rdd.map(
-            lambda row: pickle.loads(row[0])
-        )
+        return selected.mapInArrow(cut_batches, spark_schema(_PIECE_SCHEMA))
+
+
+def _piece_of(row: Iterable[Any]) -> tuple[_PieceKey, bytes]:
+    *key, chunk = row
+    return _PieceKey(*key), bytes(chunk)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from readers.errors import DataprepError, require
+from readers.errors import DataprepError
 from readers.options import check_integer
 from trainer.estimator.chunks import Chunk, row_count, take
 
@@ -52,11 +52,14 @@ class XShards:
         Raises:
             DataprepError: No Spark session is running, or the arrays differ in length.
         """
-        context = require("pyspark", "spark").SparkContext._active_spark_context
+        from dataprep.spark.private import active_context
+
+        context = active_context()
         if context is None:
             raise DataprepError(
-                "XShards live in Spark, and no session is running. Start one first: "
-                "pyspark.sql.SparkSession.builder.getOrCreate()"
+                "XShards live in a classic Spark session, and no session is running. Start one "
+                "with pyspark.sql.SparkSession.builder.getOrCreate(). Spark Connect has only "
+                "DataFrames."
             )
         if num_shards is not None:
             check_integer("num_shards", num_shards, least=1)

@@ -55,6 +55,13 @@ def init_orca_context(
         )
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     builder = require("pyspark.sql", "spark").SparkSession.builder
+    from dataprep.spark.private import active_connect_session
+
+    if "SPARK_REMOTE" in os.environ or active_connect_session():
+        raise DataprepError(
+            "Orca's contexts need a SparkContext, and Spark Connect has none. Leave this call out "
+            "and give the Estimator a DataFrame, or unset SPARK_REMOTE and use spark-submit."
+        )
     if mode == "local":
         builder = builder.master(f"local[{cores}]").config("spark.driver.memory", memory)
     return builder.config(map=dict(conf or {})).getOrCreate().sparkContext

@@ -43,6 +43,11 @@ class ModelJob(Generic[OptionsT]):
     def model_file(self) -> str:
         return str(self.options.model if self.bundle is None else self.bundle.locate())
 
+    def data_paths(self) -> Iterator[str]:
+        """Yield the names of the data's shards, which for files are their paths."""
+        for reader in (self.data, self.eval_data):
+            yield from reader.create_shards() if reader is not None else ()
+
     def check_output_is_shared(self) -> None:
         if self.token is not None and not storage.is_file(self.token):
             raise DataprepError(

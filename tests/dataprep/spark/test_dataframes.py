@@ -1,20 +1,28 @@
-"""DataFrames, the data sources, and ODPS on Spark: in one module, to start Spark once."""
+"""DataFrames, the data sources, the engine and ODPS on Spark: in one module, to start Spark once.
+
+test_connect.py runs these tests again on Spark Connect.
+"""
 
 import datetime
 import pickle
 from collections.abc import Iterator
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pyspark
 import pytest
 
 import dataprep
+from dataprep import passes
 from readers import DataprepError, open_reader, recordio, tfrecord
 from readers.examples import decode_batch, decode_record
 from tests import commands, stored
+from tests.dataprep.conversion.sources.test_sources import TABLES, save  # noqa: F401
+from tests.dataprep.statistics.test_stats import converted
 from tests.odps.server import SECRET
 from tests.readers.examples.protos import parse
 
@@ -300,7 +308,7 @@ def test_raw_records_pass_through(spark, tmp_path):
     frame.write.format("tfrecord").mode("overwrite").option("raw", True).save(str(tmp_path / "o"))
     assert records_of(tmp_path / "o") == records
     with pytest.raises(Exception, match=r'option\("raw", True\)'):
-        spark.read.format("recordio").load(str(tmp_path / "in.recordio"))
+        spark.read.format("recordio").load(str(tmp_path / "in.recordio")).collect()
 
 
 def test_a_feature_that_the_sample_missed_is_never_dropped(spark, tmp_path):
@@ -319,6 +327,27 @@ def test_a_feature_that_the_sample_missed_is_never_dropped(spark, tmp_path):
     assert load("late string, id int") == [(None, 1), (None, 2), ("x", 3)]
     with pytest.raises(Exception, match="has the feature 'late'"):
         load(sample_records=2)
+
+
+def test_stats_compare_and_export_give_the_local_results(spark, tmp_path, monkeypatch):
+    ids = np.arange(6000)
+    rows = pa.table({"id": ids, "x": np.sin(ids, dtype=np.float32), "label": ids % 3})
+    data = converted(tmp_path, rows)
+    monkeypatch.setattr(passes, "GROUP_BYTES", 30_000)
+    assert len(passes.group_tasks(open_reader(data))) > 1
+    assert dataprep.stats(data, engine="spark") == dataprep.stats(data, workers=1)
+    compared = dataprep.compare(tmp_path / "in.parquet", data, key="id", engine="spark")
+    assert (compared.failed, compared.shared.records) == (["id"], 6000)
+    dataprep.export(data, tmp_path / "back", engine="spark")
+    assert pq.read_table(tmp_path / "back") == rows
+
+
+def test_the_engine_reads_tables_in_archives(spark, save, tmp_path):  # noqa: F811
+    for number, files in enumerate(TABLES.values()):
+        source = save({f"{number}{name}": data for name, data in files.items()})
+        dataprep.convert(source, tmp_path / f"out{number}", engine="spark")
+        assert records_of(tmp_path / f"out{number}") == records_of(tmp_path / "out0")
+    assert stored.examples_of(tmp_path / "out0") == [{"n": [1]}, {"n": [2]}]
 
 
 def test_types_that_spark_lacks_keep_their_values_or_are_refused():

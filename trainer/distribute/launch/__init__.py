@@ -10,7 +10,7 @@ import importlib.util
 import pickle
 import pkgutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -52,6 +52,7 @@ def launch(
     options: WorkerOptions,
     progress: OnProgress | None = None,
     *,
+    reads: Iterable[str] = (),
     run_together: Callable[[Callable[[Host], Any]], list[Any]] | None = None,
 ) -> list[Any]:
     """Call `function(payload, group, progress)` in each worker, and return the results by rank.
@@ -59,7 +60,8 @@ def launch(
     A single local worker runs in this process, and any others in fresh ones. An exception in one
     worker ends the job. A worker that dies or falls silent has the whole group started again.
 
-    `run_together` replaces the engine's method of that name, to bring each host data of its own.
+    `reads` are the paths that the workers will read. `run_together` replaces the engine's method of
+    that name, to bring each host data of its own.
     """
     if options.engine == "local" and (options.workers or 1) == 1:
         with preserving_random_state():
@@ -68,6 +70,7 @@ def launch(
     if options.engine == "local" and importlib.util.find_spec("tensorflow") is None:
         require("tensorflow", "train")
     with start_engine(options.engine, options.workers, options.master) as engine:
+        engine.check_paths(reads)
         count = options.workers or engine.default_ranks()
         on_host = partial(run_ranks, dumps((function, payload)), count, Peering.of(options))
         together = run_together or partial(engine.run_together, ranks=count, progress=progress)

@@ -51,6 +51,7 @@ def train(job: ModelJob[TrainOptions], progress: OnProgress | None) -> TrainResu
     counts = {"chief": 1, "ps": options.ps or 1, "worker": options.workers or 1}
     ranks = max(counts.values())
     with start_engine(options.engine, ranks, options.master) as engine:
+        engine.check_paths(job.data_paths())
         peering = Peering.of(options)
         limits = (dumps(job), peering, options.max_restarts)
 

@@ -90,16 +90,6 @@ def test_a_table_is_read_as_rows(save, out, name):
     assert examples_of(out) == [{"n": [1]}, {"n": [2]}]
 
 
-@pytest.mark.slow
-@pytest.mark.system
-def test_spark_reads_them_to_the_same_bytes(save, tmp_path, spark):
-    for number, files in enumerate(TABLES.values()):
-        source = save({f"{number}{name}": data for name, data in files.items()})
-        dataprep.convert(source, tmp_path / f"out{number}", engine="spark")
-        assert records_of(tmp_path / f"out{number}") == records_of(tmp_path / "out0")
-    assert examples_of(tmp_path / "out0") == [{"n": [1]}, {"n": [2]}]
-
-
 @pytest.mark.parametrize(
     ("name", "data"),
     [
