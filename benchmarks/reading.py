@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import random
+import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import dataprep
 import readers
-from benchmarks import clicklog
+from benchmarks import clicklog, content
 from benchmarks.harness import Bench, Row
 from readers import recordio
 
@@ -34,14 +34,12 @@ def _checksum(dataset: tf.data.Dataset) -> list[bytes]:
 
 
 def run(bench: Bench) -> list[Row]:
-    numbers = random.Random(0)
     with recordio.Writer(bench.scratch / "source") as writer:
-        for _ in range(bench.scaled(2_000_000)):
-            # Snappy about halves these, as it does Examples, and RecordIO pays for inflating them.
-            writer.write(numbers.randbytes(numbers.randint(300, 400)) + b"feature names " * 25)
+        for text in itertools.islice(content.documents(650, 750), bench.scaled(2_000_000)):
+            writer.write(text.encode())
     rows = clicklog.write_parquet(bench.scratch / "rows.parquet", bench.scaled(1_000_000))
     return [
-        *_compare(bench, bench.scratch / "source", "700-byte records"),
+        *_compare(bench, bench.scratch / "source", "700-byte texts"),
         *_compare(bench, rows, "40-column rows"),
     ]
 

@@ -201,6 +201,29 @@ def unpack_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, n
     return numbers.astype(np.int64, copy=False), bounds
 
 
+def unpack_lone_varints(
+    data: np.ndarray, starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray | None:
+    """Decode ranges that each hold one varint of up to 8 bytes, or return None if any doesn't.
+
+    `data` must have 8 bytes after each start.
+    """
+    sizes = ends - starts
+    if len(sizes) and not 1 <= sizes.min() <= sizes.max() <= 8:
+        return None
+    low = _LOW_BYTES.take(sizes)
+    words = windows(data, "<u8")[starts] & low
+    goes_on = np.uint64(0x8080808080808080)
+    return None if ((words ^ low >> 8) & goes_on).any() else _without_gaps(words)
+
+
+def _without_gaps(values: np.ndarray) -> np.ndarray:
+    """Close the gaps that continuation bits leave: in pairs of bytes, then fours, then eights."""
+    values = values & 0x007F007F007F007F | (values & 0x7F007F007F007F00) >> 1
+    values = values & 0x00003FFF00003FFF | (values & 0x3FFF00003FFF0000) >> 2
+    return values & 0x000000000FFFFFFF | (values & 0x0FFFFFFF00000000) >> 4
+
+
 def _unpack_long_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ends = np.flatnonzero(data < 0x80) + 1
     starts = np.concatenate([[0], ends[:-1]])
@@ -209,11 +232,7 @@ def _unpack_long_varints(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndar
     if longest > MAX_VARINT_BYTES:
         raise malformed("a number is too long", row_at(offsets, starts[sizes.argmax()]))
     data = padded(data, MAX_VARINT_BYTES)
-    values = windows(data, "<u8")[starts] & _LOW_BYTES.take(sizes)
-    # Close the gaps that the continuation bits leave: in pairs of bytes, then fours, then eights.
-    values = values & 0x007F007F007F007F | (values & 0x7F007F007F007F00) >> 1
-    values = values & 0x00003FFF00003FFF | (values & 0x3FFF00003FFF0000) >> 2
-    values = values & 0x000000000FFFFFFF | (values & 0x0FFFFFFF00000000) >> 4
+    values = _without_gaps(windows(data, "<u8")[starts] & _LOW_BYTES.take(sizes))
     for index in range(8, longest):
         long = np.flatnonzero(sizes > index)
         values[long] |= (data.take(starts[long] + index) & 0x7F).astype(np.uint64) << 7 * index

@@ -47,7 +47,7 @@ class Held:
 class OpenShard:
     """A shard that stays open until it is garbage collected. Threads and forks may share it."""
 
-    _data = _index = -1  # The descriptors of local files.
+    descriptor = _index = -1  # The descriptors of local files.
 
     def __init__(self, file: ShardFile, held: Held) -> None:
         self.file, self._held = file, held
@@ -55,7 +55,7 @@ class OpenShard:
         self._places: dict[int, Frames] = {}
         if file.is_plain_file:
             with file.open() as opened:
-                self._data = os.dup(opened.fileno())
+                self.descriptor = os.dup(opened.fileno())
         # A cache keeps whole blocks, which spare the later lookups their requests.
         is_cached = file.is_remote and access.setting(file.path, "cache")
         self._record_index = None if is_cached else file.record_index
@@ -63,7 +63,7 @@ class OpenShard:
             self._index = os.open(self._record_index.path, os.O_RDONLY)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        for descriptor in {self._data, self._index} - {-1}:
+        for descriptor in {self.descriptor, self._index} - {-1}:
             close(descriptor)
         self._held.index_room += sum(map(len, self._pages.values()))
         self._held.index_room += sum(8 * len(frames.bounds) for frames in self._places.values())
@@ -78,8 +78,8 @@ class OpenShard:
         else:
             offset, size, checksum = self._read_entry(number)
         if offset + size <= self.file.size and size <= MAX_RECORD_BYTES:
-            if self._data >= 0:
-                record = os.pread(self._data, size, offset)
+            if self.descriptor >= 0:
+                record = os.pread(self.descriptor, size, offset)
             else:
                 record = self.file.read_range(offset, size)
             if crc32(record) ^ checksum == (index.shard_crc + number) & 0xFFFFFFFF:
@@ -88,11 +88,11 @@ class OpenShard:
 
     def block(self, block: Block, room: memoryview | None = None) -> Buffer:
         """Return a block's checked bytes. A local file is read into `room`, if that is given."""
-        if self._data < 0:
+        if self.descriptor < 0:
             return self.file.fetch([block])[0]
         if room is None:
-            return self.file.check(os.pread(self._data, block.size, block.offset), block)
-        size = os.preadv(self._data, [room], block.offset)
+            return self.file.check(os.pread(self.descriptor, block.size, block.offset), block)
+        size = os.preadv(self.descriptor, [room], block.offset)
         return self.file.check(room if size == len(room) else room[:size], block)
 
     def _read_entry(self, number: int) -> tuple[int, ...]:

@@ -153,6 +153,12 @@ def locate(chunk: Buffer, block: Block, path: str, *, checked: bool = False) -> 
     return Frames(data, bounds, LENGTH.size, 0)
 
 
+def first_frame(chunk: Buffer, block: Block) -> int | None:
+    """Return where an unchecked chunk's records start, or None if they aren't stored as is."""
+    _, _, compressor, _, records = _HEADER.unpack_from(chunk)
+    return _HEADER.size if (compressor, records) == (_NONE, block.records) else None
+
+
 def _inflate(payload: memoryview, compressor: int) -> Buffer:
     if compressor == _SNAPPY:
         import pyarrow as pa

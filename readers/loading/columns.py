@@ -5,7 +5,8 @@ A null is None in an object array, and masked in any other.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -69,6 +70,21 @@ def split(array: np.ndarray) -> list[Any]:
     elif array.dtype == object:  # Arrays of text, in which a null fills the record's row.
         values = [None if value.flat[0] is None else value for value in values]
     return values
+
+
+def dicts(values: Mapping[str, Iterable[Any]], count: int) -> Iterator[dict[str, Any]]:
+    """Make a dict for each of `count` records as it is asked for, from each feature's values."""
+    if not values:
+        return ({} for _ in range(count))
+    return map(_dict_maker(len(values))(*values), *values.values())
+
+
+@functools.cache
+def _dict_maker(width: int) -> Callable[..., Callable[..., dict[str, Any]]]:
+    # A dict display is several times as fast as `dict(zip())`. No name or value enters the code.
+    keys, values = ([f"{letter}{at}" for at in range(width)] for letter in "kv")
+    pairs = ", ".join(map("{}: {}".format, keys, values))
+    return eval(f"lambda {', '.join(keys)}: lambda {', '.join(values)}: {{{pairs}}}")
 
 
 def unmask(columns: Columns) -> Columns:

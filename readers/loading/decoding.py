@@ -6,10 +6,11 @@ In a record a null is None, and no type depends on the records around it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +24,9 @@ from readers.examples.record import decode_with_shapes
 from readers.examples.sequences import is_feature_list
 from readers.examples.single import RecordBuffer, SingleDecoder, converter
 from readers.examples.values import unpack_raw, value_type
+from readers.examples.wire import unpack_lone_varints
 from readers.formats.blocks import Spans
-from readers.loading.columns import Columns, objects, split
+from readers.loading.columns import Columns, dicts, objects, split
 from readers.schema import RAW_DTYPES, REST, Feature, Schema
 
 _DTYPES = {int: np.int64, float: np.float64, bytes: object}
@@ -43,11 +45,32 @@ def step_of(spans: Spans) -> int:
     return min(len(spans.starts) * _BYTES_AT_ONCE // (size + 1) + 1, _RECORDS_AT_ONCE)
 
 
+class Payloads(NamedTuple):
+    """The one large `bytes` value of each of some records.
+
+    Attributes:
+        name: Its feature, or None if it is the whole record.
+        starts, ends: Where it lies in the records' buffer.
+        others: Decodes the other features of the records that an array picks. A record's features
+            are its keys, in order, and `name` has None.
+    """
+
+    name: str | None
+    starts: np.ndarray
+    ends: np.ndarray
+    others: Callable[[np.ndarray], dict[str, Any]]
+
+
 class Decoder:
     """Gives the records in a buffer as they are, as bytes.
 
     A buffer's slices must be bytes, and it must have `ordered.PADDING` bytes after its last record.
+
+    Attributes:
+        has_payloads: Whether `payloads` may find any. Without this it must not be called.
     """
+
+    has_payloads = True
 
     def record(self, record: bytes) -> Any:
         """Decode one record."""
@@ -66,9 +89,19 @@ class Decoder:
         """Decode the records in a buffer into one batch."""
         return objects(_slices(*spans))
 
+    def parts(self, spans: Spans) -> Callable[[slice], Columns]:
+        """Return the function that decodes a slice of the records in a buffer into one batch."""
+        return lambda rows: self.columns(spans.part(rows))
+
+    def payloads(self, spans: Spans) -> Payloads | None:
+        """Find the payloads of ascending records without reading them, or return None."""
+        return Payloads(None, spans.starts, spans.ends, lambda _: {})
+
 
 class SchemalessDecoder(Decoder):
     """Without a schema nothing tells one value from a list of one, so every feature is a list."""
+
+    has_payloads = False
 
     def record(self, record: bytes) -> dict[str, Any]:
         features, shapes = decode_with_shapes(record)
@@ -92,6 +125,12 @@ class ExampleDecoder(Decoder):
             is_feature_list(f) or (f.kind == "bytes" and f.shape and not f.raw)
             for f in schema.values()
         )
+        self._binary = [
+            name
+            for name, f in schema.items()
+            if f.kind == "bytes" and value_type(f.kind, f.dtype) == pa.binary() and not f.shaped
+        ]
+        self.has_payloads = self._may_be_in_order and bool(self._binary)
 
     def record(self, record: bytes) -> dict[str, Any]:
         return self._one(record, 0, len(record))
@@ -114,6 +153,45 @@ class ExampleDecoder(Decoder):
             columns = decode_numpy(gather(data, starts, ends), self._schema)
             return {name: column[places] for name, column in columns.items()}
         return {name: self._column(name, data, found, places) for name in self._schema}
+
+    def parts(self, spans: Spans) -> Callable[[slice], Columns]:
+        """Find large records' features once, since a slice has too few to pay for the search."""
+        if self._single.others or not _are_large(spans.starts, spans.ends):
+            return super().parts(spans)
+        _, places, found = self._locate(spans)
+        if not found:
+            return super().parts(spans)
+        large = [name for name in self._schema if _are_large(found[name].start, found[name].end)]
+        if not all(self._is_whole(name, found) for name in large):
+            return super().parts(spans)
+        data, names = spans.data, list(self._schema)
+        small = {n: self._column(n, data, found, places) for n in names if n not in large}
+        return lambda rows: {
+            n: small[n][rows] if n in small else self._column(n, data, found, places[rows])
+            for n in names
+        }
+
+    def payloads(self, spans: Spans) -> Payloads | None:
+        data, starts, ends = spans
+        if found := ordered.locate(np.frombuffer(data, np.uint8), starts, ends, self._held):
+            for name in self._binary:
+                at = found[name]
+                if at.present.all() and _are_large(at.start, at.end):
+                    others = functools.partial(self._columns_without, name, data, found)
+                    return Payloads(name, at.start, at.end, others)
+        return None
+
+    def _columns_without(
+        self,
+        left_out: str,
+        data: RecordBuffer,
+        found: dict[str, ordered.FeatureRanges],
+        places: np.ndarray,
+    ) -> dict[str, Any]:
+        return {
+            name: None if name == left_out else self._column(name, data, found, places)
+            for name in self._schema
+        }
 
     def _locate(
         self, spans: Spans
@@ -144,7 +222,7 @@ class ExampleDecoder(Decoder):
             for name, at in found.items()
             if name in self._schema
         ]
-        return map(dict, map(zip, itertools.repeat(list(self._schema)), zip(*values, strict=True)))
+        return dicts(dict(zip(self._schema, values, strict=True)), len(places))
 
     def _is_whole(self, name: str, found: dict[str, ordered.FeatureRanges]) -> bool:
         """Return True if these records' values of the feature need none of its annexes."""
@@ -201,7 +279,7 @@ class ExampleDecoder(Decoder):
 def _copied_once(
     feature: Feature, data: RecordBuffer, starts: np.ndarray, ends: np.ndarray
 ) -> np.ndarray | None:
-    """Copy values that may be large straight from the buffer. Return None for other features."""
+    """Copy large values and single numbers straight from the buffer. Return None for others."""
     declared = value_type(feature.kind, feature.dtype)
     if feature.kind == "bytes" and not feature.raw:
         if declared == pa.string():
@@ -215,6 +293,11 @@ def _copied_once(
             raise ValueError
         rows = windows(np.frombuffer(data, np.uint8), f"V{size}")[starts]
         return rows.view(dtype).reshape(len(starts), *block)
+    if feature.kind == "int64" and not feature.shape and pa.types.is_integer(declared):
+        numbers = unpack_lone_varints(np.frombuffer(data, np.uint8), starts, ends)
+        if numbers is None or int(numbers.max(initial=0)) > np.iinfo(numpy_type(declared)).max:
+            return None
+        return numbers.astype(numpy_type(declared))
     if not _are_large(starts, ends) or not (convert := converter(feature)):
         return None
     arrays = [convert(data, start, end) for start, end in _ranges(starts, ends)]
@@ -236,15 +319,7 @@ def _slices(data: RecordBuffer, starts: np.ndarray, ends: np.ndarray) -> list[by
 
 
 def _rows(columns: dict[str, np.ndarray], count: int) -> Iterator[dict[str, Any]]:
-    return _dicts({name: split(column) for name, column in columns.items()}, count)
-
-
-def _dicts(columns: dict[str, list[Any]], count: int) -> Iterator[dict[str, Any]]:
-    rows: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, values in columns.items():
-        for row, value in zip(rows, values, strict=True):
-            row[name] = value
-    return iter(rows)
+    return dicts({name: split(column) for name, column in columns.items()}, count)
 
 
 def _array(values: list[Any]) -> Any:
@@ -261,7 +336,7 @@ def _array(values: list[Any]) -> Any:
 def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """Convert a table's batch to a dict of numpy values for each row."""
     columns = zip(batch.schema.names, batch.columns, strict=True)
-    return list(_dicts({name: _values(column) for name, column in columns}, len(batch)))
+    return list(dicts({name: _values(column) for name, column in columns}, len(batch)))
 
 
 def table_columns(batch: pa.RecordBatch) -> dict[str, np.ndarray]:

@@ -1,8 +1,9 @@
 """A dataset's records by number, straight from its blocks.
 
 A window's blocks are read once, into one buffer, and checked there. Shuffling reorders only the
-records' places in it, and each value is copied when it is served. From a store, the next window is
-fetched while this one is served, in requests that also bring the adjacent blocks of later windows.
+records' places in it, and each value is copied when it is served. `direct` saves that copy for
+large values. From a store, the next window is fetched while this one is served, in requests that
+also bring the adjacent blocks of later windows.
 """
 
 from __future__ import annotations
@@ -13,27 +14,28 @@ import contextlib
 import functools
 import itertools
 import logging
-import mmap
 import sys
 from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from readers.arrow.buffers import bytes_of, gather, offsets_from
 from readers.datasets.dataset import DatasetReader
 from readers.errors import CorruptDataError
-from readers.examples.ordered import PADDING
 from readers.formats.blocks import BLOCK_BYTES, Block, Buffer, Frames, Spans
 from readers.formats.lookup import Held, OpenShard
 from readers.formats.shard import BYTES_PER_REQUEST, ShardFile, runs_of
 from readers.io import storage
 from readers.io.ahead import STREAM_REQUESTS_AT_ONCE, map_ahead
+from readers.io.allocator import keep_freed_memory
+from readers.loading import direct
 from readers.loading.decoding import step_of
 from readers.loading.order import ADJACENT_TASKS, TaskCut
 from readers.loading.records import WINDOW_BYTES, LoadedWindow, ReaderRecords, task_length
+from readers.loading.window_buffer import WantedBlock, WindowBuffer
 
 log = logging.getLogger("dataprep")
 
@@ -49,15 +51,6 @@ _HELD_BYTES = 16 << 20
 _SHARDS_KEPT_OPEN = 128
 
 
-class _WantedBlock(NamedTuple):
-    """Some records of one block, by their ascending numbers in it. None stands for all."""
-
-    shard: int
-    file: ShardFile
-    block: Block
-    rows: np.ndarray | None
-
-
 # By shard and block offset: the request that brings a block, and the block's place in it.
 _Requests = dict[tuple[int, int], tuple[Future[Sequence[Buffer]], int]]
 
@@ -69,7 +62,7 @@ class ShardRecords(ReaderRecords):
 
     def __init__(self, reader: DatasetReader, decode: bool) -> None:
         super().__init__(reader, decode)
-        self._starts = self._map.starts
+        self._starts, self._tries_direct = self._map.starts, True
         self.stored_bytes = sum(shard.size for shard in reader.shards)
         self.is_remote = any(storage.is_remote(shard.path) for shard in reader.shards)
 
@@ -115,6 +108,9 @@ class ShardRecords(ReaderRecords):
             return super()._read(numbers, gap)
         return list(map_ahead(self._bytes, numbers))
 
+    def _opened(self, shard: int) -> OpenShard:
+        return self._open.get(shard) or self._open_shard(shard)
+
     def _open_shard(self, shard: int, file: ShardFile | None = None) -> OpenShard:
         if len(self._open) >= _SHARDS_KEPT_OPEN:
             with contextlib.suppress(KeyError):  # Another thread has made room.
@@ -153,7 +149,11 @@ class ShardRecords(ReaderRecords):
         return (file.blocks for file in self._files(range(len(self._map.names))))
 
     def windows(self, wanted: Iterable[np.ndarray]) -> Generator[LoadedWindow]:
-        buffer, is_exiting = _WindowBuffer(), sys.is_finalizing
+        keep_freed_memory()
+        buffer, is_exiting = WindowBuffer(), sys.is_finalizing
+        loader = direct.DirectLoader(
+            self.decoder, buffer, self._opened, lambda one: self._load(one, requests, buffer)
+        )
         requests: _Requests = {}
         threads = ThreadPoolExecutor(STREAM_REQUESTS_AT_ONCE)
         plans = map(self._plan, wanted)
@@ -165,22 +165,37 @@ class ShardRecords(ReaderRecords):
                 if self.is_remote:
                     requests = self._request([plan[0] for plan in coming], requests, threads)
                 blocks, order = coming.popleft()
-                buffer.clear()
-                for one in blocks:
-                    self._load(one, requests, buffer)
-                yield self._window_of(buffer.spans(order))
+                if not (window := self._read_directly(loader, blocks, order)):
+                    buffer.clear()
+                    for one in blocks:
+                        self._load(one, requests, buffer)
+                    window = self._window_of(buffer.spans(order))
+                yield window
                 coming.extend(itertools.islice(plans, 1))
         finally:
             if not is_exiting():  # By then the threads have ended, and their modules may be gone.
                 threads.shutdown(wait=False, cancel_futures=True)
 
-    def _window_of(self, spans: Spans) -> LoadedWindow:
-        rows, columns = functools.partial(self.decoder.rows, spans), self.decoder.columns
-        return LoadedWindow(
-            len(spans.starts), step_of(spans), rows, lambda at: columns(spans.part(at))
-        )
+    def _read_directly(
+        self, loader: direct.DirectLoader, blocks: list[WantedBlock], order: np.ndarray
+    ) -> LoadedWindow | None:
+        """Try the way with one copy. After a failure the usual way reads, and reports any fault."""
+        if not (self._tries_direct and self.decoder.has_payloads):
+            return None
+        window = None
+        with contextlib.suppress(CorruptDataError, OSError):
+            if not loader.suits(blocks):
+                return None
+            window = loader.window(blocks, order)
+        self._tries_direct = window is not None
+        return window
 
-    def _plan(self, numbers: np.ndarray) -> tuple[list[_WantedBlock], np.ndarray]:
+    def _window_of(self, spans: Spans) -> LoadedWindow:
+        rows = functools.partial(self.decoder.rows, spans)
+        parts = functools.cache(lambda: self.decoder.parts(spans))
+        return LoadedWindow(len(spans.starts), step_of(spans), rows, lambda at: parts()(at))
+
+    def _plan(self, numbers: np.ndarray) -> tuple[list[WantedBlock], np.ndarray]:
         """Find the blocks that hold `numbers`, and each record's place among the wanted rows."""
         numbers, order = np.unique(numbers, return_inverse=True)
         shards = list(_groups(numbers.tolist(), self._starts))
@@ -192,11 +207,11 @@ class ShardRecords(ReaderRecords):
                 block = file.blocks[place]
                 is_whole = last - first == block.records
                 rows = None if is_whole else in_shard[first:last] - file.firsts[place]
-                plan.append(_WantedBlock(shard, file, block, rows))
+                plan.append(WantedBlock(shard, file, block, rows))
         return plan, order
 
     def _request(
-        self, windows: list[list[_WantedBlock]], earlier: _Requests, threads: ThreadPoolExecutor
+        self, windows: list[list[WantedBlock]], earlier: _Requests, threads: ThreadPoolExecutor
     ) -> _Requests:
         """Request the blocks of the first two windows, with adjacent blocks of the later ones.
 
@@ -219,7 +234,7 @@ class ShardRecords(ReaderRecords):
                 requests |= {(shard, block.offset): (request, n) for n, block in enumerate(run)}
         return requests
 
-    def _load(self, wanted: _WantedBlock, requests: _Requests, buffer: _WindowBuffer) -> None:
+    def _load(self, wanted: WantedBlock, requests: _Requests, buffer: WindowBuffer) -> None:
         shard, file, block, rows = wanted
         room = buffer.room(block.size)
         try:
@@ -227,7 +242,7 @@ class ShardRecords(ReaderRecords):
                 request, place = requests[shard, block.offset]
                 stored = request.result()[place]
             else:
-                stored = (self._open.get(shard) or self._open_shard(shard)).block(block, room)
+                stored = self._opened(shard).block(block, room)
         except (CorruptDataError, OSError):
             stored = self._reopened(shard, lambda opened: opened.block(block, room))
         frames = file.locate(stored, block)
@@ -236,52 +251,6 @@ class ShardRecords(ReaderRecords):
             data, offsets = bytes_of(gather(data, starts[rows], ends[rows]))
             frames = Frames(data, array("q", offsets.tobytes()), 0, 0)
         buffer.add(frames, is_in_place=frames.data is room)
-
-
-class _WindowBuffer:
-    """Memory for one window after another. Its pages cost nothing until they are written to."""
-
-    def __init__(self) -> None:
-        self._memory = _allocate(2 * WINDOW_BYTES)
-        self.clear()
-
-    def clear(self) -> None:
-        self._size = 0
-        self._bounds = array("q")
-        # For each block: its place here, its framing, and how many of the bounds are its own.
-        self._blocks: list[tuple[int, int, int, int]] = []
-
-    def room(self, size: int) -> memoryview:
-        """Return the memory where the next `size` bytes go, growing the buffer if need be."""
-        if (needed := self._size + size + PADDING) > len(self._memory):
-            used, self._memory = memoryview(self._memory)[: self._size], _allocate(2 * needed)
-            self._memory[: self._size] = used
-        return memoryview(self._memory)[self._size : self._size + size]
-
-    def add(self, frames: Frames, is_in_place: bool) -> None:
-        """Append a block's records, copying them unless they were read into `room`."""
-        data, bounds, before, after = frames
-        if not is_in_place:
-            self.room(len(data))[:] = data
-        self._bounds += bounds
-        self._blocks.append((self._size, before, after, len(bounds)))
-        self._size += len(data)
-
-    def spans(self, order: np.ndarray) -> Spans:
-        """Return where the added records lie. `order` picks them by their places."""
-        place, before, after, counts = np.array(self._blocks, np.int64).reshape(-1, 4).T
-        block = np.arange(len(counts)).repeat(counts - 1)[order]
-        bounds, first = np.array(self._bounds, np.int64), order + block
-        starts = bounds[first] + (place + before)[block]
-        return Spans(self._memory, starts, bounds[first + 1] + (place - after)[block])
-
-
-def _allocate(size: int) -> mmap.mmap:
-    # Unlike a bytearray's or an array's, the slices of a map are bytes: one copy makes a value.
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not always.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def _weight(block: Block) -> int:

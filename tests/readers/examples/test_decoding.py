@@ -13,6 +13,7 @@ from dataprep.encoding.columns import encode_batch
 from readers import CorruptDataError, DataprepError, Feature
 from readers.examples import decode_batch, decode_numpy, decode_record, infer_schema
 from readers.examples.ordered import read_in_order
+from readers.examples.wire import unpack_lone_varints, unpack_varints
 from tests.readers.examples.protos import parse, serialize
 
 KINDS = {"b": "bytes", "f": "float", "i": "int64", "": "int64", "é" * 70: "bytes"}
@@ -284,3 +285,18 @@ def test_sequence_examples_are_shown_whole_and_never_cut_down_to_their_context()
 
     record = serialize(id=[7]) + sized(2, feature_list(b"x", [1, 2], []) + feature_list(b"id", [3]))
     assert decode_record(record) == {"id": [7], "x": [[1, 2], []], "feature_lists.id": [[3]]}
+
+
+@given(st.lists(st.integers(0, 2**64 - 1).map(varint) | st.binary(max_size=3), max_size=3))
+@example([varint(2**56 - 1), varint(0), varint(300, padding=2)])
+def test_lone_varints_are_read_as_runs_are_or_declined(pieces):
+    offsets = np.cumsum([0, *map(len, pieces)])
+    data = np.frombuffer(b"".join(pieces) + b"\xff" * 8, np.uint8)
+    numbers = unpack_lone_varints(data, offsets[:-1], offsets[1:])
+    is_lone = all(
+        0 < len(piece) <= 8 and piece[-1] < 0x80 <= min(piece[:-1], default=0x80)
+        for piece in pieces
+    )
+    assert (numbers is not None) == is_lone
+    if is_lone:
+        assert numbers.tolist() == unpack_varints(data[:-8], offsets)[0].tolist()
