@@ -3,6 +3,14 @@
 # "executor" and passes the rest in variables. Any other command runs as it is given.
 set -euo pipefail
 
+# Spark can't start as a user that has no name, as with `docker run --user` or `runAsUser`.
+if ! getent passwd "$UID" >/dev/null && [[ -w /tmp ]]; then
+    NSS_WRAPPER_PASSWD=$(mktemp -p /tmp)
+    echo "user$UID:x:$UID:$(id -g)::$HOME:/bin/false" >"$NSS_WRAPPER_PASSWD"
+    export NSS_WRAPPER_PASSWD NSS_WRAPPER_GROUP=/etc/group
+    export LD_PRELOAD="libnss_wrapper.so${LD_PRELOAD:+:$LD_PRELOAD}"
+fi
+
 driver() {
     exec "$SPARK_HOME/bin/spark-submit" --deploy-mode client \
         --conf "spark.driver.bindAddress=$SPARK_DRIVER_BIND_ADDRESS" \
