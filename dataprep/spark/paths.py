@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pyspark.errors import PySparkException
 
 from dataprep.spark import private
+from dataprep.spark.backend import is_connect
 from readers.errors import DataprepError
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class DefaultFileSystem(NamedTuple):
 
     @classmethod
     def of(cls, spark: SparkSession) -> DefaultFileSystem:
-        if hasattr(spark, "sparkContext"):
+        if not is_connect(spark):
             url, folder = private.hadoop_file_system(spark)
             # The JVM stays in the folder where it began, and all else in dataprep follows Python.
             return cls(url, os.getcwd() if url.startswith("file:") else folder)
