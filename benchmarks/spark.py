@@ -1,7 +1,7 @@
 """A tar and a DataFrame through spark-submit, start-up included.
 
-The sizes make each plain job last about ten times as long as an empty one. Runs of that length
-vary little, so there is one round.
+The sizes make each plain job last about ten times as long as an empty one, so there is only one
+round.
 """
 
 from __future__ import annotations
