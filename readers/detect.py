@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from readers.datasets.manifest import dataset_root
 from readers.errors import DataprepError, SourceMissingError
-from readers.inventory import kinds
+from readers.inventory import kinds, table_logs
 from readers.inventory.listing import Listing, ListingFullError, decode_name, path_of
 from readers.inventory.scanning import FileSelection, SourceScanner
 from readers.inventory.sniffing import (
@@ -46,18 +46,22 @@ _FOR_FILES = (SourceUse.FILES, SourceUse.WHOLE_FILES)
 
 
 def detect_reader(
-    paths: list[str], wanted: SourceUse = SourceUse.ANYTHING, selection: FileSelection | None = None
+    paths: list[str],
+    wanted: SourceUse = SourceUse.ANYTHING,
+    selection: FileSelection | None = None,
+    walk: storage.Walk = storage.walk,
 ) -> str:
-    """Return the name of the reader for these files and folders.
+    """Return the name of the reader for these files and folders, which `walk` lists.
 
     Raises:
         DataprepError: If the paths are of different kinds, or in a format that no reader reads.
     """
     given = [path for path in paths if not storage.is_hidden(storage.basename(path))] or paths
     given = _without_side_files(given)
-    found = {_kind_of_source(path, wanted): path for path in _sample(given)}
+    found = {_kind_of_source(path, wanted, walk): path for path in _sample(given)}
     for kind, path in found.items():
         if kind in kinds.UNREAD:
+            table_logs.check_outside_tables(path)  # Iceberg's manifests are Avro.
             raise DataprepError(
                 f"{kinds.unread_problem(path, kind)}, or pass --reader folder to store each file "
                 "whole, as one record."
@@ -92,10 +96,10 @@ def _without_side_files(paths: list[str]) -> list[str]:
     return data if has_shards else paths
 
 
-def _kind_of_source(path: str, wanted: SourceUse) -> str:
+def _kind_of_source(path: str, wanted: SourceUse, walk: storage.Walk) -> str:
     """Return the kind of one path that the user named."""
     if storage.is_folder(path):
-        return _kind_of_folder(path, wanted)
+        return _kind_of_folder(path, wanted, walk)
     file, suffix = StoredFile(path, 0, ""), kinds.split_suffix(path)[1]
     if suffix == "txt":
         if wanted is SourceUse.ANYTHING:
@@ -114,12 +118,14 @@ def _classify_file(wanted: SourceUse, path: str, kind: str) -> str:
     return "folder" if wanted is SourceUse.FILES or kind in kinds.UNREAD_ALONE else kind
 
 
-def _kind_of_folder(path: str, wanted: SourceUse) -> str:
+def _kind_of_folder(path: str, wanted: SourceUse, walk: storage.Walk) -> str:
     """Return "dataset" for a folder with a manifest, or else the kind of most of its files."""
     root = dataset_root(path)
     if root == path:
         return "dataset"
-    files = _visible_files(path)
+    files = _visible_files(path, walk)
+    if not any(file.size for file in files) and walk is not storage.walk:
+        files = _visible_files(path)  # The table's reader says what is wrong with the window.
     if not files and root is None:
         raise SourceMissingError(f"{path} is empty, or has only hidden files. Check the path.")
     if not any(file.size for file in files):
@@ -136,8 +142,8 @@ def _kind_of_folder(path: str, wanted: SourceUse) -> str:
     return _majority_kind(stored, kind_of, wanted)
 
 
-def _visible_files(folder: str) -> list[storage.FileInfo]:
-    return [f for f in storage.walk(folder) if not storage.is_hidden(f.path[len(folder) + 1 :])]
+def _visible_files(folder: str, walk: storage.Walk = storage.walk) -> list[storage.FileInfo]:
+    return [f for f in walk(folder) if not storage.is_hidden(f.path[len(folder) + 1 :])]
 
 
 def _majority_kind(

@@ -224,7 +224,15 @@ def _detect(uris: list[str], for_file_hook: bool, options: Mapping[str, Any]) ->
     paths = expand_sources(uris)
     if table := reader_of_table(paths[0]):
         return table
-    name = detect_reader(paths, wanted, selection)
+    if partition := options.get("partition"):
+        from readers.tables.folders import PartitionFolders
+        from readers.tables.partitions import PartitionFilter
+
+        folders = PartitionFolders(paths, PartitionFilter(partition))
+        inside = [path for path in paths if not folders.leaves_out(path)]
+        name = detect_reader(inside or paths, wanted, selection, folders.walk)
+    else:
+        name = detect_reader(paths, wanted, selection)
     if name != "folder":
         named = set(paths)
         patterns = [uri for uri in map(storage.normalize, uris) if uri not in named]

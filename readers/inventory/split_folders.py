@@ -135,6 +135,8 @@ def check_one_split(reader: object, user: str) -> None:
         one = "Name the files or the folder of one"
         if hasattr(reader, "manifests"):
             one = f"Open one with split={'train' if 'train' in splits else splits[0]!r}"
+        elif hasattr(reader, "partition_of_split"):
+            one = f"Open one with partition={reader.partition_of_split(splits[0])!r}"
         raise DataprepError(
             f"The data has the splits {', '.join(splits)}, which {user} would mix. {one}, or "
             f"pass split={ALL!r} to read them together."

@@ -81,6 +81,13 @@ def check_named(paths: Sequence[str]) -> None:
     live_files("", [*written, *markers])
 
 
+def check_outside_tables(path: str) -> None:
+    """Refuse a path that lies inside a table with a log, or a folder that holds such a table."""
+    check_named([path])
+    if storage.is_folder(path):
+        live_files(path, storage.walk(path), collections.Counter())
+
+
 def walk(folder: str) -> list[storage.FileInfo]:
     """List every file below a folder, and refuse it if a log says that some aren't live."""
     return live_files(folder, storage.walk(folder))

@@ -30,6 +30,8 @@ from readers.io.urls import scheme_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# Lists the files below a folder: `walk`, or a function that leaves some folders out.
+Walk = Callable[[str], list[FileInfo]]
 
 NO_SUCH_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 

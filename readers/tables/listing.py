@@ -48,7 +48,7 @@ def list_files(
             else:
                 files += kept
             continue
-        walked = [StoredFile(*file) for file in storage.walk(path) if folders.admits(file.path)]
+        walked = [StoredFile(*file) for file in folders.walk(path) if folders.admits(file.path)]
         found = _drop_hidden(path, walked, skipped)
         archives = {f.path: k for f in found if (k := kinds.kind_of_name(f.path)) in kinds.ARCHIVES}
         if archives and not any(_has_suffix(file.path, suffixes) for file in found):

@@ -9,6 +9,7 @@ import contextlib
 import datetime
 import decimal
 import fnmatch
+import glob
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -33,7 +34,12 @@ _CONDITION = re.compile(
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _PACKED_TIME = re.compile(r"(19|20)[0-9]{2}((0[1-9]|1[012])([0-9]{2})*)?")
 _DAY = re.compile(r"[0-9]{4}(-?)[0-9]{2}\1[0-9]{2}")
+_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[-./][0-9]{1,2}[-./][0-9]{4}")
+
+
+class Period(str):
+    """A year, month, day or hour, such as `2024-03`, which a condition may spell without dashes."""
 
 
 class Condition(NamedTuple):
@@ -64,8 +70,10 @@ class Condition(NamedTuple):
             ) from None
 
     def _equals(self, value: Any) -> bool:
-        if fnmatch.fnmatchcase(str(value), self.text):
+        if str(value) == self.text or fnmatch.fnmatchcase(str(value), self.text):
             return True
+        if isinstance(value, Period) and not glob.has_magic(self.text):
+            return bool(operator.eq(*_comparable(value, self.text)))
         is_same = False
         with contextlib.suppress(ValueError, ArithmeticError):
             is_same = operator.eq(*_comparable(value, self.text))
@@ -93,6 +101,10 @@ class PartitionFilter:
         """Return True if these values fail every alternative, whatever the other keys hold."""
         return bool(self) and all(_fails(values, one) for one in self.alternatives)
 
+    def takes_whole(self, values: Values) -> bool:
+        """Return True if these values meet an alternative, whatever the other keys hold."""
+        return any(_meets(values, conditions) for conditions in self.alternatives)
+
     def choose(
         self, table: object, partitions: Mapping[str, Values], row_keys: Collection[str] = ()
     ) -> list[str]:
@@ -101,23 +113,22 @@ class PartitionFilter:
         A file may lack one of the `row_keys`, since the caller then tests each of its rows.
 
         Raises:
-            DataprepError: If an alternative matches nothing, or can't be decided for some name.
+            DataprepError: If nothing matches, if a partition that `=` names is missing, or if the
+                conditions can't be decided for some name.
         """
         if not self:
             return list(partitions)
         distinct = {tuple(values.items()): name for name, values in partitions.items()}
-        if distinct:
-            check_keys(table, self.keys, [*row_keys, *(k for pairs in distinct for k, _ in pairs)])
+        keys = [*row_keys, *(key for pairs in distinct for key, _ in pairs)]
         chosen: set[object] = set()
         for conditions in self.alternatives:
             found = [pairs for pairs in distinct if not _fails(dict(pairs), conditions)]
-            if not found:
-                specs = (",".join(f"{key}={value}" for key, value in pairs) for pairs in distinct)
-                last = "; ".join(sorted(specs, key=natural_key)[-5:]) or "none"
-                raise SourceMissingError(
-                    f"{table} has no partition {','.join(map(str, conditions))}. "
-                    f"Its last ones are: {last}."
-                )
+            # One side of a window may be empty, as `month>9` is in September.
+            named = [one for one in conditions if one.test == "="]
+            if not found and not any(_meets(dict(pairs), named) for pairs in distinct):
+                raise _no_partition(table, [conditions], distinct)
+            if found:
+                check_keys(table, self.keys, keys)
             needed = {one.key for one in conditions}.difference(row_keys)
             for pairs in found:
                 if lacking := needed - {key.lower() for key, _ in pairs}:
@@ -127,6 +138,8 @@ class PartitionFilter:
                         "partitioning, or read the table without `partition`."
                     )
             chosen.update(found)
+        if not chosen:
+            raise _no_partition(table, self.alternatives, distinct)
         return [name for name, values in partitions.items() if tuple(values.items()) in chosen]
 
 
@@ -140,6 +153,15 @@ def check_keys(table: object, wanted: Iterable[str], keys: Iterable[str]) -> Non
             raise DataprepError(f"{table} has no partition key {key!r}. {hint}")
 
 
+def _no_partition(
+    table: object, alternatives: list[list[Condition]], known: Iterable[Iterable[tuple[str, Any]]]
+) -> SourceMissingError:
+    wanted = " or ".join(",".join(map(str, conditions)) for conditions in alternatives)
+    specs = (",".join(f"{k}={HIVE_NULL if v is None else v}" for k, v in one) for one in known)
+    last = "; ".join(sorted(specs, key=natural_key)[-5:]) or "none"
+    return SourceMissingError(f"{table} has no partition {wanted}. Its last ones are: {last}.")
+
+
 def _parse(text: str) -> list[list[Condition]]:
     """Parse `ds>=1,ds<5 or ds=9` into alternatives. A slash or `and` may replace a comma."""
     alternatives: list[list[Condition]] = [[]]
@@ -147,7 +169,7 @@ def _parse(text: str) -> list[list[Condition]]:
     while match := _CONDITION.match(text, at):
         test = {"==": "=", "<>": "!="}.get(match["test"], match["test"])
         value = match["bare"] or match["single"] or match["double"] or ""
-        if test in _ORDERS and re.search(r"[*?\[]", value):
+        if test in _ORDERS and glob.has_magic(value):
             break
         alternatives[-1].append(Condition(match["key"].lower(), test, value))
         if not match["joint"]:
@@ -169,8 +191,21 @@ def _fails(values: Values, conditions: list[Condition]) -> bool:
     return any(one.key in values and not one.holds(values[one.key]) for one in ordered)
 
 
+def _meets(values: Values, conditions: list[Condition]) -> bool:
+    """Return True if there is a value for each of the conditions, and all pass."""
+    keys = {key.lower() for key in values}
+    return all(one.key in keys for one in conditions) and not _fails(values, conditions)
+
+
 def _comparable(value: Any, text: str) -> tuple[Any, Any]:
     """Return a partition's value and a condition's text in one type, or raise `ValueError`."""
+    if isinstance(value, Period):
+        digits = value.replace("-", ""), "".join(n.zfill(2) for n in re.split("[-/ T]", text))
+        if len(digits[0]) != len(digits[1]):
+            raise ValueError
+        return int(digits[0]), int(digits[1])
+    if isinstance(value, str) and _TIME.match(value):
+        value = datetime.datetime.fromisoformat(value)
     if isinstance(value, datetime.datetime):
         time = datetime.datetime.fromisoformat(text)
         value, time = (one.replace(tzinfo=one.tzinfo or datetime.UTC) for one in (value, time))

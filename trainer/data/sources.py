@@ -104,10 +104,15 @@ class Selection:
 
 def _name_a_split(source: Source, reader: Reader) -> DataprepError:
     splits = mixed_splits(reader)
+    one = f"Name the folder or the files of one, such as DATASET/{splits[-1]}"
+    if hasattr(reader, "partition_of_split"):
+        one = (
+            "Convert it, which keeps them apart, or choose one with --reader-option "
+            f"'partition={reader.partition_of_split(splits[0])}'"
+        )
     return DataprepError(
         f"{_name(source)} has the splits {', '.join(splits)}, which must not be mixed. "
-        f"Name the folder or the files of one, such as DATASET/{splits[-1]}, or pass the reader "
-        "option split=all."
+        f"{one}, or pass the reader option split=all."
     )
 
 

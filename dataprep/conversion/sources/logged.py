@@ -12,7 +12,6 @@ from dataprep.runtime.engines import Engine
 from dataprep.units import unit_name
 from readers.datasets.manifest import has_manifest, read_manifest
 from readers.errors import ChangedError
-from readers.inventory.split_folders import splits_of_files
 
 if TYPE_CHECKING:
     from readers.tables.lakehouse.base import LoggedTableReader
@@ -36,13 +35,14 @@ class LoggedSource(RangeSource["LoggedTableReader"]):
 
     def check_places(self) -> None:
         if not self.reader.source.startswith("iceberg://"):
-            self.check_folders(may_be_output=False)
+            # Only the log's files are read, so the links in the table's folder don't matter.
+            self.check_folders(may_be_output=False, enters=lambda _: False)
 
     def origin(self) -> dict[str, object]:
         return self.reader.origin()
 
     def unit_splits(self) -> Mapping[str, str | None]:
-        return splits_of_files(list(self.units))  # By the paths alone, so that no file is opened.
+        return self.reader.file_splits()
 
     def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
         if self.request.options.append and has_manifest(self.request.output):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from readers.errors import DataprepError
 from readers.io import storage
@@ -23,16 +23,19 @@ def lies_in(output: str, paths: Iterable[str]) -> bool:
     return any(_holds(real, _real(path)) for path in paths if os.path.isabs(path) or "://" in path)
 
 
-def check_output_is_apart(output: str, folders: Iterable[str], *, may_be_one: bool) -> None:
+def check_output_is_apart(
+    output: str, folders: Iterable[str], *, may_be_one: bool, enters: Callable[[str], bool] = bool
+) -> None:
     """Refuse an output inside a source folder, or inside one that a link in it leads to.
 
-    `may_be_one` allows the folder itself, as when a dataset is rewritten in place.
+    `may_be_one` allows the folder itself, as when a dataset is rewritten in place. `enters`
+    chooses the folders to look for links in.
     """
     real = _real(output)
     for folder in folders:
         if may_be_one and _real(folder) == real:
             continue
-        for reached in _reached_from(folder):
+        for reached in _reached_from(folder, enters):
             if _holds(reached, real):
                 raise DataprepError(
                     f"The output is inside the source {folder}, and would be read back in. "
@@ -40,20 +43,20 @@ def check_output_is_apart(output: str, folders: Iterable[str], *, may_be_one: bo
                 )
 
 
-def _reached_from(folder: str) -> Iterator[str]:
+def _reached_from(folder: str, enters: Callable[[str], bool]) -> Iterator[str]:
     """Yield the folder and the targets of its links to folders. The reader has refused loops."""
     yield _real(folder)
     if not storage.is_remote(folder):
-        yield from (_real(entry.path) for entry in subfolders(folder) if entry.is_symlink())
+        yield from (_real(one.path) for one in subfolders(folder, enters) if one.is_symlink())
 
 
-def subfolders(folder: str) -> Iterator[os.DirEntry[str]]:
-    """Yield all the folders below a local one, empty ones too. Links are followed."""
-    waiting = [folder]
+def subfolders(folder: str, enters: Callable[[str], bool] = bool) -> Iterator[os.DirEntry[str]]:
+    """Yield the folders below a local one that pass `enters`, even if empty. Links are followed."""
+    waiting = list(filter(enters, [folder]))
     while waiting:
         with os.scandir(waiting.pop()) as entries:
             for entry in entries:
-                if entry.is_dir():
+                if entry.is_dir() and enters(entry.path):
                     waiting.append(entry.path)
                     yield entry
 

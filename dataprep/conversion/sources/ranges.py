@@ -110,11 +110,12 @@ class RangeSource(ReaderSource[R]):
         """Return about the size that so many of the source's records have in shards, if known."""
         return None
 
-    def check_folders(self, *, may_be_output: bool) -> None:
+    def check_folders(self, *, may_be_output: bool, enters: Callable[[str], bool] = bool) -> None:
         if not self.is_callers:
             names = dict.fromkeys(map(without_version, self.request.source_names))
             folders = filter(storage.is_folder, expand_sources(list(names)))
-            places.check_output_is_apart(self.request.output, folders, may_be_one=may_be_output)
+            output = self.request.output
+            places.check_output_is_apart(output, folders, may_be_one=may_be_output, enters=enters)
 
 
 class TableSource(RangeSource["FileTableReader"]):
@@ -127,13 +128,15 @@ class TableSource(RangeSource["FileTableReader"]):
         return [file.path for file in reader.input_files()]
 
     def check_places(self) -> None:
-        self.check_folders(may_be_output=False)
+        self.check_folders(may_be_output=False, enters=self.reader.folders.enters)
 
     def check_whole(self) -> None:
-        unfinished.check_no_copy(self.named_places, self.name_reader(self.reader))
+        files = self.name_reader(self.reader)
+        unfinished.check_no_copy(self.named_places, files, self.reader.folders.walk)
 
     def check_finished(self) -> None:
-        unfinished.check_no_writer(self.request.source_names)
+        folders = self.reader.folders
+        unfinished.check_no_writer(self.request.source_names, folders.walk, folders.enters)
         unfinished.check_not_empty(file.path for file in self.reader.input_files() if not file.size)
 
     def origin(self) -> dict[str, object]:

@@ -22,14 +22,16 @@ _ARIA2 = ".aria2"
 _PARTIAL = (".part", ".partial", ".crdownload", ".filepart", ".tmp", "._COPYING_", _ARIA2)
 
 
-def check_no_copy(sources: Iterable[str], files: Collection[str] = ()) -> None:
+def check_no_copy(
+    sources: Iterable[str], files: Collection[str] = (), walk: storage.Walk = storage.walk
+) -> None:
     """Refuse a partial copy among a reader's `files`, or passed over in the `sources`' folders."""
     check_names(files)
     beside = (path + _ARIA2 for path in files if not storage.is_remote(path))
     check_names(filter(os.path.exists, beside))
     for source in sorted(set(sources).difference(files)):
         for folder in filter(storage.is_folder, _matches(source)):
-            paths = (file.path for file in storage.walk(folder))
+            paths = (file.path for file in walk(folder))
             check_names(path for path in paths if not storage.is_hidden(path[len(folder) :]))
 
 
@@ -58,26 +60,33 @@ def cuts_as_unfinished() -> Iterator[None]:
         raise SourceUnfinishedError(f"{error} If it is still being copied, update later.") from None
 
 
-def check_no_writer(sources: Iterable[str]) -> None:
-    """Refuse paths and patterns among whose folders a job is writing."""
+def check_no_writer(
+    sources: Iterable[str], walk: storage.Walk = storage.walk, enters: Callable[[str], bool] = bool
+) -> None:
+    """Refuse paths and patterns among whose folders a job is writing.
+
+    `walk` lists a store's folder, and `enters` chooses the local folders to look in.
+    """
     for source in sources:
-        if folder := next(_temporary_folders(source), None):
+        if folder := next(_temporary_folders(source, walk, enters), None):
             raise SourceUnfinishedError(
                 f"{folder} shows that a job is writing the source. Update once it has finished. "
                 "If that job has died, write its data again, or delete that folder."
             )
 
 
-def _temporary_folders(source: str) -> Iterator[str]:
+def _temporary_folders(
+    source: str, walk: storage.Walk, enters: Callable[[str], bool]
+) -> Iterator[str]:
     pattern = source
     while glob.has_magic(pattern):  # A pattern for files matches nothing in an emptied folder.
         pattern = storage.parent(pattern)
         yield from _matches(storage.join(pattern, _TEMPORARY))
     for folder in filter(storage.is_folder, _matches(source)):
         if not storage.is_remote(folder):
-            yield from (entry.path for entry in subfolders(folder) if entry.name == _TEMPORARY)
+            yield from (one.path for one in subfolders(folder, enters) if one.name == _TEMPORARY)
             continue
-        for file in storage.walk(folder):
+        for file in walk(folder):
             above, mark, _ = file.path[len(folder) :].partition(f"/{_TEMPORARY}/")
             if mark:
                 yield f"{folder}{above}/{_TEMPORARY}"

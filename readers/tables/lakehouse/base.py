@@ -16,15 +16,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from readers.base import Paths, Unit, digest
-from readers.errors import CorruptDataError, DataprepError, UsageError
+from readers.errors import CorruptDataError, DataprepError, SourceMissingError, UsageError
+from readers.inventory.split_folders import split_of_folder
 from readers.inventory.stored import StoredFile
 from readers.io import storage
+from readers.io.sources import expand_sources
 from readers.tables.base import check_columns
 from readers.tables.binary import BinaryTableReader
 from readers.tables.files import ParallelMap, TableFile, TablePlan, map_on_threads
 from readers.tables.lakehouse.columns import TableColumn
 from readers.tables.parquet import SurveyedParquet, read_part, survey_file
-from readers.tables.partitions import PartitionFilter, Values
+from readers.tables.partitions import PartitionFilter, Period, Values
 
 WITH_SPARK = "Load the table with Spark and pass the DataFrame to dataprep.convert."
 _FILES_SURVEYED_AT_ONCE = 16
@@ -51,6 +53,16 @@ class RowKey(NamedTuple):
 
     column: TableColumn
     time_format: str | None
+
+    def values(self, array: pa.Array) -> tuple[list[Any], pa.Array]:
+        """Return the key's distinct values in some rows of its column, and each row's position."""
+        if self.time_format:
+            array = pc.strftime(array, self.time_format)
+        coded = pc.dictionary_encode(array, "encode")
+        values = coded.dictionary.to_pylist()
+        return [
+            one and Period(one) for one in values
+        ] if self.time_format else values, coded.indices
 
 
 class TableSnapshot(NamedTuple):
@@ -105,11 +117,12 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
         snapshot: int | str | None = None,
     ) -> None:
         super().__init__(uri, columns=columns, as_vector=as_vector, partition=partition)
-        if len(self._sources) > 1:
+        is_named = self._sources[0].startswith("iceberg://")
+        self.source, *others = self._sources if is_named else expand_sources(self._sources)
+        if others:
             raise UsageError(
                 f"Give one {self.title} table at a time, and add the others with --append."
             )
-        self.source = self._sources[0]
         with self._library_errors():
             loaded = self._load(None if snapshot is None else str(snapshot).strip())
         self.table_id, self.snapshot_id = loaded.table, loaded.id
@@ -158,7 +171,8 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
     def _missing(self, path: str) -> CorruptDataError:
         return CorruptDataError(
             f"{path} is missing, though the log of {self.source} lists it. If the snapshot was "
-            "vacuumed or has expired, read a newer one. Otherwise restore the file."
+            "vacuumed or has expired, read a newer one. If the table was moved, and its log still "
+            "names the old place, move it back. Otherwise restore the file."
         )
 
     def source_schema(self) -> pa.Schema:
@@ -180,6 +194,22 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
     def input_files(self) -> list[StoredFile]:
         return [StoredFile(file.path, file.size, "") for file in self._files.values()]
 
+    def file_splits(self) -> dict[str, str | None]:
+        """Return the split that each file's key `split` states, or else the table's name.
+
+        The files' paths don't tell, since a writer may spread them over random folders.
+        """
+        table = storage.basename(self.source)
+        return {
+            path: split_of_folder(str(file.partition.get("split", table)))
+            for path, file in self._files.items()
+        }
+
+    def partition_of_split(self, split: str) -> str:
+        """Return the value of `partition` that reads one of the table's splits."""
+        values = (str(file.partition.get("split")) for file in self._files.values())
+        return f"split={next((one for one in values if split_of_folder(one) == split), split)}"
+
     def files_in(self, partitions: PartitionFilter) -> list[str]:
         """Return those of the chosen files that may also lie in `partitions`."""
         return [
@@ -194,10 +224,12 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
     def source_units(self) -> list[Unit]:
         """Stamp each file from the log alone, since a data file is never written again."""
         columns = digest(self._selected)
-        return [
-            Unit(path, digest([file, columns, self._keys_to_test(file) and self._wanted.texts]))
-            for path, file in self._files.items()
-        ]
+
+        def stamp(file: LiveFile) -> str:
+            window = self._keys_to_test(file) and self._wanted.texts
+            return digest([file.path, file.size, file.constants, file.deletes, columns, window])
+
+        return [Unit(path, stamp(file)) for path, file in self._files.items()]
 
     def fingerprint(self) -> str:
         return digest([self.source_units(), self.create_shards(), self.as_vector])
@@ -212,6 +244,14 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
         infos = [one for one in self.input_files() if self._only is None or one.path in self._only]
         files = {file.info.path: file for file in self._survey(infos, run, limit)}
         shards = {path: (0, file.first_rows[-1]) for path, file in files.items()}
+        is_undecided = any(map(self._keys_to_test, self._files.values()))
+        if (
+            is_undecided
+            and len(files) == len(self._files)
+            and not any(n for _, n in shards.values())
+        ):
+            wanted = " or ".join(self._wanted.texts)
+            raise SourceMissingError(f"{self.source} has no row in {wanted}. Check `partition`.")
         return TablePlan(files, shards, {path: {} for path in files}, self._schema, {})
 
     def _survey(
@@ -254,22 +294,21 @@ class LoggedTableReader(BinaryTableReader[_LoggedFile]):
     def _keys_to_test(self, file: LiveFile) -> list[str]:
         """Return the keys of `partition` whose value may differ between a file's rows."""
         known = {key.lower() for key in file.partition}
-        return sorted(self._row_keys.keys() & set(self._wanted.keys) - known)
+        keys = sorted(self._row_keys.keys() & set(self._wanted.keys) - known)
+        return [] if keys and self._wanted.takes_whole(file.partition) else keys
 
     def _rows_outside(self, file: _LoggedFile, keys: list[str]) -> np.ndarray:
         """Return the positions of a file's rows that belong to no chosen partition."""
         partition, masks = self._files[file.info.path].partition, [np.zeros(0, bool)]
-        columns, formats = zip(*(self._row_keys[key] for key in keys), strict=True)
+        row_keys = [self._row_keys[key] for key in keys]
         for part in range(len(file.sizes)):
-            for arrays in self._read_columns(file, part, columns):
-                coded = [
-                    pc.dictionary_encode(pc.strftime(array, form) if form else array, "encode")
-                    for array, form in zip(arrays, formats, strict=True)
-                ]
-                codes = np.stack([one.indices for one in coded], axis=1)
-                _, firsts, kinds = np.unique(codes, True, True, axis=0)
-                rows = zip(*(one.take(firsts).to_pylist() for one in coded), strict=True)
-                values = ({**partition, **dict(zip(keys, row, strict=True))} for row in rows)
+            for arrays in self._read_columns(file, part, [key.column for key in row_keys]):
+                found, codes = zip(*map(RowKey.values, row_keys, arrays), strict=True)
+                rows, kinds = np.unique(np.stack(codes, axis=1), return_inverse=True, axis=0)
+                values = (
+                    {**partition, **{key: found[at][row[at]] for at, key in enumerate(keys)}}
+                    for row in rows
+                )
                 masks.append(np.fromiter(map(self._wanted.rules_out, values), bool)[kinds.ravel()])
         return np.flatnonzero(np.concatenate(masks))
 

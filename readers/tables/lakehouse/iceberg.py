@@ -26,9 +26,12 @@ from readers.tables.lakehouse.base import (
 )
 from readers.tables.lakehouse.columns import Identity, TableColumn, field_id
 from readers.tables.parquet import SurveyedParquet
+from readers.tables.partitions import Period
 
 if TYPE_CHECKING:
     from pyiceberg.manifest import DataFile
+    from pyiceberg.partitioning import PartitionField
+    from pyiceberg.schema import Schema
     from pyiceberg.table.metadata import TableMetadata
     from pyiceberg.table.name_mapping import MappedField
 
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 _SCHEME = "iceberg://"
 # How Iceberg spells the partitions of its transforms of times.
 _TIME_FORMATS = {"year": "%Y", "month": "%Y-%m", "day": "%Y-%m-%d", "hour": "%Y-%m-%d-%H"}
+_FLOATS = ("float", "double")
 
 
 class IcebergReader(LoggedTableReader):
@@ -64,6 +68,14 @@ class IcebergReader(LoggedTableReader):
         columns = [TableColumn.of(field, identify) for field in schema_to_pyarrow(schema)]
         by_id = {column.identity.id: column for column in columns}
         files = []
+        specs = {spec.spec_id: spec.fields for spec in metadata.partition_specs}
+        keys = {
+            _key_of(field, column): field
+            for fields in specs.values()
+            for field in fields
+            if (column := by_id.get(field.source_id))
+            if str(field.transform) in ("identity", *_TIME_FORMATS)
+        }
         for task in scan.plan_files():
             for file in (task.file, *task.delete_files):
                 if file.file_format.name not in ("PARQUET", "PUFFIN"):
@@ -73,11 +85,18 @@ class IcebergReader(LoggedTableReader):
                     )
             deletes = [(io.locate(f.file_path), f.file_format.name) for f in task.delete_files]
             path, size = io.locate(task.file.file_path), task.file.file_size_in_bytes
-            partition, constants = _partition_of(task.file, metadata, by_id)
+            partition, constants = _partition_of(task.file, specs[task.file.spec_id], by_id)
+            for key, field in keys.items():
+                if key not in partition and (only := _only_value(task.file, field, schema)):
+                    partition[key] = _typed(only[0], field, by_id[field.source_id])
             files.append(LiveFile(path, size, partition, constants, sorted(deletes)))
         read = scan.snapshot()
-        number, keys = read.snapshot_id if read else None, dict(_row_keys(metadata, by_id))
-        return TableSnapshot(str(metadata.table_uuid), number, columns, files, keys)
+        row_keys = {
+            key.lower(): RowKey(by_id[field.source_id], _TIME_FORMATS.get(str(field.transform)))
+            for key, field in keys.items()
+        }
+        number = read.snapshot_id if read else None
+        return TableSnapshot(str(metadata.table_uuid), number, columns, files, row_keys)
 
     def _find_snapshot(self, metadata: TableMetadata, name: str | None) -> int | None:
         if name is None:
@@ -177,34 +196,46 @@ def _plain(value: Any) -> Any:
     return value.bytes if isinstance(value, uuid.UUID) else value
 
 
+def _key_of(field: PartitionField, column: TableColumn | None) -> str:
+    """Return a partition field's key, which follows its column through a renaming."""
+    return column.field.name if column and str(field.transform) == "identity" else field.name
+
+
+def _typed(value: Any, field: PartitionField, column: TableColumn | None) -> Any:
+    """Return a partition field's value in the form that conditions are tested on."""
+    if column and str(field.transform) == "identity":
+        return column.repeat(_plain(value), 1)[0].as_py()
+    if value is not None and str(field.transform) in _TIME_FORMATS:
+        return Period(field.transform.to_human_string(None, value))  # type: ignore[arg-type]
+    return _plain(value)
+
+
 def _partition_of(
-    file: DataFile, metadata: TableMetadata, columns: dict[int | None, TableColumn]
+    file: DataFile, fields: Iterable[PartitionField], columns: dict[int | None, TableColumn]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a file's partition, and those of its values that are a column's own."""
     partition, constants = {}, {}
-    spec = next(one for one in metadata.partition_specs if one.spec_id == file.spec_id)
-    for at, field in enumerate(spec.fields):
-        value, transform = _plain(file.partition[at]), str(field.transform)
-        if transform == "identity" and (column := columns.get(field.source_id)):
-            constants[column.field.name] = value
-            partition[column.field.name] = column.repeat(value, 1)[0].as_py()
-        elif transform in _TIME_FORMATS and value is not None:
-            partition[field.name] = field.transform.to_human_string(None, value)  # type: ignore[arg-type]
-        elif transform != "void":
-            partition[field.name] = value
+    for at, field in enumerate(fields):
+        column, transform = columns.get(field.source_id), str(field.transform)
+        if transform != "void":
+            partition[_key_of(field, column)] = _typed(file.partition[at], field, column)
+        if column and transform == "identity":
+            constants[column.field.name] = _plain(file.partition[at])
     return partition, constants
 
 
-def _row_keys(
-    metadata: TableMetadata, columns: dict[int | None, TableColumn]
-) -> Iterator[tuple[str, RowKey]]:
-    """Yield the keys, of any partitioning that the table has had, that a row's values give."""
-    for field in (field for spec in metadata.partition_specs for field in spec.fields):
-        column, transform = columns.get(field.source_id), str(field.transform)
-        if column and transform == "identity":
-            yield column.field.name.lower(), RowKey(column, None)
-        elif column and transform in _TIME_FORMATS:
-            yield field.name.lower(), RowKey(column, _TIME_FORMATS[transform])
+def _only_value(file: DataFile, field: PartitionField, schema: Schema) -> list[Any]:
+    """Return the value of `field` that a file's statistics show all its rows to share, or []."""
+    from pyiceberg.conversions import from_bytes
+
+    at = field.source_id
+    kind: Any = schema.find_type(at)
+    bounds: list[Any] = [(one or {}).get(at) for one in (file.lower_bounds, file.upper_bounds)]
+    # The bounds leave out nulls and NaN.
+    if None in bounds or (file.null_value_counts or {}).get(at) != 0 or str(kind) in _FLOATS:
+        return []
+    low, high = (field.transform.transform(kind)(from_bytes(kind, one)) for one in bounds)
+    return [low] if low == high else []
 
 
 def _read_deletes(

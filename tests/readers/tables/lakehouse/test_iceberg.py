@@ -128,11 +128,28 @@ def test_rows_from_before_a_partitioning_are_tested_one_by_one(table, tmp_path):
 
     both = expected("ts >= '2024-03-02T00:00:00+00:00' and ds > '20240303'")
     assert rows(table.path, 3, partition="ts_day>=20240302,ds>20240303") == both and len(both) == 4
+    assert rows(table.path, partition="ts_day=20240302") == rows(
+        table.path, partition="ts_day=*-02"
+    )
+    assert len(rows(table.path, partition="ts_day=20240302")) == 3
+    assert "has no row in ds=2024-03-04" in refusal(table.path, partition="ds=2024-03-04")
     for first in ("20240302", "20240304", "20240305"):
         options = {"allow_shrink": True, "reader_options": {"partition": f"ds>={first}"}}
         dataprep.convert(table.path, tmp_path / "out", update=True, **options)
         ids = sorted(one["id"][0] for one in examples_of(tmp_path / "out"))
         assert ids == [row["id"] for row in expected(f"ds >= '{first}'")]
+
+
+def test_files_whose_statistics_give_the_key_stay_closed_as_the_window_slides(table, tmp_path):
+    table.table.update_spec().remove_field("ds").commit()
+    for day in range(2, 6):
+        table.append(days(day, day + 1))
+    out, expected = tmp_path / "out", [row["id"] for row in table.scan()[12:]]
+    dataprep.convert(table.path, out, reader_options={"partition": "ds>=20240303"})
+    for task in table.table.scan().plan_files():
+        Path(task.file.file_path.removeprefix("file://")).unlink()
+    dataprep.convert(table.path, out, reader_options={"partition": "ds>=20240304"}, update=True)
+    assert [one["id"][0] for one in examples_of(out)] == expected
 
 
 def test_a_table_by_its_catalog_file_or_tag(table, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from pyiceberg.utils.config import Config
 
 import dataprep
-from readers import DataprepError, open_reader, to_arrow
+from readers import DataprepError, RandomAccess, open_reader, to_arrow
 from readers.io import storage
 from readers.testing import check_reader
 from tests.inline import inline  # noqa: F401
@@ -103,8 +103,9 @@ def test_other_paths_in_and_around_the_table_are_refused(table, tmp_path, reader
     sources = [files[0], folders, f"{storage.parent(folders[0])}/ds=*", tmp_path / "link"]
     for source in [*sources, f"{table.path}/**/*.parquet", *([table.path] if reader else [])]:
         assert f"Give {table.path} as the only source" in refusal(source, reader=reader)
-    if reader:
-        assert f"Give {table.path} as the only" in refusal(tmp_path / "lake", reader=reader)
+    assert f"Give {table.path} as the only" in refusal(tmp_path / "lake", reader=reader)
+    if not reader:
+        assert rows(f"{table.path[:-1]}?") == table.scan()
 
 
 @pytest.mark.slow
@@ -139,9 +140,16 @@ def test_on_s3_and_on_spark(tmp_path, spark, monkeypatch):
         assert admin["secret"] not in (out / "manifest.json").read_text()
 
 
-def test_partitions_that_name_splits_stay_apart(tmp_path):
+@pytest.mark.parametrize("mapping", ["none", "name"])  # With a mapping, folders have random names.
+def test_partitions_that_name_splits_stay_apart(tmp_path, mapping):
     sides = pa.table({"x": [1, 2, 3], "split": ["train", "test", "train"]})
-    deltalake.write_deltalake(tmp_path / "lake", sides, partition_by=["split"])
+    settings = {"delta.columnMapping.mode": mapping}
+    deltalake.write_deltalake(
+        tmp_path / "lake", sides, partition_by=["split"], configuration=settings
+    )
+    with pytest.raises(DataprepError, match="Open one with partition='split=train'"):
+        RandomAccess(tmp_path / "lake")
+    assert len(RandomAccess(tmp_path / "lake", partition="split=train")) == 2
     dataprep.convert(tmp_path / "lake", tmp_path / "out", workers=1)
     for split, expected in {"train": [1, 3], "test": [2]}.items():
         assert to_arrow(tmp_path / "out" / split).read_all()["x"].to_pylist() == expected
