@@ -73,6 +73,21 @@ class ConvertTask(NamedTuple, Generic[Content]):
         return f"task-{self.number:06}-{self.inputs}"
 
 
+class Section(NamedTuple):
+    """Bytes `start` up to `end` of a side file."""
+
+    name: str
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    def read(self, job: Job) -> bytes:
+        return storage.read_range(storage.join(job.folder, self.name), self.start, self.size)
+
+
 class Part(NamedTuple):
     """A finished file of records in the job's folder. The stages turn parts into shards.
 
@@ -83,6 +98,8 @@ class Part(NamedTuple):
         is_shuffled: True if the records are in random order.
         ranks: The name of a side file with an int64 for each record, by which the task's records
             of all splits can be put back in order. Only stages with `needs_ranks` get one.
+        dropped: Sections with an int64 for each record of the file that a stage removed, which is
+            its number there. The next stage that reads the part leaves those records out.
     """
 
     shard: Shard
@@ -91,10 +108,16 @@ class Part(NamedTuple):
     continues: bool = False
     is_shuffled: bool = False
     ranks: str | None = None
+    dropped: tuple[Section, ...] = ()
+
+    @property
+    def records(self) -> int:
+        """The number of records that were not dropped."""
+        return self.shard.records - sum(section.size for section in self.dropped) // 8
 
 
 class Slice(NamedTuple):
-    """Records `start` up to `end` of a part."""
+    """Records `start` up to `end` of a part, among those that were not dropped."""
 
     part: Part
     start: int
@@ -102,7 +125,7 @@ class Slice(NamedTuple):
 
     @classmethod
     def whole(cls, part: Part) -> Slice:
-        return cls(part, 0, part.shard.records)
+        return cls(part, 0, part.records)
 
 
 class SideFile(NamedTuple):
@@ -114,6 +137,10 @@ class SideFile(NamedTuple):
     name: str
     crc32: int
     cuts: tuple[int, ...] = ()
+
+    def section(self, first: int, last: int) -> Section:
+        """Return the bytes between the cuts with these numbers."""
+        return Section(self.name, self.cuts[first], self.cuts[last])
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from zlib_ng import zlib_ng
@@ -52,7 +52,7 @@ class PartSink(ABC):
         """Give the space back after a failure, which may well be a full disk."""
 
     def write_slice(self, job: Job, cut: Slice) -> None:
-        for records in open_shard(job, cut.part.shard).read(cut.start, cut.end):
+        for records in read_slice(job, cut):
             self.write_batch(records)
 
     def __enter__(self) -> Self:
@@ -158,6 +158,20 @@ def record_bounds(records: pa.Array) -> np.ndarray:
 
 def open_shard(job: Job, shard: Shard) -> ShardFile:
     return shard.open(job.folder, job.options.format, job.options.compression)
+
+
+def read_slice(job: Job, cut: Slice) -> Iterator[pa.Array]:
+    """Read the records of a slice, leaving out those that a stage dropped."""
+    part, file = cut.part, open_shard(job, cut.part.shard)
+    if not part.dropped:
+        return file.read(cut.start, cut.end)
+    import numpy as np
+
+    is_kept = np.ones(part.shard.records, bool)
+    for section in part.dropped:
+        is_kept[np.frombuffer(section.read(job), np.int64)] = False
+    first, last = np.flatnonzero(is_kept)[[cut.start, cut.end - 1]].tolist()
+    return file.read(first, last + 1, is_kept)
 
 
 def write_side_file(job: Job, task: str, chunks: Iterable[bytes]) -> SideFile:

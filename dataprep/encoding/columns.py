@@ -91,7 +91,7 @@ def encode_batch(
         parts += records.chunks
         schema = features if schema is None else merge_schemas(schema, features)
     assert schema is not None
-    joined = parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
+    joined = _joined(parts)
     # A table that was decoded from records may have the shapes of its arrays as a column.
     return Encoded(joined, absorb_annexes(schema, lambda some: read_features(joined, some)))
 
@@ -148,7 +148,12 @@ def select_features(records: pa.Array, schema: Mapping[str, Feature]) -> pa.Arra
             numbers = numbers_of(stored.values, np.float32 if kind == "float" else np.int64)
             values = Values(kind, None, numbers)
         segments += wire.feature_segments(name, values, offsets_from(stored.counts), stored.present)
-    return wire.examples(segments, len(records)).combine_chunks()
+    return _joined(wire.examples(segments, len(records)).chunks)
+
+
+def _joined(parts: list[pa.Array]) -> pa.Array:
+    """Concatenate arrays, without the copy that Arrow makes even of a single one."""
+    return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
 
 def _encode_slice(

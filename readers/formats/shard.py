@@ -21,6 +21,7 @@ from readers.io.cache import Key
 from readers.io.compressed import DeflatedFile
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
 
 HEAD_BYTES = 4096
@@ -73,8 +74,11 @@ class ShardFile:
             blocks, stream = FORMATS[format].scan(file, size, path)
         return cls(path, size, format, blocks, stream=stream)
 
-    def read(self, start: int, end: int) -> Iterator[pa.Array]:
-        """Yield the records from `start` up to `end`, in arrays of a few megabytes."""
+    def read(self, start: int, end: int, mask: np.ndarray | None = None) -> Iterator[pa.Array]:
+        """Yield the records from `start` up to `end`, in arrays of a few megabytes.
+
+        `mask` has a flag for each record of the file, and leaves out those where it is false.
+        """
         import pyarrow as pa
 
         if start >= end:
@@ -87,7 +91,8 @@ class ShardFile:
         for block, stored in self.stored_blocks(blocks):
             data, starts, ends = self.locate(stored, block).spans()
             wanted = slice(max(start - position, 0), end - position)
-            batch.append(gather(data, starts[wanted], ends[wanted]))
+            kept = slice(None) if mask is None else mask[position:][: block.records][wanted]
+            batch.append(gather(data, starts[wanted][kept], ends[wanted][kept]))
             position += block.records
             size += batch[-1].get_total_buffer_size()
             if size >= _BYTES_PER_READ or position >= end:

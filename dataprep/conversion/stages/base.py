@@ -57,7 +57,7 @@ class Stage(ABC):
 
 
 def count_records(parts: Iterable[Part]) -> int:
-    return sum(part.shard.records for part in parts)
+    return sum(part.records for part in parts)
 
 
 def group_by_split(job: Job, parts: list[Part]) -> list[list[Part]]:

@@ -5,9 +5,10 @@
    The keys are written in the order of their hash buckets.
 2. `_Compare` reads some buckets of all those files. Of the keys with one digest, all but the
    first are duplicates.
-3. `_Filter` writes the parts that hold duplicates again without them.
 
-Every step is a task with a note, so a job that is killed resumes in the midst of any of them.
+No record is rewritten here. Each part gets the list of its duplicates, and the next stage, which
+copies the records anyway, leaves those out. Both steps are tasks with notes, so a killed job
+resumes in the midst of either.
 """
 
 from __future__ import annotations
@@ -19,19 +20,19 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from dataprep.buckets import BUCKETS, HashBuckets, bucket_numbers
-from dataprep.conversion.job import Job, Part, SideFile, TaskResult
-from dataprep.conversion.parts import PartWriter, open_shard, write_side_file
+from dataprep.conversion.job import Job, Part, Section, SideFile, TaskResult
+from dataprep.conversion.parts import open_shard, write_side_file
 from dataprep.conversion.publishing.appending import rounded_features
-from dataprep.conversion.stages.base import Stage, StageContext, count_records
+from dataprep.conversion.stages.base import Stage, StageContext
 from dataprep.encoding.columns import select_features
 from dataprep.encoding.features import SchemaConflictError
-from readers.arrow.buffers import number_array, offsets_from
+from readers.arrow.buffers import bytes_of, offsets_from
 from readers.base import digest
 from readers.datasets.manifest import Shard
 from readers.examples import infer_schema
-from readers.io import storage
 from readers.schema import Schema, merge_schemas
 
 # The numbers are big-endian, so that keys sort as bytes.
@@ -41,26 +42,6 @@ _STORED = -1  # The position of a record that the dataset has already.
 _NO_FEATURES = b"\x0a\x00"
 _COPIES = 3  # Sorting and filtering the keys copy them twice.
 _FEWEST_KEYS = 64
-
-
-class _Section(NamedTuple):
-    """Bytes `start` up to `end` of a side file."""
-
-    name: str
-    start: int
-    end: int
-
-    @classmethod
-    def of(cls, file: SideFile, first: int, last: int) -> _Section:
-        return cls(file.name, file.cuts[first], file.cuts[last])
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    def read(self, job: Job, dtype: np.dtype) -> np.ndarray:
-        path = storage.join(job.folder, self.name)
-        return np.frombuffer(storage.read_range(path, self.start, self.size), dtype)
 
 
 @dataclass(frozen=True)
@@ -78,30 +59,27 @@ class Dedup(Stage):
         return max(self.memory // _COPIES, _FEWEST_KEYS * _KEY.itemsize)
 
     def apply(self, parts: list[Part], context: StageContext) -> list[Part]:
-        groups = [list(mine) for _, mine in itertools.groupby(parts, lambda part: part.task)]
-        starts = list(itertools.accumulate(map(count_records, groups), initial=0))
-        keys, within = zip(*self._hash(groups, starts, context), strict=True)
+        starts = list(itertools.accumulate((part.records for part in parts), initial=0))
+        tasks = itertools.groupby(range(len(parts)), lambda at: parts[at].task)
+        groups = [list(numbers) for _, numbers in tasks]
+        keys, within = zip(*self._hash(parts, groups, starts, context), strict=True)
         across = self._compare(keys, starts, context)
-        filters = {}
-        for at, mine in enumerate(groups):
-            found = [_Section.of(within[at], 0, 1), *(_Section.of(f, at, at + 1) for f in across)]
-            if found := [section for section in found if section.size]:
-                filters[at] = _Filter(mine, starts[at], found)
-        total = sum(task.inputs for task in filters.values())
-        results = context.runner.run_stage("Removing duplicates", filters.values(), total)
-        for at, result in zip(filters, results, strict=True):
-            groups[at] = result.parts
-        return list(itertools.chain(*groups))
+        marked = []
+        for group, own in zip(groups, within, strict=False):
+            for place, at in enumerate(group):
+                found = [own.section(place, place + 1), *(f.section(at, at + 1) for f in across)]
+                marked.append(parts[at]._replace(dropped=tuple(s for s in found if s.size)))
+        return [part for part in marked if part.records]
 
     def _hash(
-        self, groups: list[list[Part]], starts: list[int], context: StageContext
+        self, parts: list[Part], groups: list[list[int]], starts: list[int], context: StageContext
     ) -> list[list[SideFile]]:
-        """Return the file of keys and the file of duplicates of each group of parts."""
+        """Return the file of keys and the file of duplicates of each group of parts' numbers."""
         features, staging = self._choose_features(context), context.runner.staging
-        tasks = [
-            _Hash(self, features, staging.folder, [(p.shard, p.ranks) for p in mine], at + 1, start)
-            for at, (mine, start) in enumerate(zip(groups, starts, strict=False))
-        ]
+        tasks = []
+        for number, group in enumerate(groups, 1):
+            shards = [(parts[at].shard, parts[at].ranks) for at in group]
+            tasks.append(_Hash(self, features, staging.folder, shards, number, starts[group[0]]))
         for shard in staging.base.shards if staging.base else ():
             tasks.append(_Hash(self, features, staging.output, [(shard, None)], 0, _STORED))
         results = context.runner.run_stage("Hashing", tasks, sum(task.inputs for task in tasks))
@@ -110,12 +88,12 @@ class Dedup(Stage):
     def _compare(
         self, keys: Sequence[SideFile], starts: list[int], context: StageContext
     ) -> list[SideFile]:
-        """Return files of duplicates' positions, each with a section for every group."""
+        """Return files of duplicates' numbers, each with a section for every part."""
         if not (size := sum(file.cuts[-1] for file in keys)):
             raise SchemaConflictError(f"--dedup names {self.feature!r}, which no record has.")
         count = min(-(-size // self.key_memory), BUCKETS)
         tasks = (
-            _Compare(self, [_Section.of(file, first, last) for file in keys], starts)
+            _Compare(self, [file.section(first, last) for file in keys], starts)
             for first, last in itertools.pairwise(BUCKETS * n // count for n in range(count + 1))
         )
         filled, total = (task for task in tasks if task.inputs), size // _KEY.itemsize
@@ -185,7 +163,8 @@ class _Hash(NamedTuple):
 
         keys = write_side_file(job, name := self.name, counted())
         keys = keys._replace(cuts=tuple(offsets_from(counts * _KEY.itemsize).tolist()))
-        ends = [0, self.position + self.inputs]
+        counted_records = (shard.records for shard, _ in self.shards)
+        ends = list(itertools.accumulate(counted_records, initial=self.position))
         return TaskResult(name, side_files=[keys, _write_positions(job, name, duplicates, ends)])
 
     def _keys(self, job: Job) -> Iterator[np.ndarray]:
@@ -193,14 +172,13 @@ class _Hash(NamedTuple):
         for shard, rank_file in self.shards:
             ranks, done = np.broadcast_to(np.int64(0), shard.records), 0
             if rank_file:
-                ranks = _Section(rank_file, 0, ranks.nbytes).read(job, ranks.dtype)
+                ranks = np.frombuffer(Section(rank_file, 0, ranks.nbytes).read(job), np.int64)
             for records in open_shard(where, shard).read(0, shard.records):
                 features = self.features or self.stage.select(infer_schema(records))
-                values = select_features(records, features).to_pylist()
-                rows = done + np.flatnonzero([value != _NO_FEATURES for value in values])
-                digests = [hashlib.sha256(v).digest() for v in values if v != _NO_FEATURES]
+                places, digests = _digest_values(select_features(records, features))
+                rows = done + places
                 keys = np.zeros(len(rows), _FIELDS)
-                keys["digest"] = np.frombuffer(b"".join(digests), "V32")
+                keys["digest"] = digests
                 keys["group"], keys["rank"] = self.group, ranks[rows]
                 keys["position"] = _STORED if self.position == _STORED else position + rows
                 done += len(records)
@@ -208,11 +186,20 @@ class _Hash(NamedTuple):
             position += shard.records
 
 
+def _digest_values(examples: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of the Examples that have a feature, and the SHA-256 of each."""
+    data, offsets = bytes_of(examples)
+    places, view = np.flatnonzero(np.diff(offsets) > len(_NO_FEATURES)), data.data
+    bounds = zip(offsets[places].tolist(), offsets[places + 1].tolist(), strict=True)
+    digests = [hashlib.sha256(view[start:end]).digest() for start, end in bounds]
+    return places, np.frombuffer(b"".join(digests), "V32")
+
+
 class _Compare(NamedTuple):
-    """A task that finds the duplicates in some buckets. `starts` are the groups' positions."""
+    """A task that finds the duplicates in some buckets. `starts` are the parts' positions."""
 
     stage: Dedup
-    keys: list[_Section]
+    keys: list[Section]
     starts: list[int]
 
     @property
@@ -225,7 +212,7 @@ class _Compare(NamedTuple):
 
     def run(self, job: Job) -> TaskResult:
         duplicates: list[np.ndarray] = []
-        keys = (section.read(job, _KEY) for section in self.keys)
+        keys = (np.frombuffer(section.read(job), _KEY) for section in self.keys)
         # These keys may all have one first byte, so they are dealt by their second.
         for _ in _keep_firsts(keys, self.stage.key_memory, 1, duplicates):
             pass
@@ -258,37 +245,9 @@ def _separate(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _write_positions(job: Job, name: str, found: list[np.ndarray], ends: list[int]) -> SideFile:
-    """Write the positions in order, with a cut before each of `ends`."""
+    """Write a section for each part between `ends`, in the form of `Part.dropped`."""
     positions = np.sort(np.concatenate(found))
-    cuts = positions.searchsorted(ends) * _POSITION.itemsize
-    return write_side_file(job, name, [positions.tobytes()])._replace(cuts=tuple(cuts.tolist()))
-
-
-class _Filter(NamedTuple):
-    """A task that writes the parts again, less their duplicates. They begin at `position`."""
-
-    parts: list[Part]
-    position: int
-    duplicates: list[_Section]
-
-    @property
-    def name(self) -> str:
-        files = [part.shard.path for part in self.parts]
-        return f"filter-{digest([files, self.position, self.duplicates])}"
-
-    @property
-    def inputs(self) -> int:
-        return count_records(self.parts)
-
-    def run(self, job: Job) -> TaskResult:
-        is_kept, result = np.ones(self.inputs, bool), TaskResult(self.name)
-        for section in self.duplicates:
-            is_kept[section.read(job, _POSITION) - self.position] = False
-        for split, parts in itertools.groupby(self.parts, lambda part: part.shard.split):
-            with PartWriter(job, result.name, split) as writer:
-                for part in parts:
-                    for records in open_shard(job, part.shard).read(0, part.shard.records):
-                        mine, is_kept = is_kept[: len(records)], is_kept[len(records) :]
-                        writer.write_batch(records.take(number_array(np.flatnonzero(mine))))
-                result.parts += (one._replace(task=part.task) for one in writer.finish())
-        return result
+    firsts = positions.searchsorted(ends)
+    numbers = positions - np.repeat(ends[:-1], np.diff(firsts))
+    cuts = tuple((firsts * _POSITION.itemsize).tolist())
+    return write_side_file(job, name, [numbers.tobytes()])._replace(cuts=cuts)

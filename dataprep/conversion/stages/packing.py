@@ -1,4 +1,4 @@
-"""Makes shards of the parts that aren't one already: too small, too large or cut elsewhere."""
+"""Makes shards of the parts that aren't one already: too small, too large, or with duplicates."""
 
 from __future__ import annotations
 
@@ -35,25 +35,27 @@ class Pack(Stage):
     def plan(self, parts: Sequence[Part]) -> Iterator[list[Slice]]:
         """Yield the slices that make up each shard of one split, in order."""
         if self.records_per_file:
-            ranges = (Task(str(i), 0, part.shard.records) for i, part in enumerate(parts))
+            ranges = (Task(str(i), 0, part.records) for i, part in enumerate(parts))
             for group in cut_ranges(ranges, self.records_per_file):
                 yield [Slice(parts[int(task.shard_name)], task.start, task.end) for task in group]
             return
         slices: list[Slice] = []
         size = 0
         for part in parts:
-            if slices and not _fits(size + part.shard.size, self.shard_size):
+            # This is an estimate if records were dropped. The writer keeps to the limit anyway.
+            mine = part.shard.size * part.records // part.shard.records
+            if slices and not _fits(size + mine, self.shard_size):
                 yield slices
                 slices, size = [], 0
             slices.append(Slice.whole(part))
-            size += part.shard.size
+            size += mine
         if slices:
             yield slices
 
     def _is_shard(self, slices: list[Slice]) -> bool:
         part = slices[0].part
         fits = _fits(part.shard.size, self.shard_size) or part.shard.records == 1
-        return fits and slices == [Slice.whole(part)]
+        return fits and not part.dropped and slices == [Slice.whole(part)]
 
 
 def _fits(size: int, limit: int | None) -> bool:
@@ -79,7 +81,7 @@ class _Concatenate(NamedTuple):
         with PartWriter(job, name := self.name, self.slices[0].part.shard.split) as writer:
             for cut, is_continued in zip(self.slices, continued, strict=True):
                 # A range that was cut for a hook's sake gets the blocks that one task would give.
-                if can_copy and not (cut.part.continues or is_continued):
+                if can_copy and not (cut.part.dropped or cut.part.continues or is_continued):
                     writer.copy(cut.part)
                     continue
                 writer.write_slice(job, cut)

@@ -87,7 +87,7 @@ class Shuffle(Stage):
         job, runs = context.job, [part for part in parts if part.is_shuffled]
         ordered = defaultdict(list)
         for part in parts:
-            if not part.is_shuffled:  # An earlier stage wrote it.
+            if not part.is_shuffled:  # An earlier stage's sink wrote it.
                 ordered[part.task, part.shard.split].append(Slice.whole(part))
         first = [Mix(slices, *self._first_pass(job, *key)) for key, slices in ordered.items()]
         runs += itertools.chain(*run(first, sum(task.inputs for task in first)))

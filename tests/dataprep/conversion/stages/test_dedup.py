@@ -8,7 +8,7 @@ import dataprep
 from dataprep.conversion.stages import dedup
 from readers import DataprepError
 from tests import commands, faults
-from tests.stored import examples_of, tree
+from tests.stored import examples_of, manifest_of, tree
 
 # The least there is: room for 64 keys.
 TINY = {"shuffle_memory": 1}
@@ -69,6 +69,20 @@ def test_it_comes_before_the_split_and_the_shuffle(parquet, out, options):
         )
     if "split_by" in options:
         assert sorted(ids_of(out, "val")) == [i for i in firsts(keys) if i % 3 == 0]
+
+
+@pytest.mark.parametrize("limit", [{"records_per_file": 70}, {"shard_size": 3000}], ids=str)
+def test_shards_are_filled_with_the_records_that_stay(parquet, out, limit):
+    keys = [*keys_of(500, 400), *["k0"] * 300, *keys_of(500, 900, seed=1)]
+    table = parquet({"id": range(len(keys)), "key": keys})
+    dataprep.convert(table, out, dedup="key", compression="none", **limit, **TINY)
+    assert ids_of(out) == firsts(keys)
+    *full, _ = shards = manifest_of(out)["shards"]
+    if "shard_size" in limit:
+        assert max(shard["size"] for shard in shards) <= 3000
+        assert sum(shard["size"] for shard in shards) > 3000 / 2 * len(full)
+    else:
+        assert {shard["records"] for shard in full} == {70}
 
 
 @pytest.mark.parametrize(
