@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dataprep.encoding.entries import surrogate_error, to_numpy
+from readers.arrow.buffers import number_array, offsets_from
 from readers.errors import DataprepError
 
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError)
+_PYTHON_TYPES = (
+    *(pa.bool_(), pa.int64(), pa.float64()),
+    *(pa.string(), pa.large_string(), pa.binary(), pa.large_binary()),
+)
 
 
 def one_row(name: str, value: Any) -> pa.Array:
@@ -43,6 +48,57 @@ def as_table(result: Any) -> pa.RecordBatch | pa.Table:
             f"prepare_batch gave a {type(result).__name__} that is not a table ({error}). It must "
             "give a RecordBatch, a Table, a DataFrame, a dict of columns, a list of rows, or None."
         ) from None
+
+
+def as_ragged_table(result: Any) -> tuple[pa.Table, list[str]] | None:
+    """Turn a dict of columns with lists of vectors, such as documents' tokens, into a table.
+
+    Returns:
+        The table and the names of those columns, or None unless the table gives the very records
+        and schema that `as_rows` would.
+    """
+    if not isinstance(result, Mapping) or not all(type(name) is str for name in result):
+        return None
+    ragged = [name for name, values in result.items() if _are_vectors(values)]
+    others = {name: values for name, values in result.items() if name not in ragged}
+    if not ragged or not all(map(_are_plain_scalars, others.values())):
+        return None
+    if len(set(map(len, result.values()))) > 1:
+        return None
+    columns = [_from_vectors(v) if n in ragged else _to_column(n, v) for n, v in result.items()]
+    return pa.Table.from_arrays(columns, list(result)), ragged
+
+
+def _are_vectors(values: Any) -> bool:
+    """Return True for a list of one-dimensional numpy arrays with numbers of one type."""
+    if not isinstance(values, list | tuple) or set(map(type, values)) != {np.ndarray}:
+        return False
+    is_uniform = {(one.dtype, one.ndim) for one in values} == {(values[0].dtype, 1)}
+    return is_uniform and _has_plain_numbers(values[0]) and any(map(len, values))
+
+
+def _are_plain_scalars(values: Any) -> bool:
+    """Return True for a column whose values keep their type when they are taken one by one."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.type in _PYTHON_TYPES and not values.null_count
+    if isinstance(values, list | tuple):
+        return set(map(type, values)) in ({int}, {float}, {str}, {bytes})
+    return _has_plain_numbers(values) and values.ndim == 1
+
+
+def _has_plain_numbers(array: Any) -> bool:
+    """Return True for a numpy array whose items Arrow can take as they are."""
+    if type(array) is not np.ndarray:
+        return False
+    return array.dtype.kind in "biuf" and array.dtype.isnative and array.itemsize <= 8
+
+
+def _from_vectors(vectors: Sequence[np.ndarray]) -> pa.Array:
+    """Convert vectors to a column of lists, which has a fixed size if they all have one length."""
+    items, lengths = number_array(np.concatenate(vectors)), np.array(list(map(len, vectors)))
+    if lengths.min() == lengths.max():
+        return pa.FixedSizeListArray.from_arrays(items, len(vectors[0]))
+    return pa.LargeListArray.from_arrays(number_array(offsets_from(lengths)), items)
 
 
 def as_rows(result: Any, raw_arrays: bool) -> list[dict[str, Any]] | None:
@@ -79,7 +135,9 @@ def _from_numpy(array: np.ndarray, name: str) -> pa.Array:
     """Convert a numpy array to a column that has a row for each index of the first axis."""
     if not array.dtype.isnative:  # As in MNIST's files and in FITS. Arrow refuses them.
         array = array.astype(array.dtype.newbyteorder("="))
-    column = _infer_column(name, array.ravel())
+    flat = array.ravel()
+    # `pyarrow.array` would import pandas.
+    column = number_array(flat) if _has_plain_numbers(flat) else _infer_column(name, flat)
     for size in reversed(array.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, size)
     return column

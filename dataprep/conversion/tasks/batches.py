@@ -17,7 +17,7 @@ from dataprep.conversion.tasks.output import Records, Serialized
 from dataprep.conversion.tasks.splitting import ABSENT, decode_feature
 from dataprep.encoding.columns import encode_batch
 from dataprep.encoding.features import SchemaConflictError, is_rounded
-from dataprep.encoding.objects import as_rows, as_table
+from dataprep.encoding.objects import as_ragged_table, as_rows, as_table
 from dataprep.encoding.rows import drop_rests
 from dataprep.runtime.breadcrumb import leave_breadcrumb
 from readers.errors import DataprepError
@@ -72,19 +72,19 @@ def encode_table(
     split: Any,
     source: Schema,
     shaped: Collection[str] = (),
+    raw: Collection[str] = (),
 ) -> Records:
     """Encode a table's rows. A feature that `source` stored exactly or raw is stored so again."""
     options, column = conversion.job.options, conversion.output.split_column
     if (labels := conversion.output.labels) is not None:
         table = labels.of_table(table)
     exact = {n for n, f in source.items() if f.kind == "bytes" and f.dtype in ("double", "uint64")}
-    raw = {name for name, feature in source.items() if feature.raw}
     encoded = encode_batch(
         table,
         exact={*options.exact, *(n for n in exact if not is_rounded(n, options.float32))},
         float32=options.float32,
         raw_arrays=options.raw_arrays,
-        raw=raw,
+        raw={*raw, *(name for name, feature in source.items() if feature.raw)},
         shaped={*shaped, *(name for name, feature in source.items() if feature.shaped)},
     )
     splits = None
@@ -113,6 +113,9 @@ def _prepare(conversion: Conversion, batch: Batch) -> Records | list[Serialized]
     if conversion.hook is not None:
         result = conversion.call_hook(batch.name, (given,), _keywords(conversion, batch))
     split: Any = batch.split or (ABSENT if column else None)
+    vectors: Collection[str] = ()
+    if options.raw_arrays and (ragged := as_ragged_table(result)):
+        (result, vectors), source = ragged, {}  # Like rows, these take nothing from the source.
     if (rows := _rows_in(result, batch.name, options.raw_arrays)) is not None:
         has_column = [
             isinstance(r, Mapping) and column is not None and column.name in r for r in rows
@@ -128,7 +131,7 @@ def _prepare(conversion: Conversion, batch: Batch) -> Records | list[Serialized]
         raise _SplitFirst
     columns = result.items() if isinstance(result, Mapping) else ()
     shaped = [name for name, values in columns if getattr(values, "ndim", 0) > 2]
-    encoded = encode_table(conversion, table, split, source, shaped)
+    encoded = encode_table(conversion, table, split, source, shaped, vectors)
     if (trace := conversion.output.trace) and len(table):
         trace.add_batch(given, table)
     return _with_source_features(encoded, source, given, table) if source else encoded

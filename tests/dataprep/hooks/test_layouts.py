@@ -60,6 +60,31 @@ def test_raw_arrays_of_varying_length_come_back(parquet, out, tail):
     ]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_batch_of_vectors_is_stored_as_its_rows_are(parquet, tmp_path, seed):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(*[(0, 900), (3, 4), (0, 2), (0, 1)][seed % 4], 6)
+    others = [
+        *(list("abcdef"), [0.1] * 6, np.arange(6, dtype=np.int8), pa.array([b"x"] * 6)),
+        *(pa.array([1] * 6, pa.int32()), [1, None] * 3, [np.ones(n, "f4") for n in range(6)]),
+    ]
+    columns = {
+        "other": others[seed % len(others)],
+        "a": [random.integers(9, size=2 * n).astype(DTYPES[seed % 8])[::2] for n in lengths],
+    }
+    values = (v.to_pylist() if isinstance(v, pa.Array) else v for v in columns.values())
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+    table, outputs = parquet({"id": range(6)}), {"columns": columns, "rows": rows}
+    for name, result in outputs.items():
+
+        def prepare_batch(batch, result=result):
+            return result
+
+        dataprep.convert(table, tmp_path / name, hook=prepare_batch, raw_arrays=True)
+    assert records_of(tmp_path / "columns") == records_of(tmp_path / "rows")
+    assert manifest_of(tmp_path / "columns")["schema"] == manifest_of(tmp_path / "rows")["schema"]
+
+
 def test_a_finished_dataset_can_be_given_raw_arrays(parquet, tmp_path, caplog):
     def hook(row):
         return {"image": np.full((32, 32), row["id"], np.uint8), "name": "x", "pair": [1, 2]}
