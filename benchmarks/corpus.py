@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import json
-import re
 import subprocess
 import sys
-import sysconfig
-from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from huggingface_hub import hf_hub_download
 
+from benchmarks import content
 from benchmarks.harness import ROOT, Bench, Row, dataprep, timed
 from benchmarks.text import DATASETS
 from readers import open_reader
-from readers.examples import decode_numpy
+from readers.examples import decode_batch
 
 DOCUMENTS, FILES = 200_000, 8
-MEAN_WORDS, DUPLICATES = 600, 0.05
+LETTERS, DUPLICATES = (200, 6800), 0.05
 RECIPES = ROOT / "examples" / "recipes"
 PEERS = ROOT / "benchmarks" / "contestants" / "corpus_peers.py"
 
@@ -34,30 +36,35 @@ def run(bench: Bench) -> list[Row]:
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", *target, pin], check=True)
     corpus = bench.scratch / "corpus"
     megabytes = write_corpus(corpus, bench.scaled(DOCUMENTS // FILES)) / 1e6
-    counts = {}
+    # Fetched once, so that no contestant's time includes the network.
+    tokenizer = hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    digests = set()
 
     def peer(name: str) -> float:
-        done = timed([python, "-P", PEERS, name, corpus, bench.fresh("cache")])
-        counts[name] = json.loads(done.stdout)
+        done = timed([python, "-P", PEERS, name, corpus, tokenizer, bench.fresh("cache")])
+        if name == "datasets":
+            files = json.loads(done.stdout)["files"]
+            streams = (pa.ipc.open_stream(pa.memory_map(file)) for file in files)
+            digests.add(_digest_tokens(itertools.chain.from_iterable(streams)))
         return megabytes / done.seconds
 
     def recipe() -> float:
         documents, packed = bench.fresh("documents"), bench.fresh("packed")
         # The peers don't wait for the disk either.
-        shared = ("--raw-arrays", "--compression", "none", "--workers", 2, "--no-sync", "--json")
-        tokenising = ("--hook", RECIPES / "tokens.py", "--dedup", "tokens")
+        shared = ("--raw-arrays", "--compression", "none", "--workers", 2, "--no-sync")
+        hook = ("--hook", RECIPES / "tokens.py", "--hook-params", f"tokenizer={tokenizer!r}")
         first = timed(
-            dataprep("convert", corpus, documents, *tokenising, *shared),
+            dataprep("convert", corpus, documents, *hook, "--dedup", "tokens", *shared),
             {"PYTHONPATH": str(folder)},
         )
         last = timed(dataprep("convert", documents, packed, "--hook", RECIPES / "pack.py", *shared))
-        counts["ours"] = {"documents": json.loads(first.stdout)["records"]}
+        digests.add(_digest_tokens(_batches_of(packed)))
         return megabytes / (first.seconds + last.seconds)
 
     rates = bench.medians(
         {"ours": recipe, "alone": lambda: peer("alone"), "datasets": lambda: peer("datasets")}
     )
-    assert counts["ours"] | {"tokens": _tokens_in(bench.scratch / "packed")} == counts["datasets"]
+    assert len(digests) == 1, "The runs gave different tokens."
     work = "tokenise, de-duplicate and pack a corpus"
     return [
         Row(work, "only tokenising it", rates["ours"], rates["alone"], "MB/s", "higher"),
@@ -66,19 +73,12 @@ def run(bench: Bench) -> list[Row]:
 
 
 def write_corpus(folder: Path, per_file: int) -> int:
-    """Words drawn as often as they occur in Python's own library. Gives the bytes of text."""
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    found = Counter(
-        re.findall(r"[A-Za-z]+[.,]?", " ".join(p.read_text("latin-1") for p in sources))
-    )
-    words, pool = pa.array(list(found)), np.repeat(range(len(found)), list(found.values()))
-    random, size = np.random.default_rng(0), 0
+    """Write cuts of real prose, some of them twice, and return the bytes of text."""
+    documents, random, size = content.documents(*LETTERS), np.random.default_rng(0), 0
     folder.mkdir()
     earlier = pa.array([], pa.string())
     for number in range(FILES):
-        ends = np.cumsum([0, *random.geometric(1 / MEAN_WORDS, per_file)])
-        drawn = pa.ListArray.from_arrays(ends, words.take(random.choice(pool, ends[-1])))
-        both = pa.concat_arrays([pc.binary_join(drawn, " "), earlier])
+        both = pa.concat_arrays([pa.array(itertools.islice(documents, per_file)), earlier])
         copies = random.integers(len(both), size=per_file)
         earlier = both.take(np.where(random.random(per_file) < DUPLICATES, copies, range(per_file)))
         pq.write_table(pa.table({"text": earlier}), folder / f"{number}.parquet", 1000)
@@ -86,8 +86,18 @@ def write_corpus(folder: Path, per_file: int) -> int:
     return size
 
 
-def _tokens_in(dataset: Path) -> int:
+def _batches_of(dataset: Path) -> Iterator[pa.RecordBatch]:
     reader = open_reader(dataset)
-    schema = {"length": (reader.metadata.schema or {})["length"]}
-    batches = (batch for task in reader.tasks() for batch in reader.read_batches(task))
-    return sum(int(decode_numpy(batch, schema)["length"].sum()) for batch in batches)
+    for task in reader.tasks():
+        for records in reader.read_batches(task):
+            yield decode_batch(records, reader.metadata.schema)
+
+
+def _digest_tokens(batches: Iterable[pa.RecordBatch]) -> str:
+    """Hash all the sequences' tokens in order, without the padding, whose places differ."""
+    hasher = hashlib.sha256()
+    for batch in batches:
+        tokens = batch["tokens"].flatten().to_numpy().reshape(len(batch), -1)
+        is_real = np.arange(tokens.shape[1]) < batch["length"].to_numpy()[:, np.newaxis]
+        hasher.update(tokens[is_real].astype(np.uint16))
+    return hasher.hexdigest()

@@ -35,9 +35,9 @@ def run(bench: Bench) -> list[Row]:
         samples[name] = json.loads(sample.read_text())
         return float(done.stdout)
 
-    def convert(source: Path, expected: int, *options: str) -> Run:
+    def convert(source: Path, expected: int, *options: str, workers: int = 1) -> Run:
         output = bench.fresh("out")
-        done = timed(dataprep("convert", source, output, "--workers", 1, "--json", *options))
+        done = timed(dataprep("convert", source, output, "--workers", workers, "--json", *options))
         assert json.loads(done.stdout)["records"] == expected
         return done
 
@@ -51,6 +51,7 @@ def run(bench: Bench) -> list[Row]:
             "encoder": lambda: contest(sys.executable, "our_encoder", table),
             "tfx-bsl": lambda: contest(tfx_bsl, "tfx_bsl", table),
             "uncompressed": lambda: rows / convert(table, rows, "--compression", "none").seconds,
+            "2 workers": lambda: rows / convert(table, rows, workers=2).seconds,
             "convert": whole_conversion,
             "protobuf": lambda: contest(tfrecord, "protobuf", few),
         }
@@ -79,10 +80,12 @@ def run(bench: Bench) -> list[Row]:
     def rate(work: str, peer: str, ours: str, theirs: str) -> Row:
         return Row(work, peer, rates[ours], rates[theirs], "rows/s", "higher")
 
+    by_row = "protobuf row by row, in 1 process"
     return [
         rate("40-column table to Examples, per core", "tfx-bsl", "encoder", "tfx-bsl"),
-        rate("Parquet to shards, plain", "protobuf row by row", "uncompressed", "protobuf"),
-        rate("Parquet to shards, Snappy", "protobuf row by row", "convert", "protobuf"),
+        rate("Parquet to shards, with the defaults (2 workers)", by_row, "2 workers", "protobuf"),
+        rate("Parquet to shards, 1 worker", by_row, "convert", "protobuf"),
+        rate("Parquet to shards, 1 worker, not compressed", by_row, "uncompressed", "protobuf"),
         Row(
             "Parquet to shards, 20 million rows: peak memory",
             "2 million rows",

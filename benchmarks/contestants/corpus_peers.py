@@ -1,4 +1,4 @@
-"""The corpus recipe's peers: `corpus_peers.py alone|datasets CORPUS OUT`. Each prints counts."""
+"""The recipe's peers: `corpus_peers.py alone|datasets CORPUS TOKENIZER OUT`. Each prints JSON."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import tokenizers
 LENGTH, SEPARATOR, PROCESSES = 1024, 50256, 2
 
 tokenizers.set_max_threads(1)
-TOKENIZER = tokenizers.Tokenizer.from_pretrained("openai-community/gpt2").compile()
+TOKENIZER = tokenizers.Tokenizer.from_file(sys.argv[3]).compile()
 
 
 def count_tokens(path):
@@ -55,10 +55,10 @@ def with_datasets(files, out):
         first.setdefault(digest, number)
     data = data.select(first.values()).remove_columns("digest")
     packs = data.with_format("numpy", dtype=np.uint16).map(pack, **each)
-    return {"documents": len(data), "tokens": int(packs.data["length"].to_numpy().sum())}
+    return {"files": [file["filename"] for file in packs.cache_files]}
 
 
 if __name__ == "__main__":
-    name, corpus, out = sys.argv[1:]
+    name, corpus, _, out = sys.argv[1:]
     files = sorted(map(str, Path(corpus).iterdir()))
     print(json.dumps({"alone": alone, "datasets": with_datasets}[name](files, out)))
