@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Iterator
-from email.message import Message
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http import HTTPStatus
+from http.server import ThreadingHTTPServer
 from pathlib import Path
-from typing import NamedTuple
+from socketserver import StreamRequestHandler
+from typing import BinaryIO, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
@@ -19,7 +21,7 @@ _DATE = "2024-01-01T00:00:00.000Z"
 class Request(NamedTuple):
     path: str
     size: int
-    headers: Message
+    headers: dict[str, str]  # By their names in lower case.
 
 
 class Server(ThreadingHTTPServer):
@@ -57,62 +59,65 @@ def serving(root: Path, delay: float = 0) -> Iterator[Server]:
             server.shutdown()
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(StreamRequestHandler):
+    """Speaks just enough HTTP. It shares the contestants' cores, and `http.server` is slower."""
+
     server: Server
-    protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-
-    def do_GET(self) -> None:
-        time.sleep(self.server.delay)
-        url = urlsplit(self.path)
-        path = self.server.root / unquote(url.path).lstrip("/")
-        if "list-type" in url.query:
-            self._reply(200, _listing(path, parse_qs(url.query)))
-        elif path.is_file():
-            self._send_file(path)
-        else:
-            self._reply(404, b"<Error><Code>NoSuchKey</Code></Error>")
-
-    do_HEAD = do_GET
-
-    def _send_file(self, path: Path) -> None:
-        size = path.stat().st_size
-        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
-        start, end = int(first), min(int(last or size) + 1, size)
-        headers = {"ETag": _etag(path), "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
-        if is_partial := "Range" in self.headers:
-            if start >= size:
-                self._reply(416, b"<Error><Code>InvalidRange</Code></Error>")
-                return
-            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
-        if self._start(206 if is_partial else 200, end - start, headers):
-            with path.open("rb") as file:
-                self.connection.sendfile(file, start, end - start)
-
-    def _reply(self, status: int, body: bytes) -> None:
-        if self._start(status, len(body), {}):
-            self.wfile.write(body)
-
-    def _start(self, status: int, size: int, headers: dict[str, str]) -> bool:
-        """Send the headers, and say whether a body follows."""
-        sent = size if self.command == "GET" else 0
-        self.server.requests.append(Request(urlsplit(self.path).path, sent, self.headers))
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": str(size)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        return sent > 0
 
     def handle(self) -> None:
         with contextlib.suppress(ConnectionError):  # A client may hang up at any time.
-            super().handle()
+            while line := self.rfile.readline():
+                self.command, target, _ = line.decode().split()
+                self.url, self.headers = urlsplit(target), {}
+                while header := self.rfile.readline().decode().strip():
+                    name, _, value = header.partition(": ")
+                    self.headers[name.lower()] = value
+                self.answer()
 
-    def log_message(self, *_: object) -> None:
-        pass
+    def answer(self) -> None:
+        time.sleep(self.server.delay)
+        path = f"{self.server.root}{unquote(self.url.path)}"
+        if self.command not in ("GET", "HEAD"):
+            self.reply(405, b"<Error><Code>MethodNotAllowed</Code></Error>")
+            raise ConnectionAbortedError  # The request's body is still unread.
+        if "list-type" in self.url.query:
+            self.reply(200, _listing(Path(path), parse_qs(self.url.query)))
+        elif os.path.isfile(path):
+            with open(path, "rb", buffering=0) as file:
+                self._send_file(file)
+        else:
+            self.reply(404, b"<Error><Code>NoSuchKey</Code></Error>")
+
+    def _send_file(self, file: BinaryIO) -> None:
+        size = (status := os.fstat(file.fileno())).st_size
+        first, _, last = self.headers.get("range", "bytes=0-").removeprefix("bytes=").partition("-")
+        start, end = int(first), min(int(last or size) + 1, size)
+        headers = {"ETag": _etag(status), "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+        if is_partial := "range" in self.headers:
+            if start >= size:
+                self.reply(416, b"<Error><Code>InvalidRange</Code></Error>")
+                return
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+        if self.start(206 if is_partial else 200, end - start, headers):
+            self.connection.sendfile(file, start, end - start)
+
+    def reply(self, status: int, body: bytes) -> None:
+        if self.start(status, len(body), {}):
+            self.wfile.write(body)
+
+    def start(self, status: int, size: int, headers: dict[str, str]) -> bool:
+        """Send the headers, and say whether a body follows."""
+        sent = size if self.command == "GET" else 0
+        self.server.requests.append(Request(self.url.path, sent, self.headers))
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        first = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+        self.wfile.write(f"{first}{lines}Content-Length: {size}\r\n\r\n".encode())
+        return sent > 0
 
 
-def _etag(path: Path) -> str:
-    return f'"{path.stat().st_mtime_ns:x}"'
+def _etag(status: os.stat_result) -> str:
+    return f'"{status.st_mtime_ns:x}"'
 
 
 def _listing(bucket: Path, query: dict[str, list[str]]) -> bytes:
@@ -127,7 +132,7 @@ def _listing(bucket: Path, query: dict[str, list[str]]) -> bytes:
             else:
                 entries[key] = (
                     f"<Contents><Key>{escape(key)}</Key><Size>{path.stat().st_size}</Size>"
-                    f"<ETag>{_etag(path)}</ETag><LastModified>{_DATE}</LastModified></Contents>"
+                    f"<ETag>{_etag(path.stat())}</ETag><LastModified>{_DATE}</LastModified></Contents>"
                 )
     head = f"<IsTruncated>false</IsTruncated><KeyCount>{len(entries)}</KeyCount>"
     return f"<ListBucketResult>{head}{''.join(entries.values())}</ListBucketResult>".encode()

@@ -31,6 +31,7 @@ from readers.formats.shard import ShardFile
 from readers.inventory.sniffing import record_format
 from readers.inventory.split_folders import ALL
 from readers.io import storage
+from readers.io.ahead import STREAM_REQUESTS_AT_ONCE, map_ahead
 from readers.io.sources import source_list
 from readers.options import parse_list
 from readers.redaction import stored_rejection
@@ -177,6 +178,12 @@ class DatasetReader(Reader):
     def shard_file(self, path: str) -> ShardFile:
         """Return a shard with its block index, which is loaded or built on first use."""
         return self._indexed.get(path) or self.with_shard(path, lambda file: file)
+
+    def shard_files(self, paths: Sequence[str]) -> Iterator[ShardFile]:
+        """Yield `shard_file` of each path, fetching several indexes from a store at once."""
+        if any(path not in self._indexed and storage.is_remote(path) for path in paths):
+            return map_ahead(self.shard_file, paths, STREAM_REQUESTS_AT_ONCE)
+        return map(self.shard_file, paths)
 
     def with_shard(self, path: str, read: Callable[[ShardFile], Result]) -> Result:
         """Call `read` on a shard's file. If that fails, look where a commit may have moved it."""

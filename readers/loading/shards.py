@@ -122,9 +122,7 @@ class ShardRecords(ReaderRecords):
         return self.reader.shard_file(self._map.names[shard])
 
     def _files(self, shards: Sequence[int]) -> Iterator[ShardFile]:
-        if self.is_remote:
-            return map_ahead(self._file, shards, STREAM_REQUESTS_AT_ONCE)
-        return map(self._file, shards)
+        return self.reader.shard_files([self._map.names[shard] for shard in shards])
 
     def cut(self, shuffle: bool, records_per_task: int | None, window: int | None) -> TaskCut:
         """Make a task of each block where that mixes well, so that no block is read often."""

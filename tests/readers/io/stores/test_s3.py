@@ -1,6 +1,7 @@
 """How few requests open a dataset on S3, and that repeated requests are those that s3fs makes."""
 
 import datetime
+import gc
 import ipaddress
 import logging
 import multiprocessing
@@ -30,20 +31,20 @@ DATA, URL = random.Random(0).randbytes(10_000), "s3://bucket/a b+é"
 class Handler(slow_s3.Handler):
     """Answers the next requests with the server's `faults`, and checks its `region`."""
 
-    def do_GET(self):
+    def answer(self):
         fault = self.server.faults.pop(0) if self.server.faults else None
-        if self.server.region and self.server.region not in self.headers["Authorization"]:
-            self._start(301, 0, {"x-amz-bucket-region": self.server.region})
+        if self.server.region and self.server.region not in self.headers["authorization"]:
+            self.start(301, 0, {"x-amz-bucket-region": self.server.region})
         elif fault == "cut":
-            self._start(206, 10, {"Content-Range": f"bytes 5-14/{len(DATA)}"})
-            self.close_connection = True
+            self.start(206, 10, {"Content-Range": f"bytes 5-14/{len(DATA)}"})
+            raise ConnectionAbortedError
         elif fault == "other range":
-            self.headers.replace_header("Range", "bytes=0-9")
-            super().do_GET()
+            self.headers["range"] = "bytes=0-9"
+            super().answer()
         elif fault:
-            self._reply(fault[0], b"<Error><Code>%s</Code></Error>" % fault[1])
+            self.reply(fault[0], b"<Error><Code>%s</Code></Error>" % fault[1])
         else:
-            super().do_GET()
+            super().answer()
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,7 @@ def running(tmp_path_factory):
     with slow_s3.serving(root.parent) as server:
         server.RequestHandlerClass = Handler
         yield server
+    gc.collect()  # A caught error may hold an `Access`, which would send later tests here.
 
 
 @pytest.fixture
@@ -85,10 +87,10 @@ def test_a_dataset_opens_with_three_requests_in_turn(server, tmp_path):
     options = {"storage_options": server.options}
 
     class Together(Handler):
-        def do_GET(self):
-            if "/index/" in self.path:
+        def answer(self):
+            if "/index/" in self.url.path:
                 together.wait(30)
-            super().do_GET()
+            super().answer()
 
     for name, first in {
         "set": ["/bucket/set/manifest.json", "/bucket"],
@@ -117,10 +119,10 @@ def test_a_dataset_opens_with_three_requests_in_turn(server, tmp_path):
 @pytest.mark.parametrize(
     ("options", "header", "expected"),
     [
-        ({"key": "own", "secret": "SECRET", "token": "SECRET"}, "Authorization", "=own/"),
-        ({"profile": "other"}, "Authorization", "=other/"),
+        ({"key": "own", "secret": "SECRET", "token": "SECRET"}, "authorization", "=own/"),
+        ({"profile": "other"}, "authorization", "=other/"),
         ({"requester_pays": True}, "x-amz-request-payer", "requester"),
-        ({"anon": True}, "Authorization", "None"),
+        ({"anon": True}, "authorization", "None"),
     ],
 )
 def test_later_ranges_repeat_the_first_request(
@@ -131,7 +133,7 @@ def test_later_ranges_repeat_the_first_request(
     with caplog.at_level(logging.INFO):
         read_ranges(server.options | options)
     assert len(server.requests) == 3 and built(server.requests) == 1
-    assert all(expected in str(one.headers[header]) for one in server.requests)
+    assert all(expected in str(one.headers.get(header)) for one in server.requests)
     assert "SECRET" not in caplog.text
 
 
@@ -147,7 +149,7 @@ def test_the_same_name_on_another_server_is_another_file(server, tmp_path):
 def test_a_bucket_in_another_region_is_followed(server):
     server.region = "eu-west-1"
     read_ranges(server.options | {"key": "elsewhere", "secret": "x"})
-    assert ["eu-west-1" in one.headers["Authorization"] for one in server.requests] == [0, 1, 1, 1]
+    assert ["eu-west-1" in one.headers["authorization"] for one in server.requests] == [0, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
