@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import tempfile
 from collections.abc import Callable
@@ -53,18 +54,24 @@ def run_conversion(
         contextlib.ExitStack() as running,
     ):
         engine.check_paths(itertools.chain(request.source_names, source.units), staging.folder)
+
+        @functools.cache
+        def open_runner(splits: tuple[str, ...]) -> TaskRunner:
+            job = Job(request.options, staging.folder, request.hook, splits)
+            runner = TaskRunner(job, staging, engine, request.progress)
+            running.callback(runner.close)
+            return runner
+
         with reading(), contextlib.ExitStack() as listing:
             # 2. Decide which inputs to convert, and which records to keep.
-            workspace = Workspace(staging.folder, engine, listing)
+            workspace = Workspace(staging.folder, engine, listing, open_runner)
             decision = decide(request, source, staging.existing, workspace)
             if isinstance(decision, UpToDate):
                 return accounts.end_up_to_date(staging, source, decision)
             decision.announce(request.output)
 
             # 3. Run the tasks, which call the hook and write parts.
-            job = Job(request.options, staging.folder, request.hook, decision.listed.splits)
-            runner = TaskRunner(job, staging, engine, request.progress)
-            running.callback(runner.close)
+            runner = open_runner(decision.listed.splits)
             runner.staging = remove_replaced(decision, runner)
             converted = decision.listed.convert(runner, decision.wanted)
             check_hook_held(converted, request.output)

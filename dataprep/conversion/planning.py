@@ -80,18 +80,22 @@ def join_streams(groups: list[list[Task]], streams: Collection[str]) -> list[lis
 
     Workers that took turns in one file would each inflate all of it.
     """
-    if len(streams) < _FEWEST_STREAMS_TO_JOIN:
+    if (most := most_tasks_joined(len(streams))) == 1:
         return groups
     joined: list[list[Task]] = []
     count = 0
     for group in filter(None, groups):
         name = group[0].shard_name
-        if 0 < count < _MOST_TASKS_JOINED and name == joined[-1][0].shard_name and name in streams:
+        if 0 < count < most and name == joined[-1][0].shard_name and name in streams:
             joined[-1], count = joined[-1] + group, count + 1
         else:
             joined.append(group)
             count = 1
     return joined
+
+
+def most_tasks_joined(streams: int) -> int:
+    return _MOST_TASKS_JOINED if streams >= _FEWEST_STREAMS_TO_JOIN else 1
 
 
 def count_rows(ranges: Iterable[Task]) -> int:

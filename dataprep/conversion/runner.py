@@ -93,14 +93,14 @@ class TaskRunner:
 
         for _, result in self.engine.run(function, shared, unfinished(), after_crash):
             check(result)
-            self._sync_early(result.parts)
+            self.sync_early(result.parts)
             arrived[result.name] = result
             done_now += running.pop(result.name)
             report(done_before + done_now)
             yield from in_turn()
         yield from in_turn()
 
-    def _sync_early(self, parts: list[Part]) -> None:
+    def sync_early(self, parts: list[Part]) -> None:
         """Flush likely shards while the rest is converted, so that the commit waits less."""
         options = self.job.options
         for part in parts if options.sync else ():
@@ -112,6 +112,12 @@ class TaskRunner:
                 self._syncs.append(self._syncing.submit(storage.sync, path))
         while self._syncs and self._syncs[0].done():
             self._syncs.popleft().result()
+
+    def discard(self, results: list[TaskResult]) -> None:
+        """Remove the files of results that turned out to be of no use."""
+        if results:
+            self.wait_for_syncs()
+            self.staging.remove(results)
 
     def wait_for_syncs(self) -> None:
         """Raise the error of any early flush, since the system reports a failed write only once."""

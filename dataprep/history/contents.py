@@ -7,28 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import xxhash
+from readers.inventory.contents import HEAD_BYTES, FileContent, HashingStream
 
 if TYPE_CHECKING:
     from readers.inventory.stored import StoredFile
 
-# Only an earlier file that shares so many first bytes, or has fewer, can begin a new file.
-_HEAD_BYTES = 4096
 _STEP_BYTES = 1 << 20
 _TASK_BYTES, _TASK_FILES = 64 << 20, 256
-
-
-class FileContent(NamedTuple):
-    """The bytes of a table's file, once they are inflated.
-
-    Attributes:
-        digest: A digest of the bytes and of the `key=value` folders above the file.
-        head: The same for the first bytes. It is empty for a very short file.
-    """
-
-    size: int
-    digest: str
-    head: str
 
 
 class HashedFile(NamedTuple):
@@ -67,25 +52,23 @@ def hash_files(
 
 
 def _hash_file(file: StoredFile, sizes: Mapping[str, Sequence[int]]) -> HashedFile:
-    # Two partitions may have equal files, and still hold different rows.
-    partition = [folder for folder in file.path.split("/")[:-1] if "=" in folder]
-    hasher, size, beginnings = xxhash.xxh3_128(ascii(partition).encode()), 0, []
-    with file.open_inflated() as stream:
+    beginnings = []
+    with file.open_inflated() as inflated:
+        stream, size = HashingStream(inflated, file.path), 0
 
         def read_to(end: int) -> bool:
             nonlocal size
             while size < end and (data := stream.read(min(end - size, _STEP_BYTES))):
-                hasher.update(data)
                 size += len(data)
             return size == end
 
         def note_beginnings(head: str) -> None:
             for _ in itertools.takewhile(read_to, sizes.get(head, ())):
-                beginnings.append(hasher.hexdigest())
+                beginnings.append(stream.content().digest)
 
         note_beginnings("")
-        if head := hasher.hexdigest() if read_to(_HEAD_BYTES) else "":
-            note_beginnings(head)
+        if read_to(HEAD_BYTES):
+            note_beginnings(stream.content().head)
         read_to(1 << 63)
     file.check_unchanged()
-    return HashedFile(FileContent(size, hasher.hexdigest(), head), beginnings)
+    return HashedFile(stream.content(), beginnings)

@@ -23,9 +23,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cramjam
 from zlib_ng import zlib_ng
 
-from dataprep.history.contents import FileContent
 from dataprep.migrations import upgrade_ledger
 from readers.errors import CorruptDataError, check_version
+from readers.inventory.contents import FileContent
 from readers.inventory.listing import decode_name, encode_name
 from readers.io import storage
 

@@ -22,6 +22,7 @@ import pyarrow as pa
 from readers.arrow.casts import type_without_views, without_views
 from readers.base import Paths, Task, Unit, check_count, check_range, digest
 from readers.errors import DataprepError
+from readers.inventory.contents import FileContent
 from readers.inventory.scanning import FileSelection
 from readers.inventory.split_folders import in_order, splits_of_files
 from readers.inventory.stored import StoredFile
@@ -53,6 +54,7 @@ class TableFile:
         sizes: The approximate bytes of each part once it is decoded.
         skipped: Counts of the rows that are left out, by reason.
         is_stream: Whether a row is reached only by decoding the file from its start.
+        content: The digest of the file's bytes, if the survey read them all.
     """
 
     info: StoredFile
@@ -61,6 +63,7 @@ class TableFile:
     sizes: MutableSequence[int]
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
     is_stream: bool = False
+    content: FileContent | None = None
 
     def parts(self, start: int, end: int) -> range:
         """Return the numbers of the parts that hold the rows from `start` up to `end`."""
@@ -169,6 +172,10 @@ class FileTableReader(TableReader, Generic[F]):
         """Return the shards that can only be read from their start, and so suit one process."""
         return {path for path, file in self._plan.files.items() if file.is_stream}
 
+    def contents(self) -> dict[str, FileContent]:
+        """Return the digests of those files that the survey read whole."""
+        return {path: file.content for path, file in self._plan.files.items() if file.content}
+
     def _read_as(self) -> str:
         files = self.input_files()
         if archives := {file.archive for file in files if file.archive}:
@@ -188,16 +195,23 @@ class FileTableReader(TableReader, Generic[F]):
         skipped = self._listed[1].copy()
         files = {file.info.path: file for file in self._survey(infos, run, limit)}
         partitions = self.folders.values([info.path for info in infos])
+        for file in files.values():
+            skipped.update(file.skipped)
+        schema = self.common_schema(files, partitions)
+        shards = {path: (0, file.first_rows[-1]) for path, file in files.items()}
+        return TablePlan(files, shards, partitions, schema, dict(+skipped))
+
+    def common_schema(
+        self, files: Mapping[str, F], partitions: Mapping[str, Mapping[str, pa.Scalar]]
+    ) -> pa.Schema:
+        """Return the schema that these files are read with, including their folders' columns."""
         schemas = {}
         for path, file in files.items():
-            skipped.update(file.skipped)
             added = [(k, v.type) for k, v in partitions[path].items() if k not in file.schema.names]
             # Engines write empty files, without columns, for empty partitions.
             if file.first_rows[-1] or file.schema.names:
                 schemas[path] = pa.schema([*file.schema, *added])
-        schema = _common_schema(schemas, self.columns, self._union_columns)
-        shards = {path: (0, file.first_rows[-1]) for path, file in files.items()}
-        return TablePlan(files, shards, partitions, schema, dict(+skipped))
+        return _common_schema(schemas, self.columns, self._union_columns)
 
     def source_schema(self) -> pa.Schema:
         return self._plan.schema
@@ -239,9 +253,7 @@ class FileTableReader(TableReader, Generic[F]):
         for batch in self._read(file, names, task.start, task.end):
             count += batch.num_rows
             if batch.num_rows:
-                yield _conform(
-                    batch, plan.schema, task.shard_name, plan.partitions[task.shard_name]
-                )
+                yield conform(batch, plan.schema, task.shard_name, plan.partitions[task.shard_name])
         check_count(task, count)
 
 
@@ -328,7 +340,7 @@ def wider_type(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     return wider if decimals[2] == max(decimals) else None
 
 
-def _conform(
+def conform(
     batch: pa.RecordBatch, schema: pa.Schema, path: str, partition: dict[str, pa.Scalar]
 ) -> pa.RecordBatch:
     """Cast a batch to the table's schema, with `partition` or nulls for missing columns."""

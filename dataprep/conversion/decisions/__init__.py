@@ -17,6 +17,8 @@ def decide(
     options = request.options
     if existing is None:
         return Decision(source.list_inputs(workspace), "create")
+    if options.update or options.append:
+        workspace = workspace._replace(open_runner=None)
     if options.update:
         return decide_update(request, source, existing, workspace)
     if options.append and source.is_repeatable:

@@ -90,6 +90,10 @@ class Staging:
         """Take back the notes of these finished tasks."""
         owned.remove_files(self.folder, [f"{name}.json" for name in tasks])
 
+    def remove(self, results: Iterable[TaskResult]) -> None:
+        """Remove all the files of these finished tasks."""
+        owned.remove_files(self.folder, [name for one in results for name in _files_of(one)])
+
 
 def _read_finished(folder: str) -> dict[str, TaskResult]:
     """Return the tasks whose files are all there and whole, and remove all other files."""

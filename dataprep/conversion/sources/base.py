@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from dataprep.conversion.job import Converted
 from dataprep.conversion.runner import TaskRunner
-from dataprep.history.contents import FileContent
 from dataprep.history.ledger import Ledger
 from dataprep.runtime.engines import Engine
 from readers.base import Unit
+from readers.inventory.contents import FileContent
 from readers.schema import Schema
 
 if TYPE_CHECKING:
@@ -33,11 +33,16 @@ ChooseUnread = Callable[[Callable[[str], str], list[str] | None], Collection[str
 
 
 class Workspace(NamedTuple):
-    """What a source may use for listing. `cleanup` is closed once the inputs are converted."""
+    """What a source may use for listing. `cleanup` is closed once the inputs are converted.
+
+    `open_runner` takes `ListedSource.splits`, and returns the job's runner. It is given only if all
+    inputs will be converted, so that a source may begin with them while it lists.
+    """
 
     folder: str
     engine: Engine
     cleanup: ExitStack
+    open_runner: Callable[[tuple[str, ...]], TaskRunner] | None = None
 
 
 class Source(Protocol):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from dataprep.conversion.job import Converted, ConvertTask, Tally, TaskResult
 from dataprep.conversion.publishing.staging import allow_restart
@@ -21,9 +21,11 @@ class PlannedSource(ListedSource):
 
     Attributes:
         feed: Reads the tasks' content in the workers.
+        ready: The results that this run got while it listed, by their tasks' names.
     """
 
     feed: InputFeed
+    ready: Mapping[str, TaskResult] = {}
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -42,6 +44,8 @@ class PlannedSource(ListedSource):
     def convert(self, runner: TaskRunner, wanted: Masks) -> Converted:
         setup = TaskSetup(runner.job, self.feed, self.request.recipe.named)
         converted = Converted(used=self._check_finished(runner, setup, wanted))
+        resumed = set(runner.finished)
+        runner.finished.update(self.ready)
         chosen = wanted and sum(int(mask.sum()) for mask in wanted.values())
         base = runner.staging.base
         so_far = Tally(schema=base.schema if base and base.shards else None)
@@ -59,7 +63,7 @@ class PlannedSource(ListedSource):
             converted.add(result)
             converted.parts += result.parts
             converted.pages += filter(None, [result.page])
-            converted.resumed += result.inputs if result.name in runner.finished else 0
+            converted.resumed += result.inputs if result.name in resumed else 0
             usage.merge(converted.used, result.usage)
         return converted
 

@@ -8,19 +8,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from dataprep.conversion import planning
-from dataprep.conversion.job import Converted, ConvertTask
+from dataprep.conversion.job import Converted, ConvertTask, TaskResult
 from dataprep.conversion.runner import TaskRunner
 from dataprep.conversion.sources import places, unfinished
 from dataprep.conversion.sources.base import ChooseUnread, Masks, Workspace
 from dataprep.conversion.sources.planned import PlannedSource
 from dataprep.conversion.sources.reading import R, ReaderSource
+from dataprep.conversion.stages import stages_for
 from dataprep.conversion.tasks.classes import merge_classes, unify_classes
-from dataprep.conversion.tasks.rows import RangeFeed
+from dataprep.conversion.tasks.rows import RangeFeed, stamp_ranges
 from dataprep.history import contents
-from dataprep.history.contents import FileContent, HashedFile
+from dataprep.history.contents import HashedFile
 from dataprep.history.ledger import Ledger
 from dataprep.progress import Progress
 from dataprep.runtime.engines import ENGINES, Engine
+from dataprep.runtime.processes import usable_cores
 from dataprep.units import public_name, unit_name
 from readers.base import Reader, Task, digest
 from readers.datasets.dataset import DatasetReader
@@ -30,6 +32,7 @@ from readers.datasets.origin import origins
 from readers.datasets.versions import without_version
 from readers.errors import ChangedError, UsageError
 from readers.inventory import split_folders
+from readers.inventory.contents import FileContent
 from readers.inventory.split_folders import OwnSplits
 from readers.io import access, storage
 from readers.io.sources import expand_sources
@@ -93,6 +96,12 @@ class RangeSource(ReaderSource[R]):
         """Hash the bytes of those `units` that are a table's files."""
         return {}
 
+    def adopt_drafts(
+        self, tasks: Iterable[ConvertTask[list[Task]]], runner: TaskRunner
+    ) -> dict[str, TaskResult]:
+        """Return the results of those tasks that were converted during the listing."""
+        return {}
+
     def group_ranges(self, groups: list[list[Task]]) -> list[tuple[list[Task], bool]]:
         """Turn the reader's tasks into ours. Return each with whether it continues the last."""
         hook, options = self.request.hook, self.request.options
@@ -142,7 +151,53 @@ class TableSource(RangeSource["FileTableReader"]):
     def origin(self) -> dict[str, object]:
         return self.reader.origin()
 
-    def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
+    def list_inputs(
+        self,
+        workspace: Workspace,
+        known_classes: Sequence[str] = (),
+        choose_unread: ChooseUnread | None = None,
+    ) -> ListedRanges:
+        self._configure_reader()
+        self._drafts: list[TaskResult] | None = None
+        if workspace.open_runner and self._may_have_drafts():
+            self._drafts = self._make_drafts(workspace.engine, workspace.open_runner)
+        return super().list_inputs(workspace, known_classes, choose_unread)
+
+    def _may_have_drafts(self) -> bool:
+        """Return True for a text table whose tasks' parts depend on their own rows alone."""
+        options = self.request.options
+        if self.request.hook or self.is_callers or options.limit:
+            return False
+        from readers.tables.text.early import READERS
+
+        # A stage that moves records may begin in the tasks, and need their numbers.
+        return type(self.reader) in READERS and not any(s.hindrance for s in stages_for(options))
+
+    def _make_drafts(
+        self, engine: Engine, open_runner: Callable[[tuple[str, ...]], TaskRunner]
+    ) -> list[TaskResult]:
+        from dataprep.conversion.sources import drafts
+
+        options = self.request.options
+        count_workers = engine.default_ranks if ENGINES[options.engine].is_remote else usable_cores
+        if len(self.units) < 2 or not drafts.can_share_out(
+            self.reader, options.workers or count_workers()
+        ):
+            return []
+        feed = super().make_feed(engine, ())
+        runner = open_runner(tuple(dict.fromkeys(feed.shard_splits.values())))
+        return drafts.make_drafts(feed, self.units, runner, functools.partial(_run, engine))
+
+    def adopt_drafts(
+        self, tasks: Iterable[ConvertTask[list[Task]]], runner: TaskRunner
+    ) -> dict[str, TaskResult]:
+        if self._drafts is None:
+            return {}
+        from dataprep.conversion.sources.drafts import adopt_drafts
+
+        return adopt_drafts(self._drafts, tasks, self.reader, runner)
+
+    def _configure_reader(self) -> None:
         options, output = self.request.options, self.request.output
         if (options.update or options.append) and has_manifest(output):
             # The folders that made a key text, such as month=09, may have been dropped since.
@@ -150,6 +205,9 @@ class TableSource(RangeSource["FileTableReader"]):
                 self.reader.folders.text_keys.update(origin.get("text_keys", ()))
         if options.on_error == "skip" and not self.is_callers:  # The caller may read theirs again.
             vars(self.reader)["skips_bad_lines"] = True
+
+    def make_feed(self, engine: Engine, known_classes: Sequence[str]) -> RangeFeed:
+        options = self.request.options
         # A lone file is surveyed sooner by this process's threads than by one local worker.
         is_shared = len(self.units) > 1 or ENGINES[options.engine].is_remote
         self.reader.prepare(functools.partial(self._survey, engine) if is_shared else None)
@@ -178,15 +236,22 @@ class TableSource(RangeSource["FileTableReader"]):
         is_costly = options.limit or (is_slow and isinstance(reader, BinaryTableReader))
         if options.flat or (is_costly and not options.append):
             return {}
-        sizes, groups = contents.index_sizes(earlier), contents.group_files(files)
-        found = self._survey(engine, contents.hash_files, sizes, groups)
-        return {path: file for _, hashed in found for path, file in hashed.items()}
+        sizes, surveyed = contents.index_sizes(earlier), reader.contents()
+        hashed = {  # The survey has the digests of whole files, and none of their beginnings.
+            path: HashedFile(content, [])
+            for path, content in surveyed.items()
+            if path in units and not sizes.keys() & {"", content.head}
+        }
+        groups = contents.group_files(file for file in files if file.path not in hashed)
+        for _, more in self._survey(engine, contents.hash_files, sizes, groups) if groups else ():
+            hashed |= more
+        return hashed
 
     def _survey(
         self, engine: Engine, function: Callable[[S, T], V], shared: S, items: Iterable[T]
     ) -> Iterator[tuple[int, V]]:
-        items, call = list(items), functools.partial(_call_with_stores, function)
-        for done, result in enumerate(engine.run(call, (access.live(), shared), items), 1):
+        items = list(items)
+        for done, result in enumerate(_run(engine, function, shared, items), 1):
             self.request.progress(Progress("Surveying", done, len(items), "tasks"))
             yield result
 
@@ -194,6 +259,14 @@ class TableSource(RangeSource["FileTableReader"]):
         if self.request.hook is None:
             groups = planning.join_streams(groups, self.reader.streams())
         return super().group_ranges(groups)
+
+
+def _run(
+    engine: Engine, function: Callable[[S, T], V], shared: S, items: Iterable[T]
+) -> Iterator[tuple[int, V]]:
+    return engine.run(
+        functools.partial(_call_with_stores, function), (access.live(), shared), items
+    )
 
 
 def _call_with_stores(function: Callable[[S, T], V], shared: tuple[object, S], item: T) -> V:
@@ -345,11 +418,10 @@ class ListedRanges(PlannedSource):
         cuts = self._source.group_ranges(list(filter(None, groups)))
         for number, (ranges, continues) in enumerate(cuts):
             names = list(dict.fromkeys(task.shard_name for task in ranges))
-            stamps = [self.units[name].stamp if name in self.units else "" for name in names]
             yield ConvertTask(
                 *(number, planning.count_rows(ranges), ranges),
                 continues=continues,
-                stamp=digest([stamps, ranges]) if all(stamps) else "",
+                stamp=stamp_ranges(ranges, self.units),
                 context=digest([classes, *map(self.context, names)]),
             )
 
@@ -375,6 +447,7 @@ class ListedRanges(PlannedSource):
 
     def convert(self, runner: TaskRunner, wanted: Masks) -> Converted:
         self._hash_files()  # Reading the rows then checks that the files stayed as they were.
+        self.ready = self._source.adopt_drafts(self.tasks(wanted), runner)
         return super().convert(runner, wanted)
 
     def find_new(self, ledgers: list[Ledger]) -> Match:

@@ -19,7 +19,7 @@ from dataprep.conversion.tasks.task import InputIdentities
 from dataprep.history.ledger import InputRun, Page
 from dataprep.history.log import InputLog
 from dataprep.units import unit_name
-from readers.base import Reader, Task, check_count
+from readers.base import Reader, Task, Unit, check_count, digest
 from readers.errors import DataprepError
 
 if TYPE_CHECKING:
@@ -98,8 +98,15 @@ class RangeFeed:
         return rows
 
 
-def _as_run(rows: Task, digest: str) -> InputRun:
-    return InputRun(unit_name(rows.shard_name), rows.end - rows.start, rows.start, digest)
+def stamp_ranges(ranges: list[Task], units: Mapping[str, Unit]) -> str:
+    """Return the `ConvertTask.stamp` of a task that has these ranges."""
+    names = dict.fromkeys(task.shard_name for task in ranges)
+    stamps = [units[name].stamp if name in units else "" for name in names]
+    return digest([stamps, ranges]) if all(stamps) else ""
+
+
+def _as_run(rows: Task, rows_digest: str) -> InputRun:
+    return InputRun(unit_name(rows.shard_name), rows.end - rows.start, rows.start, rows_digest)
 
 
 def add_rows(

@@ -11,15 +11,17 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import BinaryIO, NamedTuple, Self, TypeVar
+from typing import BinaryIO, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
 from readers.arrow.buffers import binary_array
 from readers.errors import DataprepError
+from readers.inventory.contents import HashingStream
 from readers.inventory.stored import StoredFile
 from readers.io.compressed import START, Entry, compression_of, inflate
+from readers.tables import files
 from readers.tables.files import TableFile
 from readers.tables.replay import Replay
 
@@ -27,6 +29,7 @@ BLOCK_BYTES = 256 << 10
 BLOCKS_PER_BATCH = 16
 MAX_RECORD_BYTES = 256 << 20
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -36,9 +39,19 @@ class TextBlock(NamedTuple):
     data: bytes
     line: int
 
+    def size(self) -> int:
+        return len(self.data)
+
     def line_at(self, offset: int) -> int:
         """Return the file's line number at an offset in this block."""
         return self.line + count_lines(self.data[:offset])
+
+
+class SurveyedBatch(NamedTuple):
+    """The text of a batch of blocks, and the table that the survey parsed it into, if it did."""
+
+    blocks: list[bytes]
+    table: pa.Table | None = None
 
 
 class BadText(Exception):
@@ -75,21 +88,31 @@ class TextFile(TableFile):
         rows, sizes = array("q", [0]), array("q")
         return cls(info, pa.schema([]), rows, sizes, encoding=encoding, seekable=seekable)
 
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether the text that is parsed differs from the file's inflated bytes."""
+        return self.encoding != "utf-8"
+
+    def parsing(self) -> object:
+        """Return all that decides how the file's text becomes rows, beside its `schema`."""
+        return None
+
     @contextlib.contextmanager
     def first_pass(self) -> Iterator[BinaryIO]:
-        """Open the text at its start for the survey, and record `entries` as they are passed."""
+        """Open the text at its start for the survey, and record `entries` and `content`."""
         can_enter = self.encoding == "utf-8" and not self.info.is_stream
         with self._open(START, self.entries if can_enter else None) as stream:
-            yield stream
+            yield cast(BinaryIO, hashing := HashingStream(stream, self.info.path))
+        if hashing.is_at_end and not self.is_rewritten:
+            self.content = hashing.content()
         self.is_stream = not self.seekable and len(self.entries) == 1
 
     def has_rows(self, limit: int | None) -> bool:
         """Return True if a survey for `limit` rows may stop here.
 
-        It stops only after a whole batch of blocks, since more values show the types better.
+        It asks only after a whole batch of blocks, since more values show the types better.
         """
-        is_batch_end = len(self.sizes) % BLOCKS_PER_BATCH == 0
-        return limit is not None and self.first_rows[-1] >= limit and is_batch_end
+        return limit is not None and self.first_rows[-1] >= limit
 
     def add_block(self, size: int, rows: int) -> None:
         self.offsets.append(self.offsets[-1] + size)
@@ -246,26 +269,44 @@ def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) or data.count(b"\r")
 
 
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group a file's blocks as its default tasks read them, where each task begins a new batch."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == BLOCKS_PER_BATCH or size >= files.TASK_BYTES:
+            yield batch
+            batch, size = [], size if size < files.TASK_BYTES else 0
+    if batch:
+        yield batch
+
+
 def parse_ahead(
     path: str, blocks: Iterable[TextBlock], parse: Callable[[bytes], T]
 ) -> Iterator[tuple[TextBlock, T]]:
     """Yield each block with the result of `parse`, in order, parsing a few ahead on threads."""
-    threads = min(pa.cpu_count(), 8)
-    pending: collections.deque[Future[tuple[TextBlock, T]]] = collections.deque()
 
-    def parsed(block: TextBlock) -> tuple[TextBlock, T]:
+    def parsed(block: TextBlock) -> T:
         try:
-            return block, parse(block.data)
+            return parse(block.data)
         except BadText as fault:
             raise fault.located(path, block) from None
 
-    if threads == 1:  # A worker's share of the cores. The block is still in the processor's cache.
-        yield from map(parsed, blocks)
+    return run_ahead(parsed, blocks, BLOCKS_PER_BATCH)
+
+
+def run_ahead(function: Callable[[S], T], items: Iterable[S], most: int) -> Iterator[tuple[S, T]]:
+    """Yield each item with its result, in order, while threads work on at `most` later ones."""
+    threads = min(pa.cpu_count(), most, 8)
+    if threads <= 1:  # A worker's share of the cores. The item is still in the processor's cache.
+        yield from ((item, function(item)) for item in items)
         return
+    pending: collections.deque[Future[tuple[S, T]]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
-        for block in blocks:
-            pending.append(pool.submit(parsed, block))
-            if len(pending) > BLOCKS_PER_BATCH:
+        for item in items:
+            pending.append(pool.submit(lambda one: (one, function(one)), item))
+            if len(pending) > most:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,16 +19,17 @@ from readers.options import parse_count, parse_flag, parse_list
 from readers.tables.base import check_columns, repeated
 from readers.tables.files import FileTableReader, ParallelMap
 from readers.tables.text.blocks import (
-    BLOCKS_PER_BATCH,
     MAX_RECORD_BYTES,
     BadText,
+    SurveyedBatch,
     TextBlock,
     TextFile,
     cut_blocks,
     end_line,
+    in_batches,
     parse_ahead,
 )
-from readers.tables.text.cells import LOOKS_TYPED, parse_types
+from readers.tables.text.cells import LOOKS_TYPED, parse_types, spelled_null
 from readers.tables.text.header import Header, HeaderOptions, read_header
 from readers.tables.text.inference import (
     NULL_SPELLINGS,
@@ -38,7 +38,7 @@ from readers.tables.text.inference import (
     merge_columns,
     shown_decimal,
 )
-from readers.tables.text.survey import survey_files
+from readers.tables.text.survey import Findings, survey_files
 
 _SAMPLE_BYTES = 64 << 10
 _TOTAL = re.compile(r"(?:grand )?totals?\b|sum(?=[ :]*$)", re.IGNORECASE)
@@ -77,6 +77,20 @@ class _CsvFile(TextFile):
     conversions: Mapping[str, CellParser | None] = field(default_factory=dict)
     text_nulls: Sequence[str] = ()
     literal: Sequence[str] = ()
+
+    def parsing(self) -> object:
+        # A parser's `nulls` are left out, since they change nothing in the rows that had none.
+        readings = {name: found and found.reading for name, found in self.conversions.items()}
+        names = self.header.names if self.header else ()
+        return [repr(readings.get(name)) for name in names], self.text_nulls, self.literal
+
+    def convert(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Give columns of text their types."""
+        arrays = [
+            found.apply(texts) if (found := self.conversions.get(name)) else texts
+            for name, texts in zip(batch.schema.names, batch.columns, strict=True)
+        ]
+        return pa.RecordBatch.from_arrays(arrays, batch.schema.names)
 
 
 class CsvReader(FileTableReader[_CsvFile]):
@@ -151,35 +165,11 @@ class CsvReader(FileTableReader[_CsvFile]):
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_CsvFile]:
-        options = self._options
-        surveyed, findings = survey_files(
-            files, functools.partial(_CsvFindings, options), run, limit
-        )
-        columns = findings.columns
-        headers = [file.header for file in surveyed if file.header]
-        if not headers:
-            raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
-        check_columns([*options.types, *(self.columns or ())], list(columns))
-        semicolons = any(header.dialect.delimiter == ";" for header in headers)
-        decimal = options.decimal or (shown_decimal(columns.values()) if semicolons else None)
-        conversions = {
-            name: columns[name].conversion(decimal, semicolons) for name in self.columns or columns
-        }
-        text_nulls, literal = options.null_values, []
-        if text_nulls is None:
-            # A file that has NA for a missing number has it for missing text too.
-            typed = [column for column in columns.values() if column.is_typed]
-            text_nulls = sorted({text for column in typed for text in column.nulls_seen} - {""})
-            literal = [name for name, type in options.types.items() if type == pa.string()]
-        for file in surveyed:
-            if file.header:
-                file.conversions, file.text_nulls, file.literal = conversions, text_nulls, literal
-                # A delimiter at the end of every line makes a column with no name and no values.
-                file.schema = pa.schema(
-                    (name, found.reading.type if (found := conversions.get(name)) else pa.string())
-                    for name in file.header.names
-                    if not (name in file.header.unnamed and columns[name].is_blank)
-                )
+        begin = functools.partial(_CsvFindings, self._options, self.columns)
+        surveyed, findings = survey_files(files, begin, run, limit)
+        findings.settle(surveyed)
+        for name in self.columns or findings.columns:
+            findings.columns[name].warn_of_misfit()
         return surveyed
 
     def _read(
@@ -187,12 +177,7 @@ class CsvReader(FileTableReader[_CsvFile]):
     ) -> Iterator[pa.RecordBatch]:
         parse = functools.partial(_parse_blocks, file, names, self._options.skip_ragged)
         for table in file.read(start, end, self._replay, parse):
-            for batch in table.to_batches():
-                arrays = [
-                    found.apply(texts) if (found := file.conversions.get(name)) else texts
-                    for name, texts in zip(batch.schema.names, batch.columns, strict=True)
-                ]
-                yield pa.RecordBatch.from_arrays(arrays, batch.schema.names)
+            yield from map(file.convert, table.to_batches())
 
 
 def _check_choice(option: str, value: str, *choices: str) -> str:
@@ -208,29 +193,70 @@ def _parse_delimiter(value: str) -> str:
     return delimiter
 
 
-class _CsvFindings:
+class _CsvFindings(Findings[_CsvFile]):
     """The `Findings` of a CSV survey: the readings that still fit each column."""
 
-    def __init__(self, options: _CsvOptions) -> None:
-        self._options = options
+    def __init__(self, options: _CsvOptions, selected: list[str] | None) -> None:
+        self._options, self._selected = options, selected
         self.columns: dict[str, ColumnSurvey] = {}
 
-    def survey(self, info: StoredFile, limit: int | None) -> _CsvFile:
-        return _survey_file(info, self._options, self.columns, limit)
+    def begin_file(self, info: StoredFile) -> _CsvFile:
+        return _CsvFile.begin(info, self._options.encoding)
+
+    def scan(self, file: _CsvFile, limit: int | None) -> Iterator[SurveyedBatch]:
+        return _scan_file(file, self._options, self.columns, limit)
 
     def merge(self, later: _CsvFindings) -> bool:
         return merge_columns(self.columns, later.columns)
 
+    def settle(self, files: list[_CsvFile]) -> None:
+        options, columns = self._options, self.columns
+        headers = [file.header for file in files if file.header]
+        if not headers:
+            raise DataprepError(f"{files[0].info.path} is empty. Check the export that made it.")
+        check_columns([*options.types, *(self._selected or ())], list(columns))
+        semicolons = any(header.dialect.delimiter == ";" for header in headers)
+        decimal = options.decimal or (shown_decimal(columns.values()) if semicolons else None)
+        conversions = {
+            name: columns[name].conversion(decimal, semicolons)
+            for name in self._selected or columns
+        }
+        text_nulls, literal = options.null_values, []
+        if text_nulls is None:
+            # A file that has NA for a missing number has it for missing text too.
+            typed = [column for column in columns.values() if column.is_typed]
+            text_nulls = sorted({text for column in typed for text in column.nulls_seen} - {""})
+            literal = [name for name, type in options.types.items() if type == pa.string()]
+        for file in files:
+            if file.header:
+                file.conversions, file.text_nulls, file.literal = conversions, text_nulls, literal
+                # A delimiter at the end of every line makes a column with no name and no values.
+                file.schema = pa.schema(
+                    (name, found.reading.type if (found := conversions.get(name)) else pa.string())
+                    for name in file.header.names
+                    if not (name in file.header.unnamed and columns[name].is_blank)
+                )
 
-def _survey_file(
-    info: StoredFile, options: _CsvOptions, columns: dict[str, ColumnSurvey], limit: int | None
-) -> _CsvFile:
+    def reuse(self, file: _CsvFile, batch: SurveyedBatch) -> pa.RecordBatch:
+        assert batch.table is not None
+        names = [name for name in file.schema.names if name in file.conversions]
+        table = batch.table.select(names).combine_chunks()
+        texts = (table[name] for name in names if file.text_nulls and not file.conversions[name])
+        if any(spelled_null(one.chunk(0), file.text_nulls).true_count for one in texts):
+            # Only the text shows which of those cells are in quotes, and so no nulls.
+            (table,) = _parse_blocks(file, names, self._options.skip_ragged, batch.blocks)
+        return file.convert(table.to_batches()[0])
+
+
+def _scan_file(
+    file: _CsvFile, options: _CsvOptions, columns: dict[str, ColumnSurvey], limit: int | None
+) -> Iterator[SurveyedBatch]:
     """Find a file's header and blocks, and update `columns` with its columns and values."""
-    file = _CsvFile.begin(info, options.encoding)
+    info = file.info
     with file.first_pass() as stream:
         header, sample = _find_header(info.path, stream, options.layout)
         if header is None:
-            return file
+            return
         file.header, file.offsets[0] = header, header.data_start
         file.skipped.update(header.skipped)
         spellings = NULL_SPELLINGS if options.null_values is None else options.null_values
@@ -251,14 +277,15 @@ def _survey_file(
         blocks = cut_blocks(info.path, stream, rest, header.dialect.record_end)
         parsed = parse_ahead(info.path, blocks, survey)
         parsed = _settle_total_row(info.path, header, parsed, options.total_row)
-        while group := list(itertools.islice(parsed, BLOCKS_PER_BATCH)):
+        for group in in_batches(parsed, lambda one: one[0].size()):
+            _observe(info.path, header, [(block, table) for block, (table, _) in group], columns)
             for block, (table, skipped) in group:
                 file.add_block(len(block.data), table.num_rows)
                 file.skipped.update(skipped)
-            _observe(info.path, header, [(block, table) for block, (table, _) in group], columns)
+            whole = pa.concat_tables(table for _, (table, _) in group)
+            yield SurveyedBatch([block.data for block, _ in group], whole)
             if file.has_rows(limit):
                 break
-    return file
 
 
 def _settle_total_row(

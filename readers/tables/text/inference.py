@@ -168,12 +168,6 @@ class ColumnSurvey:
                 f"option null_values={shlex.quote(self.placeholder)} if that means a missing "
                 f"value, or types={self.name}:string to keep the column as text."
             )
-        if self.misfit:
-            log.warning(
-                "Column %r is read as text, because %s. If that is wrong, mend the value, or pass "
-                "the reader option `types` or `null_values`.",
-                *(self.name, self.misfit),
-            )
         if not self.is_typed:
             return None
         best = self.readings[0]
@@ -182,6 +176,15 @@ class ColumnSurvey:
         elif self.example and best.date_format and not self.has_own_format:
             self._check_date_reading()
         return CellParser(best, () if self.is_tidy else tuple(self.spellings))
+
+    def warn_of_misfit(self) -> None:
+        """Say why a column that is mostly numbers or dates is read as text."""
+        if self.misfit:
+            log.warning(
+                "Column %r is read as text, because %s. If that is wrong, mend the value, or pass "
+                "the reader option `types` or `null_values`.",
+                *(self.name, self.misfit),
+            )
 
     def _number_reading(self, decimal: str | None, semicolons: bool) -> Reading:
         """Choose between a decimal point and a decimal comma, or refuse the column as ambiguous."""

@@ -51,6 +51,7 @@ class SurveyedLines(NamedTuple):
         stated: The values, as text, of the keys whose type the user stated.
         is_regular: Whether Arrow could parse the lines without `rewrite`.
         wide: For each key with an integer that float64 would round, the offset of one such line.
+        others: The types of the keys that `columns` leaves out, where Arrow parsed them.
     """
 
     offset: int
@@ -60,6 +61,20 @@ class SurveyedLines(NamedTuple):
     is_regular: bool
     empty_lines: int
     wide: dict[tuple[str, ...], int]
+    others: dict[str, pa.DataType]
+
+
+class KnownBatch(NamedTuple):
+    """A batch of blocks that fit the types known before it.
+
+    Attributes:
+        rows: The number of rows in each block.
+    """
+
+    data: bytes
+    table: pa.Table
+    rows: list[int]
+    empty_lines: int
 
 
 def type_change_error(offset: int, name: str, change: str) -> BadText:
@@ -93,13 +108,40 @@ def survey_block(options: JsonOptions, data: bytes) -> list[SurveyedLines]:
     return parts
 
 
+def parse_as_known(blocks: list[bytes], known: pa.Schema, most_lines: int) -> KnownBatch | None:
+    """Check and parse blocks at once, or return None if `survey_block` must look at each.
+
+    Most lines fit the `known` types of earlier ones, and Arrow is nearly twice as fast when told.
+    The nesting needs no check, since Arrow stops at the first value that doesn't fit.
+    """
+    rows, lines = [], 0
+    try:
+        for block in map(end_line, blocks):
+            check_utf8(block)
+            filled, objects = _count_rows(block, starts := line_starts(block))
+            rows.append(filled)
+            lines += len(starts) - 1
+            if objects != filled or len(block) > LONGEST_FOR_ARROW or lines > most_lines:
+                return None
+        table = parse_lines(data := b"".join(blocks), known, "error")
+    except (BadText, pa.ArrowException):
+        return None
+    is_sound = table.num_rows == sum(rows) and is_valid(table)
+    return KnownBatch(data, table, rows, lines - sum(rows)) if is_sound else None
+
+
+def _count_rows(data: bytes, starts: np.ndarray) -> tuple[int, int]:
+    """Count the lines that aren't blank, and those that begin an object."""
+    firsts = np.frombuffer(data, np.uint8)[starts[:-1]]
+    if (firsts == ord("{")).all():
+        return len(firsts), len(firsts)
+    filled = [line.lstrip()[:1] for _, line in filled_lines(data)]
+    return len(filled), filled.count(b"{")
+
+
 def _survey_lines(options: JsonOptions, data: bytes, edges: np.ndarray) -> SurveyedLines:
     """Parse a run of lines to find their types. `edges` are their offsets in the block."""
-    lines, firsts = len(edges) - 1, np.frombuffer(data, np.uint8)[edges[:-1] - edges[0]]
-    rows = objects = int(np.count_nonzero(firsts == ord("{")))
-    if objects != lines:
-        starts = [line.lstrip()[:1] for _, line in filled_lines(data)]
-        rows, objects = len(starts), starts.count(b"{")
+    lines, (rows, objects) = len(edges) - 1, _count_rows(data, edges - edges[0])
     table = None
     # Arrow lets objects span or share lines, and takes a bare null for one.
     if not options.types and objects == rows:
@@ -108,7 +150,9 @@ def _survey_lines(options: JsonOptions, data: bytes, edges: np.ndarray) -> Surve
     is_regular = table is not None and table.num_rows == rows
     if table is None or not is_regular:
         table = _parse_rewritten(data, options)
+    others = {}
     if options.columns is not None:
+        others = {one.name: one.type for one in table.schema if one.name not in options.columns}
         table = table.select([name for name in options.columns if name in table.schema.names])
     stated = table.select([name for name in options.types if name in table.schema.names])
     wide = wide_integers(data, table)
@@ -120,6 +164,7 @@ def _survey_lines(options: JsonOptions, data: bytes, edges: np.ndarray) -> Surve
         is_regular,
         lines - rows,
         wide,
+        others,
     )
 
 
@@ -160,3 +205,12 @@ def parse_lines(data: bytes, schema: pa.Schema | None = None, others: str = "inf
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 2),
         pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
     )
+
+
+def is_valid(table: pa.Table) -> bool:
+    """Validate a table, since older versions of Arrow miscount lists that hold only nulls."""
+    try:
+        table.validate()
+    except pa.ArrowInvalid:
+        return False
+    return True

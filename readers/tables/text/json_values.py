@@ -54,9 +54,8 @@ def line_starts(data: bytes) -> np.ndarray:
 def check_nesting(data: bytes, starts: np.ndarray) -> None:
     """Refuse nesting that would overflow a parser's stack. `starts` comes from `line_starts`."""
     openers = np.flatnonzero(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))  # And "[".
-    if np.diff(openers.searchsorted(starts)).max() <= MAX_NESTING:
-        return
-    for offset, line in filled_lines(data):
+    for number in np.flatnonzero(np.diff(openers.searchsorted(starts)) > MAX_NESTING):
+        line = data[(offset := int(starts[number])) : starts[number + 1]]
         brackets = np.frombuffer(_STRING.sub(b"", line).translate(None, _NOT_BRACKETS), np.uint8)
         opens = (brackets == ord("[")) | (brackets == ord("{"))
         if np.cumsum(np.where(opens, 1, -1)).max(initial=0) > MAX_NESTING:

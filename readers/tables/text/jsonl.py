@@ -25,17 +25,23 @@ from readers.tables.base import check_columns
 from readers.tables.files import ParallelMap, wider_type
 from readers.tables.text.blocks import (
     BadText,
+    SurveyedBatch,
     TextBlock,
     count_lines,
     end_line,
+    in_batches,
     parse_ahead,
+    run_ahead,
 )
 from readers.tables.text.cells import parse_types
 from readers.tables.text.inference import CellParser, ColumnSurvey, merge_columns
 from readers.tables.text.json_blocks import (
     WIDE_KEYS,
     JsonOptions,
+    KnownBatch,
     SurveyedLines,
+    is_valid,
+    parse_as_known,
     parse_lines,
     survey_block,
     type_change_error,
@@ -43,6 +49,7 @@ from readers.tables.text.json_blocks import (
 from readers.tables.text.json_documents import rewrite_as_lines
 from readers.tables.text.json_values import (
     LONGEST_FOR_ARROW,
+    KeyPath,
     check_line,
     empty_objects_as_text,
     filled_lines,
@@ -53,13 +60,15 @@ from readers.tables.text.json_values import (
     outline,
     rewrite,
     table_of,
+    wide_integers,
     without_timestamps,
 )
 from readers.tables.text.linewise import LineFile, LinewiseReader
-from readers.tables.text.survey import survey_files
+from readers.tables.text.survey import Findings, survey_files
 
 MAX_KEYS = 10_000
 _CELLS_READ_AT_ONCE = 1 << 23
+_BATCHES_AHEAD = 4
 
 
 @dataclass
@@ -79,6 +88,13 @@ class _JsonFile(LineFile):
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
     is_document: bool = False
     array_key: str | None = None
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self.is_document or super().is_rewritten
+
+    def parsing(self) -> object:
+        return self.is_regular, [str(type) for type in self.types.values()]
 
     @contextlib.contextmanager
     def _open(self, start: Entry, entries: list[Entry] | None) -> Iterator[BinaryIO]:
@@ -137,12 +153,7 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
         surveyed, keys = survey_files(files, begin, run, limit)
         if not any(file.first_rows[-1] for file in surveyed):
             raise DataprepError(f"{files[0].path} is empty. Check the export that made it.")
-        types, conversions = keys.conclude()
-        schema = pa.schema(types)
-        if has_empty_objects(schema):  # `empty_table` imports pandas, which takes half a second.
-            schema = empty_objects_as_text(schema.empty_table()).schema
-        for file in surveyed:
-            file.schema, file.types, file.conversions = schema, types, conversions
+        keys.settle(surveyed)
         return surveyed
 
     def _read(
@@ -163,7 +174,7 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
                 is_for_arrow = not has_long_line and not is_sparse
                 if is_for_arrow and (file.is_regular or not may_be_non_finite(data)):
                     table = parse_lines(data, schema, others="ignore")
-                    if _is_valid(table):
+                    if is_valid(table):
                         yield table
                         continue
                 yield table_of([json.loads(line) for _, line in filled_lines(data)], schema)
@@ -181,7 +192,7 @@ class JsonLinesReader(LinewiseReader[_JsonFile]):
                 yield batch
 
 
-class _JsonFindings:
+class _JsonFindings(Findings[_JsonFile]):
     """The `Findings` of a JSON Lines survey: the widest type that each key has had.
 
     `is_alone` says that the source is a single `.json` file. Only then may one object be a whole
@@ -192,39 +203,70 @@ class _JsonFindings:
         self._options, self._skips = options, skips_bad_lines
         self._may_be_object = is_alone or options.array_key is not None
         self._types: dict[str, pa.DataType] = {}
-        self._wide: dict[tuple[str, ...], str] = {}
+        self._others: dict[str, pa.DataType] = {}
+        self._wide: dict[KeyPath, str] = {}
         self._stated = {
             name: ColumnSurvey.begin(name, t, (), ".") for name, t in options.types.items()
         }
 
-    def survey(self, info: StoredFile, limit: int | None) -> _JsonFile:
+    def begin_file(self, info: StoredFile) -> _JsonFile:
         file = _JsonFile.begin(info, self._options.encoding)
-        with file.first_pass() as stream:
+        with file._open(START, None) as stream:
             file.is_document = is_json_document(stream, may_be_object=self._may_be_object)
-        place = info.path
         if file.is_document:
             file.seekable, file.array_key = False, self._options.array_key
-            place += " (where each object counts as a line)"
-        file.entries = [START]
+        return file
+
+    def scan(self, file: _JsonFile, limit: int | None) -> Iterator[SurveyedBatch | None]:
+        place = file.info.path + " (where each object counts as a line)" * file.is_document
         with file.first_pass() as stream:
-            for block, parts in parse_ahead(place, file.cut_lines(stream), self._try_block):
-                size = len(block.data)
-                if parts is None:
-                    file.note_bad_lines(block, check_line)
-                    block = block._replace(data=file.replace_bad_lines(block.data, b"{}"))
-                    try:
-                        parts = survey_block(self._options, block.data)
-                    except BadText as fault:
-                        raise fault.located(place, block) from None
-                for part in parts:
-                    rest = TextBlock(block.data[part.offset :], block.line_at(part.offset))
-                    self._observe(place, rest, part)
-                    file.skipped["empty rows"] += part.empty_lines
-                    file.is_regular &= part.is_regular
-                file.add_block(size, sum(part.rows for part in parts))
+            batches = in_batches(file.cut_lines(stream), TextBlock.size)
+            ahead = _BATCHES_AHEAD if limit is None else 0
+            for blocks, known in run_ahead(self._try_as_known, batches, ahead):
+                if known is None:
+                    self._add_blocks(file, place, blocks)
+                    yield None
+                else:
+                    yield self._add_known(file, place, blocks, known)
                 if file.has_rows(limit):
                     break
-        return file
+
+    def _try_as_known(self, blocks: list[TextBlock]) -> KnownBatch | None:
+        types = self._types | self._others
+        if self._options.types or not 0 < (width := _count_leaves(types.values())) <= WIDE_KEYS:
+            return None
+        texts = [block.data for block in blocks]
+        return parse_as_known(texts, pa.schema(types), _CELLS_READ_AT_ONCE // width)
+
+    def _add_known(
+        self, file: _JsonFile, place: str, blocks: list[TextBlock], known: KnownBatch
+    ) -> SurveyedBatch:
+        table = known.table.select([key for key in known.table.column_names if key in self._types])
+        self._note_wide(
+            place, TextBlock(known.data, blocks[0].line), wide_integers(known.data, table)
+        )
+        file.skipped["empty rows"] += known.empty_lines
+        for block, rows in zip(blocks, known.rows, strict=True):
+            file.add_block(len(block.data), rows)
+        return SurveyedBatch([known.data], table)
+
+    def _add_blocks(self, file: _JsonFile, place: str, blocks: list[TextBlock]) -> None:
+        """Add blocks whose types must be inferred, or that have a fault."""
+        for block, parts in parse_ahead(place, blocks, self._try_block):
+            size = len(block.data)
+            if parts is None:
+                file.note_bad_lines(block, check_line)
+                block = block._replace(data=file.replace_bad_lines(block.data, b"{}"))
+                try:
+                    parts = survey_block(self._options, block.data)
+                except BadText as fault:
+                    raise fault.located(place, block) from None
+            for part in parts:
+                rest = TextBlock(block.data[part.offset :], block.line_at(part.offset))
+                self._observe(place, rest, part)
+                file.skipped["empty rows"] += part.empty_lines
+                file.is_regular &= part.is_regular
+            file.add_block(size, sum(part.rows for part in parts))
 
     def _try_block(self, data: bytes) -> list[SurveyedLines] | None:
         """Survey a block, or return None if it has a fault and bad lines are to be skipped."""
@@ -243,6 +285,7 @@ class _JsonFindings:
         if not merge_columns(self._stated, later._stated):
             return False
         self._types, self._wide = types, later._wide | self._wide
+        self._note_others(later._others)
         return True
 
     def _observe(self, path: str, block: TextBlock, parsed: SurveyedLines) -> None:
@@ -262,8 +305,8 @@ class _JsonFindings:
                 "be a column. Choose some with `columns`, or keep an object whose keys are data "
                 "as JSON text with the reader option types=KEY:string."
             )
-        for place, offset in parsed.wide.items():
-            self._wide.setdefault(place, f"{path}, line {block.line_at(offset)}")
+        self._note_wide(path, block, parsed.wide)
+        self._note_others(parsed.others)
 
         def locate(row: int, text: str) -> str:
             return f"{path}, line {block.line_at(list(filled_lines(block.data))[row][0])}"
@@ -271,6 +314,17 @@ class _JsonFindings:
         for name, stated in self._stated.items():
             if stated.readings and name in parsed.stated.schema.names:
                 stated.observe(parsed.stated[name].combine_chunks().cast(pa.string()), locate)
+
+    def _note_wide(self, path: str, block: TextBlock, wide: dict[KeyPath, int]) -> None:
+        for place, offset in wide.items():
+            if place not in self._wide:
+                self._wide[place] = f"{path}, line {block.line_at(offset)}"
+
+    def _note_others(self, others: dict[str, pa.DataType]) -> None:
+        """Remember the types of the keys that aren't read. Those may conflict, and be many."""
+        for name, type in others.items() if len(self._others) <= WIDE_KEYS else ():
+            type = without_timestamps(type)
+            self._others[name] = wider_type(self._others.get(name, type), type) or type
 
     def _conflict_error(self, block: TextBlock, name: str, known: pa.DataType) -> BadText:
         """Build the error for the first line whose key `name` doesn't fit the type `known`."""
@@ -281,8 +335,7 @@ class _JsonFindings:
                 return type_change_error(offset, name, f"{known} before, and {type} here")
         return type_change_error(0, name, f"{known} before, and something else from here on")
 
-    def conclude(self) -> tuple[dict[str, pa.DataType], dict[str, CellParser | None]]:
-        """Return the keys' types and the stated keys' parsers. Refuse to round an integer."""
+    def settle(self, files: list[_JsonFile]) -> None:
         for name, type in self._types.items():
             for place, leaf in leaves(type, (name,)):
                 if place in self._wide and pa.types.is_floating(leaf):
@@ -295,17 +348,20 @@ class _JsonFindings:
         if self._options.columns is None:
             check_columns(self._stated, list(self._types))
         conversions = {name: column.conversion(".", False) for name, column in self._stated.items()}
-        stated = self._options.types
-        return {k: stated.get(k, type) for k, type in self._types.items()}, conversions
+        types = {k: self._options.types.get(k, type) for k, type in self._types.items()}
+        schema = pa.schema(types)
+        if has_empty_objects(schema):  # `empty_table` imports pandas, which takes half a second.
+            schema = empty_objects_as_text(schema.empty_table()).schema
+        for file in files:
+            file.schema, file.types, file.conversions = schema, types, conversions
 
-
-def _is_valid(table: pa.Table) -> bool:
-    """Validate a table, since older versions of Arrow miscount lists that hold only nulls."""
-    try:
-        table.validate()
-    except pa.ArrowInvalid:
-        return False
-    return True
+    def reuse(self, file: _JsonFile, batch: SurveyedBatch) -> pa.RecordBatch | None:
+        table = batch.table
+        assert table is not None
+        if table.schema != pa.schema(file.types):  # A thread parsed it before a type got wider.
+            return None
+        table = empty_objects_as_text(table) if has_empty_objects(table.schema) else table
+        return table.combine_chunks().to_batches()[0]
 
 
 def _count_leaves(types: Iterable[pa.DataType]) -> int:

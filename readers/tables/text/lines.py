@@ -12,9 +12,17 @@ from readers.base import Paths
 from readers.inventory.scanning import parse_encoding
 from readers.inventory.stored import StoredFile
 from readers.tables.files import ParallelMap
-from readers.tables.text.blocks import BadText, TextFile, check_utf8, end_line
+from readers.tables.text.blocks import (
+    BadText,
+    SurveyedBatch,
+    TextBlock,
+    check_utf8,
+    count_lines,
+    end_line,
+    in_batches,
+)
 from readers.tables.text.linewise import LineFile, LinewiseReader
-from readers.tables.text.survey import survey_files
+from readers.tables.text.survey import Findings, survey_files
 
 _SCHEMA = pa.schema({"text": pa.string()})
 
@@ -56,35 +64,53 @@ class LinesReader(LinewiseReader[LineFile]):
         self, file: LineFile, names: list[str], start: int, end: int
     ) -> Iterator[pa.RecordBatch]:
         def parse(blocks: list[bytes]) -> Iterator[pa.Table]:
-            text = end_line(file.replace_bad_lines(b"".join(blocks), b"")).replace(b"\r\n", b"\n")
-            lines = pc.split_pattern(pa.array([text[:-1]], pa.binary()), b"\n").flatten()
-            yield pa.table([lines.cast(pa.string())], schema=_SCHEMA)
+            yield pa.Table.from_batches([_split_lines(file, blocks)])
 
         for table in file.read(start, end, self._replay, parse):
             yield from table.to_batches()
 
 
-class _LineCounter:
+def _split_lines(file: LineFile, blocks: list[bytes]) -> pa.RecordBatch:
+    text = end_line(file.replace_bad_lines(b"".join(blocks), b"")).replace(b"\r\n", b"\n")
+    lines = pc.split_pattern(pa.array([text[:-1]], pa.binary()), b"\n").flatten()
+    return pa.record_batch([lines.cast(pa.string())], schema=_SCHEMA)
+
+
+class _LineCounter(Findings[LineFile]):
     """The `Findings` of plain text, which has no types to find."""
 
     def __init__(self, encoding: str, skips_bad_lines: bool) -> None:
         self._encoding, self._skips = encoding, skips_bad_lines
 
-    def survey(self, info: StoredFile, limit: int | None) -> TextFile:
+    def begin_file(self, info: StoredFile) -> LineFile:
         file = LineFile.begin(info, self._encoding)
         file.schema = _SCHEMA
+        return file
+
+    def scan(self, file: LineFile, limit: int | None) -> Iterator[SurveyedBatch | None]:
         with file.first_pass() as stream:
-            for block in file.cut_lines(stream):
-                try:
-                    check_utf8(block.data)
-                except BadText as fault:
-                    if not self._skips:
-                        raise fault.located(info.path, block) from None
-                    file.note_bad_lines(block, check_utf8, has_blank_rows=True)
-                file.add_block(len(block.data), end_line(block.data).count(b"\n"))
+            for blocks in in_batches(file.cut_lines(stream), TextBlock.size):
+                bad = len(file.bad_rows)
+                for block in blocks:
+                    self._add_block(file, block)
+                yield SurveyedBatch([b.data for b in blocks]) if len(file.bad_rows) == bad else None
                 if file.has_rows(limit):
                     break
-        return file
+
+    def _add_block(self, file: LineFile, block: TextBlock) -> None:
+        try:
+            check_utf8(block.data)
+        except BadText as fault:
+            if not self._skips:
+                raise fault.located(file.info.path, block) from None
+            file.note_bad_lines(block, check_utf8, has_blank_rows=True)
+        file.add_block(len(block.data), count_lines(end_line(block.data)))
 
     def merge(self, later: _LineCounter) -> bool:
         return True
+
+    def settle(self, files: list[LineFile]) -> None:
+        pass
+
+    def reuse(self, file: LineFile, batch: SurveyedBatch) -> pa.RecordBatch:
+        return _split_lines(file, batch.blocks)

@@ -2,28 +2,56 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
+
+import pyarrow as pa
 
 from readers.inventory.stored import StoredFile
 from readers.tables.files import ParallelMap
-from readers.tables.text.blocks import TextFile
+from readers.tables.text.blocks import SurveyedBatch, TextFile
 
 # Small files are surveyed together, since a column's first values cost the most.
 _GROUP_BYTES = 8 << 20
 
+T = TypeVar("T", bound=TextFile)
 
-class Findings(Protocol):
+
+class Findings(ABC, Generic[T]):
     """What a survey has learned about the columns so far. It is pickled between processes."""
 
-    def survey(self, info: StoredFile, limit: int | None) -> TextFile:
-        """Survey one more file, at least up to row `limit`, and return its blocks."""
+    @abstractmethod
+    def begin_file(self, info: StoredFile) -> T:
+        """Return a file with no blocks yet."""
 
+    @abstractmethod
+    def scan(self, file: T, limit: int | None) -> Iterator[SurveyedBatch | None]:
+        """Survey one more file, at least up to row `limit`, and yield each batch once it is added.
+
+        The batches are those of `in_batches`. None stands for one that `reuse` can't take.
+        """
+
+    @abstractmethod
     def merge(self, later: Self) -> bool:
         """Add the findings of later files. If the two disagree, change nothing and return False."""
 
+    @abstractmethod
+    def settle(self, files: list[T]) -> None:
+        """Give the files the types that fit all values so far, or say why there are none."""
 
-F = TypeVar("F", bound=Findings)
+    @abstractmethod
+    def reuse(self, file: T, batch: SurveyedBatch) -> pa.RecordBatch | None:
+        """Return the rows that reading a settled file gives for a batch, if that is cheap."""
+
+    def survey(self, info: StoredFile, limit: int | None) -> T:
+        """Survey one more file, at least up to row `limit`."""
+        for _ in self.scan(file := self.begin_file(info), limit):
+            pass
+        return file
+
+
+F = TypeVar("F", bound=Findings[Any])
 
 
 def survey_files(
@@ -35,7 +63,7 @@ def survey_files(
     """
     if run is None or limit is not None:
         return _survey_in_order(begin, files, limit)
-    groups = list(_group_small_files(files))
+    groups = list(group_small_files(files))
     results = dict(run(_survey_in_order, begin, groups))
     surveyed: list[Any] = []
     findings = begin()
@@ -57,7 +85,7 @@ def _survey_in_order(
     return surveyed, findings
 
 
-def _group_small_files(files: list[StoredFile]) -> Iterator[list[StoredFile]]:
+def group_small_files(files: list[StoredFile]) -> Iterator[list[StoredFile]]:
     group, size = [], 0
     for file in files:
         group.append(file)
