@@ -39,9 +39,6 @@ class TextBlock(NamedTuple):
     data: bytes
     line: int
 
-    def size(self) -> int:
-        return len(self.data)
-
     def line_at(self, offset: int) -> int:
         """Return the file's line number at an offset in this block."""
         return self.line + count_lines(self.data[:offset])
@@ -263,6 +260,15 @@ def _last_record_start(data: bytes, record_end: Callable[[bytes, int], int | Non
         end = record_end(data, middle)
         low, high = (low, middle) if end is None else (end, high)
     return low
+
+
+def line_starts(data: bytes) -> np.ndarray:
+    """Return each line's offset, and then the end of the last. `data` ends with a line break."""
+    # `flatnonzero` steps through each value, so it is first given one for every eight bytes.
+    packed = np.packbits(np.frombuffer(data, np.uint8) == ord("\n"))
+    groups = np.flatnonzero(packed != 0)
+    bits = np.flatnonzero(np.unpackbits(packed[groups]).view(bool))
+    return np.append(0, 8 * groups[bits >> 3] + (bits & 7) + 1)
 
 
 def count_lines(data: bytes) -> int:

@@ -277,7 +277,7 @@ def _scan_file(
         blocks = cut_blocks(info.path, stream, rest, header.dialect.record_end)
         parsed = parse_ahead(info.path, blocks, survey)
         parsed = _settle_total_row(info.path, header, parsed, options.total_row)
-        for group in in_batches(parsed, lambda one: one[0].size()):
+        for group in in_batches(parsed, lambda one: len(one[0].data)):
             _observe(info.path, header, [(block, table) for block, (table, _) in group], columns)
             for block, (table, skipped) in group:
                 file.add_block(len(block.data), table.num_rows)

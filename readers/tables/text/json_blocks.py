@@ -17,6 +17,7 @@ from readers.tables.text.blocks import (
     BadText,
     check_utf8,
     end_line,
+    line_starts,
 )
 from readers.tables.text.json_values import (
     LONGEST_FOR_ARROW,
@@ -24,11 +25,11 @@ from readers.tables.text.json_values import (
     check_line,
     check_nesting,
     filled_lines,
-    line_starts,
     outline,
     rewrite,
     wide_integers,
 )
+from readers.tables.text.linewise import LineBatch
 
 # Arrow gives every line a cell for every key, so lines of few keys out of many are parsed in parts.
 _LINES_SURVEYED_AT_ONCE, _WIDE_LINES_SURVEYED_AT_ONCE, WIDE_KEYS = 2048, 128, 256
@@ -65,16 +66,10 @@ class SurveyedLines(NamedTuple):
 
 
 class KnownBatch(NamedTuple):
-    """A batch of blocks that fit the types known before it.
+    """The rows of a batch that fits the types known before it, and their number in each block."""
 
-    Attributes:
-        rows: The number of rows in each block.
-    """
-
-    data: bytes
     table: pa.Table
     rows: list[int]
-    empty_lines: int
 
 
 def type_change_error(offset: int, name: str, change: str) -> BadText:
@@ -108,43 +103,41 @@ def survey_block(options: JsonOptions, data: bytes) -> list[SurveyedLines]:
     return parts
 
 
-def parse_as_known(blocks: list[bytes], known: pa.Schema, most_lines: int) -> KnownBatch | None:
-    """Check and parse blocks at once, or return None if `survey_block` must look at each.
+def parse_as_known(batch: LineBatch, known: pa.Schema) -> KnownBatch | None:
+    """Check and parse a whole batch, or return None if `survey_block` must look at its blocks.
 
     Most lines fit the `known` types of earlier ones, and Arrow is nearly twice as fast when told.
     The nesting needs no check, since Arrow stops at the first value that doesn't fit.
     """
-    rows, lines = [], 0
+    is_row, is_each_an_object = _find_rows(batch.data, batch.starts)
+    if not is_each_an_object or np.diff(batch.edges).max() > LONGEST_FOR_ARROW:
+        return None
     try:
-        for block in map(end_line, blocks):
-            check_utf8(block)
-            filled, objects = _count_rows(block, starts := line_starts(block))
-            rows.append(filled)
-            lines += len(starts) - 1
-            if objects != filled or len(block) > LONGEST_FOR_ARROW or lines > most_lines:
-                return None
-        table = parse_lines(data := b"".join(blocks), known, "error")
+        check_utf8(batch.data)
+        table = parse_lines(batch.data, known, "error")
     except (BadText, pa.ArrowException):
         return None
-    is_sound = table.num_rows == sum(rows) and is_valid(table)
-    return KnownBatch(data, table, rows, lines - sum(rows)) if is_sound else None
+    rows = np.add.reduceat(is_row, batch.first_lines()[:-1], dtype=int).tolist()
+    return KnownBatch(table, rows) if table.num_rows == sum(rows) and is_valid(table) else None
 
 
-def _count_rows(data: bytes, starts: np.ndarray) -> tuple[int, int]:
-    """Count the lines that aren't blank, and those that begin an object."""
-    firsts = np.frombuffer(data, np.uint8)[starts[:-1]]
-    if (firsts == ord("{")).all():
-        return len(firsts), len(firsts)
-    filled = [line.lstrip()[:1] for _, line in filled_lines(data)]
-    return len(filled), filled.count(b"{")
+def _find_rows(data: bytes, starts: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Return a mask of the lines that aren't blank, and whether each of them begins an object."""
+    is_row = np.frombuffer(data, np.uint8)[starts[:-1]] == ord("{")
+    others = np.flatnonzero(~is_row)
+    spans = zip(starts[others].tolist(), starts[others + 1].tolist(), strict=True)
+    firsts = [data[start:end].lstrip()[:1] for start, end in spans]
+    is_row[others] = list(map(bool, firsts))
+    return is_row, set(firsts) <= {b"", b"{"}
 
 
 def _survey_lines(options: JsonOptions, data: bytes, edges: np.ndarray) -> SurveyedLines:
     """Parse a run of lines to find their types. `edges` are their offsets in the block."""
-    lines, (rows, objects) = len(edges) - 1, _count_rows(data, edges - edges[0])
+    is_row, is_each_an_object = _find_rows(data, edges - edges[0])
+    lines, rows = len(is_row), int(is_row.sum())
     table = None
     # Arrow lets objects span or share lines, and takes a bare null for one.
-    if not options.types and objects == rows:
+    if not options.types and is_each_an_object:
         with contextlib.suppress(pa.ArrowException):
             table = parse_lines(data)
     is_regular = table is not None and table.num_rows == rows

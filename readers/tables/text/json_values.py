@@ -46,11 +46,6 @@ def filled_lines(data: bytes) -> Iterator[tuple[int, bytes]]:
         offset += len(line) + 1
 
 
-def line_starts(data: bytes) -> np.ndarray:
-    """Return each line's offset, and then the end of the last. `data` ends with a line break."""
-    return np.append(0, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1)
-
-
 def check_nesting(data: bytes, starts: np.ndarray) -> None:
     """Refuse nesting that would overflow a parser's stack. `starts` comes from `line_starts`."""
     openers = np.flatnonzero(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))  # And "[".

@@ -29,7 +29,7 @@ from readers.tables.text.blocks import (
     TextBlock,
     count_lines,
     end_line,
-    in_batches,
+    line_starts,
     parse_ahead,
     run_ahead,
 )
@@ -55,7 +55,6 @@ from readers.tables.text.json_values import (
     filled_lines,
     has_empty_objects,
     leaves,
-    line_starts,
     may_be_non_finite,
     outline,
     rewrite,
@@ -63,7 +62,7 @@ from readers.tables.text.json_values import (
     wide_integers,
     without_timestamps,
 )
-from readers.tables.text.linewise import LineFile, LinewiseReader
+from readers.tables.text.linewise import LineBatch, LineFile, LinewiseReader
 from readers.tables.text.survey import Findings, survey_files
 
 MAX_KEYS = 10_000
@@ -220,35 +219,33 @@ class _JsonFindings(Findings[_JsonFile]):
     def scan(self, file: _JsonFile, limit: int | None) -> Iterator[SurveyedBatch | None]:
         place = file.info.path + " (where each object counts as a line)" * file.is_document
         with file.first_pass() as stream:
-            batches = in_batches(file.cut_lines(stream), TextBlock.size)
             ahead = _BATCHES_AHEAD if limit is None else 0
-            for blocks, known in run_ahead(self._try_as_known, batches, ahead):
+            for batch, known in run_ahead(self._try_as_known, file.cut_lines(stream), ahead):
                 if known is None:
-                    self._add_blocks(file, place, blocks)
+                    self._add_blocks(file, place, batch.blocks())
                     yield None
                 else:
-                    yield self._add_known(file, place, blocks, known)
+                    yield self._add_known(file, place, batch, known)
                 if file.has_rows(limit):
                     break
 
-    def _try_as_known(self, blocks: list[TextBlock]) -> KnownBatch | None:
+    def _try_as_known(self, batch: LineBatch) -> KnownBatch | None:
         types = self._types | self._others
-        if self._options.types or not 0 < (width := _count_leaves(types.values())) <= WIDE_KEYS:
+        width = _count_leaves(types.values())
+        is_small = 0 < width <= WIDE_KEYS and width * len(batch.starts) <= _CELLS_READ_AT_ONCE
+        if self._options.types or not is_small:
             return None
-        texts = [block.data for block in blocks]
-        return parse_as_known(texts, pa.schema(types), _CELLS_READ_AT_ONCE // width)
+        return parse_as_known(batch, pa.schema(types))
 
     def _add_known(
-        self, file: _JsonFile, place: str, blocks: list[TextBlock], known: KnownBatch
+        self, file: _JsonFile, place: str, batch: LineBatch, known: KnownBatch
     ) -> SurveyedBatch:
         table = known.table.select([key for key in known.table.column_names if key in self._types])
-        self._note_wide(
-            place, TextBlock(known.data, blocks[0].line), wide_integers(known.data, table)
-        )
-        file.skipped["empty rows"] += known.empty_lines
-        for block, rows in zip(blocks, known.rows, strict=True):
-            file.add_block(len(block.data), rows)
-        return SurveyedBatch([known.data], table)
+        self._note_wide(place, TextBlock(batch.data, batch.line), wide_integers(batch.data, table))
+        file.skipped["empty rows"] += len(batch.starts) - 1 - sum(known.rows)
+        for (start, end), rows in zip(itertools.pairwise(batch.edges), known.rows, strict=True):
+            file.add_block(end - start, rows)
+        return SurveyedBatch([batch.data], table)
 
     def _add_blocks(self, file: _JsonFile, place: str, blocks: list[TextBlock]) -> None:
         """Add blocks whose types must be inferred, or that have a fault."""

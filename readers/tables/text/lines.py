@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,9 +18,7 @@ from readers.tables.text.blocks import (
     SurveyedBatch,
     TextBlock,
     check_utf8,
-    count_lines,
     end_line,
-    in_batches,
 )
 from readers.tables.text.linewise import LineFile, LinewiseReader
 from readers.tables.text.survey import Findings, survey_files
@@ -89,22 +88,22 @@ class _LineCounter(Findings[LineFile]):
 
     def scan(self, file: LineFile, limit: int | None) -> Iterator[SurveyedBatch | None]:
         with file.first_pass() as stream:
-            for blocks in in_batches(file.cut_lines(stream), TextBlock.size):
+            for batch in file.cut_lines(stream):
                 bad = len(file.bad_rows)
-                for block in blocks:
-                    self._add_block(file, block)
-                yield SurveyedBatch([b.data for b in blocks]) if len(file.bad_rows) == bad else None
+                for block, rows in zip(batch.blocks(), np.diff(batch.first_lines()), strict=True):
+                    self._check(file, block)
+                    file.add_block(len(block.data), rows)
+                yield SurveyedBatch([batch.data]) if len(file.bad_rows) == bad else None
                 if file.has_rows(limit):
                     break
 
-    def _add_block(self, file: LineFile, block: TextBlock) -> None:
+    def _check(self, file: LineFile, block: TextBlock) -> None:
         try:
             check_utf8(block.data)
         except BadText as fault:
             if not self._skips:
                 raise fault.located(file.info.path, block) from None
             file.note_bad_lines(block, check_utf8, has_blank_rows=True)
-        file.add_block(len(block.data), count_lines(end_line(block.data)))
 
     def merge(self, later: _LineCounter) -> bool:
         return True
