@@ -1,100 +1,113 @@
-"""A corpus of 16 .jsonl.zst files to shards, beside pyarrow and Hugging Face's datasets."""
+"""A corpus of 16 .jsonl.zst or .csv.zst files to shards, beside Hugging Face's datasets."""
 
 from __future__ import annotations
 
 import json
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
+import xxhash
 
+from benchmarks.content import documents
 from benchmarks.harness import ROOT, Bench, Row, dataprep, timed
 from readers import open_reader
-from readers.examples import decode_record
+from readers.arrow.buffers import bytes_of
+from readers.examples import decode_batch
 
 FILES, BYTES = 16, 2_000_000_000
 DATASETS = ("datasets", "datasets==5.2.0", "tokenizers==1.0.1", "zstandard")
-PEERS = ROOT / "benchmarks" / "contestants" / "jsonl_peers.py"
+PEERS = ROOT / "benchmarks" / "contestants" / "text_peers.py"
+_PAGE_CHARACTERS, _ROW_BYTES = (200, 3800), 2090
 
 
-def write_corpus(folder: Path, size: int, files: int = FILES) -> int:
-    """Pages of about 2 kB, of made-up words with a language's frequencies. Returns their number."""
-    random = np.random.default_rng(0)
-    letters = np.array(list("etaoinshrdlucmfwypvbgk"))
-    words = ["".join(random.choice(letters, random.integers(2, 9))) for _ in range(30_000)]
-    words[40], words[300], words[400] = "end.\n", "café", '"so"'
-    weights = 1 / np.arange(1, len(words) + 1)
-    # Pages are cut from one long text, and too far apart for a compressor to match them.
-    chosen = random.choice(len(words), min(size // 5, 8_000_000), p=weights / weights.sum())
-    text = " ".join(words[number] for number in chosen)
-    folder.mkdir()
-    count = at = 0
+class Corpus(NamedTuple):
+    """The number of pages, whose ids count from 0, and a digest of their texts in order."""
+
+    rows: int
+    digest: str
+
+
+def write_corpus(folder: Path, size: int, files: int = FILES) -> Corpus:
+    """Write the same pages of prose, of about 2 kB each, into the subfolders `json` and `csv`."""
+    pages, rows = documents(*_PAGE_CHARACTERS), max(size // files // _ROW_BYTES, 1)
+    hasher, to_json = xxhash.xxh3_128(), json.JSONEncoder(ensure_ascii=False).encode
+    for format in ("json", "csv"):
+        (folder / format).mkdir(parents=True)
     for number in range(files):
-        with pa.output_stream(folder / f"part-{number:02}.jsonl.zst") as file:
-            written = 0
-            while written < size // files:
-                length = int(random.integers(200, 3800))
-                at = at + length if at + 2 * length < len(text) else 0
-                page = {
-                    "id": count,
-                    "text": text[at : at + length],
-                    "url": f"https://example.org/{words[count % 9973]}/{count}",
-                    "language": "en",
-                }
-                written += file.write(f"{json.dumps(page, ensure_ascii=False)}\n".encode())
-                count += 1
-    return count
+        written = [
+            {"id": n, "text": next(pages), "url": f"https://example.org/{n}", "language": "en"}
+            for n in range(number * rows, (number + 1) * rows)
+        ]
+        with pa.output_stream(folder / "json" / f"part-{number:02}.jsonl.zst") as file:
+            file.write(b"".join(f"{to_json(page)}\n".encode() for page in written))
+        table = pa.Table.from_pylist(written)
+        with pa.output_stream(folder / "csv" / f"part-{number:02}.csv.zst") as file:
+            pyarrow.csv.write_csv(table, file)
+        hasher.update(bytes_of(table["text"].combine_chunks())[0])
+    return Corpus(files * rows, hasher.hexdigest())
+
+
+def check_records(dataset: Path, corpus: Corpus) -> None:
+    """Check that the dataset has each page's id and text, in order."""
+    reader, hasher, count = open_reader(dataset), xxhash.xxh3_128(), 0
+    for task in reader.tasks():
+        for records in reader.read_batches(task):
+            pages = decode_batch(records, reader.metadata.schema)
+            assert np.array_equal(pages["id"], np.arange(count, count := count + len(pages)))
+            hasher.update(bytes_of(pages["text"])[0])
+    assert Corpus(count, hasher.hexdigest()) == corpus
 
 
 def run(bench: Bench) -> list[Row]:
-    corpus, small = bench.scratch / "corpus", bench.scratch / "small"
-    rows = write_corpus(corpus, bench.scaled(BYTES))
+    folder, small = bench.scratch / "corpus", bench.scratch / "small"
+    corpus = write_corpus(folder, bench.scaled(BYTES))
     write_corpus(small, 100_000, files=1)
-    files = sorted(corpus.iterdir())
     datasets = bench.peer_python(*DATASETS)
 
-    def peer(python: str, name: str) -> float:
-        done = timed(
-            [python, "-P", PEERS, name, bench.fresh("cache"), *files], {"HF_HUB_OFFLINE": "1"}
-        )
-        assert int(done.stdout) == rows
+    def peer(python: str, name: str, format: str) -> float:
+        files = sorted((folder / format).iterdir())
+        command = [python, "-P", PEERS, name, format, bench.fresh("out"), *files]
+        done = timed(command, {"HF_HUB_OFFLINE": "1"})
+        assert int(done.stdout) == corpus.rows * (corpus.rows - 1) // 2
         return done.seconds
 
-    def convert(*options: str) -> float:
+    def convert(format: str, *options: str) -> float:
         out = bench.fresh("out")
-        done = timed(dataprep("convert", corpus, out, "--workers", 2, "--json", *options))
-        assert json.loads(done.stdout)["records"] == rows
+        done = timed(dataprep("convert", folder / format, out, "--workers", 2, *options))
+        check_records(out, corpus)
         return done.seconds
 
+    plain = ("--compression", "none", "--no-sync")
     times = bench.medians(
         {
-            "pyarrow": lambda: peer(sys.executable, "pyarrow"),
-            "plain": lambda: convert("--compression", "none", "--no-sync"),
-            "convert": convert,
-            "datasets": lambda: peer(datasets, "datasets"),
+            "pyarrow": lambda: peer(sys.executable, "pyarrow", "json"),
+            "jsonl plain": lambda: convert("json", *plain),
+            "jsonl": lambda: convert("json"),
+            "jsonl datasets": lambda: peer(datasets, "datasets", "json"),
+            "csv plain": lambda: convert("csv", *plain),
+            "csv": lambda: convert("csv"),
+            "csv datasets": lambda: peer(datasets, "datasets", "csv"),
         }
     )
-    _check_last_page(bench.scratch / "out", files[-1])
     times |= bench.longer().medians(
         {
-            "head": lambda: timed(dataprep("head", corpus)).seconds,
-            "small": lambda: timed(dataprep("head", *small.iterdir())).seconds,
+            "head": lambda: timed(dataprep("head", folder / "json")).seconds,
+            "small": lambda: timed(dataprep("head", *(small / "json").iterdir())).seconds,
         }
     )
-    work, peer_name = "2 GB of .jsonl.zst to shards", "`datasets.load_dataset`"
+    rows, name = [], "`datasets.load_dataset`"
+    for suffix in ("jsonl", "csv"):
+        work, theirs = f"2 GB of .{suffix}.zst to shards", times[f"{suffix} datasets"]
+        rows += [
+            Row(work, name, times[suffix], theirs),
+            Row(f"{work}, neither compressed nor synced", name, times[f"{suffix} plain"], theirs),
+        ]
     return [
-        Row(work, "pyarrow, only reading", times["convert"], times["pyarrow"]),
-        Row(work, peer_name, times["convert"], times["datasets"]),
-        Row(f"{work}, neither compressed nor synced", peer_name, times["plain"], times["datasets"]),
-        Row("`head` of those files", "`head` of 100 kB", times["head"], times["small"]),
+        *rows,
+        Row(rows[0].work, "pyarrow, only reading", times["jsonl"], times["pyarrow"]),
+        Row("`head` of 2 GB of .jsonl.zst", "`head` of 100 kB", times["head"], times["small"]),
     ]
-
-
-def _check_last_page(dataset: Path, source: Path) -> None:
-    with pa.input_stream(source) as file:
-        page = json.loads(file.read().splitlines()[-1])
-    reader = open_reader(dataset)
-    *_, record = reader.read_records(reader.tasks(1000)[-1])
-    found = decode_record(record)
-    assert (found["id"], found["text"]) == ([page["id"]], [page["text"].encode()])

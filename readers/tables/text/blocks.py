@@ -6,6 +6,7 @@ import bisect
 import collections
 import contextlib
 import functools
+import io
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -264,11 +265,7 @@ def _last_record_start(data: bytes, record_end: Callable[[bytes, int], int | Non
 
 def line_starts(data: bytes) -> np.ndarray:
     """Return each line's offset, and then the end of the last. `data` ends with a line break."""
-    # `flatnonzero` steps through each value, so it is first given one for every eight bytes.
-    packed = np.packbits(np.frombuffer(data, np.uint8) == ord("\n"))
-    groups = np.flatnonzero(packed != 0)
-    bits = np.flatnonzero(np.unpackbits(packed[groups]).view(bool))
-    return np.append(0, 8 * groups[bits >> 3] + (bits & 7) + 1)
+    return np.fromiter(itertools.chain([0], map(len, io.BytesIO(data))), np.int64).cumsum()
 
 
 def count_lines(data: bytes) -> int:
