@@ -38,6 +38,7 @@ CSV_COLUMNS = [
     (["2024-01-31"], ["2024-01-31 10:00:00"]),
     (["true", "false"], ["1"]),
 ]
+DEEP = '{"c0": ' + "[" * 99 + "]" * 99 + "}"
 OPTIONS = [
     {},
     {},
@@ -71,7 +72,7 @@ def write_table(folder, seed):
             csv.writer(text, lineterminator="\0").writerows([rows[0], *map(dict.values, rows)])
             lines = text.getvalue().split("\0")
         if draw.random() < surprise / 2:
-            odd = draw.choice(["\n" * 300, "\n", '{"id": ', "\udcff", '{"c0":' + "[" * 99])
+            odd = draw.choice(["\n" * 300, "\n", '{"id": ', "\udcff", DEEP])
             lines.insert(draw.randint(1, len(lines)), odd)
         data = "\n".join(lines).encode(errors="surrogateescape")
         name = above.format(number % 2, split=["train", "test"][number % 2]) + f"{number}.{kind}"
