@@ -326,8 +326,8 @@ class _JsonFindings(Findings[_JsonFile]):
     def _conflict_error(self, block: TextBlock, name: str, known: pa.DataType) -> BadText:
         """Build the error for the first line whose key `name` doesn't fit the type `known`."""
         for offset, line in filled_lines(block.data):
-            alone = json.dumps({name: json.loads(outline(line, offset)).get(name)}).encode()
-            type = without_timestamps(parse_lines(alone).schema.field(name).type)
+            alone = parse_lines(rewrite(outline(line, offset), [name], (), finite=True)).schema
+            type = without_timestamps(alone.types[0]) if alone else pa.null()
             if wider_type(known, type) is None:
                 return type_change_error(offset, name, f"{known} before, and {type} here")
         return type_change_error(0, name, f"{known} before, and something else from here on")

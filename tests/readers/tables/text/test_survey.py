@@ -121,3 +121,8 @@ def test_lines_with_few_of_many_keys_keep_their_values(write):
     rows = [{f"k{n % 600}": values[n % 6], "id": n} for n in range(1200)]
     read = read_all(open_reader(write("\n".join(map(json.dumps, rows)), "t.jsonl")))
     assert read == [{**dict.fromkeys(read[0]), **row} for row in rows]
+
+
+def test_a_nan_that_changes_a_type_is_located(write, small_blocks):
+    text = '{"x": "a long enough text to end a block"}\n{}\n{"x": NaN}\n'
+    assert "line 3: key 'x' changes its type" in refusal(write(text, "t.jsonl"))
