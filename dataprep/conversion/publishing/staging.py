@@ -37,7 +37,7 @@ from readers.formats.table import DEFAULT_FORMAT
 from readers.io import owned, storage
 
 # Goes up whenever the same job would be cut into other tasks, or staged in another form.
-VERSION = 4
+VERSION = 5
 # All that a job puts in the staging folder, with the drafts of its files.
 _OURS = re.compile(r"lock|lease-.*|job\.json|commit\.json|[0-9a-f]{16}|\..*\.(tmp|next)|\.nfs\w+")
 
