@@ -253,6 +253,45 @@ def _join_segments(segments: Sequence[Segment]) -> pa.ChunkedArray:
 
 
 def _join_cells(segments: Sequence[Cells]) -> pa.ChunkedArray:
+    """Concatenate cells row by row: in their final place, unless a row is too short for that."""
+    rows, widest = len(segments[0].items), max(cells.items.itemsize for cells in segments)
+    sizes, head, head_sizes = np.zeros(rows, np.int64), 0, None
+    for count, cells in enumerate(segments, 1):
+        sizes += cells.sizes
+        if rows and not head and sizes.min() >= widest:
+            head, head_sizes = count, sizes.copy()
+    if head_sizes is None or (sizes - head_sizes).min() < widest:
+        return _join_with_gaps(segments)
+    return _join_in_place(segments, offsets_from(sizes), head, widest)
+
+
+def _join_in_place(
+    segments: Sequence[Cells], offsets: np.ndarray, head: int, widest: int
+) -> pa.ChunkedArray:
+    """Write each row's cells at its offset, which spares a copy of all the bytes.
+
+    The unused ends of a row's last cells run over the first `widest` bytes of the next row, so
+    those are saved and put back. In every row, the first `head` segments must fill at least that
+    many bytes, and so must the others.
+    """
+    rows, size = len(offsets) - 1, int(offsets[-1])
+    data = np.frombuffer(pa.allocate_buffer(size + widest), np.uint8)
+    targets = {dtype: windows(data, dtype) for dtype in {cells.items.dtype for cells in segments}}
+    beginnings, step = windows(data, f"V{widest}"), max(_TILE_BYTES * rows // size, _MIN_TILE_ROWS)
+    for first in range(0, rows, step):
+        tile = slice(first, min(first + step, rows))
+        data[offsets[first] : offsets[tile.stop]] = 0  # Scattered writes fill the cache slower.
+        starts, ends = offsets[tile], offsets[tile].copy()
+        for count, (items, sizes) in enumerate(segments, 1):
+            targets[items.dtype][ends] = items[tile]
+            ends += sizes[tile]
+            if count == head:
+                saved = beginnings[starts]
+        beginnings[starts] = saved
+    return pa.chunked_array([binary_array(data[:size], offsets)])
+
+
+def _join_with_gaps(segments: Sequence[Cells]) -> pa.ChunkedArray:
     """Concatenate cells row by row, in a buffer with room for every cell at its full width."""
     rows, width = len(segments[0].items), sum(segment.items.itemsize for segment in segments)
     step = max(min(max(_TILE_BYTES // width, _MIN_TILE_ROWS), rows), 1)
