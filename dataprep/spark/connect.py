@@ -132,8 +132,13 @@ class ConnectBackend:
         self, values: Sequence[bytes], function: Callable[[bytes], Any], *, together: bool = False
     ) -> Results:
         def on_value(batches: Iterable[pa.RecordBatch]) -> Any:
-            (batch,) = batches
-            return function(batch["value"][0].as_py())
+            rows = [row for batch in batches for row in batch.to_pylist()]
+            if [row["id"] for row in rows] != [actions.partition_number()]:
+                raise DataprepError(
+                    "The Spark server ignored the hint for a broadcast join, by which dataprep "
+                    "places its tasks. Set spark.sql.optimizer.disableHints to false."
+                )
+            return function(rows[0]["value"])
 
         table = pa.table({"id": range(len(values)), "value": pa.array(values, pa.binary())})
         with _explaining():

@@ -113,7 +113,10 @@ def _frame_stage(
         def on_batches(batches: Iterable[pa.RecordBatch]) -> Any:
             return function(_piece_of(row.values()) for one in batches for row in one.to_pylist())
 
-        return spark.backend_of(shares).map_frame(shares, on_batches, together=together)
+        results = list(spark.backend_of(shares).map_frame(shares, on_batches, together=together))
+        if not results:  # Spark calls no function on an empty partition.
+            raise DataprepError("The data has no rows. Check its filters.")
+        return iter(results)
 
     return stage
 

@@ -74,6 +74,8 @@ def test_an_estimator_trains_on_each_row_once_and_predicts(frame):  # noqa: F811
         models.counting, models.compile_args, {"batch_size": 16}, workers_per_node=2
     )
     features = ["the.vector", "number"]
+    with pytest.raises(DataprepError, match="has no rows"):
+        estimator.fit(frame.where("number < 0"), feature_cols=features, label_cols=["y"])
     estimator.fit(frame, epochs=2, feature_cols=features, label_cols=["y"])
     assert models.visits(estimator) == [2] * models.RECORDS
     rows = estimator.predict(frame.coalesce(1), feature_cols=features).collect()
