@@ -51,6 +51,11 @@ class PartSink(ABC):
     def discard(self) -> None:
         """Give the space back after a failure, which may well be a full disk."""
 
+    def write_list(self, records: list[bytes]) -> None:
+        """Write records as `write` would, one after the other."""
+        for record in records:
+            self.write(record)
+
     def write_slice(self, job: Job, cut: Slice) -> None:
         for records in read_slice(job, cut):
             self.write_batch(records)
@@ -80,6 +85,19 @@ class PartWriter(PartSink):
     def write(self, record: bytes) -> None:
         self._with_room_for(size := len(record) + RECORD_OVERHEAD).write(record)
         self._raw_size += size
+
+    def write_list(self, records: list[bytes]) -> None:
+        size = sum(map(len, records))
+        raw_size = size + len(records) * RECORD_OVERHEAD
+        if (
+            (writer := self._writer) is not None
+            and writer.records + len(records) <= self._most_records
+            and writer.size + raw_size <= self._most_bytes
+            and writer._write_into_block(records, size)
+        ):
+            self._raw_size += raw_size
+        else:
+            super().write_list(records)
 
     def write_batch(self, records: pa.Array) -> None:
         bounds = record_bounds(records)

@@ -68,6 +68,12 @@ class InputLog:
         if self.hashed:
             self.hashes[split].append(xxh3_64_intdigest(record))
 
+    def wrote_list(self, numbers: list[int], split: str | None, records: list[bytes]) -> None:
+        """Log one record for each of the inputs `numbers`."""
+        self.first[split].extend(numbers)
+        if self.hashed:
+            self.hashes[split].extend(record_hashes(records))
+
     def wrote_rows(self, numbers: np.ndarray, split: str | None, records: pa.Array) -> None:
         """Log one record for each of the inputs `numbers`."""
         self.first[split].frombytes(numbers.astype("I").tobytes())

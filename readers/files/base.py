@@ -125,7 +125,10 @@ class FileReader(Reader):
                 into.limit += not kinds.is_plain(decode_name(name))
             return True
 
-        self._scan(source, SourceScanner(listing, self.selection, spool, admit))
+        def admits_all(names: list[bytes]) -> bool:
+            return not self.group_by_key and self.selection.admits_all(names)
+
+        self._scan(source, SourceScanner(listing, self.selection, spool, admit, admits_all))
 
     @property
     def has_annotations(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import struct
 from abc import ABC, abstractmethod
@@ -170,6 +171,15 @@ class BlockWriter(ABC):
         check_record_size(size := len(record))
         self._pending += self._frame(record)
         self._count_pending(size + self._frame_bytes, 1)
+
+    def _write_into_block(self, records: list[bytes], size: int) -> bool:
+        """Write records of `size` bytes in all and return True, unless they would end the block."""
+        size += len(records) * self._frame_bytes
+        if self._pending_bytes + size >= BLOCK_BYTES:
+            return False
+        self._pending += itertools.chain.from_iterable(map(self._frame, records))
+        self._count_pending(size, len(records))
+        return True
 
     def write_batch(self, records: pa.Array) -> None:
         """Write many records at once. The file comes out as if `write` had taken each.

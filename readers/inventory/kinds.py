@@ -188,6 +188,14 @@ def is_junk(name: bytes) -> bool:
     return bool(may_be and _JUNK.search(name.lower()))
 
 
+def may_hold_junk(names: list[bytes]) -> bool:
+    """Return False if it is plain at one look that `is_junk` is false for all these names."""
+    joined = b"\0".join([*names, b""])
+    lower = joined.lower()
+    has_suffix = any(hint + b"\0" in lower for hint in _JUNK_HINTS)
+    return has_suffix or _JUNK_FOLDER_HINTS.search(joined) is not None
+
+
 def unread_problem(name: str, kind: str) -> str:
     """Say why a file of an unread `kind` is refused and what to do, without the final full stop."""
     remedy = _ALL_UNREAD[kind].remedy

@@ -127,6 +127,14 @@ class Listing:
         self._offsets.append(offset)
         self._sizes.append(size)
 
+    def extend(self, names: list[bytes], offsets: list[int], sizes: list[int]) -> None:
+        """Add many members to a listing that has no limit."""
+        ends = itertools.accumulate(map(len, names), initial=len(self._names))
+        self._names += b"".join(names)
+        self._name_ends.fromlist(list(ends)[1:])
+        self._offsets.fromlist(offsets)
+        self._sizes.fromlist(sizes)
+
     def remove(self, reasons: Mapping[int, str]) -> None:
         """Drop members by number, counting each under its reason. Call it once, after the scan."""
         assert not self._removed
@@ -177,6 +185,8 @@ class Listing:
 
 # Tells whether a file of that name belongs in the listing. If not, it counts it there as skipped.
 Admit = Callable[[Listing, bytes], bool]
+# Tells at one look that `Admit` would take all these names. False means to ask for each.
+AdmitsAll = Callable[[list[bytes]], bool]
 
 
 def path_of(source: str, member: Member) -> str:

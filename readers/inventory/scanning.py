@@ -15,6 +15,7 @@ from readers.inventory.archives.tar import list_tar
 from readers.inventory.archives.zip import list_zip
 from readers.inventory.listing import (
     Admit,
+    AdmitsAll,
     Listing,
     Member,
     Packing,
@@ -77,6 +78,10 @@ class FileSelection:
             return "files that `members` leaves out"
         return None
 
+    def admits_all(self, names: list[bytes]) -> bool:
+        """Return True if it is plain at one look that all these files are selected."""
+        return not (self.members or is_dot_file(b"\0/".join(names)) or kinds.may_hold_junk(names))
+
     def admit(self, listing: Listing, name: bytes) -> bool:
         """Return True if a file is selected. Otherwise count it in `listing` as skipped."""
         if reason := self.reason_to_skip(name):
@@ -109,6 +114,7 @@ class SourceScanner:
         spool: Returns the path of a new temporary file, for a copy of an archive that can't be read
             by offset where it lies.
         admit: Decides which files are listed, in place of `selection.admit`.
+        admits_all: Spares `admit` the runs of names that it would take.
     """
 
     def __init__(
@@ -117,9 +123,10 @@ class SourceScanner:
         selection: FileSelection,
         spool: Callable[[], str],
         admit: Admit | None = None,
+        admits_all: AdmitsAll = lambda names: False,
     ) -> None:
         self._listing, self._selection, self._spool = listing, selection, spool
-        self._admit = admit or selection.admit
+        self._admit, self._admits_all = admit or selection.admit, admits_all
         self._outermost, self._unpacked = storage.FileInfo("", 0, ""), 0
 
     def add_archive(self, path: str, kind: str, folder: str = "") -> None:
@@ -193,7 +200,7 @@ class SourceScanner:
             list_zip(path, source, listing, admit, self._selection.name_encoding)
             return
         with open_member(member) if member else storage.open_read(source) as file:
-            list_tar(file, source, listing, admit, self._spool)
+            list_tar(file, source, listing, admit, self._spool, self._admits_all)
 
 
 def _is_archive(name: str) -> bool:

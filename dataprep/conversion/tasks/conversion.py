@@ -181,10 +181,16 @@ class Conversion:
         output, count = self.output, 0
         try:
             result = self.call_hook(name, arguments, keywords) if self.hook else arguments[0]
+            if type(result) is dict and output.hold(number, result, split):
+                leave_breadcrumb(None)
+                self.result.converted += 1
+                return
             if type(result) in _SINGLE:
                 record = output.serialize(result, split)
                 leave_breadcrumb(None)
                 output.write(number, record)
+                if type(result) is dict and not self.result.converted:
+                    output.expect_rows_like(result)
                 self.result.converted += 1
                 return
             records: Iterable[Any] = (output.serialize(v, split) for v in outputs(result, name))

@@ -13,8 +13,10 @@ from dataprep.conversion.stages import stages_for
 from dataprep.conversion.tasks.labels import LABEL, LabelNumbers, LabelTrace
 from dataprep.conversion.tasks.splitting import ABSENT, SplitColumn, features_of
 from dataprep.encoding.features import SchemaBuilder, round_schema
+from dataprep.encoding.plain import PlainLayout
 from dataprep.encoding.rows import RowEncoder, describe_example, drop_rests
 from dataprep.history.log import InputLog
+from dataprep.runtime.breadcrumb import leave_breadcrumb
 from readers.arrow.buffers import number_array
 from readers.errors import DataprepError
 from readers.formats.blocks import check_record_size
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _RETURNS = "bytes, an Example, a dict of values, None, or a list or generator of those"
 # In place of a record's features: it is one of the source's, or bytes that we know nothing of.
 _PASSED, _OPAQUE = object(), object()
+_ROWS_HELD = 128
 
 # A record, its features, and its split.
 Serialized = tuple[bytes, Any, str | None]
@@ -76,6 +79,9 @@ class Output:
         self._is_ranked = has_splits and any(stage.needs_ranks for stage in self._stages)
         self._ranks: dict[str | None, array[int]] = defaultdict(lambda: array("q"))
         self._ranked = 0
+        self._layout: PlainLayout | None = None
+        # For each split, the inputs and the payloads of the rows that wait to be encoded.
+        self._held: dict[str | None, tuple[list[int], list[list[bytes]]]] = {}
 
     def rows_of(self, batch: pa.RecordBatch) -> Iterable[dict[str, Any]]:
         """Return the rows as dicts. Their values keep the table's types if they come back."""
@@ -130,6 +136,36 @@ class Output:
             return False
         return type(example).FromString(self.given) == example
 
+    def hold(self, number: int, row: dict[str, Any], split: Any) -> bool:
+        """Take a small row that is like the first, to encode it by column. Else return False."""
+        if self._layout is None or (payloads := self._layout.take(row)) is None:
+            return False
+        if (held := self._held.get(split)) is None:
+            if split not in self._writers:
+                return False
+            held = self._held[split] = [], []
+        held[0].append(number)
+        held[1].append(payloads)
+        if len(held[0]) == _ROWS_HELD:
+            leave_breadcrumb(None)  # Writing is not on the input's time.
+            self._write_held()
+        return True
+
+    def expect_rows_like(self, row: dict[str, Any]) -> None:
+        """Let `hold` take rows like this written one, unless each needs a closer look."""
+        if not (
+            self.labels or self.trace or self.split_column or self._declared or self._is_ranked
+        ):
+            self._write_held()
+            self._layout = PlainLayout.of(row, self._job.options.exact)
+
+    def _write_held(self) -> None:
+        held, self._held = self._held, {}
+        for split, (numbers, rows) in held.items():
+            assert self._layout is not None
+            self._writers[split].write_list(records := self._layout.encode(rows))
+            self._log.wrote_list(numbers, split, records)
+
     def write(self, number: int, serialized: Serialized) -> None:
         """Write a record made of the input `number`."""
         record, features, split = serialized
@@ -146,6 +182,8 @@ class Output:
             self._log.wrote_group(first, last, split, records)
 
     def _write(self, number: int, record: bytes, features: Any, split: str | None) -> None:
+        if self._held:
+            self._write_held()
         if features is not _PASSED:
             if features is _OPAQUE:
                 self._opaque = True
@@ -168,6 +206,7 @@ class Output:
         count, inputs = len(records.values), np.asarray(numbers)
         if not count:
             return
+        self._write_held()
         self._add_schema(records.schema)
         places = np.arange(count)
         divisions = [(split, records.values, places)]
@@ -203,6 +242,7 @@ class Output:
 
     def finish(self, result: TaskResult) -> None:
         """Close the parts, and note them and their schema in `result`."""
+        self._write_held()
         task = self._task
         for split, writer in self._writers.items():
             ranks = self._ranks[split]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from readers.inventory.archives import tar_headers
 from readers.inventory.archives.tar_links import resolve_links
-from readers.inventory.listing import Admit, Listing, Place, encode_name
+from readers.inventory.listing import Admit, AdmitsAll, Listing, Place, encode_name
 from readers.io import storage
 from readers.io.compressed import compression_of, inflate
 
@@ -17,26 +16,47 @@ _SPOOL_STEP_BYTES = 1 << 20
 
 
 def list_tar(
-    file: BinaryIO, source: str, listing: Listing, admit: Admit, spool: Callable[[], str]
+    file: BinaryIO,
+    source: str,
+    listing: Listing,
+    admit: Admit,
+    spool: Callable[[], str],
+    admits_all: AdmitsAll,
 ) -> None:
     """Fill an empty listing from an open tar. Inflate a compressed one to the path `spool()`."""
     head = file.read(512)
     if tar_headers.is_header(head) or not compression_of(head):
-        _list_entries(functools.partial(storage.read_at, file), source, listing, admit)
+        _list_entries(_SeekingFile(file).read_at, source, listing, admit, admits_all)
         return
     listing.enter(Place(path := spool()))
     with inflate(file, source) as inflated, storage.open_write(path) as copy:
-        _list_entries(_CopyingStream(inflated, copy).read_at, source, listing, admit)
+        _list_entries(_CopyingStream(inflated, copy).read_at, source, listing, admit, admits_all)
 
 
 def _list_entries(
-    read_at: Callable[[int, int], bytes], source: str, listing: Listing, admit: Admit
+    read_at: Callable[[int, int], bytes],
+    source: str,
+    listing: Listing,
+    admit: Admit,
+    admits_all: AdmitsAll,
 ) -> None:
     """Add a tar's files to the listing in order, giving each link the data of its target."""
     links: list[tar_headers.Entry] = []
     # What follows the first link waits until the end, when every target is known.
     waiting, unserved = Listing(source), Listing(source)
-    for entry in tar_headers.entries(read_at, source):
+
+    def single_entries() -> Iterator[tar_headers.Entry]:
+        """Add each run of files that needs no choice, and yield all the other entries."""
+        for found in tar_headers.entries(read_at, source):
+            if not isinstance(found, tar_headers.FileRun):
+                yield found
+            elif not links and listing.limit is None and admits_all(found.names):
+                listing.extend(found.names, found.offsets, found.sizes)
+            else:
+                files = zip(found.names, found.offsets, found.sizes, strict=True)
+                yield from ((tar_headers.FILE, name, b"", at, size) for name, at, size in files)
+
+    for entry in single_entries():
         kind, name, _, offset, size = entry
         if kind == tar_headers.FILE:
             if not admit(listing, name):
@@ -59,6 +79,22 @@ def _list_entries(
                 listing.add(encode_name(member.name), file.offset, file.size)
             else:
                 listing.skipped["links to folders or to nothing in the archive"] += 1
+
+
+class _SeekingFile:
+    """Reads forward through a file by offset. A seek back would cost a store a request."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._window, self._start = file, b"", 0
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        if (at := offset - self._start) + size > len(self._window):
+            known = self._window[at:]
+            self._window = known + storage.read_at(
+                self._file, offset + len(known), size - len(known)
+            )
+            self._start, at = offset, 0
+        return self._window[at : at + size]
 
 
 class _CopyingStream:

@@ -7,7 +7,9 @@ two joined archives. This parser goes on to the last byte and accounts for every
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import adler32
 
@@ -26,8 +28,19 @@ _KINDS |= {ord("1"): HARD_LINK, ord("2"): SYMLINK}
 _LONG_NAME, _LONG_LINK, _SPARSE, _CONTINUED = b"LKSM"
 _EXTENSIONS = frozenset(b"xXgLK")
 _WITHOUT_DATA = frozenset(b"123456")
-_REGULAR = ord("0")
-_MAX_SIZE = (1 << 42) - 1
+# A header's name, size, checksum and type, and the first byte of its name's prefix.
+_MAIN_FIELDS = struct.Struct("100s24x12s12x8sB188xB166x")
+_REGULAR, _SLASH = b"0/"
+_SMALL_FILE_BYTES, _FILES_BEFORE_A_RUN, _RUN_BYTES = 8 << 10, 32, 256 << 10
+
+
+class FileRun(NamedTuple):
+    """Neighbouring regular files, by column. `end` is the offset of the header after them."""
+
+    names: list[bytes]
+    offsets: list[int]
+    sizes: list[int]
+    end: int
 
 
 def is_header(block: bytes) -> bool:
@@ -58,12 +71,12 @@ def _parse_number(field: bytes) -> int | None:
         return None
 
 
-def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
-    """Yield every entry of an archive. `read_at(offset, size)` is only asked to move forward.
+def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry | FileRun]:
+    """Yield every entry of an archive, alone or in a run. `read_at(offset, size)` moves forward.
 
     An entry is yielded once the block after its data has been read, so its data is complete.
     """
-    at = 0
+    at = small_files = 0
     extended: dict[bytes, bytes] = {}
     header = read_at(0, _BLOCK)
     while True:
@@ -77,14 +90,16 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
                 return
             continue
         flag, start = header[156], at + _BLOCK
-        size = _parse_number(header[124:136])
-        name = header[:100].partition(b"\0")[0]
-        is_plain = flag == _REGULAR and not (extended or header[345]) and name[-1:] != b"/"
-        entry: Entry | None
-        if is_plain and size is not None and 0 <= size <= _MAX_SIZE:
-            entry = FILE, name, b"", start, size  # Millions of files may come this way.
-        elif flag in _EXTENSIONS:
-            size = _data_size(header, extended, path, at)
+        size = _data_size(header, extended, path, at)
+        is_small = flag == _REGULAR and size <= _SMALL_FILE_BYTES and not (extended or header[345])
+        small_files = small_files + 1 if is_small else 0
+        if small_files > _FILES_BEFORE_A_RUN:
+            if run := _read_run(read_at(at, _RUN_BYTES), at):
+                yield run
+                header = read_at(at := run.end, _BLOCK)
+                continue
+            small_files = 0
+        if flag in _EXTENSIONS:
             if size > MAX_TAR_HEADER_BYTES:
                 raise corrupt(path, at, f"a header claims {size:,} bytes, over the limit")
             if len(data := read_at(start, size)) < size:
@@ -92,18 +107,46 @@ def entries(read_at: Callable[[int, int], bytes], path: str) -> Iterator[Entry]:
             extended |= _parse_extension(flag, data, path, at)
             entry = None
         else:
-            size = _data_size(header, extended, path, at)
             entry = _parse_entry(header, extended, start, size, path)
             extended = {}
         following = start + -(-size // _BLOCK) * _BLOCK
         header = read_at(following, _BLOCK)
         if len(header) < _BLOCK:
-            named = f" {entry[1].decode(errors='replace')!r}" if entry else ""
-            problem = f"the archive is cut in or just after this entry{named}"
+            name = f" {entry[1].decode(errors='replace')!r}" if entry else ""
+            problem = f"the archive is cut in or just after this entry{name}"
             raise corrupt(path, at, problem, is_cut=True)
         at = following
         if entry:
             yield entry
+
+
+def _read_run(window: bytes, offset: int) -> FileRun | None:
+    """Parse the plain, sound headers at the start of `window`, which lies at `offset` of the tar.
+
+    Millions of small files come this way. Any other header ends the run, and `entries` judges it.
+    """
+    names, offsets, sizes = [], [], []
+    at, last = 0, len(window) - _BLOCK
+    while at <= last:
+        header = window[at : at + _BLOCK]
+        field, digits, checksum, flag, prefix = _MAIN_FIELDS.unpack(header)
+        name, size = field.partition(b"\0")[0], _parse_number(digits)
+        if (
+            flag != _REGULAR
+            or prefix
+            or not name
+            or name[-1] == _SLASH
+            or size is None
+            or size < 0
+            or (adler32(header) & 0xFFFF) - 1 != _sum_of(checksum)
+            or (following := at + _BLOCK + (size + _BLOCK - 1 & -_BLOCK)) > last
+        ):
+            break
+        names.append(name)
+        offsets.append(offset + at + _BLOCK)
+        sizes.append(size)
+        at = following
+    return FileRun(names, offsets, sizes, offset + at) if names else None
 
 
 def _describe_bad_header(header: bytes, at: int) -> str:
@@ -134,7 +177,7 @@ def _data_size(header: bytes, extended: dict[bytes, bytes], path: str, at: int) 
         size = int(extended[b"size"]) if extends else _parse_number(header[124:136])
     except ValueError:
         size = None
-    if size is None or not 0 <= size <= _MAX_SIZE:
+    if size is None or not 0 <= size < 1 << 42:
         raise corrupt(path, at, "the entry's size is not a possible one")
     return size
 

@@ -225,3 +225,27 @@ def test_grouping_never_gives_silent_halves(tmp_path):
     halves = [write_tar(tmp_path / f"{e}.tar", [(f"a.{e}", b"1")]) for e in ("jpg", "cls")]
     with pytest.raises(DataprepError, match="Samples don't span sources"):
         files_of(halves, group_by_key=True)
+
+
+@pytest.mark.parametrize("compression", ["", "gz"])
+def test_runs_of_small_files_hide_no_other_entry(tmp_path, compression):
+    files = sorted_files(1500, size=400)
+    files[300], files[400] = ("long/" * 30 + "name", b"prefix"), ("a/large", bytes(300_000))
+    entries = list(files)
+    entries[1300:1300] = [("a/link", LNKTYPE, files[50][0])]
+    files[1300:1300] = [("a/link", files[50][1])]
+    for at, name in ((1100, "a/Thumbs.db"), (800, "__MACOSX/a"), (500, ".hidden"), (200, "b/")):
+        entries.insert(at, (name, b""))
+    tar = write_tar(tmp_path / "in.tar", entries, f"w:{compression}", format=tarfile.USTAR_FORMAT)
+    reader = open_reader(tar, reader="tar")
+    assert [(row["filename"], row["data"]) for row in read_all(reader, 500)] == files
+    assert reader.skipped == {"system files": 2, "dot files": 1}
+
+
+def test_a_damaged_header_among_small_files_is_refused(tmp_path):
+    tar = write_tar(tmp_path / "in.tar", sorted_files(200))
+    data = bytearray(tar.read_bytes())
+    data[150 * 1024 + 5] ^= 1
+    tar.write_bytes(data)
+    with pytest.raises(CorruptDataError, match="header here is damaged"):
+        files_of(tar, reader="tar")
