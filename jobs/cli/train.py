@@ -20,7 +20,6 @@ from jobs.cli.command import (
 )
 from readers.options import parse_params
 from readers.wording import counted
-from trainer.distribute.cluster import Cluster
 from trainer.options import EvaluateOptions, PredictOptions, TrainOptions
 from trainer.results import Metrics
 
@@ -151,6 +150,8 @@ def _resolve_model(options: dict[str, Any]) -> None:
 
 def _resolve_minibatch(options: dict[str, Any]) -> None:
     """Translate `--minibatch-size`, which is for each worker, into `batch_size`."""
+    from trainer.distribute.cluster import Cluster
+
     if (size := options.pop("minibatch_size", None)) is None:
         return
     if "batch_size" in options:

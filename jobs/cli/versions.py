@@ -9,7 +9,6 @@ import click
 
 import dataprep
 from jobs.cli.command import Result, reported
-from readers.datasets.versions import parse_version
 from readers.io import storage
 from readers.wording import byte_size, counted
 
@@ -60,6 +59,8 @@ def _cells(one: DatasetVersion) -> tuple[str, ...]:
 @reported
 def restore(dataset: str, number: int | None, keep_days: int | None) -> Result:
     """Commit version N of a dataset again, as its newest. OUT@N names it too."""
+    from readers.datasets.versions import parse_version
+
     newest = dataprep.restore(dataset, number, keep_days=keep_days)
     records = counted(newest.records, "record")
     if named := parse_version(storage.normalize(dataset)):
