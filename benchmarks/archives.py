@@ -1,8 +1,10 @@
-"""Tars -> shards: large files, tiny files, and a hook that decodes images."""
+"""Tars -> shards: JPEGs, tiny text files, and a hook that decodes images."""
 
 from __future__ import annotations
 
+import dataclasses
 import io
+import itertools
 import random
 import sys
 import tarfile
@@ -14,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 import readers
+from benchmarks import content
 from benchmarks.harness import Bench, Row, dataprep, timed
 from benchmarks.loaders import LITDATA
 from readers.examples import decode_numpy
@@ -39,6 +42,20 @@ def write_tar(path: Path, contents: Iterable[bytes]) -> int:
 def random_tar(path: Path, files: int, size: int) -> int:
     numbers = random.Random(0)
     return write_tar(path, (numbers.randbytes(size) for _ in range(files)))
+
+
+def jpeg_tar(path: Path, files: int) -> int:
+    """Write JPEGs of 100 kB on average. A pool of them comes round, each with its own comment."""
+    pool = itertools.cycle(content.jpegs(min(files, 300)))
+    numbered = enumerate(itertools.islice(pool, files))
+    return write_tar(
+        path, (jpeg[:-2] + b"\xff\xfe\0\x0a%08d" % n + jpeg[-2:] for n, jpeg in numbered)
+    )
+
+
+def text_tar(path: Path, files: int) -> int:
+    """Write files of prose, of 100 characters on average."""
+    return write_tar(path, map(str.encode, itertools.islice(content.documents(50, 150), files)))
 
 
 def checksum_of(dataset: Path) -> int:
@@ -84,10 +101,11 @@ def _peer(
 
 def _large_files(bench: Bench) -> list[Row]:
     tar = bench.scratch / "large.tar"
-    checksum = random_tar(tar, bench.scaled(20_000), 100_000)
+    checksum = jpeg_tar(tar, bench.scaled(20_000))
     webdataset = bench.peer_python("webdataset", "webdataset", "numpy")
     litdata = bench.peer_python(*LITDATA)
-    times = bench.longer().medians(
+    # The first rounds are slowed by cold memory.
+    times = dataclasses.replace(bench, repeats=2 * bench.repeats - 1).medians(
         {
             "ours": converting(bench, tar, checksum, "--no-sync"),
             "floor": _peer(bench, sys.executable, "floor.py", tar, checksum),
@@ -98,7 +116,7 @@ def _large_files(bench: Bench) -> list[Row]:
         }
     )
     tar.unlink()
-    unsynced, synced = (f"2 GB tar of 100 kB files, {how}" for how in ("`--no-sync`", "synced"))
+    unsynced, synced = (f"2 GB tar of 100 kB JPEGs, {how}" for how in ("`--no-sync`", "synced"))
     return [
         Row(unsynced, "read + CRC + write floor", times["ours"], times["floor"]),
         Row(unsynced, "WebDataset `ShardWriter`", times["ours"], times["WebDataset"]),
@@ -117,7 +135,7 @@ def _large_files(bench: Bench) -> list[Row]:
 
 def _tiny_files(bench: Bench) -> Row:
     tar = bench.scratch / "tiny.tar"
-    checksum = random_tar(tar, bench.scaled(1_000_000), 100)
+    checksum = text_tar(tar, bench.scaled(1_000_000))
     listing = [
         sys.executable,
         "-c",
@@ -128,7 +146,7 @@ def _tiny_files(bench: Bench) -> Row:
         {"ours": converting(bench, tar, checksum), "tarfile": lambda: timed(listing).seconds}
     )
     tar.unlink()
-    return Row("1 million tiny files", "listing them with `tarfile`", *times.values())
+    return Row("1 million tiny text files", "listing them with `tarfile`", *times.values())
 
 
 def random_png(numbers: np.random.Generator) -> bytes:
