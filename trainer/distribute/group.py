@@ -6,6 +6,7 @@ between them, so saving a model or reading a metric never waits for another work
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -23,6 +24,7 @@ from trainer.distribute.network import Network
 from trainer.distribute.peering import Peering
 from trainer.distribute.watchdog import Watchdog
 from trainer.group import Group, Value
+from trainer.private.tensorflow import reusing_collectives
 
 _BROADCAST_WORDS = 1 << 23
 _SECONDS_PER_HEARTBEAT = 1
@@ -161,7 +163,13 @@ class CollectiveGroup(Group):
         # A sum needs its terms to name a device, which those made outside the strategy don't.
         placed = tf.nest.map_structure(tf.identity, values, expand_composites=True)
         context = tf.distribute.get_replica_context()
-        return context.all_reduce(tf.distribute.ReduceOp.SUM, placed, self._options)
+        is_fixed = all(
+            isinstance(one, tf.Tensor) and one.shape.is_fully_defined() for one in placed
+        )
+        # This saves one of gRPC's round trips, so NCCL keeps TensorFlow's default.
+        is_reused = is_fixed and self._options is None
+        with reusing_collectives() if is_reused else contextlib.nullcontext():
+            return context.all_reduce(tf.distribute.ReduceOp.SUM, placed, self._options)
 
     def _merge(self, data: bytes | bytearray) -> bytes:
         """Overlay the workers' equally long buffers. Each byte must be zero in all but one."""

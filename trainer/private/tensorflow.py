@@ -1,7 +1,8 @@
-"""TensorFlow's private names: the stages of a dataset, and the state behind its global seed."""
+"""TensorFlow's private names: a dataset's stages, the global seed's state, and collectives."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import random
@@ -92,6 +93,24 @@ def abort_collectives(message: str) -> None:
     import tensorflow as tf
 
     _member(_eager_context(), "abort_collective_ops")(tf.errors.DEADLINE_EXCEEDED, message)
+
+
+@contextlib.contextmanager
+def reusing_collectives() -> Iterator[None]:
+    """Give each collective that is traced in this block one key for all of its runs.
+
+    By default every run gets a new key, which costs a round trip to the chief to register it. A key
+    holds for one shape, and all the workers must trace the same collectives in the same order.
+    """
+    launcher = _member(
+        "tensorflow.python.distribute.cross_device_utils", "CollectiveReplicaLauncher"
+    )
+    before = _member(launcher, "_prefer_unique_instance_key")
+    launcher._prefer_unique_instance_key = False
+    try:
+        yield
+    finally:
+        launcher._prefer_unique_instance_key = before
 
 
 def skip_keras_import() -> None:

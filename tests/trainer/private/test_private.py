@@ -153,3 +153,21 @@ def test_random_numbers_go_on_as_if_nothing_had_been_seeded():
         keras.utils.set_random_seed(1)
         draw(), draw()
     assert [first, draw()] == expected
+
+
+def test_only_a_reused_collective_has_its_key_from_tracing():
+    from tensorflow.python.distribute import cross_device_utils
+
+    keys, device = cross_device_utils.CollectiveKeys(), "/device:CPU:0"
+    launcher = cross_device_utils.CollectiveReplicaLauncher(
+        keys.get_group_key([device]), 2, keys, device, tf.distribute.experimental.CommunicationOptions()
+    )
+
+    def source_of_key():
+        graph = tf.function(lambda: launcher.all_reduce(tf.ones(2))).get_concrete_function().graph
+        (collective,) = (op for op in graph.get_operations() if op.type == "CollectiveReduceV2")
+        return collective.inputs[3].op.type
+
+    with private_tf.reusing_collectives():
+        assert source_of_key() == "Const"
+    assert source_of_key() == "Placeholder"
