@@ -270,7 +270,7 @@ class ListedFiles(PlannedSource):
         grouper = self._catalog.grouper() if self._catalog else Grouper()
         left = self.request.options.limit
         for source, listing in self._listings.items():
-            items: Iterable[Item] = self._members(listing)
+            items: Iterable[Item] = itertools.chain.from_iterable(self._members(listing))
             if self._reader.group_by_key:
                 items = grouper.group(listing, source)
                 self._samples[source] = len(items)
@@ -280,11 +280,12 @@ class ListedFiles(PlannedSource):
             if left is not None and (left := left - self.count_by_unit()[source]) <= 0:
                 return
 
-    def _members(self, listing: Listing) -> Iterator[Item]:
+    def _members(self, listing: Listing) -> Iterator[Iterator[Member]]:
+        """Yield the members in stretches, as the listing grows."""
         given, finished = 0, False
         while not finished:
             finished = self._listed(0.005 if given == len(listing) else 0)
-            yield from listing.members(given, given := len(listing))
+            yield listing.members(given, given := len(listing))
 
     def _cut(self, wanted: Masks, granule: int) -> Iterator[TaskFiles]:
         starts: deque[tuple[int, str]] = deque()  # The number of each unit's first file.
