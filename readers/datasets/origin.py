@@ -18,7 +18,14 @@ def origins(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def data_origin(reader: Reader) -> list[dict[str, Any]]:
-    """Return the path, version, size, fingerprint and origins of each of a reader's datasets."""
+    """Return the path, version, size, fingerprint and origins of each of a reader's datasets.
+
+    For a Delta or Iceberg table, return its path and the snapshot that is read.
+    """
+    from readers.tables.lakehouse.base import LoggedTableReader
+
+    if isinstance(reader, LoggedTableReader):
+        return [{"path": shown_source(reader.source), **reader.origin(), "conversions": []}]
     manifests = reader.manifests if isinstance(reader, DatasetReader) else {}
     return [
         {

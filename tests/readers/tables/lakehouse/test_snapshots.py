@@ -11,6 +11,7 @@ from pyiceberg.utils.config import Config
 
 import dataprep
 from readers import DataprepError, RandomAccess, open_reader, to_arrow
+from readers.datasets.origin import data_origin
 from readers.io import storage
 from readers.testing import check_reader
 from tests.inline import inline  # noqa: F401
@@ -55,6 +56,7 @@ def test_every_snapshot_equals_the_librarys_scan(table, tmp_path):
 def test_a_reader_stays_on_its_snapshot(table):
     table.append(days(0, 2))
     reader, expected = open_reader(table.path), table.scan()
+    assert data_origin(reader)[0]["snapshot"]["id"] == str(table.snapshot())
     table.delete("id < 5")
     copy = pickle.loads(pickle.dumps(reader))
     assert [row for task in copy.tasks() for row in copy.read_records(task)] == expected
