@@ -160,7 +160,11 @@ def test_only_a_reused_collective_has_its_key_from_tracing():
 
     keys, device = cross_device_utils.CollectiveKeys(), "/device:CPU:0"
     launcher = cross_device_utils.CollectiveReplicaLauncher(
-        keys.get_group_key([device]), 2, keys, device, tf.distribute.experimental.CommunicationOptions()
+        keys.get_group_key([device]),
+        2,
+        keys,
+        device,
+        tf.distribute.experimental.CommunicationOptions(),
     )
 
     def source_of_key():
