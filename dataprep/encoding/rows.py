@@ -73,7 +73,7 @@ class RowEncoder:
             if value is None:
                 continue
             try:
-                of = type(value)
+                of: type = type(value)
                 is_plain = of is bytes or of is str or (of is int and 0 <= value <= _MAX_INT64)
                 if is_plain and name not in self._exact:
                     data = value if of is bytes else value.encode() if of is str else varint(value)

@@ -37,7 +37,7 @@ class ClassicBackend:
 
     @property
     def name(self) -> str:
-        return self._context.master
+        return str(self._context.master)
 
     def share(self, value: Any) -> Broadcast[Any]:
         return self._context.broadcast(value)

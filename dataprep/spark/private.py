@@ -58,7 +58,7 @@ def active_connect_session() -> SparkSession | None:
 def server_of(session: SparkSession) -> str:
     """Return the host and the port of a session of Spark Connect."""
     with _needing("SparkConnectClient._builder"):
-        return session.client._builder.endpoint
+        return session.client._builder.endpoint  # type: ignore[attr-defined]
 
 
 def active_context() -> pyspark.SparkContext | None:

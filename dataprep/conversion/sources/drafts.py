@@ -44,11 +44,15 @@ def can_share_out(reader: FileTableReader[Any], workers: int) -> bool:
 
 
 def make_drafts(
-    feed: RangeFeed, units: Mapping[str, Unit], runner: TaskRunner, run: ParallelMap
+    reader: FileTableReader[Any],
+    feed: RangeFeed,
+    units: Mapping[str, Unit],
+    runner: TaskRunner,
+    run: ParallelMap,
 ) -> list[TaskResult]:
-    """Survey the feed's table through `run`, and return the drafts that were made on the way."""
+    """Survey the table through `run`, and return the drafts that were made on the way."""
     drafts: list[TaskResult] = []
-    rows, size, whole = 0, 0, sum(file.size for file in feed.reader.input_files())
+    rows, size, whole = 0, 0, sum(file.size for file in reader.input_files())
 
     def add(files: list[StoredFile], made: list[TaskResult]) -> None:
         nonlocal rows, size
@@ -66,7 +70,7 @@ def make_drafts(
     ignored = [path for path in units if is_surveyed or _name_file(path) in begun]
     drafter = _Drafter(runner.job, feed, units)
     try:
-        early.prepare_reading(feed.reader, run, drafter.draft, add, ignored)
+        early.prepare_reading(reader, run, drafter.draft, add, ignored)
     except DataprepError:
         # The table must be mended, and the next run would take drafts for another job's work.
         notes = (name for name in storage.names_in(runner.job.folder) if name.endswith(".json"))
@@ -89,7 +93,8 @@ def adopt_drafts(
     """
     names = [name for name in runner.finished if name.startswith(_PREFIX)]
     earlier = {one.context: one for one in map(runner.finished.pop, names)}
-    new, adopted = {draft.context: draft for draft in drafts}, {}
+    new = {draft.context: draft for draft in drafts}
+    adopted: dict[str, TaskResult] = {}
     for task in tasks if new or earlier else ():
         context = digest([task.content, early.types_of(reader, task.content[0].shard_name)])
         for found, results in ((new, adopted), (earlier, runner.finished)):

@@ -186,7 +186,8 @@ class TableSource(RangeSource["FileTableReader"]):
             return []
         feed = super().make_feed(engine, ())
         runner = open_runner(tuple(dict.fromkeys(feed.shard_splits.values())))
-        return drafts.make_drafts(feed, self.units, runner, functools.partial(_run, engine))
+        run = functools.partial(_run, engine)
+        return drafts.make_drafts(self.reader, feed, self.units, runner, run)
 
     def adopt_drafts(
         self, tasks: Iterable[ConvertTask[list[Task]]], runner: TaskRunner
