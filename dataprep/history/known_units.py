@@ -155,7 +155,8 @@ def _check_is_new(
     source: ComparableRows, shard: str, last: _EarlierUnit, span: tuple[int, int]
 ) -> None:
     """Refuse a file that may have grown, but whose rows can't be compared with its `last` ones."""
-    is_comparable = last.digest or last.entry.context == source.context(shard)
+    now = source.context(shard)  # Ledger 1 has only its first word, the digest of the types.
+    is_comparable = last.digest or last.entry.context in (now, now.partition(" ")[0])
     if not is_comparable and all(rows.fits(span) for rows in last.runs):
         raise ChangedError(
             f"{shard} was converted before, without a record of its bytes, and its columns have "

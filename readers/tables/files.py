@@ -172,6 +172,10 @@ class FileTableReader(TableReader, Generic[F]):
         """Return the shards that can only be read from their start, and so suit one process."""
         return {path for path, file in self._plan.files.items() if file.is_stream}
 
+    def conventions(self, path: str) -> list[object]:
+        """Return what the whole table decides about a file's values, beside their types."""
+        return []
+
     def contents(self) -> dict[str, FileContent]:
         """Return the digests of those files that the survey read whole."""
         return {path: file.content for path, file in self._plan.files.items() if file.content}

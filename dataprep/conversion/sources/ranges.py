@@ -87,6 +87,10 @@ class RangeSource(ReaderSource[R]):
         """Return whatever else decides a unit's records, each as a mapping from the units."""
         return []
 
+    def conventions(self, unit: str) -> list[object]:
+        """Return what the other units decided about the values of this one, beside their types."""
+        return []
+
     def check_units_lasted(self, earlier: Iterable[str]) -> None:
         """Refuse an append whose new units may hold the records of `earlier` ones."""
 
@@ -224,6 +228,9 @@ class TableSource(RangeSource["FileTableReader"]):
     def unit_facts(self) -> list[Mapping[str, object]]:
         stated, cached = getattr(self.reader, "stated_classes", {}), functools.cache(digest)
         return [{path: cached(names) for path, names in stated[f].items()} for f in sorted(stated)]
+
+    def conventions(self, unit: str) -> list[object]:
+        return self.reader.conventions(unit)
 
     def hash_files(
         self, engine: Engine, units: Collection[str], earlier: Iterable[FileContent]
@@ -391,7 +398,8 @@ class ListedRanges(PlannedSource):
         self._rows = planning.count_rows(self._ranges)
 
     def context(self, unit: str) -> str:
-        return digest([self._types, *(facts.get(unit) for facts in self._facts)])
+        types = digest([self._types, *(facts.get(unit) for facts in self._facts)])
+        return f"{types} {digest(more)}" if (more := self._source.conventions(unit)) else types
 
     def spans(self) -> dict[str, tuple[int, int]]:
         """Return the first row's number and the row count of each listed unit."""

@@ -162,6 +162,15 @@ class CsvReader(FileTableReader[_CsvFile]):
         is_shorter = self._options.total_row == "skip"
         return digest([super().fingerprint(), "skip"]) if is_shorter else super().fingerprint()
 
+    def conventions(self, path: str) -> list[object]:
+        """Return each column's decimal mark and date format or, for text, its spellings of null."""
+        if (file := self._plan.files.get(path)) is None:
+            return []
+        return [
+            (found.reading.decimal, found.reading.date_format) if found else file.text_nulls
+            for found in file.conversions.values()
+        ]
+
     def _survey(
         self, files: list[StoredFile], run: ParallelMap | None, limit: int | None
     ) -> list[_CsvFile]:

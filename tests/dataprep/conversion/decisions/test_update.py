@@ -144,6 +144,27 @@ def test_a_table_whose_type_widens_is_converted_as_a_whole(tmp_path, out, folder
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kept", "before", "after"),
+    [
+        ("id,c,n\n1,NA,1\n", "id,c,n\n2,US,2\n", "id,c,n\n2,US,NA\n"),
+        ("id,c,n\n1,NA,1\n", "id,c,n\n2,US,NA\n", "id,c,n\n2,US,2\n"),
+        ("id,d\n1,01/02/2024\n", "id,d\n2,25/02/2024\n", "id,d\n2,02/25/2024\n"),
+        ("id;v\n1;1.234\n", "id;v\n2;2.5\n", "id;v\n2;7,5\n"),
+    ],
+)
+def test_a_file_is_redone_when_another_changes_how_it_is_read(tmp_path, out, kept, before, after):
+    (source := tmp_path / "days").mkdir()
+    (source / "0.csv").write_text(kept)
+    seen = []
+    for text in (before, after):
+        (source / "1.csv").write_text(text)
+        dataprep.convert(source, out, update=True, workers=1)
+        seen.append(records_of(out)[0])
+    dataprep.convert(source, tmp_path / "fresh", workers=1)
+    assert records_of(out) == records_of(tmp_path / "fresh") and seen[0] != seen[1]
+
+
 def test_only_changed_odps_partitions_are_read(server, out, values):  # noqa: F811
     parts = {f"ds={day}": pa.table({"id": [day, day + 10]}) for day in range(3)}
     url = server.create({"id": "bigint"}, parts, keys={"ds": "bigint"})
