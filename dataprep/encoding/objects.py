@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -168,8 +169,31 @@ def _from_pandas(frame: Any) -> pa.Table:
 def _infer_column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     """Convert `values` to a column of the type that pyarrow infers, unless a time would change."""
     column = pa.array(values)
+    if _holds_masked(values, column.type):  # pyarrow took the values under their masks.
+        column = pa.array(_with_nulls(list(values)), column.type)
     _check_times(name, values, column.type)
     return column
+
+
+def _holds_masked(values: Iterable[Any], kind: pa.DataType) -> bool:
+    """Return True if any of these values of the type `kind` is, or contains, a masked array."""
+    if isinstance(kind, pa.StructType):
+        rows = [row for row in values if isinstance(row, dict)]
+        return any(_holds_masked((row.get(f.name) for row in rows), f.type) for f in kind)
+    if not isinstance(kind, pa.ListType):
+        return False
+    lists = [one for one in values if isinstance(one, list | tuple | np.ndarray)]
+    items = itertools.chain.from_iterable(lists)
+    return any(hasattr(one, "mask") for one in lists) or _holds_masked(items, kind.value_type)
+
+
+def _with_nulls(value: Any) -> Any:
+    """Replace each masked array inside lists and dicts by a list with None where it is masked."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) or (type(value) is np.ndarray and value.dtype == object):
+        return list(map(_with_nulls, value))
+    return value.tolist() if isinstance(value, np.ma.MaskedArray) else value
 
 
 def _check_times(name: str, values: Any, inferred: pa.DataType) -> None:

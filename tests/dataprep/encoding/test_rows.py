@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from dataprep.encoding.features import SchemaBuilder
+from dataprep.encoding.objects import as_table
 from dataprep.encoding.rows import RowEncoder
 from readers import DataprepError, Feature
 from tests.stored import parse
@@ -80,6 +81,13 @@ def test_rarer_values():
         "masked.mask": [1, 0],
         "name": [b"caf\xe9"],
     }
+
+
+def test_a_masked_array_keeps_its_mask_inside_lists_dicts_and_batches():
+    masked = np.ma.masked_array([1, -999], [False, True])
+    assert stored({"a": [masked, masked]})[0] == stored({"a": [[1, None], [1, None]]})[0]
+    columns = {"a": [masked, np.array([2])], "b": [{"c": [masked]}, None]}
+    assert as_table(columns).to_pydict() == {"a": [[1, None], [2]], "b": [{"c": [[1, None]]}, None]}
 
 
 def test_an_array_keeps_its_shape_and_dtype_in_the_schema():
