@@ -89,7 +89,8 @@ def open_reader(
 ) -> Reader:
     """Open a source of data: a dataset, archives, a folder of files, a table, or a plugin's URL.
 
-    The storage and cache settings stay with the reader, and with its pickled copies.
+    The storage and cache settings hold for the source's whole bucket, in this process and in any
+    that gets a pickled copy, for as long as the reader is open.
 
     Args:
         uri: A path, glob or URL, or a list of them that are all of one kind. It may also be an open
@@ -154,7 +155,7 @@ def _open(
     is_plugin = scheme_reader or (reader and reader not in _built_in_names())
     uris = uris if is_plugin else expand_braces(uris)
     is_stored = not is_plugin or storage_options or cache
-    access = Access(uris if is_stored else (), storage_options, cache)
+    access = Access(uris if is_stored else (), storage_options or {}, cache)
     source: Paths = uris[0] if len(uris) == 1 else uris
     name = reader or scheme_reader
     if name in (None, "dataset") and len(uris) == 1 and options.keys() <= {"split", "columns"}:

@@ -29,6 +29,7 @@ class Access:
 
     A copy that is unpickled sets them in its own process, so whatever carries an `Access` takes
     them along to its workers. Of several for one bucket, that with the nearest URL counts.
+    Empty `storage_options` ask for the default server, and None leaves the choice to the others.
     """
 
     def __init__(
@@ -41,22 +42,24 @@ class Access:
             raise DataprepError("storage_options must be a dict of options for the store's client.")
         self.urls = list(filter(urls.is_remote, map(urls.normalize, locations)))
         self.storage_options, self.cache = dict(storage_options or {}), cache
+        self._server = None if storage_options is None else _server(storage_options)
         self._queries = {url: urls.queries[url] for url in self.urls if url in urls.queries}
         if self._rival():
             gc.collect()  # Its owner may be unreachable already.
             if url := self._rival():
                 raise DataprepError(
-                    f"{url} is already open in this process on another server. Close the reader "
-                    "that has it first, or open this one in another process."
+                    f"{url} is already open in this process on another server. Give both readers "
+                    "the same storage_options, or close the other one first."
                 )
         self._register()
 
     def _rival(self) -> str | None:
-        """Find one of our URLs that another live `Access` sends to a different server."""
+        """Find a URL or a bucket of ours that another live `Access` sends to another server."""
         for other in live():
-            both = self.storage_options and other.storage_options
-            if both and _server(self.storage_options) != _server(other.storage_options):
-                for url in set(self.urls) & set(other.urls):
+            if self._server and other._server and self._server != other._server:
+                # A reader with no options of its own would get those of its bucket.
+                place = str if self.storage_options and other.storage_options else urls.root_of
+                for url in set(map(place, self.urls)) & set(map(place, other.urls)):
                     return url
         return None
 
@@ -74,7 +77,8 @@ class Access:
 
 
 def _server(options: Mapping[str, Any]) -> list[str | None]:
-    merged = {**options, **options.get("client_kwargs", {})}
+    merged = {"endpoint_url": os.environ.get("AWS_ENDPOINT_URL"), **options}
+    merged |= options.get("client_kwargs", {})
     return [merged.get(name) for name in _SERVER_OPTIONS]
 
 

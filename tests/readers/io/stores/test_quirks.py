@@ -73,7 +73,18 @@ def test_options_follow_their_urls_and_travel_with_a_copy():
     assert access.setting("s3://other/near/set", "storage_options") is None
     assert "key" not in repr([near, far])
     with pytest.raises(DataprepError, match="on another server"):
-        storage.Access(["s3://b/far"], {"endpoint_url": "http://127.0.0.1:9"})
+        storage.Access(["s3://b/far"], {"endpoint_url": "http://127.0.0.1:7"})
+
+
+def test_a_reader_with_no_options_is_not_sent_to_another_readers_server():
+    other = storage.Access(["s3://rivals/one"], {"endpoint_url": "http://127.0.0.1:7"})
+    with pytest.raises(DataprepError, match=r"s3://rivals.* on another server"):
+        open_reader("s3://rivals/two")
+    del other
+    _plain = storage.Access(["s3://rivals/two"], {})
+    with pytest.raises(DataprepError, match="on another server"):
+        open_reader("s3://rivals/one", storage_options={"endpoint_url": "http://127.0.0.1:7"})
+    storage.Access(["s3://rivals/one"], {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]})
 
 
 def test_a_full_disk_names_the_file():
