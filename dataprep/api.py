@@ -89,7 +89,7 @@ def convert(
     Args:
         source: A path, glob or URL, a list of those, a reader, a Spark DataFrame, or a table that
             exports an Arrow stream, as those of pyarrow, pandas and Polars do.
-        output: The dataset's folder or URL.
+        output: The dataset's folder or URL. For a DataFrame of Spark Connect it can't be relative.
         hook: A Python file that defines `prepare_data`, `prepare_batch` or `prepare_stream`, or
             the function itself. Without one, each file or row is stored as it is.
         hook_params: Keyword arguments for the hook, as a dict or as text like `"size=32;mode=L"`.
@@ -100,11 +100,13 @@ def convert(
         records_per_file: The exact number of records in every shard but the last.
         shard_size: The most bytes in a shard. It is `"128MB"` unless `records_per_file` is given.
         workers: The number of worker processes, by default one for each core.
-        engine: `"local"`, the default, or `"spark"`.
-        master: The Spark master to use when no session is running.
+        engine: `"local"`, the default, or `"spark"`. A Spark DataFrame uses its own session.
+        master: The Spark master, or a Spark Connect server as `sc://HOST:PORT`, to use when no
+            session is running. The variable `SPARK_REMOTE` names a server too.
         overwrite: Replace the dataset in `output`.
         append: Add to the dataset in `output` the inputs that it doesn't have yet.
         update: Make the dataset in `output` equal to the source, converting only what changed.
+            A DataFrame or a table in memory is converted whole.
         keep_days: How long replaced versions stay. By default the one that this call replaces stays
             for 7 days. A number applies to all of them, and 0 keeps none.
         allow_shrink: Let an update lose half of the records or more to inputs that vanished.

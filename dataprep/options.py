@@ -47,7 +47,7 @@ class ConvertOptions:
     shard_size: int | None = option(None, "The most in a shard.  [default: 128MB]", "SIZE", least=1)
     workers: int | None = integer("Processes.  [default: one per core]", is_free=True)
     engine: str = option("local", "[default: local]", choices=tuple(ENGINES), is_free=True)
-    master: str | None = option(None, "The Spark master.", "URL", is_free=True)
+    master: str | None = option(None, "The Spark master, or sc://HOST:PORT.", "URL", is_free=True)
     overwrite: bool = switch("Replace the dataset in OUT.", is_free=True)
     append: bool = switch("Add to the dataset in OUT.", is_free=True)
     update: bool = switch("Bring OUT up to date, redoing only what changed.", is_free=True)

@@ -102,7 +102,7 @@ def export(
         reader_options: Keywords for `readers.open_reader`, such as `split` and `columns`.
         engine: "local" for processes on this machine, or "spark".
         workers: How many workers write parts. By default, one for each core.
-        master: The Spark master, with `engine="spark"`.
+        master: The Spark master or Spark Connect server, with `engine="spark"`.
         progress: Called with a `Progress` after each part.
 
     Returns:

@@ -14,7 +14,7 @@ from dataprep.hooks import usage
 from dataprep.hooks.fingerprints import path_digest
 from dataprep.hooks.loading import HookFile, HookSource
 from dataprep.options import ConvertOptions
-from dataprep.runtime.engines import Engine
+from dataprep.runtime.engines import ENGINES, Engine
 from dataprep.runtime.userfile import Bundle
 from readers.base import digest
 from readers.datasets import manifest
@@ -86,6 +86,8 @@ class Recipe:
             # A worker is asked, since it may have other files and variables than the driver.
             bundle = self._hook.bundle if isinstance(self._hook, HookFile) else None
             ((_, changed),) = engine.run(_changed_keys, bundle, [seen])
+            if ENGINES[self._options.engine].is_remote:
+                usage.check_variables({key: seen[key] for key in seen.keys() - changed})
         opened = (key for key in seen if key.startswith(("file:", "database:")))
         names = {storage.basename(key.partition(":")[2]) for key in opened}
         changed += [

@@ -6,6 +6,7 @@ the uses. Files that C code opens, services, and what other programs read can't 
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
 import itertools
@@ -13,7 +14,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -30,6 +31,7 @@ from dataprep.hooks.fingerprints import (
 from dataprep.hooks.watching import PROGRAM_EVENTS, Cause
 from dataprep.runtime.userfile import is_users_code
 from dataprep.runtime.userfile.errors import OUR_PACKAGES, hide_in_errors
+from readers.errors import UsageError
 
 # Values that aren't digests. A file that the code writes is its output, so it may change freely.
 WRITTEN, VARIED = "written", "varied"
@@ -249,6 +251,36 @@ def changed_keys(used: Mapping[str, str], folder: str | os.PathLike[str] | None)
         for key, value in used.items()
         if value not in (WRITTEN, UNSEEN) and _digest_now(key, home) != value
     ]
+
+
+@contextlib.contextmanager
+def missed_variables() -> Iterator[dict[str, str]]:
+    """Record only the variables that user code looks for in vain, for `check_variables`."""
+    missed: dict[str, str] = {}
+
+    def note(event: str, arguments: tuple[Any, ...], cause: Cause = Cause.USER) -> None:
+        if event == "variable" and (name := os.fsdecode(arguments[0])) not in names:
+            missed[f"variable:{name}"] = MISSING
+
+    names = set(os.environ)
+    watching.watch_files()
+    watching.listen(note)
+    try:
+        yield missed
+    finally:
+        watching.listeners.remove(note)
+
+
+def check_variables(used: Mapping[str, str]) -> None:
+    """Refuse a hook that missed, on another machine, a variable that is set on this one."""
+    for key, found in used.items():
+        kind, _, name = key.partition(":")
+        if kind == "variable" and found == MISSING and name in os.environ:
+            raise UsageError(
+                f"The hook reads the variable {name}, which is set here, but not on Spark's "
+                f"executors. Give its value in --hook-params, set spark.executorEnv.{name}, or "
+                "unset it here."
+            )
 
 
 def describe(key: str) -> str:

@@ -84,7 +84,10 @@ def explain(trace: str) -> DataprepError:
     lines = [line for line in trace.splitlines() if line and not line[0].isspace()]
     cause = "\n".join(line for line in lines[:8] if not line.startswith(("Traceback", "Driver")))
     if "No module named" in trace:
-        cause += "\nInstall dataprep for the executors' Python, or ship it: see docs/clusters.md."
+        cause += (
+            "\nInstall that module for the executors' Python, or ship it: see docs/clusters.md. "
+            "A hook that is given as the path of its file is sent with the job."
+        )
     elif _LOST_TASK.search(trace):
         return WorkerLostError(f"Spark lost a task: {cause}")
     return DataprepError(f"The Spark job failed: {cause}")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import pyarrow as pa
+from pyspark.errors import PySparkTypeError
 from pyspark.sql import Column, functions
 from pyspark.sql.types import ArrayType, DataType, DecimalType, DoubleType, StructField, StructType
 
 from dataprep.spark import private
 from readers.arrow.casts import cast_exactly
 from readers.errors import DataprepError
+from readers.schema import MASK, Schema
 from readers.tables.base import check_columns
 
 _WIDEST_DECIMAL = 38
@@ -31,7 +33,10 @@ def spark_schema(schema: pa.Schema) -> StructType:
 
 def arrow_schema(schema: StructType) -> pa.Schema:
     """Convert a Spark schema to the schema of the Arrow batches that Spark sends and expects."""
-    return private.to_arrow_schema(schema)
+    try:
+        return private.to_arrow_schema(schema)
+    except PySparkTypeError as error:
+        raise DataprepError(f"{error} Cast that column, or leave it out.") from None
 
 
 def column(name: str) -> Column:
@@ -73,6 +78,16 @@ def plain_column(field: StructField, *, sparse: bool = False) -> Column:
 
         plain = vector_to_array(vector)
     return functions.when(vector.isNotNull(), plain)
+
+
+def refuse_masks(schema: Schema) -> None:
+    """Refuse features for Spark's layout if they hold nulls that only a manifest could restore."""
+    for name in (f.path[0] for f in schema.values() if f.path[-1:] == (MASK,)):
+        raise DataprepError(
+            f"Column {name!r} has a null inside an array, a map or a struct, which part files "
+            "can't hold. Fill or filter those nulls, or write a dataset: leave recordType and "
+            "partitionBy out, and choose a new folder."
+        )
 
 
 def fit_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

@@ -25,6 +25,7 @@ from dataprep.conversion.sources.base import (
 from dataprep.conversion.tasks import spool
 from dataprep.encoding.columns import schema_of
 from dataprep.history.recipe import Recipe
+from dataprep.hooks import usage
 from dataprep.hooks.loading import HookSource
 from dataprep.options import ConvertOptions
 from dataprep.progress import OnProgress, Progress
@@ -104,6 +105,8 @@ class FrameSource(UnrepeatableSource, ListedSource):
         convert = partial(_convert_partition, runner.job, division)
         for number, results in self._backend.map_frame(self._frame, convert):
             partitions[number] = results
+            for _, result in results:
+                usage.check_variables(result.usage)
             done += sum(result.inputs for _, result in results)
             runner.progress(Progress("Converting", done, None, "inputs"))
         runner.progress(Progress("Converting", done, done, "inputs"))

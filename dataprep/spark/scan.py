@@ -53,12 +53,13 @@ def read_dataframe(
 ) -> DataFrame:
     r"""Read a dataset, a folder of shards or a table as a Spark DataFrame.
 
-    Each of the reader's tasks becomes one partition, which an executor reads.
+    Each of the reader's tasks becomes one partition, which an executor reads. The DataFrame stays
+    on the version of the data that this call finds.
 
     Args:
         spark: The session to make the DataFrame in.
-        data: A dataset, a split, a shard, a glob, a table file, an `odps://` URL, a list of one
-            kind of those, or a reader.
+        data: A dataset, a split, a shard, a glob, a table's files or folder, an `odps://` URL, a
+            list of one kind of those, or a reader. On Spark Connect a path can't be relative.
         columns: The columns to read, as a list or as "a,b". By default all are read.
         schema: The columns to read and their types, as a `StructType` or as "id int, name string".
         raw: Whether to return the undecoded records, in one binary column named "record".

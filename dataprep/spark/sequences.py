@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from dataprep.encoding.columns import encode_batch, schema_of
 from dataprep.encoding.features import ALL
+from dataprep.spark.columns import refuse_masks
 from readers.errors import DataprepError
 from readers.examples import decode_batch, infer_schema
 from readers.examples.framing import field
@@ -62,11 +63,11 @@ def prepare_batch(batch: pa.RecordBatch) -> list[bytes]:
     """
     nested = [column.name for column in batch.schema if _list_depth(column.type) == 2]
     context = batch.select([name for name in batch.schema.names if name not in nested])
-    starts = (
-        encode_batch(context, float32=[ALL]).records.to_pylist()
-        if context.num_columns
-        else [b""] * len(batch)
-    )
+    starts = [b""] * len(batch)
+    if context.num_columns:
+        records, features = encode_batch(context, float32=[ALL])
+        refuse_masks(features)
+        starts = records.to_pylist()
     entries = [_feature_list_entries(name, batch[name]) for name in nested]
     return [
         start + field(SECOND, b"".join(lists))

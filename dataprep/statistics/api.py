@@ -55,7 +55,7 @@ def stats(
         reader_options: Keywords for `readers.open_reader`, such as `split` or `columns`.
         progress: A function that is called with a `Progress` as the records are read.
         engine: "local" or "spark".
-        master: The URL of the Spark master, for the Spark engine.
+        master: The URL of the Spark master or Spark Connect server, for the Spark engine.
 
     Returns:
         The statistics, whose fields are also the keys of `dataprep stats --json`.

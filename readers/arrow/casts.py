@@ -102,6 +102,8 @@ def _same(before: pa.Array, after: pa.Array) -> bool:
         return before.type.names == after.type.names and all(
             map(_same, before.flatten(), after.flatten())
         )
+    if pa.types.is_time(before.type) and after.type in (pa.string(), pa.large_string()):
+        return True  # The text has every digit, and Arrow has no cast back from it.
     back = after.cast(before.type)
     if pa.types.is_floating(before.type):
         before, back = before.cast(pa.float64()), back.cast(pa.float64())

@@ -31,7 +31,8 @@ class TaskDataset(torch.utils.data.IterableDataset):
         weights: Mix the sources in these proportions.
         decode: Give each record as a dict of numpy values, instead of as bytes or Python values.
         transform: A function that is applied to each record or batch, in the worker.
-        batch_size: Give dicts of arrays of this many records, for `DataLoader(batch_size=None)`.
+        batch_size: Give dicts of arrays of this many records, for `TaskLoader` or
+            `DataLoader(batch_size=None)`.
         drop_last: Leave out a last batch that has fewer than `batch_size` records.
         bucket_by: With `batch_size`, batch records in which this feature has a similar length.
             Arrays are decoded and padded with zeros, and `FEATURE.length` has their lengths.

@@ -14,6 +14,7 @@ from dataprep.conversion.tasks.rejection import after_crash, check_rejected
 from dataprep.conversion.tasks.task import InputFeed, TaskSetup, check_task, run_task
 from dataprep.hooks import usage
 from dataprep.progress import Progress
+from dataprep.runtime.engines import ENGINES
 
 
 class PlannedSource(ListedSource):
@@ -56,6 +57,8 @@ class PlannedSource(ListedSource):
 
         def check(result: TaskResult) -> None:
             """Stop as soon as the results so far can't be committed."""
+            if ENGINES[runner.job.options.engine].is_remote:
+                usage.check_variables(result.usage)
             so_far.add(result)
             check_rejected(so_far.rejected, runner.job.options)
 

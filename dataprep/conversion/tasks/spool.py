@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import IO
 
@@ -17,6 +18,7 @@ from dataprep.conversion.tasks.conversion import Conversion
 from dataprep.conversion.tasks.inputs import numbered
 from dataprep.conversion.tasks.rejection import after_crash
 from dataprep.conversion.tasks.rows import add_rows
+from dataprep.hooks import usage
 from dataprep.runtime.processes import Call, Worker
 from dataprep.runtime.supervisor import run_task
 from dataprep.runtime.worker import dumps
@@ -45,5 +47,5 @@ def convert_in_worker(
 
 
 def _convert_file(path: str, job: Job, task: ConvertTask) -> TaskResult:
-    with pa.OSFile(path) as file:
-        return convert_here(job, task, pa.ipc.open_stream(file))
+    with pa.OSFile(path) as file, usage.missed_variables() as missed:
+        return replace(convert_here(job, task, pa.ipc.open_stream(file)), usage=missed)

@@ -18,8 +18,9 @@ def register_spark_formats(spark: SparkSession) -> None:
     """Make dataprep's formats available to `spark.read.format` and `df.write.format`.
 
     The session can then read "recordio", "tfrecord", "tfrecords" and "odps", and every DataFrame in
-    this process can write the first three. The "odps" format uses the endpoints and the credentials
-    that are in the environment at the time of this call.
+    this process can write the first three with `save`. For that, `spark.read` and `df.write` become
+    subclasses of Spark's own, which leave other formats as they are. The "odps" format uses the
+    endpoints and the credentials that are in the environment at the time of this call.
 
     Args:
         spark: A session of Spark 4 or later, classic or Connect.

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, functions
 
 from dataprep.options import ConvertOptions
-from dataprep.spark.columns import column
+from dataprep.spark.columns import column, refuse_masks
 from readers.datasets import manifest
 from readers.errors import DataprepError
 from readers.inventory.sniffing import record_format
@@ -58,8 +58,8 @@ class Folders:
 
     def divide(self, batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
         rows, values = batch.select(range(batch.num_columns - 1)), batch.columns[-1]
-        start = 0
-        for end in pc.run_end_encode(pc.binary_join(values, "\0")).run_ends.to_pylist():
+        start, joined = 0, pc.binary_join(values.cast(pa.list_(pa.string())), "\0")
+        for end in pc.run_end_encode(joined).run_ends.to_pylist():
             pairs = zip(self.keys, values[start].as_py(), strict=True)
             folder = "/".join(f"{k.translate(_ESCAPES)}={v.translate(_ESCAPES)}" for k, v in pairs)
             yield folder, rows.slice(start, end - start)
@@ -87,7 +87,7 @@ def as_dataset(output: str, options: ConvertOptions) -> Iterator[str]:
     old = []
     if options.overwrite:
         marks = (manifest.has_manifest, manifest.is_changing, manifest.flat_shards)
-        old = _replaced_files(output, beside_dataset=any(mark(output) for mark in marks))
+        old = _part_files(output, beside_dataset=any(mark(output) for mark in marks))
     yield output
     old += [_SUCCESS] if old else []
     owned.remove_files(output, old)
@@ -118,13 +118,15 @@ def as_part_files(
             f"{output} is the output of a Spark stream, whose log would hide new files from its "
             "readers. Write to another folder."
         )
-    old = _replaced_files(output) if options.overwrite else []
+    parts = _part_files(output)  # An append beside other data would leave neither readable.
+    old = parts if options.overwrite else []
     job = uuid.uuid4().hex
     with Draft(output, "spark") as draft:
         yield (hidden := draft.new_path())
         places = {split: f"{folder}/" for folder, split in folders.splits.items()}
-        files = {}
-        for number, shard in enumerate(manifest.read_manifest(hidden).shards):
+        files, made = {}, manifest.read_manifest(hidden)
+        refuse_masks(made.schema or {})
+        for number, shard in enumerate(made.shards):
             name = f"{places.get(shard.split or '', '')}part-{number:05}-{job}{options.suffix}"
             files[name] = storage.join(hidden, shard.path)
         if is_dynamic and folders.keys:
@@ -144,7 +146,7 @@ def as_part_files(
             draft.remove_abandoned()
 
 
-def _replaced_files(output: str, *, beside_dataset: bool = False) -> list[str]:
+def _part_files(output: str, *, beside_dataset: bool = False) -> list[str]:
     """List the part files that an overwrite removes, with Hadoop's checksum files for them.
 
     Spark would empty the folder. We remove only files of records, so a folder with other data is

@@ -82,6 +82,13 @@ class FormatWriter(_Writer):
         self.__is_grouped = True
         return self
 
+    def saveAsTable(
+        self, name: str, format: str | None = None, *rest: Any, **settings: Any
+    ) -> None:
+        if (ours := (format or self.__format).lower()) in options.SHARD_FORMATS:
+            raise DataprepError(f"The {ours} format writes no tables. Call save() with a path.")
+        super().saveAsTable(name, format, *rest, **settings)
+
     def save(
         self,
         path: str | None = None,

@@ -257,6 +257,34 @@ def test_a_spark_tfrecord_job_with_partitions(spark, tmp_path):
         assert sorted(parse(record)["id"][1][0] for record in records_of(out)) == ids
 
 
+@needs_spark_4
+def test_part_files_take_a_constant_key_and_refuse_what_they_would_change(spark, tmp_path):
+    frame = spark.range(1, numPartitions=1).selectExpr("id", "array(1, null) as a", "'x' as day")
+    frame.drop("a").write.save(str(tmp_path), "tfrecord", "append", "day")
+    (parts,) = tmp_path.glob("day=x/part-*")
+    for kind in ("Example", "SequenceExample"):
+        with pytest.raises(DataprepError, match="'a' has a null inside"):
+            frame.write.save(str(tmp_path), "tfrecord", "overwrite", "day", recordType=kind)
+    parts.rename(parts.with_suffix(".parquet")).write_bytes(b"PAR1" * 20)
+    with pytest.raises(DataprepError, match="parquet, which no writer"):
+        frame.drop("a").write.save(str(tmp_path), "tfrecord", "append")
+    with pytest.raises(DataprepError, match="writes no tables"):
+        frame.write.format("tfrecord").saveAsTable("clicks")
+
+
+def test_a_variable_that_the_executors_lack_is_refused(spark, tmp_path, monkeypatch):
+    (hook := tmp_path / "hook.py").write_text(
+        "import os\ndef prepare_data(row): return {'scale': os.environ.get('THE_SCALE', '1')}"
+    )
+    (source := tmp_path / "in.csv").write_text("id\n1\n")
+    options = {"hook": hook, "engine": "spark", "update": True}
+    dataprep.convert(source, tmp_path / "old", **options)
+    monkeypatch.setenv("THE_SCALE", "5")
+    for data, out in [(source, "old"), (source, "new"), (spark.range(1, numPartitions=1), "new")]:
+        with pytest.raises(DataprepError, match="THE_SCALE, which is set here, but not on"):
+            dataprep.convert(data, tmp_path / out, **options)
+
+
 def test_the_keys_of_another_tools_folders_are_columns(spark, tmp_path):
     from dataprep.encoding.columns import encode_batch
 
@@ -363,6 +391,7 @@ def test_types_that_spark_lacks_keep_their_values_or_are_refused():
         half=pa.array([1.5]).cast(pa.float16()),
         wide=pa.array([Decimal("1.5")], pa.decimal256(54, 1)),
         at=pa.array([MOMENT], pa.timestamp("ns", "Asia/Shanghai")),
+        clock=pa.array([1], pa.time64("ns")),
         grid=pa.array([[1, 2, 3, 255]], grid.storage_type).cast(grid),
         named=pa.array([[("a", 200)]], pa.map_(pa.string(), pa.uint8())),
     ) == [
@@ -371,6 +400,7 @@ def test_types_that_spark_lacks_keep_their_values_or_are_refused():
             "half": 1.5,
             "wide": "1.5",
             "at": MOMENT,
+            "clock": "00:00:00.000000001",
             "grid": [1, 2, 3, 255],
             "named": [("a", 200)],
         }
