@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from dataprep.spark import private
 from dataprep.spark.actions import Function, Results
+from dataprep.spark.masters import is_server, without_parameters
 from readers.errors import DataprepError
 
 if TYPE_CHECKING:
@@ -119,13 +120,3 @@ def check_master(master: str | None, running: Backend) -> None:
             f"The Spark session is on {running.name}, so {without_parameters(master)} can't be "
             "used. Leave `master` out, or stop that session."
         )
-
-
-def is_server(master: str | None) -> bool:
-    """Return True for the URL of a Spark Connect server."""
-    return (master or "").startswith("sc://")
-
-
-def without_parameters(master: str) -> str:
-    """Cut off the parameters of a Spark Connect URL, which may hold a token."""
-    return master.partition(";")[0].rstrip("/")

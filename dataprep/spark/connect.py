@@ -21,7 +21,7 @@ from pyspark.errors import PySparkException
 from dataprep.runtime.worker import Failure, dumps
 from dataprep.spark import actions, executors, private
 from dataprep.spark.actions import Function, Outcome, Results
-from dataprep.spark.backend import is_server, without_parameters
+from dataprep.spark.masters import is_server, without_parameters
 from readers.errors import DataprepError, require
 
 if TYPE_CHECKING:

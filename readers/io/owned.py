@@ -150,7 +150,7 @@ def check_only_ours(folder: str, is_ours: Callable[[str], object], writer: str) 
     ours = []
     for name in list_entries(folder):
         path = storage.join(folder, name)
-        if is_ours(name) and not os.path.islink(path):
+        if not os.path.islink(path) and is_ours(name):
             ours.append(name)
         elif not (name.endswith("/") or storage.is_hidden(name)):
             raise OutputExistsError(
