@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -25,6 +26,9 @@ os.environ.update(
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# With TensorFlow, PyTorch and Spark imported, a full collection takes most of a second.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

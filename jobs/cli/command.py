@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -43,6 +44,8 @@ def reported(run: Callable[..., Result]) -> Callable[..., None]:
     def command(as_json: bool, debug: bool, **options: Any) -> None:
         _log_to_stderr()
         set_debug(debug)
+        # Listing files, importing TensorFlow and tracing a model make many objects, few in cycles.
+        gc.set_threshold(50_000)
         started = time.monotonic()
         try:
             # What the user's code prints must not get between the result and its reader.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -33,7 +32,6 @@ def convert(paths: tuple[str, ...], **options: Any) -> Result:
     """
     if len(paths) < 2:
         raise click.UsageError("Give one or more sources, and then the output folder.")
-    gc.set_threshold(50_000)  # The driver makes a short-lived tuple for each file, and no cycles.
     with show_progress() as progress:
         result = dataprep.convert(list(paths[:-1]), paths[-1], progress=progress, **options)
     describe = _describe_plan if result.dry_run else _describe

@@ -6,6 +6,7 @@ TensorFlow can neither leave a cluster nor stop a server, so each start takes a 
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -81,6 +82,7 @@ def _explained(order: tuple[Callable[[Any, Cluster], Any], Any], place: Cluster)
     handler.setFormatter(_Lines())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    gc.set_threshold(50_000)  # Importing TensorFlow and tracing make many objects that stay.
     function, shared = order
     try:
         return function(shared, place)
