@@ -7,6 +7,7 @@ import inspect
 import logging
 import random
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -74,6 +75,10 @@ class Batches:
                 raise DataprepError(self._explain(_gist(error.message))) from error
         if self._failures:
             raise self._failures[0]
+        # tf.data's autotuner often misses its iterator's end, and freeing that iterator then waits
+        # for the tuner's next round: as long again as the pass took, up to a minute.
+        spent, self._iterator = [self._iterator], iter(())
+        threading.Thread(target=spent.clear, name="iterator's end").start()
 
 
 class Pipeline(ABC):
