@@ -1,6 +1,6 @@
 """A tar and a DataFrame through spark-submit, start-up included.
 
-The sizes make each plain job last about ten times as long as an empty one, so there is only one
+The sizes make each plain job last over ten times as long as Spark's start, so there is only one
 round.
 """
 
@@ -24,15 +24,15 @@ from dataprep.encoding.columns import schema_of
 from readers import open_reader
 from readers.examples import decode_batch
 
-FILES = 600_000
-ROWS = 1_400_000
+FILES = 1_200_000
+ROWS = 2_800_000
 
 
 def run(bench: Bench) -> list[Row]:
     bench = replace(bench, repeats=1)
     empty = _submit(CONTESTANTS / "spark_empty.py")
-    tar, frame = _tar(bench), _dataframe(bench)
-    return [tar, frame, Row(tar.work, "an empty Spark job", tar.ours, empty)]
+    tar = _tar(bench)
+    return [tar, Row(tar.work, "an empty Spark job", tar.ours, empty), *_dataframe(bench)]
 
 
 def _tar(bench: Bench) -> Row:
@@ -52,7 +52,7 @@ def _tar(bench: Bench) -> Row:
     return Row(work, "a plain Spark job: `tarfile` and protobuf", times["ours"], times["plain"])
 
 
-def _dataframe(bench: Bench) -> Row:
+def _dataframe(bench: Bench) -> list[Row]:
     rows, parquet = bench.scaled(ROWS), bench.scratch / "clicks.parquet"
     table = pa.Table.from_batches(clicklog.batches(rows)).combine_chunks()
     table = table.append_column("id", pa.array(np.arange(rows)))
@@ -65,7 +65,11 @@ def _dataframe(bench: Bench) -> Row:
         plain=[CONTESTANTS / "spark_plain_rows.py"],
     )
     work = f"A DataFrame of {rows:,} rows and {table.num_columns} columns"
-    return Row(work, "a plain Spark job: rows and protobuf", times["ours"], times["plain"])
+    floor = _submit(CONTESTANTS / "spark_arrow_floor.py", parquet)
+    return [
+        Row(work, "a plain Spark job: rows and protobuf", times["ours"], times["plain"]),
+        Row(work, "only handing its Arrow batches to Python", times["ours"], floor),
+    ]
 
 
 def _race(

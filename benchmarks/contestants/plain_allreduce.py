@@ -19,7 +19,9 @@ with strategy.scope():
     model.optimizer.build(model.trainable_variables)
 table = np.loadtxt("table.csv", np.float32, delimiter=",", skiprows=1)[rank::workers]
 rows = tf.data.Dataset.from_tensor_slices((table[:, :1], table[:, 1:]))
-batches = rows.shuffle(len(table)).batch(batch_size // workers).prefetch(tf.data.AUTOTUNE)
+options = tf.data.Options()
+options.autotune.enabled = False  # Its thread can hold up the end of an epoch.
+batches = rows.shuffle(len(table)).batch(batch_size // workers).prefetch(4).with_options(options)
 
 
 def replica_step(x, y):
