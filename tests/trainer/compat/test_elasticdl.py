@@ -70,10 +70,14 @@ def test_mnist_converts_trains_evaluates_and_predicts(
 
     training, validation, prediction = (f"--{flag}" for flag in flags.split())
     # The moving statistics of the model's BatchNormalization need some 500 steps to settle.
-    run("train", training, "train", "--num_epochs", 4, "--output", "run")
+    # The generations have the same layers, so only one of them is trained that long.
+    epochs = 4 if generation == "last" else 1
+    run("train", training, "train", "--num_epochs", epochs, "--output", "run")
     trained = ("--checkpoint_dir_for_init", "run")
     scored = run("evaluate", validation, "test", *trained)
-    assert (scored["records"], scored["metrics"]["accuracy"] > 0.85) == (1000, True)
+    assert scored["records"] == 1000
+    if generation == "last":
+        assert scored["metrics"]["accuracy"] > 0.85
     run("predict", prediction, "test", *trained, "--output", "p.parquet", "--keys", "label")
     labels = np.ravel(pq.read_table(tmp_path / "p.parquet")["label"].to_pylist())
     assert accuracy_of(tmp_path / "p.parquet", labels) == pytest.approx(

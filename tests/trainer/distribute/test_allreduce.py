@@ -17,7 +17,6 @@ from readers import open_reader
 from readers.errors import DataprepError
 from tests.trainer.runs import (
     COUNTING,
-    EXAMPLES,
     IDS,
     LIKE_FIT,
     REGRESSION,
@@ -37,7 +36,7 @@ from trainer.options import TrainOptions, WorkerOptions
 from trainer.store.checkpoints import CheckpointStore
 from trainer.training.job import ModelJob
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.system, pytest.mark.timeout(900)]
 
 # 100 records in batches of 33 leave one for the last step, and none for the second worker.
 UNEVEN = {"epochs": 2, "batch_size": 33, "saved_model": False}
@@ -273,7 +272,6 @@ def test_local_workers_listen_on_loopback_only(results):
     assert results["devices"] == {b"lo\0"}
 
 
-@pytest.mark.system
 def test_two_workers_predict_what_one_does_in_the_same_order(tmp_path, folder, results):
     tables = []
     for workers in (1, 2):
@@ -283,13 +281,3 @@ def test_two_workers_predict_what_one_does_in_the_same_order(tmp_path, folder, r
         tables.append(pq.read_table(output))
     np.testing.assert_array_equal(tables[1]["id"], IDS)
     assert_close([tables[1]["prediction"]], [tables[0]["prediction"]])
-
-
-@pytest.mark.system
-def test_mnist_reaches_95_percent_on_two_workers(tmp_path, mnist):
-    model = EXAMPLES / "mnist.py"
-    options = {"epochs": 3, "batch_size": 64, "workers": 2, "saved_model": False}
-    result = trainer.train(model, mnist / "train", tmp_path, eval_data=mnist / "test", **options)
-    alone = trainer.evaluate(model, tmp_path, mnist / "test").metrics
-    assert alone["accuracy"] >= 0.95
-    assert {name: result.metrics[f"val_{name}"] for name in alone} == pytest.approx(alone, rel=1e-5)

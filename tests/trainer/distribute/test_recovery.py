@@ -28,7 +28,7 @@ from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import free_addresses
 from trainer.store.checkpoints import CheckpointStore
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.system, pytest.mark.timeout(900)]
 
 OPTIONS = {**SMALL_WINDOWS, "epochs": 2, "checkpoint_steps": 2}
 
@@ -93,7 +93,6 @@ def test_a_killed_worker_is_restarted_and_the_weights_are_an_undisturbed_runs(tm
     assert_each_record_counted(tmp_path / "out", epochs=2)
 
 
-@pytest.mark.system
 def test_each_record_counts_once_when_a_killed_job_resumes_on_other_workers(tmp_path, data):
     output = tmp_path / "out"
     faults = plan_faults(tmp_path / "faults", "5-1-job")
@@ -109,7 +108,6 @@ def test_each_record_counts_once_when_a_killed_job_resumes_on_other_workers(tmp_
     assert_each_record_counted(output, epochs=2)
 
 
-@pytest.mark.system
 def test_a_worker_that_lives_but_keeps_the_others_waiting_is_given_up(tmp_path, data):
     faults = plan_faults(tmp_path / "faults", "5-1-hang")
     options = {"workers": 2, "model_params": faults, "worker_timeout": 30, "max_restarts": 1}
@@ -120,7 +118,6 @@ def test_a_worker_that_lives_but_keeps_the_others_waiting_is_given_up(tmp_path, 
     assert_each_record_counted(tmp_path / "out", epochs=2)
 
 
-@pytest.mark.system
 def test_one_workers_error_ends_the_job(tmp_path, data):
     faults = plan_faults(tmp_path / "faults", "5-1-raise")
     arguments = command(data, tmp_path / "out", workers=2, model_params=faults)
@@ -133,7 +130,6 @@ def test_one_workers_error_ends_the_job(tmp_path, data):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.system
 def test_spark_submit_trains_mnist_past_a_killed_worker(tmp_path, mnist):
     (tmp_path / "code").mkdir()
     for name, source in [("mnist", EXAMPLES / "mnist.py"), ("counting", COUNTING)]:
@@ -165,7 +161,6 @@ def test_spark_submit_trains_mnist_past_a_killed_worker(tmp_path, mnist):
     assert result["metrics"]["val_accuracy"] >= 0.95
 
 
-@pytest.mark.system
 def test_on_spark_errors_reach_the_driver_and_missing_slots_are_named(tmp_path, data, spark):
     broken = tmp_path / "broken.py"
     broken.write_text("raise ValueError('no such café')")

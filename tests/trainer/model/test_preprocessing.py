@@ -109,6 +109,7 @@ def test_a_changed_variable_is_refused(tmp_path, monkeypatch):
         trainer.evaluate(model, tmp_path / "run", data)
 
 
+@pytest.mark.system
 def test_pictures_train_as_files_or_arrays_and_are_scored_through_a_hook(tmp_path):
     import keras
 

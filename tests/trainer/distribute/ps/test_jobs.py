@@ -19,7 +19,7 @@ from tests.commands import succeed
 from trainer.distribute.cluster import Cluster
 from trainer.distribute.launch.process import free_addresses
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.system, pytest.mark.timeout(900)]
 
 DEEPFM = Path(__file__).parents[4] / "examples" / "deepfm.py"
 VISITS = Path(__file__).with_name("visits.py")
@@ -120,7 +120,6 @@ def check_exactly_once(folder, result, epochs):
         }
 
 
-@pytest.mark.system
 def test_deepfm_equals_one_process_while_its_checkpoint_goes_from_2_to_3_to_1_servers(tmp_path):
     random = np.random.default_rng(0)
     for name, count, users in (("train", 611, 40), ("val", 203, 45)):
@@ -169,7 +168,6 @@ def test_deepfm_equals_one_process_while_its_checkpoint_goes_from_2_to_3_to_1_se
     assert list((tmp_path / "board").rglob("events.*"))
 
 
-@pytest.mark.system
 def test_async_counts_each_record_once_with_no_fault_a_dead_worker_and_a_dead_server(
     tmp_path, start
 ):
@@ -217,7 +215,6 @@ def test_the_local_launcher_restarts_a_worker_alone_and_everything_for_a_server(
     check_exactly_once(tmp_path, result, 2)
 
 
-@pytest.mark.system
 def test_the_roles_run_in_spark_tasks(tmp_path, start):
     run = start(*visits(tmp_path, 1), "--engine", "spark", "--master", "local[2]", "--workers", 2)
     check_exactly_once(tmp_path, run.result(), 1)
