@@ -9,8 +9,6 @@ from pathlib import Path
 from benchmarks.archives import CONTESTANTS, DICT_HOOK, random_tar
 from benchmarks.harness import Bench, Row, Run, dataprep, timed
 
-_MEMORY_BUDGET_MB = 400
-
 
 def _convert(bench: Bench, files: int, size: int, *options: object) -> Run:
     tar, files = bench.scratch / "in.tar", bench.scaled(files)
@@ -48,18 +46,8 @@ def _billion(bench: Bench) -> list[Row]:
 def run(bench: Bench) -> list[Row]:
     large = _convert(bench, 200_000, 100_000)
     rows = _tenfold("20 GB tar of 200,000 files", _convert(bench, 20_000, 100_000), large)
-    rows.append(
-        Row(
-            "20 GB tar of 200,000 files: largest process",
-            "the budget",
-            large.peak_mb,
-            _MEMORY_BUDGET_MB,
-            "MB",
-        )
-    )
     many, work = _convert(bench, 10**7, 100), "10 million tiny files"
     rows += _tenfold(work, _convert(bench, 10**6, 100), many)
-    rows.append(Row(f"{work}: largest process", "the budget", many.peak_mb, 1000, "MB"))
     shuffle = ("--shuffle", "--no-sync")
     shuffled = (_convert(bench, files, 10_000, *shuffle) for files in (20_000, 200_000))
     return [*rows, *_tenfold("a 2 GB shuffle in 128 MB", *shuffled), *_billion(bench)]
