@@ -20,8 +20,10 @@ _BATCH_SIZE = 256
 
 
 def _rate(make: Callable[[], tf.data.Dataset]) -> float:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Its thread can hold up the end of a pass for as long again.
     began = time.perf_counter()
-    records = make().reduce(0, lambda total, batch: total + tf.size(batch))
+    records = make().with_options(options).reduce(0, lambda total, batch: total + tf.size(batch))
     return int(records) / (time.perf_counter() - began)
 
 
