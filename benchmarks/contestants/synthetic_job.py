@@ -28,6 +28,9 @@ class Synthetic(Reader):
 
 
 class PretendingEngine:
+    def check_paths(self, sources, folder=None):
+        pass
+
     def run(self, function, shared, tasks, after_crash):
         for number, task in enumerate(tasks):
             names = [f"{task.name}.0123456789ab.0{suffix}" for suffix in ("", ".index")]
